@@ -1,0 +1,66 @@
+"""What the agents and the graph hand to one another."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from flopsmith.judge.profile import Bottleneck
+from flopsmith.judge.verdict import Failure, Verdict
+
+Route = Literal["failed", "slow", "good"]
+Rating = Literal["Excellent", "Good", "Fair", "Poor"]
+
+GOOD_SPEEDUP = 1.3
+
+
+class Usage(BaseModel):
+    input_tokens: int = 0
+    output_tokens: int = 0
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            input_tokens=self.input_tokens + other.input_tokens,
+            output_tokens=self.output_tokens + other.output_tokens,
+        )
+
+
+class Proposal(BaseModel):
+    """An optimizer's answer: a new kernel, or the reason why its edit was refused."""
+
+    source: str | None
+    failure: Failure | None = None
+    summary: str
+    """One line on what was changed."""
+    usage: Usage = Usage()
+
+
+class Review(BaseModel):
+    """The evaluator's answer."""
+
+    feedback: str
+    rating: Rating | None = None
+    advised: Bottleneck | None = None
+    """What the feedback tells the next attempt to work on."""
+    usage: Usage = Usage()
+
+
+class Attempt(BaseModel):
+    id: int
+    """From 1."""
+    parent: int
+    """The attempt whose kernel was edited; 0 is the starting kernel."""
+    route: Route
+    feedback: str
+    file: str | None
+    verdict: Verdict
+    summary: str
+    rating: Rating | None = None
+    advised: Bottleneck | None = None
+    promoted: bool = False
+    """Whether it became the best kernel."""
+
+
+def route_of(verdict: Verdict) -> Route:
+    if verdict.failure is not None:
+        return "failed"
+    return "good" if verdict.speed and verdict.speed.speedup > GOOD_SPEEDUP else "slow"

@@ -1,0 +1,31 @@
+"""What the judge found when it opened a task: the machine, and the task as agents may see it."""
+
+from pydantic import BaseModel
+
+from flopsmith.judge.cards import Card, Ceilings
+
+
+class Work(BaseModel):
+    """What the task needs at its BENCH shapes, whatever the kernel."""
+
+    input_bytes: int
+    output_bytes: int
+    matrix_flops: int
+    operators: list[str]
+    """The PyTorch operators that the reference runs, views and allocations left out."""
+
+
+class Setup(BaseModel):
+    task: str
+    task_source: str
+    start_source: str
+    bench: list[dict[str, object]]
+    signature: str
+    """Such as `run(float16[4096, 4096], float16[4096, 4096]) -> float16[4096, 4096]`."""
+    work: Work
+    card: Card
+    ceilings: Ceilings
+    has_gpu: bool
+    """Whether kernels run on the card. If not, every time is an estimate."""
+    torch_version: str
+    triton_version: str

@@ -1,0 +1,87 @@
+"""What the judge says of one kernel. These models are also the stored JSON."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+FailureKind = Literal["edit", "syntax", "compile", "runtime", "timeout", "mismatch", "rule"]
+Basis = Literal["measured", "estimated"]
+
+MEASURED_MARGIN = 1.01
+ESTIMATED_MARGIN = 1.02
+
+
+class Failure(BaseModel):
+    kind: FailureKind
+    message: str
+    line: int | None = None
+    """In the candidate's own file."""
+
+
+class Ratio(BaseModel):
+    """Another kernel's time over this one's. A measured ratio has a 95% interval."""
+
+    speedup: float
+    low: float | None = None
+    high: float | None = None
+
+
+class TracedKernel(BaseModel):
+    """One piece of device work in a timed call."""
+
+    name: str
+    time_us: float
+
+
+class Speed(Ratio):
+    """The ratio over the starting kernel. Times are summed over the BENCH shapes."""
+
+    basis: Basis
+    time_us: float
+    start_us: float
+    over_best: Ratio | None = None
+    """Over the kernel that was best when this one was judged, if that was not the start."""
+    torch_us: float | None = None
+    over_torch: Ratio | None = None
+    host_us: float | None = None
+    kernels: list[TracedKernel] = []
+    torch_kernels: list[TracedKernel] = []
+
+
+class Accuracy(BaseModel):
+    """The worst error against float64 over all calls, in units of which 3 are allowed."""
+
+    max_units: float
+    l2_units: float
+    calls: int
+
+
+class Verdict(BaseModel):
+    correct: bool | None
+    failure: Failure | None = None
+    speed: Speed | None = None
+    accuracy: Accuracy | None = None
+    warnings: list[str] = []
+    unchecked: list[str] = []
+
+    @classmethod
+    def refusal(cls, failure: Failure) -> "Verdict":
+        return cls(correct=False, failure=failure)
+
+    @property
+    def beats_best(self) -> bool:
+        """Whether the gain over the best kernel at the time clears the noise."""
+        if not self.correct or self.speed is None:
+            return False
+        gain = self.speed.over_best or self.speed
+        if self.speed.basis == "estimated":
+            return gain.speedup > ESTIMATED_MARGIN
+        return gain.low is not None and gain.low > MEASURED_MARGIN
+
+
+class Trial(BaseModel):
+    """A quick look at one variant in a parameter search. It is never reported as a result."""
+
+    time_us: float | None = None
+    dropped: str | None = None
+    """Why the variant has no time."""
