@@ -1,5 +1,6 @@
 """What a runner gives up before it meets a candidate."""
 
+import json
 import os
 import resource
 import tempfile
@@ -10,6 +11,7 @@ from pathlib import Path
 from flopsmith.worker.process import landlock, limits, linux, visible
 
 UNCONFINED_VARIABLE = "FLOPSMITH_UNCONFINED"
+READABLE_VARIABLE = "FLOPSMITH_READABLE"
 
 
 class Confinement:
@@ -18,7 +20,9 @@ class Confinement:
     def __init__(self) -> None:
         self.memory_limit = limits.runner_memory()
         self.is_wanted = UNCONFINED_VARIABLE not in os.environ
-        self._readable = visible.readable_paths(hidden=[Path.cwd()])
+        # Under the launcher's Landlock, the folders that a search would go through are closed.
+        listed = json.loads(os.environ.get(READABLE_VARIABLE, "[]"))
+        self._readable = [*map(Path, listed)] or visible.readable_paths(hidden=[Path.cwd()])
 
     def enter(self, folder: Path) -> None:
         os.setsid()

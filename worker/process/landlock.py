@@ -54,6 +54,7 @@ def restrict(*, read: Iterable[Path], use: Iterable[Path], own: Iterable[Path]) 
         for paths, rights in ((read, _READ), (use, _READ | _FOR_FILES), (own, ~_MAKE_DEVICE)):
             for path in paths:
                 _allow(ruleset, path, rights & files)
+        _allow(ruleset, Path("/dev"), _READ_FOLDER)  # To find out which GPUs there are.
         linux.call("syscall", _RESTRICT_SELF, ruleset, 0)
     finally:
         os.close(ruleset)

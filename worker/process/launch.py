@@ -50,6 +50,7 @@ def _isolate(plan: Plan) -> int:
     _make_nvidia_devices()
     hidden, personal = [*map(Path, plan.hidden)], [*map(Path, plan.personal)]
     readable = visible.readable_paths(hidden, personal)
+    os.environ[confinement.READABLE_VARIABLE] = json.dumps([*map(str, readable)])
     if plan.namespaces:
         namespaces.unshare(plan.namespaces)
     linux.set_dumpable(False)

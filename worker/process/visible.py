@@ -49,12 +49,13 @@ def readable_paths(hidden: Sequence[Path], personal: Sequence[Path] = ()) -> lis
     def is_broad(folder: Path) -> bool:
         return any(path.is_relative_to(folder.resolve()) for path in private)
 
-    paths = [*_matching("/", _SYSTEM), Path(sys.executable), code_folder()]
+    paths = [*_matching("/", _SYSTEM), Path(sys.executable)]
     for prefix in _existing(_prefixes()):
         paths += [prefix / part for part in _PREFIX_PARTS] if is_broad(prefix) else [prefix]
     paths += [path for path in _existing(_library_paths()) if not is_broad(path)]
     secrets = [path.resolve() for path in hidden]
-    return sorted({part for path in _existing(paths) for part in _without(path, secrets)})
+    shown = {part for path in _existing(paths) for part in _without(path, secrets)}
+    return sorted({*shown, code_folder()})
 
 
 def _prefixes() -> Iterator[Path]:
