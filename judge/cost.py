@@ -1,0 +1,172 @@
+"""The estimated time of one launch, from the limits that it runs into."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from flopsmith.judge import calibration as c
+from flopsmith.judge.cards import Card, Ceilings
+from flopsmith.judge.evidence import Access, Buffer, Dot, Launch, Operator
+from flopsmith.judge.occupancy import SIMDS_PER_UNIT, occupancy
+
+_US = 1e6
+_SECTOR_BYTES = 32
+# Matrix rates against fp16's. Full fp32 and fp64 run at about the vector rate on both vendors.
+_PRECISION_RATES = {"f16": 1, "bf16": 1, "i8": 2, "tf32": 1 / 2, "tf32x3": 1 / 6}
+_PRECISION_RATES |= {"bf16x3": 1 / 3, "bf16x6": 1 / 6}
+_NO_FAST_BYTES = ("gfx90a",)
+# Sampling misjudges ragged edges a little, so a count this close to a buffer's size is all of it.
+_WHOLE_BUFFER = 0.85
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Estimated microseconds, for all repeats of a launch."""
+
+    memory_us: float
+    compute_us: float
+    time_us: float
+
+
+def matrix_rate(precision: str, card: Card, ceilings: Ceilings) -> float:
+    """FLOP/s of the matrix units on operands of a type."""
+    rate = _PRECISION_RATES.get("i8" if precision.startswith("f8") else precision)
+    if rate is None:
+        return ceilings.vector_flops
+    return ceilings.matrix_flops * (min(rate, 1) if card.target in _NO_FAST_BYTES else rate)
+
+
+def distinct_bytes(counted: float, buffer: Buffer) -> float:
+    return buffer.bytes if counted > _WHOLE_BUFFER * buffer.bytes else counted
+
+
+def operator_us(operator: Operator, ceilings: Ceilings) -> float:
+    busy = max(operator.bytes / ceilings.bytes_per_s, operator.matrix_flops / ceilings.matrix_flops)
+    return operator.repeats * (c.LAUNCH_US + _US * busy / c.OPERATOR_EFFICIENCY)
+
+
+def launch_cost(launch: Launch, buffers: Sequence[Buffer], card: Card, ceilings: Ceilings) -> Cost:
+    counts, repeats = launch.counts, launch.repeats
+    if counts is None:
+        return Cost(0, 0, repeats * c.LAUNCH_US)
+    # The busiest unit sets the time: the grid is dealt out whole programs at a time.
+    queue = math.ceil(launch.programs / card.units)
+    resident = min(occupancy(launch, card).programs, queue)
+    imbalance = queue * card.units / launch.programs
+    cycle_us = _US / card.clock_hz
+    cache_rate = card.units * card.clock_hz * c.CACHE_BYTES_PER_CYCLE[card.vendor]
+
+    memory = _US * _memory_bytes(launch, buffers, card, resident) / ceilings.bytes_per_s
+    cache = imbalance * _US * sum(map(_cache_bytes, launch.accesses)) / cache_rate
+    idle_simds = max(SIMDS_PER_UNIT / (resident * launch.warps), 1)
+    vector = _US * _vector_steps(launch) * 2 / ceilings.vector_flops
+    matrix = sum(_dot_us(dot, launch, card, ceilings) for dot in launch.dots)
+    # Programs that share a unit overlap one's dots with another's vector work; a lone one cannot.
+    arithmetic = _overlap([vector, matrix]) * (1 - 1 / resident) + (vector + matrix) / resident
+    compute = imbalance * idle_simds * arithmetic
+    starts = queue * c.PROGRAM_CYCLES * cycle_us
+
+    rounds = queue / resident
+    latency = _latency_us(launch, buffers)
+    pipeline = rounds * counts.pipelined_waits * latency
+    stalls = rounds * (counts.waits * latency + counts.loop_trips * c.LOOP_TRIP_CYCLES * cycle_us)
+    busy = _overlap([memory, cache, compute, starts, pipeline, _contention_us(launch, buffers)])
+    # While one program stalls, only the others on its unit can keep the unit busy.
+    time = busy / resident + _overlap([busy * (1 - 1 / resident), stalls])
+    time += imbalance * _US * _spilled_bytes(launch) / cache_rate
+    return Cost(repeats * max(memory, cache), repeats * compute, repeats * (c.LAUNCH_US + time))
+
+
+def _overlap(times: Iterable[float]) -> float:
+    return float(sum(time**c.OVERLAP for time in times) ** (1 / c.OVERLAP))
+
+
+def _first_touches(launch: Launch, buffers: Sequence[Buffer]) -> list[tuple[Access, float]]:
+    """Each access's part of the bytes that must cross the memory bus; the cache has the rest."""
+    groups: dict[tuple[int | None, bool], list[Access]] = defaultdict(list)
+    for access in launch.accesses:
+        if not access.revisit:
+            groups[access.buffer, access.kind == "load"].append(access)
+    touches = []
+    for (index, _), accesses in groups.items():
+        counted = sum(access.sector_bytes for access in accesses)
+        distinct = counted if index is None else distinct_bytes(counted, buffers[index])
+        touches += [(access, distinct * access.sector_bytes / counted) for access in accesses]
+    return touches
+
+
+def _memory_bytes(launch: Launch, buffers: Sequence[Buffer], card: Card, resident: int) -> float:
+    """In bytes at the full bandwidth: slow patterns and further passes count as more bytes."""
+    touches = _first_touches(launch, buffers)
+    # Between two passes, all running programs put their own data in the cache.
+    running = min(resident * card.units / launch.programs, 1)
+    between_passes = running * sum(size for _, size in touches)
+    hits = min(c.USABLE_CACHE * card.cache_bytes / max(between_passes, 1), 1)
+    revisit_cost = hits / c.REVISIT_SPEEDUP + 1 - hits
+    for access in launch.accesses:
+        if access.revisit:
+            whole = access.bytes if access.buffer is None else buffers[access.buffer].bytes
+            touches.append((access, min(access.bytes, whole) * revisit_cost))
+    return sum(size / _efficiency(access) for access, size in touches)
+
+
+def _efficiency(access: Access) -> float:
+    run = max(access.run_bytes, _SECTOR_BYTES)
+    width = c.WIDTH_EFFICIENCY.get(access.width_bits or 0, 1)
+    return width * run / (run + c.RUN_OVERHEAD_BYTES)
+
+
+def _cache_bytes(access: Access) -> float:
+    if access.kind == "atomic":
+        return access.sector_bytes * c.ATOMIC_COST
+    wasted = access.sector_bytes - access.bytes
+    return access.bytes + wasted * (c.PARTIAL_STORE_COST if access.kind == "store" else 1)
+
+
+def _contention_us(launch: Launch, buffers: Sequence[Buffer]) -> float:
+    """Atomics on one sector take turns."""
+    return c.SAME_ADDRESS_ATOMIC_US * sum(
+        access.sector_bytes / max(buffers[access.buffer].bytes, _SECTOR_BYTES)
+        for access in launch.accesses
+        if access.kind == "atomic" and access.buffer is not None
+    )
+
+
+def _latency_us(launch: Launch, buffers: Sequence[Buffer]) -> float:
+    loaded = sum(access.sector_bytes for access in launch.accesses if access.kind == "load")
+    missed = sum(size for access, size in _first_touches(launch, buffers) if access.kind == "load")
+    # A round trip lasts as long as its slowest load, so a few misses go a long way.
+    slow = math.sqrt(min(missed / max(loaded, 1), 1))
+    return slow * c.MEMORY_LATENCY_US + (1 - slow) * c.CACHE_LATENCY_US
+
+
+def _vector_steps(launch: Launch) -> float:
+    if launch.counts is None:
+        return 0
+    threads = launch.warps * launch.warp_size
+    accesses = sum(
+        access.bytes / access.tile_bytes * max(8 * access.tile_bytes / access.width_bits, threads)
+        for access in launch.accesses
+        if access.width_bits
+    )
+    transcendental = launch.counts.transcendental_flops * c.TRANSCENDENTAL_STEPS
+    return launch.counts.lane_steps + transcendental + accesses * c.ACCESS_STEPS
+
+
+def _dot_us(dot: Dot, launch: Launch, card: Card, ceilings: Ceilings) -> float:
+    rate = matrix_rate(dot.precision, card, ceilings)
+    if launch.matrix_instruction is None:
+        rate = ceilings.vector_flops
+    elif launch.matrix_instruction == "mma.sync" and card.target == "sm_90":
+        rate *= c.LEGACY_MATRIX_SHARE
+    rows, columns, depth = dot.tile
+    warp_tile = math.sqrt(rows * columns / launch.warps)
+    fed = math.sqrt(min(warp_tile / c.FULL_WARP_TILE, 1))
+    return _US * dot.flops / (rate * fed) * (1 + c.DOT_STEP_OVERHEAD / depth)
+
+
+def _spilled_bytes(launch: Launch) -> float:
+    trips = launch.counts.loop_trips if launch.counts else 0
+    once = 2 * 4 * launch.spills * launch.warps * launch.warp_size * launch.programs
+    return once * max(trips * c.SPILL_LOOP_SHARE, 1)
