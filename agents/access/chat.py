@@ -1,0 +1,114 @@
+"""Any LangChain chat model as a `Model`: retried, and asked only for what it accepts."""
+
+import random
+from collections.abc import Sequence
+from time import sleep
+
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
+from langchain_core.tools import BaseTool
+from langgraph.errors import GraphBubbleUp
+from pydantic import SecretStr
+
+from flopsmith.agents.access import faults
+from flopsmith.agents.access.reply import Reply
+from flopsmith.worker.errors import EnvironmentFault, FlopsmithError, UsageError
+
+_FIRST_WAIT_SECONDS = 0.5
+_LONGEST_WAIT_SECONDS = 120
+_SAMPLING = ("temperature", "top_p", "top_k", "presence_penalty", "frequency_penalty", "seed")
+# Parameters as servers name them, and the chat model's field that sends each.
+_OPTIONAL = {name: name for name in (*_SAMPLING, "reasoning_effort", "max_tokens")} | {
+    "max_completion_tokens": "max_tokens",
+    "stream_options": "stream_usage",
+}
+
+
+class ChatModel:
+    def __init__(self, chat: BaseChatModel) -> None:
+        if not isinstance(chat, BaseChatModel):
+            raise UsageError(
+                f"A model is a name or a LangChain chat model, not a {type(chat).__name__}."
+            )
+        self._chat = chat
+        self._takes_tools = True
+        self._has_answered = False
+        names = (getattr(chat, field, None) for field in ("model_name", "model", "model_id"))
+        self.name = next((name for name in names if isinstance(name, str)), type(chat).__name__)
+
+    def ask(self, messages: Sequence[BaseMessage], tools: Sequence[BaseTool] = ()) -> Reply:
+        failures = 0
+        while True:
+            # Read once: calls in other threads may learn of a refusal meanwhile.
+            chat, offered = self._chat, tools if self._takes_tools else ()
+            try:
+                reply = Reply.of(_invoke(chat, messages, offered))
+            except (FlopsmithError, GraphBubbleUp):
+                raise
+            except Exception as error:
+                if self._do_without(error, chat, bool(offered)):
+                    continue
+                wait = self._wait_after(error, failures)
+                if wait is None:
+                    # Not chained: the client's error may quote the key.
+                    raise self._fault(error) from None
+                sleep(wait)
+                failures += 1
+            else:
+                self._has_answered = True
+                return reply
+
+    def _do_without(self, error: Exception, chat: BaseChatModel, sent_tools: bool) -> bool:
+        """Drops, for good, whatever the error refuses."""
+        for parameter, field in _OPTIONAL.items():
+            is_set = getattr(chat, field, None) is not None
+            if is_set and faults.refuses_parameter(error, parameter):
+                self._chat = chat.model_copy(update={field: None})
+                return True
+        if sent_tools and (isinstance(error, NotImplementedError) or faults.refuses_tools(error)):
+            self._takes_tools = False
+            return True
+        return False
+
+    def _wait_after(self, error: Exception, failures: int) -> float | None:
+        cause = faults.cause_of(error)
+        if cause == "unreachable" and self._has_answered:
+            cause = "server"  # The address is right, so the server may be restarting.
+        if failures >= faults.POLICIES[cause].retries:
+            return None
+        wait = faults.retry_after(error)
+        if wait is None:
+            wait = _FIRST_WAIT_SECONDS * 2**failures * random.uniform(1, 1.25)
+        return wait if wait <= _LONGEST_WAIT_SECONDS else None
+
+    def _fault(self, error: Exception) -> EnvironmentFault:
+        policy = faults.POLICIES[faults.cause_of(error)]
+        fields = vars(self._chat).values()
+        secrets = [
+            value.get_secret_value() for value in fields if value and isinstance(value, SecretStr)
+        ]
+        detail = faults.detail_of(error, secrets)
+        url = getattr(self._chat, "openai_api_base", None)
+        where = f" at {faults.without_credentials(url)}" if url else ""
+        what = policy.what
+        if faults.cause_of(error) == "key" and faults.NO_KEY in secrets:
+            what = "needs a key"
+        return policy.fault(f"The model {self.name}{where} {what} ({detail}). {policy.remedy}")
+
+
+def _invoke(
+    chat: BaseChatModel, messages: Sequence[BaseMessage], tools: Sequence[BaseTool]
+) -> BaseMessage:
+    if tools:
+        return chat.bind_tools(tools).invoke(list(messages))
+    return chat.invoke([_without_tools(message) for message in messages])
+
+
+def _without_tools(message: BaseMessage) -> BaseMessage:
+    """A server that refuses tools refuses their traces in the history too."""
+    if isinstance(message, ToolMessage):
+        return HumanMessage(f"The result of {message.name}:\n{message.text}")
+    if isinstance(message, AIMessage) and message.tool_calls:
+        calls = (f"I called {call['name']} with {call['args']}" for call in message.tool_calls)
+        return AIMessage("\n".join([message.text, *calls]))
+    return message

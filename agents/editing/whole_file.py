@@ -1,0 +1,89 @@
+"""Tells a complete new file in a reply from a fragment of one."""
+
+import ast
+import re
+import textwrap
+
+from flopsmith.agents.editing.refusal import FORMAT, EditRefused, NoChange
+from flopsmith.agents.syntax import parse
+
+_ENTRY_POINTS = {"run", "ModelNew"}
+_MAX_FENCES = 20
+_DEFINITION = re.compile(r"^(?:(?:def|class) +(\w+)|(\w+) *=)", re.MULTILINE)
+_IMPORT = re.compile(r"^(?:import|from) ", re.MULTILINE)
+_ELISION = re.compile(r"^[ \t]*(?:# ?)?\.\.\.(?: .*)?$", re.MULTILINE)
+
+
+def find_whole_file(source: str, lines: list[str]) -> str:
+    """The last fence that could stand in for `source`. A bare file counts as one."""
+    fences = _fences(lines)[-_MAX_FENCES:]
+    bare = "\n".join(lines).strip("\n")
+    if not fences and _IMPORT.search(bare) and parse(bare):
+        fences = [bare]
+    if not fences:
+        raise NoChange(f"The reply holds no edit. {FORMAT}")
+    for code in reversed(fences):
+        if _lack(source, code) is None:
+            return code
+    lack = _lack(source, max(fences, key=len))
+    raise NoChange(f"The code in the reply is a fragment, not the whole file: {lack}. {FORMAT}")
+
+
+def _fences(lines: list[str]) -> list[str]:
+    fences: list[str] = []
+    opening: str | None = None
+    body: list[str] = []
+    for line in lines:
+        mark = line.strip()
+        if opening is None:
+            if found := re.fullmatch(r"(`{3,}|~{3,})[^`~]*", mark):
+                opening, body = found[1], []
+        elif mark.startswith(opening) and not mark.strip(opening[0]):
+            fences.append(textwrap.dedent("\n".join(body)).strip("\n"))
+            opening = None
+        else:
+            body.append(line)
+    if opening is not None:
+        raise EditRefused(
+            f"The reply is incomplete: its last code fence is never closed. Nothing was applied. "
+            f"{FORMAT}"
+        )
+    return fences
+
+
+def _lack(source: str, code: str) -> str | None:
+    before, after = _defined(source), _defined(code)
+    if before & _ENTRY_POINTS:
+        if not after & _ENTRY_POINTS:
+            return f"it does not define `{max(before & _ENTRY_POINTS)}`"
+    elif before - after:
+        return f"it does not define `{min(before - after)}`"
+    if not _IMPORT.search(code):
+        return "it has no imports"
+    if len(_ELISION.findall(code)) > len(_ELISION.findall(source)):
+        return "it leaves code out with `...`"
+    if dropped := before & _unbound(code):
+        return f"it uses `{min(dropped)}` without defining it"
+    return None
+
+
+def _defined(code: str) -> set[str]:
+    # Not from the syntax tree: a whole file with a syntax error deserves the judge's message.
+    return {function or constant for function, constant in _DEFINITION.findall(code)}
+
+
+def _unbound(code: str) -> set[str]:
+    tree = parse(code)
+    used: set[str] = set()
+    bound: set[str] = set()
+    for node in ast.walk(tree) if tree else ():
+        match node:
+            case ast.Name(id=name, ctx=ast.Load()):
+                used.add(name)
+            case ast.Name(id=name) | ast.arg(arg=name):
+                bound.add(name)
+            case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
+                bound.add(name)
+            case ast.alias():
+                bound.add(node.asname or node.name)
+    return used - bound

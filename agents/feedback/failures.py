@@ -1,0 +1,106 @@
+"""Feedback by rule on a failed attempt."""
+
+import re
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+
+from flopsmith.agents.feedback.layout import Feedback, Section
+from flopsmith.agents.feedback.mistakes import GENERAL, KNOWN, Mistake
+from flopsmith.agents.feedback.outcome import Outcome
+from flopsmith.agents.feedback.suspects import suspicious_lines
+from flopsmith.agents.syntax import line_of
+from flopsmith.agents.wording import describe_verdict, shortened
+from flopsmith.judge.verdict import Failure
+
+_MAX_MESSAGE_CHARS = 3500
+_MAX_QUOTED_LINES = 6
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    line: int | None
+    fix: str
+    why: str
+
+
+def failure_feedback(outcome: Outcome, failure: Failure) -> Feedback:
+    source = outcome.source or ""
+    diagnosis = diagnose(failure, source, outcome.parent_source)
+    cause = [shortened(failure.message, _MAX_MESSAGE_CHARS)]
+    if diagnosis.line is not None:
+        lead = "At" if diagnosis.line == failure.line else "Most likely at"
+        cause.append(f"{lead} line {diagnosis.line}: `{line_of(source, diagnosis.line)}`")
+    changes = _changes(outcome.parent_source, source) if source and not failure.line else ""
+    sections = (
+        Section("\n".join(cause), changes),
+        Section(explanation=diagnosis.fix),
+        Section(explanation=diagnosis.why),
+    )
+    return Feedback("failed", describe_verdict(outcome.verdict), sections)
+
+
+def diagnose(failure: Failure, source: str, parent_source: str) -> Diagnosis:
+    mistake = _recognise(failure)
+    if failure.kind == "edit" or not source:
+        return Diagnosis(None, mistake.fix, mistake.why)
+    changed, _ = _compare(parent_source, source)
+    hints = suspicious_lines(source, changed) if failure.kind == "mismatch" else {}
+    line = failure.line if line_of(source, failure.line) is not None else None
+    line = line or _matching_line(mistake, source, changed) or next(iter([*hints, *changed]), None)
+    fixes = [f"Check line {number}. {hint}" for number, hint in hints.items()]
+    if line and mistake.rewrite and (code := mistake.rewrite(_statement(source, line, failure))):
+        fixes.append(f"Write `{code}`")
+    return Diagnosis(line, "\n".join([*fixes, mistake.fix]), mistake.why)
+
+
+def _recognise(failure: Failure) -> Mistake:
+    # The messages of other kinds are ours, and may quote any code.
+    if failure.kind in ("syntax", "compile", "runtime"):
+        message = shortened(failure.message, _MAX_MESSAGE_CHARS)
+        for mistake in KNOWN:
+            if re.search(mistake.message, message):
+                return mistake
+    return GENERAL[failure.kind]
+
+
+def _matching_line(mistake: Mistake, source: str, changed: list[int]) -> int | None:
+    if mistake.code is None:
+        return None
+    lines = [line.partition("#")[0][:400] for line in source.split("\n")]
+    numbers = [*changed, *range(1, len(lines) + 1)]
+    return next((n for n in numbers if re.search(mistake.code, lines[n - 1])), None)
+
+
+def _statement(source: str, line: int, failure: Failure) -> str:
+    """The source from `line` on, or from the `def` if the error is inside a long signature."""
+    lines = source.split("\n")
+    start = line - 1
+    while failure.kind == "syntax" and start > 0 and not lines[start].lstrip().startswith("def "):
+        start -= 1
+    return "\n".join(lines[start : line + 60])
+
+
+def _compare(parent: str, source: str) -> tuple[list[int], list[str]]:
+    """The numbers of the new lines of code, and the text of the lines that are gone."""
+    old, new = ([line.rstrip() for line in text.split("\n")] for text in (parent, source))
+    added: list[int] = []
+    removed: list[str] = []
+    for tag, old_start, old_end, start, end in SequenceMatcher(None, old, new).get_opcodes():
+        if tag != "equal":
+            added += [row + 1 for row in range(start, end) if _is_code(new[row])]
+            removed += [line.strip()[:200] for line in old[old_start:old_end] if _is_code(line)]
+    return added, removed
+
+
+def _is_code(line: str) -> bool:
+    return bool(line.partition("#")[0].strip())
+
+
+def _changes(parent: str, source: str) -> str:
+    added, removed = _compare(parent, source)
+    lines = [f"  line {n}: `{line_of(source, n)}`" for n in added[:_MAX_QUOTED_LINES]]
+    if len(added) > _MAX_QUOTED_LINES:
+        lines.append(f"  and {len(added) - _MAX_QUOTED_LINES} more lines")
+    elif len(removed) <= _MAX_QUOTED_LINES:
+        lines += [f"  removed: `{code}`" for code in removed]
+    return "\n".join(["What changed from its parent:", *lines]) if lines else ""

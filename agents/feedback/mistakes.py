@@ -1,0 +1,200 @@
+"""Known mistakes, recognised by the words of the error that they raise."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from flopsmith.agents.feedback import rewrites
+from flopsmith.judge.verdict import FailureKind
+
+
+@dataclass(frozen=True)
+class Mistake:
+    fix: str
+    why: str
+    message: str = ""
+    """A pattern for the error's message."""
+    code: str | None = None
+    """A pattern for the guilty line, for errors that come without one."""
+    rewrite: Callable[[str], str | None] | None = None
+    """Takes the source from the guilty statement on, and gives the corrected code."""
+
+
+KNOWN = (
+    Mistake(
+        message=r"dtype\W* object is not callable",
+        code=rewrites.DTYPE_CALL,
+        rewrite=rewrites.without_dtype_call,
+        fix="Do not call the dtype: write a constant as a plain literal, and convert a value "
+        "with `.to(dtype)`.",
+        why="A Triton dtype is an object that describes a type, not a function. Literals take "
+        "the type of the block that they meet.",
+    ),
+    Mistake(
+        message="non-default argument follows|without a default follows",
+        code=r"^\s*def \w+\(.*=",
+        rewrite=rewrites.defaults_last,
+        fix="Move the parameters that have defaults to the end, and reorder any call that "
+        "passes them by position.",
+        why="Python allows no parameter without a default after one that has a default, and "
+        "`: tl.constexpr` is an annotation, not a default.",
+    ),
+    Mistake(
+        message="positional argument follows keyword",
+        fix="Put the positional arguments of the call first, or pass the later ones by name.",
+        why="Once a call names one argument, Python needs names for all that follow.",
+    ),
+    Mistake(
+        message=r"out of resource: shared|(shared memory|\bLDS\b).*(limit|exceed|has|allows|over)"
+        r"|(needs|exceeds|out of|too much).*(shared memory|\bLDS\b)",
+        code=r"num_stages\s*=|\w\[.*\]\(",
+        fix="Lower `num_stages` by one, or halve the tile's step along the reduced axis, until "
+        "it fits. Shrink the output tile last.",
+        why="Each pipeline stage keeps its own copy of the operand tiles in shared memory (LDS), "
+        "so the need is about stages x step x (rows + columns) x bytes an element.",
+    ),
+    Mistake(
+        message="power of (2|two)",
+        code=r"tl\.(arange|zeros|full)\(",
+        rewrite=rewrites.rounded_arange,
+        fix="Round the block size up to a power of two (`triton.next_power_of_2` on the host), "
+        "and mask the excess lanes.",
+        why="Triton spreads a block evenly over lanes, so each of its dimensions must be a "
+        "power of two.",
+    ),
+    Mistake(
+        message=r"must be of type tl\.constexpr|must have type .constexpr",
+        code=r"tl\.(arange|zeros|full)\(",
+        fix="Pass the size as a parameter annotated `tl.constexpr`, rounded up to a power of two, "
+        "and keep the true size for the mask.",
+        why="A block's shape is fixed when the kernel is compiled, and this value is known only "
+        "when it runs.",
+    ),
+    Mistake(
+        message=r"Expected dtype .*fp32.* but got (fp|bf)16",
+        code=rewrites.MATH_CALL,
+        rewrite=rewrites.widened_argument,
+        fix="Convert to fp32 with `.to(tl.float32)` before the function, best right after the "
+        "load. The store converts back.",
+        why="`tl.exp`, `tl.log`, `tl.sqrt`, `tl.sigmoid` and their kin take only fp32 and fp64.",
+    ),
+    Mistake(
+        message=r"__r?pow__|for \*\*",
+        code=r"[\w)\]] ?\*\* ?[\w(-]",
+        rewrite=rewrites.multiplied_out,
+        fix="Multiply the factors out. For a fractional power use `tl.sqrt`, or "
+        "`tl.exp2(p * tl.log2(v))` on positive fp32 values.",
+        why="Triton's blocks have no `**` operator.",
+    ),
+    Mistake(
+        message="Cannot access global variable",
+        fix="Pass the value as a `tl.constexpr` parameter, or define it as "
+        "`NAME = tl.constexpr(value)`.",
+        why="A kernel is compiled once and cached, so it may not read a global that could change.",
+    ),
+    Mistake(
+        message="Block pointers have been removed|make_block_ptr",
+        code=r"make_block_ptr|tl\.advance",
+        fix="Build the addresses from `tl.arange` and the strides, and mask the edges.",
+        why="This version of Triton has no block pointers.",
+    ),
+    Mistake(
+        message=r"module 'triton[\w.]*' has no attribute",
+        fix="Build the function from ones that exist, such as `tl.exp`, `tl.sigmoid`, `tl.erf` "
+        "and `tl.where`: tanh(v) is `2 * tl.sigmoid(2 * v) - 1`.",
+        why="The installed Triton has no function of that name.",
+    ),
+    Mistake(
+        message="Loop-carried variable",
+        fix="Create the variable before the loop with its final shape and dtype, as in "
+        "`tl.zeros((BLOCK,), tl.float32)`, and convert what is assigned to it.",
+        why="A variable must have one type, shape included, in every step of a loop.",
+    ),
+    Mistake(
+        message="operands must be same dtype",
+        code=r"tl\.dot\(",
+        fix="Convert one operand of `tl.dot` to the other's dtype: normally the fp32 one down to "
+        "16 bits, with the accumulator left in fp32.",
+        why="The matrix units multiply operands of one type, and arithmetic often widens one.",
+    ),
+    Mistake(
+        message=r"Input shapes should have M >=",
+        code=r"tl\.dot\(",
+        fix="Make every tile dimension at least 16, and fill the padding with masked zeros.",
+        why="The matrix instructions have a smallest shape.",
+    ),
+    Mistake(
+        message="incompatible dimensions|[Cc]annot broadcast",
+        fix="Write down the shape of each operand here, and add `[:, None]` or `[None, :]` so "
+        "that pointers, masks and values agree.",
+        why="Blocks broadcast only along axes of length 1, and a reduction drops its axis.",
+    ),
+    Mistake(
+        message="unsupported tensor index|unsupported AST node",
+        fix="Replace indexing and slicing by separate loads or `tl.where`, and `break` or "
+        "`continue` by loop bounds and masks.",
+        why="A kernel is compiled from a subset of Python that acts on whole blocks.",
+    ),
+    Mistake(
+        message=r"\bNameError\b|is not defined",
+        fix="Define or import the name before this line, or use the name that the edit gave it.",
+        why="An edit removed or renamed something that this line still uses.",
+    ),
+    Mistake(
+        message=r"missing \d+ required|unexpected keyword|multiple values for|unrecognised"
+        r"|positional arguments but|Conflicting meta-parameters",
+        code=r"\w\[.*\]\(",
+        fix="Make the call agree with the function's parameters. Pass no value that "
+        "`@triton.autotune` supplies, and no launch option of another vendor's cards.",
+        why="The signature and the call were not changed together.",
+    ),
+    Mistake(
+        message=r"illegal memory|memory access fault|out of bounds|outside (its|the|of)|SIGSEGV"
+        r"|[Ss]egmentation|past the end|misaligned",
+        code=r"tl\.(load|store)\((?!.*mask)",
+        fix="Mask every load and store on each axis that can pass an edge, check the strides, and "
+        "remove any `tl.multiple_of` that a ragged shape makes false.",
+        why="The last block of a ragged shape reaches past the tensor, and nothing checks "
+        "addresses but the mask.",
+    ),
+)
+
+GENERAL: dict[FailureKind, Mistake] = {
+    "edit": Mistake(
+        fix="Send the whole edit again, mended as described above. The kernel is as it was.",
+        why="An edit is applied whole or not at all, and only where its meaning is certain.",
+    ),
+    "syntax": Mistake(
+        fix="Check the brackets, commas, colons and indentation on that line and the one before.",
+        why="The file is not valid Python, so nothing in it ran.",
+    ),
+    "compile": Mistake(
+        fix="Rewrite that statement with plain `tl` operations, checking each operand's shape and "
+        "dtype. If the compiler itself crashed, use a smaller tile or fewer stages.",
+        why="Triton could not compile the kernel for this card.",
+    ),
+    "runtime": Mistake(
+        fix="Mend what the message names, then check the grid, the argument order and the "
+        "buffer sizes for the smallest and the most ragged shape.",
+        why="The code raised an error or crashed when it was called.",
+    ),
+    "timeout": Mistake(
+        code=r"^\s*while\b|static_range|autotune",
+        fix="Make sure that every loop advances to its end and that no program waits for another. "
+        "Then cut what is slow to build: huge tiles, long unrolled loops, many autotune configs.",
+        why="The time limit covers compiling and all the checks, and the kernel used it up.",
+    ),
+    "mismatch": Mistake(
+        fix="Compare the changed lines with the reference, term by term, and restore what was "
+        "lost. If only ragged shapes fail, check the masks, their `other` values and the grid's "
+        "rounding; if the error is small, accumulate in fp32.",
+        why="A faster kernel must still compute the reference's function, within the tolerance, "
+        "for every shape and input.",
+    ),
+    "rule": Mistake(
+        code=r"torch\.(?!empty|zeros|full|float|bfloat|int|Tensor)\w+[(.]|\w @ \w",
+        fix="Remove what the message names. Do that work in a Triton kernel, afresh in every "
+        "call, on the current stream, and write only to buffers that `run` allocated.",
+        why="A speedup counts only if the candidate's own kernels earn it: PyTorch may allocate, "
+        "view and copy, and do what the starting kernel has it do.",
+    ),
+}
