@@ -1,0 +1,93 @@
+"""Small questions about LibCST nodes."""
+
+import operator
+from collections.abc import Callable, Iterator
+
+import libcst as cst
+from libcst.helpers import get_full_name_for_node
+
+_ARITHMETIC: dict[type[cst.BaseBinaryOp], Callable[[int, int], int]] = {
+    cst.Multiply: operator.mul,
+    cst.LeftShift: operator.lshift,
+    cst.Power: operator.pow,
+}
+_LARGEST_EXPONENT = 32
+
+
+def walk(node: cst.CSTNode) -> Iterator[cst.CSTNode]:
+    pending = [node]
+    while pending:
+        current = pending.pop()
+        yield current
+        pending += reversed(current.children)
+
+
+def last_name(node: cst.CSTNode) -> str:
+    """`cdiv` for `triton.cdiv`, `cdiv` and a call of either."""
+    return (get_full_name_for_node(node) or "").rpartition(".")[2]
+
+
+def is_call(node: cst.CSTNode, *names: str) -> bool:
+    return isinstance(node, cst.Call) and last_name(node) in names
+
+
+def integer(node: cst.CSTNode) -> int | None:
+    """The value of `1024`, `4 * 256`, `1 << 10` or `2**10`."""
+    if isinstance(node, cst.Integer):
+        return node.evaluated_value
+    if not isinstance(node, cst.BinaryOperation) or type(node.operator) not in _ARITHMETIC:
+        return None
+    left, right = integer(node.left), integer(node.right)
+    if left is None or right is None:
+        return None
+    if right > _LARGEST_EXPONENT and not isinstance(node.operator, cst.Multiply):
+        return None
+    value = _ARITHMETIC[type(node.operator)](left, right)
+    return value if value.bit_length() <= _LARGEST_EXPONENT else None
+
+
+def index_of(node: cst.CSTNode) -> cst.BaseExpression | None:
+    """`i` in `x[i]`."""
+    match node:
+        case cst.Subscript(slice=[cst.SubscriptElement(slice=cst.Index(value=index))]):
+            return index
+    return None
+
+
+def text(node: cst.CSTNode | None) -> str | None:
+    return node.raw_value if isinstance(node, cst.SimpleString) else None
+
+
+def items(node: cst.CSTNode) -> list[cst.BaseExpression]:
+    return [item.value for item in node.elements] if isinstance(node, cst.Tuple | cst.List) else []
+
+
+def keywords(call: cst.Call) -> dict[str, cst.BaseExpression]:
+    return {arg.keyword.value: arg.value for arg in call.args if arg.keyword}
+
+
+def entries(node: cst.CSTNode) -> dict[str, cst.BaseExpression]:
+    """The named values of `{"a": 1}` or `dict(a=1)`."""
+    if isinstance(node, cst.Call) and is_call(node, "dict"):
+        return keywords(node)
+    if not isinstance(node, cst.Dict):
+        return {}
+    pairs = [item for item in node.elements if isinstance(item, cst.DictElement)]
+    return {key: pair.value for pair in pairs if (key := text(pair.key))}
+
+
+def parameters(function: cst.FunctionDef) -> list[cst.Param]:
+    signature = function.params
+    return [*signature.posonly_params, *signature.params, *signature.kwonly_params]
+
+
+def bind(call: cst.Call, names: list[str]) -> dict[str, cst.BaseExpression]:
+    """Arguments by parameter name. Those after a `*` are counted from the end."""
+    named = keywords(call)
+    open_names = [name for name in names if name not in named]
+    positional = [arg for arg in call.args if not arg.keyword and arg.star != "**"]
+    stars = [place for place, arg in enumerate(positional) if arg.star]
+    head = positional[: stars[0]] if stars else positional
+    tail = positional[stars[-1] + 1 :] if stars else []
+    pairs = [*zip(open_names, head, strict=False), *zip(open_names[::-1], tail[::-1], strict=False)]
+    return {name: arg.value for name, arg in pairs} | named

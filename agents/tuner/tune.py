@@ -1,0 +1,125 @@
+"""Searches the parameters of any kernel, and writes the best back as a small edit."""
+
+from collections.abc import Callable
+from math import inf
+from typing import Literal
+
+import libcst as cst
+
+from flopsmith.agents.tuner.code import Code
+from flopsmith.agents.tuner.moves import seeds
+from flopsmith.agents.tuner.pinning import Hints, pin_autotune
+from flopsmith.agents.tuner.proof import Proof, prove
+from flopsmith.agents.tuner.scoreboard import Scoreboard
+from flopsmith.agents.tuner.search import Budget, search
+from flopsmith.agents.tuner.space import Config, Space
+from flopsmith.agents.tuner.tuning import TriedConfig, Tuning
+from flopsmith.judge.evidence import Survey
+from flopsmith.judge.interface import Judge
+from flopsmith.judge.verdict import Basis
+
+Effort = Literal["brief", "thorough"]
+
+_MOST_LINES = 5000
+
+
+class _Untunable(Exception):
+    """Says why there is nothing to search."""
+
+
+def tune(
+    judge: Judge, source: str, effort: Effort, on_progress: Callable[[str], None] | None = None
+) -> Tuning:
+    """`source` is a correct kernel. One that can't be tuned is an answer, never an exception."""
+    say = on_progress or (lambda _: None)
+    try:
+        space, hints = _read(judge, source)
+    except _Untunable as reason:
+        return Tuning(summary=f"not tuned: {reason}")
+    basis: Basis = "measured" if judge.setup.has_gpu else "estimated"
+    budget = _budget(judge, effort)
+    board = Scoreboard(judge, space, source)
+
+    def report() -> None:
+        times = [board.trial(config).time_us for config in board.ranking()[:1]]
+        best = f", best {times[0]:.1f} us ({basis})" if times else ""
+        say(f"tried {len(board.tried)} of at most {budget.trials} configs{best}")
+
+    say(f"searching {', '.join(knob.label for knob in space.knobs)}")
+    search(space, board, seeds(space, hints), budget, report)
+    proof = prove(judge, space, board, budget.checks, say)
+    trials = _trials(space, board, basis)
+    if proof.winner is None:
+        return Tuning(summary=_why_nothing(proof, trials), trials=trials)
+    summary = _what_changed(space, proof, proof.winner, pinned=bool(hints))
+    return Tuning(source=board.tried[proof.winner], summary=summary, trials=trials)
+
+
+def _budget(judge: Judge, effort: Effort) -> Budget:
+    thorough = effort == "thorough"
+    if judge.setup.has_gpu:
+        batch = min(max(judge.parallelism, 6), 16)
+        return Budget(84, batch, 45, checks=5) if thorough else Budget(28, batch, 15, checks=3)
+    batch = min(judge.parallelism, 4)
+    return Budget(20, batch, 25, checks=4) if thorough else Budget(8, batch, 10, checks=2)
+
+
+def _read(judge: Judge, source: str) -> tuple[Space, Hints]:
+    card = judge.setup.card
+    code, survey = _parse(source), _survey(judge, source)
+    pinned = pin_autotune(code, survey, card)
+    if pinned.hints:
+        code, survey = _parse(pinned.source), _survey(judge, pinned.source)
+    space = Space(code, survey, card)
+    if not space.knobs:
+        raise _Untunable("no launch of the form kernel[grid](...) runs at the BENCH shapes")
+    return space, pinned.hints
+
+
+def _parse(source: str) -> Code:
+    if source.count("\n") > _MOST_LINES:
+        raise _Untunable(f"the file has over {_MOST_LINES} lines")
+    try:
+        return Code(source)
+    except (cst.ParserSyntaxError, RecursionError) as error:
+        raise _Untunable(f"the file can't be read: {_first_line(str(error))}") from error
+
+
+def _survey(judge: Judge, source: str) -> Survey:
+    survey = judge.survey(source)
+    if not survey.launches and (reason := survey.failure.message if survey.failure else survey.gap):
+        raise _Untunable(_first_line(reason))
+    return survey
+
+
+def _first_line(message: str) -> str:
+    return message.strip().partition("\n")[0]
+
+
+def _trials(space: Space, board: Scoreboard, basis: Basis) -> list[TriedConfig]:
+    trials = [
+        TriedConfig(
+            config={knob.label: value for knob, value in space.values(config).items()},
+            basis=basis,
+            **board.trial(config).model_dump(),
+        )
+        for config in board.tried
+    ]
+    return sorted(trials, key=lambda trial: trial.time_us or inf)
+
+
+def _what_changed(space: Space, proof: Proof, winner: Config, pinned: bool) -> str:
+    changes = [f"{k.label} {k.start} -> {value}" for k, value in space.changes(winner).items()]
+    summary = ", ".join(["pinned the autotuned config"] * pinned + changes)
+    if proof.left_alone:
+        labels = ", ".join(knob.label for knob in proof.left_alone)
+        summary += f"; left {labels} alone after a failed check"
+    return summary
+
+
+def _why_nothing(proof: Proof, trials: list[TriedConfig]) -> str:
+    if proof.refusals:
+        return f"the faster configs failed the full check: {proof.refusals[0]}"
+    if reason := trials[0].dropped:
+        return f"no config could be timed: {_first_line(reason)}"
+    return f"none of {len(trials)} configs beat the kernel by more than noise ({trials[0].basis})"
