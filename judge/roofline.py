@@ -79,7 +79,7 @@ def matrix_flops(survey: Survey) -> float:
 
 
 def task_matrix_rate(survey: Survey | None, card: Card, ceilings: Ceilings) -> float:
-    """The best rate open to the task: that of its narrowest float input, or of the kernel's dots."""
+    """The best rate open to the task: its narrowest float input's, or the kernel's dots'."""
     if survey is None:
         return ceilings.matrix_flops
     precisions = [dot.precision for launch in survey.launches for dot in launch.dots]

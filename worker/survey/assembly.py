@@ -16,9 +16,12 @@ _AMD_BITS = {"byte": 8, "short": 16, "dwordx2": 64, "dwordx3": 96, "dwordx4": 12
 def access_widths(assembly: str) -> dict[tuple[Place, str], int]:
     """The most bits that one thread moves in one instruction, by source place and kind."""
     widths: dict[tuple[Place, str], int] = {}
-    place = (0, 0)
+    place, inline = (0, 0), False
     for line in assembly.splitlines():
-        if found := _LOCATION.match(line):
+        if line.endswith(" inline asm"):
+            # Locations in there count the snippet's own lines, not the source's.
+            inline = "begin" in line
+        elif not inline and (found := _LOCATION.match(line)):
             place = (int(found[1]), int(found[2]))
         elif access := _access(line):
             kind, bits = access

@@ -107,7 +107,7 @@ class _Record:
             try:
                 launch["counts"] = counts = count_launch(call, self.buffers)
             except (LookupError, ValueError, TypeError, AttributeError, OverflowError) as error:
-                # Triton's IR is no stable format, and a form we cannot read is not the kernel's fault.
+                # Triton's IR changes, and a form that we cannot read is not the kernel's fault.
                 return f"The compiled form of {launch['name']} could not be counted: {error!r}"
             written = (each["bytes"] for each in counts["accesses"] if each["kind"] != "load")
             launch["stored_bytes"] = round(sum(written))
