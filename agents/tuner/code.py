@@ -13,6 +13,7 @@ _WRAPPERS = ("constexpr", "int", "tuple", "list", "jit", "wrap_triton")
 class Code:
     def __init__(self, source: str) -> None:
         wrapper = metadata.MetadataWrapper(cst.parse_module(source), unsafe_skip_copy=True)
+        self.source = source
         self.module = wrapper.module
         self.nodes = list(syntax.walk(self.module))
         self._scopes = wrapper.resolve(metadata.ScopeProvider)
@@ -64,7 +65,7 @@ class Code:
                 return [value]
             case cst.Call(args=args, func=cst.Name()):
                 return list(args)
-        return list(node.children)
+        return list(syntax.children(node))
 
     def _sources(self, node: cst.CSTNode) -> list[cst.CSTNode]:
         match node:

@@ -103,7 +103,7 @@ class _Writer(cst.CSTTransformer):
                 case Number(offset=offset):
                     node = cst.Integer(str(value + offset))
                 case Cap():
-                    size = cst.ensure_type(node, cst.BaseExpression)
+                    size = cst.ensure_type(node, cst.Call)
                     limit = cst.Integer(str(value))
                     node = cst.Call(cst.Name("min"), [cst.Arg(size), cst.Arg(limit)])
                 case Keyword(name=name):

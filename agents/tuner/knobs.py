@@ -15,6 +15,8 @@ from flopsmith.agents.tuner.launches import LaunchSite
 from flopsmith.judge.cards import Card
 
 Kind = Literal["size", "count", "group", "warps", "stages", "amd"]
+Hints = dict[str, list[dict[str, int]]]
+"""The configs that a kernel's author listed for `triton.autotune`, by the kernel's name."""
 
 _LARGEST_SIZE = 2**16
 _SMALLEST_DOT = 16
@@ -39,10 +41,10 @@ class Knob:
         return self.kind in ("warps", "stages", "amd")
 
 
-def find_knobs(code: Code, sites: list[LaunchSite], card: Card) -> list[Knob]:
+def find_knobs(code: Code, sites: list[LaunchSite], card: Card, hints: Hints) -> list[Knob]:
     found, fixed = [], set()
     for site in sites:
-        free, whole = _constant_knobs(code, site)
+        free, whole = _constant_knobs(code, site, hints.get(site.kernel.name.value, []))
         found += free
         fixed |= whole
         if site.seen:
@@ -71,7 +73,9 @@ class _Origin:
     """Whether the host counts blocks of this size."""
 
 
-def _constant_knobs(code: Code, site: LaunchSite) -> tuple[list[Knob], set[Place]]:
+def _constant_knobs(
+    code: Code, site: LaunchSite, listed: list[dict[str, int]]
+) -> tuple[list[Knob], set[Place]]:
     """The free constants of a launch, and the places of blocks that must stay as they are."""
     origins = [
         origin
@@ -84,14 +88,16 @@ def _constant_knobs(code: Code, site: LaunchSite) -> tuple[list[Knob], set[Place
     whole: set[Place] = set()
     for origin in origins:
         kind = _kind(site, origin)
-        if kind is None:
-            whole |= {origin.place} if origin.name in site.usage.extents else set()
-            continue
         if kind == "count":
             origin.followers += _equal_axes(code, site, origin.value)
-        choices = {origin.value, *_choices(site, origin, kind)}
-        places = [origin.place, *origin.followers]
-        knobs.append(Knob(origin.name, kind, origin.value, choices, places, [(site, origin.name)]))
+        # What the author listed is free to try, whatever the kernel does with it.
+        choices = {origin.value, *(row[origin.name] for row in listed if origin.name in row)}
+        choices.update(_choices(site, origin, kind) if kind else [])
+        if kind or len(choices) > 1:
+            places, uses = [origin.place, *origin.followers], [(site, origin.name)]
+            knobs.append(Knob(origin.name, kind or "count", origin.value, choices, places, uses))
+        elif origin.name in site.usage.extents:
+            whole.add(origin.place)
     return knobs, whole
 
 
@@ -257,10 +263,14 @@ def _merge(knobs: list[Knob]) -> list[Knob]:
 
 
 def _tell_apart(code: Code, knobs: list[Knob]) -> None:
-    for attempt in ("kernel", "line"):
-        counts = Counter(knob.label for knob in knobs)
-        for knob in (knob for knob in knobs if counts[knob.label] > 1):
-            if attempt == "kernel":
-                knob.label = f"{knob.uses[0][0].kernel.name.value}.{knob.label}"
-            else:
-                knob.label += f" (line {code.lines(knob.places[0].node).start})"
+    for knob in _namesakes(knobs):
+        knob.label = f"{knob.uses[0][0].kernel.name.value}.{knob.label}"
+    for knob in _namesakes(knobs):
+        knob.label += f" (line {code.lines(knob.places[0].node).start})"
+    for number, knob in enumerate(_namesakes(knobs), 1):
+        knob.label += f" #{number}"
+
+
+def _namesakes(knobs: list[Knob]) -> list[Knob]:
+    counts = Counter(knob.label for knob in knobs)
+    return [knob for knob in knobs if counts[knob.label] > 1]

@@ -89,7 +89,7 @@ def _site(
     if len(configs := autotune_configs(code, kernel)) == 1:
         options_call = configs[0]
         passed |= config_arguments(code, options_call)
-    usage = read_usage(code.module.code, kernel.name.value)
+    usage = read_usage(code.source, kernel.name.value)
     statement = next(n for n in code.ancestors(call) if isinstance(n, cst.BaseStatement))
     lines = code.lines(statement)
     return LaunchSite(

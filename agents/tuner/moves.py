@@ -6,7 +6,6 @@ from typing import TypeVar
 
 from flopsmith.agents.tuner.knobs import Kind, Knob
 from flopsmith.agents.tuner.launches import LaunchSite
-from flopsmith.agents.tuner.pinning import Hints
 from flopsmith.agents.tuner.space import Config, Space
 
 Move = tuple[tuple[Knob, int], ...]
@@ -32,9 +31,9 @@ _DOT_SEEDS = (
 _STREAM_SEEDS = ((8, 4), (16, 8), (32, 8), (8, 16), (32, 4), (16, 16), (8, 8), (4, 4), (16, 2))
 
 
-def seeds(space: Space, hints: Hints) -> list[Config]:
+def seeds(space: Space) -> list[Config]:
     """The most promising first. Each changes one launch, so that its effect can be told."""
-    return _interleave(_site_seeds(space, site, hints) for site in space.sites)
+    return _interleave(_site_seeds(space, site) for site in space.sites)
 
 
 def moves(space: Space) -> list[Move]:
@@ -61,11 +60,11 @@ def _of_kind(space: Space, site: LaunchSite, *kinds: Kind) -> list[Knob]:
     return [knob for knob in space.knobs_of(site) if knob.kind in kinds]
 
 
-def _site_seeds(space: Space, site: LaunchSite, hints: Hints) -> list[Config]:
+def _site_seeds(space: Space, site: LaunchSite) -> list[Config]:
     def usable(configs: Iterable[Config]) -> list[Config]:
         return [c for c in dict.fromkeys(configs) if c != space.start and space.may_fit(c)]
 
-    hinted = usable(_hinted(space, site, hints.get(site.kernel.name.value, [])))
+    hinted = usable(_hinted(space, site, space.hints.get(site.kernel.name.value, [])))
     general = usable(_dot_seeds(space, site) if site.has_dot else _stream_seeds(space, site))
     return usable([*hinted[:_FIRST_HINTS], *_interleave([general, hinted[_FIRST_HINTS:]])])
 

@@ -8,7 +8,7 @@ import libcst as cst
 from flopsmith.agents.tuner import syntax
 from flopsmith.agents.tuner.code import Code
 from flopsmith.agents.tuner.edits import add_keywords
-from flopsmith.agents.tuner.knobs import option_defaults
+from flopsmith.agents.tuner.knobs import Hints, option_defaults
 from flopsmith.agents.tuner.launches import (
     LaunchSite,
     autotune_configs,
@@ -18,9 +18,6 @@ from flopsmith.agents.tuner.launches import (
 )
 from flopsmith.judge.cards import Card
 from flopsmith.judge.evidence import Survey
-
-Hints = dict[str, list[dict[str, int]]]
-"""The configs that a kernel's author listed, by the kernel's name."""
 
 _MOST_HINTS = 256
 
@@ -55,7 +52,7 @@ def pin_autotune(code: Code, survey: Survey, card: Card) -> Pinned:
         removed |= {d for d in kernel.decorators if syntax.is_call(d.decorator, "autotune")}
         changes |= {s.call: add_keywords(s.call, values) for s in sites if s.kernel is kernel}
     if not hints:
-        return Pinned(code.module.code, hints)
+        return Pinned(code.source, hints)
     pinned = code.module.visit(_Editor(changes, removed))
     return Pinned(_without_orphans(code.module, pinned).code, hints)
 

@@ -5,7 +5,7 @@ from math import prod
 
 from flopsmith.agents.tuner.code import Code
 from flopsmith.agents.tuner.edits import write
-from flopsmith.agents.tuner.knobs import Knob, find_knobs
+from flopsmith.agents.tuner.knobs import Hints, Knob, find_knobs
 from flopsmith.agents.tuner.launches import LaunchSite, find_launches
 from flopsmith.agents.tuner.usage import Shape
 from flopsmith.judge.cards import Card
@@ -23,12 +23,13 @@ _SHARED_SLACK = 1.3
 
 
 class Space:
-    def __init__(self, code: Code, survey: Survey, card: Card) -> None:
+    def __init__(self, code: Code, survey: Survey, card: Card, hints: Hints) -> None:
         sites = find_launches(code, survey)
         self._module = code.module
         self.card = card
         self.lanes = _WAVE_LANES[card.vendor]
-        self.knobs = find_knobs(code, sites, card)
+        self.knobs = find_knobs(code, sites, card, hints)
+        self.hints = hints
         self.start: Config = tuple(knob.start for knob in self.knobs)
         # A launch with a dot most likely takes most of the time, so it comes first.
         self.sites = sorted((site for site in sites if site.seen), key=lambda s: not s.has_dot)

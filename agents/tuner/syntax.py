@@ -1,7 +1,8 @@
 """Small questions about LibCST nodes."""
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 
 import libcst as cst
 from libcst.helpers import get_full_name_for_node
@@ -14,12 +15,18 @@ _ARITHMETIC: dict[type[cst.BaseBinaryOp], Callable[[int, int], int]] = {
 _LARGEST_EXPONENT = 32
 
 
+@lru_cache(maxsize=2**15)
+def children(node: cst.CSTNode) -> Sequence[cst.CSTNode]:
+    """LibCST rebuilds a node to list its children, which is too slow to do at every walk."""
+    return node.children
+
+
 def walk(node: cst.CSTNode) -> Iterator[cst.CSTNode]:
     pending = [node]
     while pending:
         current = pending.pop()
         yield current
-        pending += reversed(current.children)
+        pending += reversed(children(current))
 
 
 def last_name(node: cst.CSTNode) -> str:

@@ -8,7 +8,7 @@ import libcst as cst
 
 from flopsmith.agents.tuner.code import Code
 from flopsmith.agents.tuner.moves import seeds
-from flopsmith.agents.tuner.pinning import Hints, pin_autotune
+from flopsmith.agents.tuner.pinning import pin_autotune
 from flopsmith.agents.tuner.proof import Proof, prove
 from flopsmith.agents.tuner.scoreboard import Scoreboard
 from flopsmith.agents.tuner.search import Budget, search
@@ -33,7 +33,7 @@ def tune(
     """`source` is a correct kernel. One that can't be tuned is an answer, never an exception."""
     say = on_progress or (lambda _: None)
     try:
-        space, hints = _read(judge, source)
+        space = _read(judge, source)
     except _Untunable as reason:
         return Tuning(summary=f"not tuned: {reason}")
     basis: Basis = "measured" if judge.setup.has_gpu else "estimated"
@@ -46,12 +46,12 @@ def tune(
         say(f"tried {len(board.tried)} of at most {budget.trials} configs{best}")
 
     say(f"searching {', '.join(knob.label for knob in space.knobs)}")
-    search(space, board, seeds(space, hints), budget, report)
+    search(space, board, seeds(space), budget, report)
     proof = prove(judge, space, board, budget.checks, say)
     trials = _trials(space, board, basis)
     if proof.winner is None:
         return Tuning(summary=_why_nothing(proof, trials), trials=trials)
-    summary = _what_changed(space, proof, proof.winner, pinned=bool(hints))
+    summary = _what_changed(space, proof, proof.winner)
     return Tuning(source=board.tried[proof.winner], summary=summary, trials=trials)
 
 
@@ -64,16 +64,16 @@ def _budget(judge: Judge, effort: Effort) -> Budget:
     return Budget(20, batch, 25, checks=4) if thorough else Budget(8, batch, 10, checks=2)
 
 
-def _read(judge: Judge, source: str) -> tuple[Space, Hints]:
+def _read(judge: Judge, source: str) -> Space:
     card = judge.setup.card
     code, survey = _parse(source), _survey(judge, source)
     pinned = pin_autotune(code, survey, card)
     if pinned.hints:
         code, survey = _parse(pinned.source), _survey(judge, pinned.source)
-    space = Space(code, survey, card)
+    space = Space(code, survey, card, pinned.hints)
     if not space.knobs:
         raise _Untunable("no launch of the form kernel[grid](...) runs at the BENCH shapes")
-    return space, pinned.hints
+    return space
 
 
 def _parse(source: str) -> Code:
@@ -108,9 +108,9 @@ def _trials(space: Space, board: Scoreboard, basis: Basis) -> list[TriedConfig]:
     return sorted(trials, key=lambda trial: trial.time_us or inf)
 
 
-def _what_changed(space: Space, proof: Proof, winner: Config, pinned: bool) -> str:
+def _what_changed(space: Space, proof: Proof, winner: Config) -> str:
     changes = [f"{k.label} {k.start} -> {value}" for k, value in space.changes(winner).items()]
-    summary = ", ".join(["pinned the autotuned config"] * pinned + changes)
+    summary = ", ".join(["pinned the autotuned config", *changes] if space.hints else changes)
     if proof.left_alone:
         labels = ", ".join(knob.label for knob in proof.left_alone)
         summary += f"; left {labels} alone after a failed check"

@@ -60,3 +60,13 @@ def test_heuristics_stay_and_follow():
     tuning = tune(judge, file_of(kernel, LAUNCH.format(""), LISTS["list"]), "thorough")
     assert judge.launches(tuning.source)[0].constants == {"B": 16, "EVEN": True}
     assert "EVEN=" not in tuning.source
+
+
+def test_a_constant_that_the_author_varied_is_searched_whatever_it_does():
+    kernel = AUTOTUNED.replace(
+        "B: tl.constexpr):", "B: tl.constexpr, WAY: tl.constexpr):\n    n += WAY - WAY"
+    )
+    configs = 'CONFIGS = [triton.Config({"B": 64, "WAY": way}) for way in (1, 3)]'
+    judge = SurfaceJudge(lambda launches: 100 / launches[0].constants["WAY"], 2**20)
+    tuning = tune(judge, file_of(kernel, LAUNCH.format(""), configs), "brief")
+    assert tuning.summary == "pinned the autotuned config, WAY 1 -> 3"
