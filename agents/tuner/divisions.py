@@ -29,7 +29,7 @@ def find_divisions(code: Code, site: LaunchSite) -> list[Division]:
     for axis, expression in [*site.axes, *arguments]:
         for node in code.inputs(expression):
             match node:
-                case cst.Call(args=[length, divisor]) if syntax.last_name(node).endswith("div"):
+                case cst.Call(args=[length, divisor]) if "div" in syntax.last_name(node):
                     found.setdefault(node, Division(length.value, divisor.value, axis, True))
                 case cst.BinaryOperation(operator=cst.FloorDivide() | cst.Divide() | cst.Modulo()):
                     counts = not isinstance(node.operator, cst.Modulo)

@@ -79,14 +79,17 @@ def config_arguments(code: Code, config: cst.Call) -> Arguments:
 def _site(
     code: Code, call: cst.Call, kernel: cst.FunctionDef, subscript: cst.Subscript, survey: Survey
 ) -> LaunchSite:
-    names = [parameter.name.value for parameter in syntax.parameters(kernel)]
     passed = _unpack(code, [arg.value for arg in call.args if arg.star == "**"])
-    passed |= {name: [value] for name, value in syntax.bind(call, names).items()}
     if heuristics := decorator_argument(kernel, "heuristics", "values"):
         for name, rules in _unpack(code, [heuristics]).items():
             passed[name] = [value for rule in code.values(*rules) for value in code.results(rule)]
+    configs = autotune_configs(code, kernel)
+    listed = {name for config in configs for name in config_arguments(code, config)}
+    names = [parameter.name.value for parameter in syntax.parameters(kernel)]
+    bound = syntax.bind(call, [name for name in names if name not in listed | passed.keys()])
+    passed |= {name: [value] for name, value in bound.items()}
     options_call = call
-    if len(configs := autotune_configs(code, kernel)) == 1:
+    if len(configs) == 1:
         options_call = configs[0]
         passed |= config_arguments(code, options_call)
     usage = read_usage(code.source, kernel.name.value)

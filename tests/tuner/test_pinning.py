@@ -70,3 +70,11 @@ def test_a_constant_that_the_author_varied_is_searched_whatever_it_does():
     judge = SurfaceJudge(lambda launches: 100 / launches[0].constants["WAY"], 2**20)
     tuning = tune(judge, file_of(kernel, LAUNCH.format(""), configs), "brief")
     assert tuning.summary == "pinned the autotuned config, WAY 1 -> 3"
+
+
+def test_arguments_after_a_star_are_not_taken_for_the_config():
+    launch = LAUNCH.replace("(0, n{})", "(*[0], n{})")
+    tuning = tune(
+        SurfaceJudge(needle, 2**20), file_of(AUTOTUNED, launch.format(""), LISTS["list"]), "brief"
+    )
+    assert launch.format(", B=16, num_warps=1") in tuning.source
