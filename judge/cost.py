@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
 from flopsmith.judge import calibration as c
 from flopsmith.judge.cards import Card, Ceilings
@@ -20,15 +19,6 @@ _NO_FAST_BYTES = ("gfx90a",)
 _WHOLE_BUFFER = 0.85
 
 
-@dataclass(frozen=True)
-class Cost:
-    """Estimated microseconds, for all repeats of a launch."""
-
-    memory_us: float
-    compute_us: float
-    time_us: float
-
-
 def matrix_rate(precision: str, card: Card, ceilings: Ceilings) -> float:
     """FLOP/s of the matrix units on operands of a type."""
     rate = _PRECISION_RATES.get("i8" if precision.startswith("f8") else precision)
@@ -41,15 +31,21 @@ def distinct_bytes(counted: float, buffer: Buffer) -> float:
     return buffer.bytes if counted > _WHOLE_BUFFER * buffer.bytes else counted
 
 
+def vector_us(steps: float, transcendental: float, ceilings: Ceilings) -> float:
+    """The datasheet counts a fused multiply-add as two FLOPs; it is one step."""
+    return _US * 2 * (steps + transcendental * c.TRANSCENDENTAL_STEPS) / ceilings.vector_flops
+
+
 def operator_us(operator: Operator, ceilings: Ceilings) -> float:
     busy = max(operator.bytes / ceilings.bytes_per_s, operator.matrix_flops / ceilings.matrix_flops)
     return operator.repeats * (c.LAUNCH_US + _US * busy / c.OPERATOR_EFFICIENCY)
 
 
-def launch_cost(launch: Launch, buffers: Sequence[Buffer], card: Card, ceilings: Ceilings) -> Cost:
+def launch_us(launch: Launch, buffers: Sequence[Buffer], card: Card, ceilings: Ceilings) -> float:
+    """For all its repeats."""
     counts, repeats = launch.counts, launch.repeats
     if counts is None:
-        return Cost(0, 0, repeats * c.LAUNCH_US)
+        return repeats * c.LAUNCH_US
     # The busiest unit sets the time: the grid is dealt out whole programs at a time.
     queue = math.ceil(launch.programs / card.units)
     resident = min(occupancy(launch, card).programs, queue)
@@ -60,7 +56,9 @@ def launch_cost(launch: Launch, buffers: Sequence[Buffer], card: Card, ceilings:
     memory = _US * _memory_bytes(launch, buffers, card, resident) / ceilings.bytes_per_s
     cache = imbalance * _US * sum(map(_cache_bytes, launch.accesses)) / cache_rate
     idle_simds = max(SIMDS_PER_UNIT / (resident * launch.warps), 1)
-    vector = _US * _vector_steps(launch) * 2 / ceilings.vector_flops
+    vector = vector_us(
+        counts.lane_steps + _access_steps(launch), counts.transcendental_flops, ceilings
+    )
     matrix = sum(_dot_us(dot, launch, card, ceilings) for dot in launch.dots)
     # Programs that share a unit overlap one's dots with another's vector work; a lone one cannot.
     arithmetic = _overlap([vector, matrix]) * (1 - 1 / resident) + (vector + matrix) / resident
@@ -75,7 +73,7 @@ def launch_cost(launch: Launch, buffers: Sequence[Buffer], card: Card, ceilings:
     # While one program stalls, only the others on its unit can keep the unit busy.
     time = busy / resident + _overlap([busy * (1 - 1 / resident), stalls])
     time += imbalance * _US * _spilled_bytes(launch) / cache_rate
-    return Cost(repeats * max(memory, cache), repeats * compute, repeats * (c.LAUNCH_US + time))
+    return repeats * (c.LAUNCH_US + time)
 
 
 def _overlap(times: Iterable[float]) -> float:
@@ -141,17 +139,13 @@ def _latency_us(launch: Launch, buffers: Sequence[Buffer]) -> float:
     return slow * c.MEMORY_LATENCY_US + (1 - slow) * c.CACHE_LATENCY_US
 
 
-def _vector_steps(launch: Launch) -> float:
-    if launch.counts is None:
-        return 0
+def _access_steps(launch: Launch) -> float:
     threads = launch.warps * launch.warp_size
-    accesses = sum(
+    return c.ACCESS_STEPS * sum(
         access.bytes / access.tile_bytes * max(8 * access.tile_bytes / access.width_bits, threads)
         for access in launch.accesses
         if access.width_bits
     )
-    transcendental = launch.counts.transcendental_flops * c.TRANSCENDENTAL_STEPS
-    return launch.counts.lane_steps + transcendental + accesses * c.ACCESS_STEPS
 
 
 def _dot_us(dot: Dot, launch: Launch, card: Card, ceilings: Ceilings) -> float:

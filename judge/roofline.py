@@ -5,7 +5,7 @@ from typing import Literal
 
 from flopsmith.judge import calibration as c
 from flopsmith.judge.cards import Card, Ceilings
-from flopsmith.judge.cost import distinct_bytes, launch_cost, matrix_rate, operator_us
+from flopsmith.judge.cost import distinct_bytes, launch_us, matrix_rate, operator_us
 from flopsmith.judge.evidence import Survey
 from flopsmith.judge.setup import Work
 
@@ -16,13 +16,23 @@ _PRECISIONS = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64"
 
 def estimate_us(survey: Survey, card: Card, ceilings: Ceilings) -> float:
     """Summed over the BENCH shapes. It means nothing for a survey with a `gap` or a `failure`."""
-    device = sum(
-        launch_cost(each, survey.buffers, card, ceilings).time_us for each in survey.launches
-    )
-    device += sum(operator_us(each, ceilings) for each in survey.operators)
+    device = device_us(survey, card, ceilings)
     # The card waits for the host between short launches, but not before a call's first.
     later_launches = survey.launch_count - shape_count(survey)
     return max(device, later_launches * c.HOST_LAUNCH_US + device / max(survey.launch_count, 1))
+
+
+def device_us(survey: Survey, card: Card, ceilings: Ceilings) -> float:
+    """The estimate without the waits for the host."""
+    launches = sum(launch_us(each, survey.buffers, card, ceilings) for each in survey.launches)
+    operators = sum(operator_us(each, ceilings) for each in survey.operators)
+    return launches + operators
+
+
+def is_launch_bound(survey: Survey, card: Card, ceilings: Ceilings) -> bool:
+    """Whether launching takes longer than the work that is launched."""
+    working = device_us(survey, card, ceilings) - survey.launch_count * c.LAUNCH_US
+    return working < estimate_us(survey, card, ceilings) / 2
 
 
 def floor_us(work: Work, survey: Survey | None, card: Card, ceilings: Ceilings) -> float:

@@ -1,0 +1,106 @@
+"""Causes in how one launch is cut into programs, and how many of them the card holds."""
+
+import math
+
+from flopsmith.judge.causes.suspect import Scene, Suspect, coalesced, is_strided, regridded
+from flopsmith.judge.evidence import Access, Launch
+from flopsmith.judge.occupancy import occupancy
+from flopsmith.judge.units import size_text
+
+_GOOD_TILE_BYTES = 4096
+_SMALL_TILE_BYTES = 1024
+_PROGRAMS_PER_UNIT = 8
+_LOW_OCCUPANCY = 0.3
+
+
+def spills(scene: Scene) -> tuple[Suspect, Launch] | None:
+    launch = scene.launch
+    if not launch.spills:
+        return None
+    evidence = (
+        f"`{launch.name}` spills {launch.spills:,} registers a thread to memory, beyond the "
+        f"{launch.registers} that it holds."
+    )
+    advice = (
+        f"Hold less in each thread: raise num_warps from {launch.warps}, or use a smaller block "
+        "and loop over it."
+    )
+    # Either remedy frees registers, which lets more programs share a unit.
+    fixed = launch.model_copy(update={"spills": 0, "registers": launch.registers // 4})
+    return Suspect("spills", launch.line, evidence, "lower register pressure", advice), fixed
+
+
+def small_blocks(scene: Scene) -> tuple[Suspect, Launch] | None:
+    launch, counts = scene.launch, scene.counts
+    if counts.dots or not counts.accesses:
+        return None
+    main = max(counts.accesses, key=lambda access: access.tile_bytes)
+    if main.tile_bytes >= _SMALL_TILE_BYTES:
+        return None
+    growth = _GOOD_TILE_BYTES / main.tile_bytes
+    fewer_trips = min(growth, max(counts.loop_trips, 1))
+    fewer_programs = min(growth / fewer_trips, max(launch.programs / scene.setup.card.units, 1))
+    elements = main.tile_bytes / main.element_bytes
+    evidence = (
+        f"The block size is small: {launch.programs:,} programs of {scene.threads} threads move "
+        f"{size_text(main.tile_bytes)} at a time"
+        + (
+            f", in narrow {main.width_bits}-bit accesses."
+            if (main.width_bits or 128) < 128
+            else "."
+        )
+    )
+    advice = (
+        f"Use a larger block, of about {_GOOD_TILE_BYTES // main.element_bytes:,} elements, so "
+        "that accesses are vectorised. If rows are short, take several in each program."
+    )
+
+    def grown(access: Access) -> Access:
+        access = access.model_copy(update={"tile_bytes": access.tile_bytes * growth})
+        return access if is_strided(access) or access.indirect else coalesced(access)
+
+    fixed = scene.changed(
+        grown,
+        lane_steps=counts.lane_steps * min(elements / scene.threads, 1),
+        **scene.serial_work(1 / fewer_trips),
+    )
+    suspect = Suspect("small_tiles", launch.line, evidence, "larger blocks", advice)
+    return suspect, regridded(fixed, launch.programs / fewer_programs)
+
+
+def small_grid(scene: Scene) -> tuple[Suspect, Launch] | None:
+    launch, card = scene.launch, scene.setup.card
+    wanted = card.units * (1 if scene.counts.dots else _PROGRAMS_PER_UNIT)
+    if launch.programs >= 0.75 * min(wanted, card.units * occupancy(launch, card).programs):
+        return None
+    evidence = (
+        f"The grid is too small to fill the card: {launch.programs:,} "
+        f"program{'s' * (launch.programs > 1)} for {card.units} compute units."
+    )
+    if scene.counts.dots:
+        technique = "split-K"
+        advice = "Launch more programs: split the K loop over a grid axis, or use smaller tiles."
+    else:
+        technique = "more programs"
+        advice = (
+            f"Split the work over {math.ceil(wanted / 100) * 100:,} programs or more. To split a "
+            "reduction, combine partial results in a second small kernel or with atomics."
+        )
+    fixed = regridded(scene.changed(**scene.serial_work(launch.programs / wanted)), wanted)
+    return Suspect("small_grid", launch.line, evidence, technique, advice), fixed
+
+
+def low_occupancy(scene: Scene) -> tuple[Suspect, Launch] | None:
+    launch = scene.launch
+    found = occupancy(launch, scene.setup.card)
+    # A good GEMM runs at a low occupancy.
+    if found.share > _LOW_OCCUPANCY or scene.counts.dots or launch.spills:
+        return None
+    evidence = (
+        f"Occupancy is {found.share:.0%}, limited by {found.limit} ({launch.registers} registers a "
+        f"thread, {size_text(launch.shared_bytes)} shared): too few warps to hide memory latency."
+    )
+    advice = "Raise num_warps, or use a smaller block or fewer stages, so that more warps fit."
+    lighter = {"registers": launch.registers // 4, "shared_bytes": launch.shared_bytes // 4}
+    suspect = Suspect("low_occupancy", launch.line, evidence, "higher occupancy", advice)
+    return suspect, launch.model_copy(update=lighter)
