@@ -87,7 +87,7 @@ class Scoreboard:
         for source, trial in zip(sources, self._judge.screen(sources), strict=True):
             if trial.time_us:
                 times[source] = trial.time_us
-            else:
+            elif source not in self._times:  # A leader outlives a batch that another one broke.
                 self._dropped[source] = trial.dropped or "it got no time"
         drifts = [now / self._time(s) for s, now in times.items() if self._time(s) < inf]
         drift = geometric_mean(drifts) if drifts else 1.0

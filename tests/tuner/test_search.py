@@ -145,3 +145,11 @@ def test_says_why_it_cannot_search(source, survey, reason):
     assert tuning.source is None
     assert reason in tuning.summary
     assert "\n" not in tuning.summary
+
+
+def test_a_batch_that_is_lost_does_not_take_the_leader_with_it():
+    def cost(launches):
+        return "the batch crashed" if len(judge.batches) == 2 else bowl(B=1024)(launches)
+
+    judge = SurfaceJudge(cost, 2**24, gpu=True)
+    assert "B=1024" in tune(judge, PLAIN_COPY, "thorough").source
