@@ -1,16 +1,19 @@
 """`local`: the strongest mix of namespaces and Landlock that works here, found by trying."""
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from flopsmith.sandbox.host import HostSandbox
 from flopsmith.sandbox.interface import Isolation, Sandbox, WorkerLost
-from flopsmith.worker.process import landlock, visible
+from flopsmith.worker.process import confinement, landlock, visible
 from flopsmith.worker.process.plan import Namespaces
 
 # Long enough for the launcher to compile torch's bytecode, which it may do once.
 _PROBE_SECONDS = 300.0
+
+RUNNERS_UNCONFINED = (
+    "A kernel can change the files of the judge and of other kernels, and signal them."
+)
 
 _NOTHING_WORKS = Isolation(
     "local",
@@ -66,7 +69,7 @@ def _gaps(namespaces: Namespaces, abi: int) -> Iterator[str]:
         can_signal = " and sent signals" if abi < landlock.SCOPE_ABI else ""
         yield f"Your other processes can be listed{can_signal}."
     if not abi:
-        yield "A kernel can change the files of the judge and of other kernels, and signal them."
+        yield RUNNERS_UNCONFINED
 
 
 def _file_gaps(abi: int) -> Iterator[str]:
@@ -78,5 +81,5 @@ def _file_gaps(abi: int) -> Iterator[str]:
         yield "Your files can be emptied."
     if abi < landlock.UNIX_SOCKET_ABI:
         yield "Local services, such as a container engine, can be reached through their sockets."
-    if visible.has_gpu_device() and os.access("/proc/sys/kernel/core_pattern", os.W_OK):
+    if visible.has_gpu_device() and confinement.can_change_kernel_settings():
         yield "Kernel settings under /proc can be changed, because flopsmith runs as root."

@@ -38,11 +38,19 @@ class Confinement:
             restrict_files(self._readable, own=[folder, Path("/dev/shm")])
 
 
-def restrict_files(readable: Sequence[Path], own: Sequence[Path]) -> None:
+def restrict_files(
+    readable: Sequence[Path], own: Sequence[Path], *, write_proc: bool = False
+) -> None:
     proc = Path("/proc")
     # CUDA names its threads through /proc, and does not start when it cannot.
-    writable = [*visible.devices(), proc] if visible.has_gpu_device() else visible.devices()
+    write_proc = write_proc or visible.has_gpu_device()
+    writable = [*visible.devices(), proc] if write_proc else visible.devices()
     landlock.restrict(read=[*readable, proc], use=writable, own=own)
+
+
+def can_change_kernel_settings() -> bool:
+    """Root can by ownership alone, unless they are mounted read-only."""
+    return os.access("/proc/sys/kernel/core_pattern", os.W_OK)
 
 
 def _lower(kind: int, value: int) -> None:

@@ -75,7 +75,9 @@ def _confine(plan: Plan, readable: Sequence[Path]) -> int:
     def become_worker() -> None:
         linux.die_with_parent()
         if plan.landlock:
-            confinement.restrict_files(readable, own=owned)
+            # Where it is safe, so that each runner can offer itself to the OOM killer.
+            write_proc = not confinement.can_change_kernel_settings()
+            confinement.restrict_files(readable, own=owned, write_proc=write_proc)
         os.execv(sys.executable, [sys.executable, "-m", plan.module])
 
     return linux.wait_for(linux.fork(become_worker))

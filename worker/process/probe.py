@@ -7,10 +7,10 @@ from flopsmith.worker.process.link import connect
 def _answer() -> None:
     line = connect()
     line.receive()
-    if landlock.abi():  # As a runner will.
+    if version := landlock.abi():  # As a runner will.
         linux.drop_privileges()
         landlock.restrict(read=[], use=[], own=[])
-    line.send({})
+    line.send({"landlock": version})
 
 
 if __name__ == "__main__":

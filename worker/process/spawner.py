@@ -73,7 +73,7 @@ class _PristineParent:
         child_events = linux.watch_children()
         try:
             while True:
-                ready, _, _ = select.select([self._requests, child_events], [], [])
+                ready, _, _ = select.select([self._requests.fileno(), child_events], [], [])
                 if child_events in ready:
                     os.read(child_events, 4096)
                     self._reap()

@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 PACKAGES = ("torch", "triton", "numpy")
@@ -77,6 +78,9 @@ def _library_paths() -> Iterator[Path]:
             yield from map(Path, spec.submodule_search_locations or ())
     for name in SEARCH_PATH_VARIABLES:
         yield from map(Path, os.environ.get(name, "").split(os.pathsep))
+    for listing in _matching("/etc", "ld.so.conf ld.so.conf.d/*.conf"):
+        with suppress(OSError):
+            yield from map(Path, listing.read_text(errors="replace").splitlines())
     for name, value in os.environ.items():
         if name.startswith("TRITON_") and name.endswith("_PATH"):
             yield Path(value)

@@ -1,0 +1,109 @@
+"""Examines the machine as a worker sees it, and says how to mend what is missing."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from flopsmith.sandbox.choose import choose_sandbox, prefers_docker
+from flopsmith.sandbox.container.engine import engine_version
+from flopsmith.sandbox.interface import Isolation, Sandbox, WorkerLost
+from flopsmith.worker.process import visible
+from flopsmith.worker.wire import Message
+
+Status = Literal["ok", "limited", "broken"]
+
+_INVENTORY_SECONDS = 300.0
+_INSTALL = (
+    "Install a GPU build of torch, which brings Triton, or without a GPU 'flopsmith[cpu]'. "
+    "Or pass --python with an environment that has them."
+)
+_TOOL_REMEDIES = {
+    "cc": "Triton needs a C compiler to launch on a GPU. Install gcc.",
+    "nvcc": "Only translating to CUDA needs it. Install the CUDA toolkit and put it on PATH.",
+    "hipcc": "Only translating to HIP needs it. Install ROCm and put it on PATH.",
+    "ncu": "Only NVIDIA hardware counters need it. Install Nsight Compute.",
+    "rocprofv3": "Only AMD hardware counters need it. Install ROCm's rocprofiler-sdk.",
+}
+
+
+class Finding(BaseModel):
+    name: str
+    status: Status
+    """`limited`: some feature is missing. `broken`: no run can work."""
+    found: str
+    remedy: str | None = None
+
+
+def examine_machine(python: Path | None = None) -> list[Finding]:
+    sandbox = choose_sandbox("local", python)
+    uses_image = prefers_docker(python)
+    return [
+        *_software(sandbox, uses_image),
+        _isolation(sandbox.isolation),
+        _engine(uses_image),
+    ]
+
+
+def _software(sandbox: Sandbox, uses_image: bool) -> Iterator[Finding]:
+    lack: Status = "limited" if uses_image else "broken"
+    worker = sandbox.start("flopsmith.worker.inventory")
+    try:
+        inventory = worker.ask({}, _INVENTORY_SECONDS)
+    except WorkerLost as error:
+        remedy = "Check that this Python can import torch, or pass --python with one that can."
+        yield Finding(name="python", status=lack, found=str(error), remedy=remedy)
+        return
+    finally:
+        worker.stop()
+    yield Finding(name="python", status="ok", found=inventory["python"])
+    for name, package in inventory["packages"].items():
+        if "version" in package:
+            yield Finding(name=name, status="ok", found=package["version"])
+        else:
+            yield Finding(name=name, status=lack, found=package["error"], remedy=_INSTALL)
+    yield _gpu(inventory["gpu"], uses_image)
+    for name, found in inventory["tools"].items():
+        if found:
+            yield Finding(name=name, status="ok", found=found)
+        else:
+            status = lack if name == "cc" and "cards" in inventory["gpu"] else "limited"
+            yield Finding(name=name, status=status, found="none", remedy=_TOOL_REMEDIES[name])
+
+
+def _gpu(gpu: Message, uses_image: bool) -> Finding:
+    if "cards" in gpu:
+        return Finding(name="gpu", status="ok", found=", ".join(gpu["cards"]))
+    if uses_image:
+        return Finding(name="gpu", status="ok", found="an AMD card, for the container's torch")
+    if visible.has_gpu_device():
+        found = f"a card is present, but {gpu['error']}"
+        remedy = (
+            "Install the build of torch for this card, or pass --python. If torch sees the card "
+            "outside flopsmith, add its driver's folder to FLOPSMITH_SANDBOX_PATHS."
+        )
+    else:
+        found = "none"
+        remedy = "Kernels are checked on the CPU and speeds are estimates. Use a GPU to measure."
+    return Finding(name="gpu", status="limited", found=found, remedy=remedy)
+
+
+def _isolation(isolation: Isolation) -> Finding:
+    if not isolation.gaps:
+        return Finding(name="isolation", status="ok", found=isolation.means)
+    return Finding(
+        name="isolation",
+        status="limited",
+        found=" ".join([f"{isolation.means}.", *isolation.gaps]),
+        remedy="Full isolation needs unprivileged user namespaces that may mount, and Landlock "
+        "(Linux 5.13 or later). A container's or AppArmor's profile can forbid either.",
+    )
+
+
+def _engine(uses_image: bool) -> Finding:
+    if version := engine_version():
+        role = ", the default sandbox here" if uses_image else ""
+        return Finding(name="engine", status="ok", found=f"Docker {version}{role}")
+    remedy = "Only --sandbox docker needs one. Start Docker, or set DOCKER_HOST."
+    return Finding(name="engine", status="limited", found="none", remedy=remedy)

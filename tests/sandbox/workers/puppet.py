@@ -1,0 +1,31 @@
+"""A worker that evaluates what a test sends, in itself or in its runners."""
+
+import os
+import traceback
+from pathlib import Path
+
+from flopsmith.worker.process.link import connect
+from flopsmith.worker.process.spawner import Spawner
+from flopsmith.worker.wire import ChannelClosed
+
+
+def obey(channel, names):
+    while True:
+        *statements, expression = channel.receive()["code"].strip().split("\n")
+        try:
+            exec("\n".join(statements), names)
+            reply = {"value": eval(expression, names)}
+        except ChannelClosed:
+            reply = {"error": "ChannelClosed"}
+        except Exception as error:
+            reply = {"error": type(error).__name__, "trace": traceback.format_exc()}
+        channel.send(reply)
+
+
+def serve(channel, arena):
+    obey(channel, {"channel": channel, "arena": arena, "os": os, "Path": Path})
+
+
+if __name__ == "__main__":
+    line = connect()
+    obey(line, {"spawner": Spawner(serve), "os": os, "Path": Path})
