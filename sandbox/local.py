@@ -70,6 +70,8 @@ def _gaps(namespaces: Namespaces, abi: int) -> Iterator[str]:
         yield f"Your other processes can be listed{can_signal}."
     if not abi:
         yield RUNNERS_UNCONFINED
+    elif abi < landlock.SCOPE_ABI:
+        yield "A kernel can send signals to the judge and to other kernels."
 
 
 def _file_gaps(abi: int) -> Iterator[str]:

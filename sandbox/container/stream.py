@@ -17,8 +17,8 @@ class Attachment:
     def __init__(self, container: Container) -> None:
         streams = {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1}
         # Kept, because the connection closes with it.
-        self._response: Any = container.attach_socket(params=streams)
-        self._engine: socket.socket = getattr(self._response, "_sock", self._response)
+        self._response = container.attach_socket(params=streams)
+        self._engine: Any = getattr(self._response, "_sock", self._response)
         self.line, self._far_end = socket.socketpair()
         self.output = Tail()
         self._pumps = [

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from flopsmith.sandbox.choose import choose_sandbox
-from flopsmith.worker.process import landlock
 from tests.sandbox.strings import CHECKOUT, PUPPET_ENVIRONMENT, Puppet, eventually, processes_with
 
 
@@ -24,7 +23,7 @@ def local():
 
 @pytest.fixture
 def sealed(local):
-    if local.isolation.gaps or landlock.abi() < landlock.SCOPE_ABI:
+    if local.isolation.gaps:
         pytest.skip("needs namespaces and Landlock with signal scoping")
     return local
 
