@@ -42,6 +42,8 @@ class Review(BaseModel):
     advised: Bottleneck | None = None
     """What the feedback tells the next attempt to work on."""
     usage: Usage = Usage()
+    fallback: str | None = None
+    """Why the rules' feedback stands although a model was asked."""
 
 
 class Attempt(BaseModel):

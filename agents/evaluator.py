@@ -24,6 +24,7 @@ from flopsmith.prompts.render import render
 __all__ = ["Outcome", "review"]
 
 MAX_TOOL_CALLS = 2
+_UNUSABLE = "The evaluator's answer was cut off, too long, or not under the three headings."
 
 
 def review(model: Model | None, judge: Judge, outcome: Outcome) -> Review:
@@ -33,27 +34,31 @@ def review(model: Model | None, judge: Judge, outcome: Outcome) -> Review:
         feedback = progress_feedback(outcome, judge.setup)
     else:
         feedback = failure_feedback(outcome, failure)
-    usage = Usage()
     at_floor = failure is None and outcome.next_profile and outcome.next_profile.at_floor
     # With no kernel to read or no advice to give, a model has nothing to add.
-    if model is not None and outcome.source is not None and not at_floor:
-        tool = _profile_tool(judge, outcome, outcome.source)
-        conversation = Conversation(model, [tool], MAX_TOOL_CALLS)
-        messages = _opening_messages(judge.setup, outcome, outcome.source, feedback)
-        feedback, usage = _explained(conversation, messages, feedback), conversation.usage
-    return Review(
-        feedback=feedback.as_text(), rating=feedback.rating, advised=feedback.advised, usage=usage
-    )
-
-
-def _explained(
-    conversation: Conversation, messages: list[BaseMessage], draft: Feedback
-) -> Feedback:
+    if model is None or outcome.source is None or at_floor:
+        return _as_review(feedback, Usage())
+    tool = _profile_tool(judge, outcome, outcome.source)
+    conversation = Conversation(model, [tool], MAX_TOOL_CALLS)
+    messages = _opening_messages(judge.setup, outcome, outcome.source, feedback)
     try:
         reply = conversation.final_reply(messages)
-    except CallFailed:
-        return draft
-    return draft if reply.cut_off else with_answer(draft, reply.text)
+    except CallFailed as fault:
+        return _as_review(feedback, conversation.usage, fallback=str(fault))
+    explained = None if reply.cut_off else with_answer(feedback, reply.text)
+    if explained is None:
+        return _as_review(feedback, conversation.usage, fallback=_UNUSABLE)
+    return _as_review(explained, conversation.usage)
+
+
+def _as_review(feedback: Feedback, usage: Usage, fallback: str | None = None) -> Review:
+    return Review(
+        feedback=feedback.as_text(),
+        rating=feedback.rating,
+        advised=feedback.advised,
+        usage=usage,
+        fallback=fallback,
+    )
 
 
 def _profile_tool(judge: Judge, outcome: Outcome, source: str) -> BaseTool:

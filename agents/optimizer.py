@@ -26,7 +26,6 @@ from flopsmith.prompts.render import render
 MAX_TOOL_CALLS = 8
 _MAX_FEEDBACK_CHARS = 12_000
 _MAX_SUMMARY_CHARS = 160
-_MAX_TORCH_KERNELS = 12
 _CUT_OFF = (
     "The reply was cut off before its end, so none of it was applied. "
     "Reason more briefly, and send a smaller edit."
@@ -76,14 +75,12 @@ def opening_messages(setup: Setup, brief: Brief, with_tools: bool) -> list[BaseM
         tool_calls=MAX_TOOL_CALLS if with_tools else 0,
     )
     named = sorted({f.line for f in brief.profile.findings if f.line}) if brief.profile else []
-    speeds = [attempt.verdict.speed for attempt in brief.attempts if attempt.verdict.speed]
     request = render(
         "attempt",
         brief=brief,
         feedback=shortened(brief.feedback, _MAX_FEEDBACK_CHARS),
         ledger=ledger(brief.attempts),
         named_lines={line: code for line in named if (code := line_of(brief.source, line))},
-        torch_kernels=speeds[-1].torch_kernels[:_MAX_TORCH_KERNELS] if speeds else [],
     )
     return [SystemMessage(system), HumanMessage(request)]
 

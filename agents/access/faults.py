@@ -153,7 +153,8 @@ def _status(error: Exception) -> int | None:
 
 
 def _text(error: Exception) -> str:
-    return str(error)[:4000].lower()
+    labels = (getattr(error, field, None) or "" for field in ("code", "type", "param"))
+    return " ".join(map(str, [*labels, error]))[:4000].lower()
 
 
 def _chain(error: BaseException) -> list[BaseException]:

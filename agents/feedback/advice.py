@@ -133,6 +133,6 @@ def _general(outcome: Outcome, setup: Setup, exhausted: bool) -> Advice:
 
 
 def _capped(gain: float, profile: Profile | None) -> float:
-    if profile is None or not profile.floor_us:
+    if profile is None or not (profile.time_us and profile.floor_us):
         return gain
     return max(min(gain, profile.time_us / profile.floor_us), 1.0)

@@ -28,6 +28,8 @@ def classify(parent: str, source: str, before: Profile | None, after: Profile | 
     old, new = outline(parent), outline(source)
     if old and new and old.algorithm == new.algorithm:
         return Change("Poor", "Parameters only: the algorithm is the same")
+    # A profile without a time saw nothing, so its lack of findings proves no cure.
+    after = after if after and after.time_us else None
     seen = _in_profiles(before, after) if before and after else []
     if old and new:
         seen += _in_code(old, new, count_launches=not (before and after))
@@ -37,9 +39,9 @@ def classify(parent: str, source: str, before: Profile | None, after: Profile | 
 
 def _in_profiles(before: Profile, after: Profile) -> list[Change]:
     changes = []
-    if after.launches < before.launches:
+    if 0 < after.launches < before.launches:
         changes.append(_fusion(before.launches, after.launches))
-    less_traffic = after.bytes_moved < _LESS_TRAFFIC * before.bytes_moved
+    less_traffic = 0 < after.bytes_moved < _LESS_TRAFFIC * before.bytes_moved
     cured = {f.bottleneck for f in before.findings} - {f.bottleneck for f in after.findings}
     for bottleneck, (rating, description) in _CURES.items():
         if bottleneck in cured and (rating == "Good" or after.bytes_moved < before.bytes_moved):

@@ -54,12 +54,10 @@ def diagnose(failure: Failure, source: str, parent_source: str) -> Diagnosis:
 
 
 def _recognise(failure: Failure) -> Mistake:
-    # The messages of other kinds are ours, and may quote any code.
-    if failure.kind in ("syntax", "compile", "runtime"):
-        message = shortened(failure.message, _MAX_MESSAGE_CHARS)
-        for mistake in KNOWN:
-            if re.search(mistake.message, message):
-                return mistake
+    message = shortened(failure.message, _MAX_MESSAGE_CHARS)
+    for mistake in KNOWN:
+        if failure.kind in mistake.kinds and re.search(mistake.message, message):
+            return mistake
     return GENERAL[failure.kind]
 
 

@@ -13,6 +13,8 @@ class Mistake:
     why: str
     message: str = ""
     """A pattern for the error's message."""
+    kinds: tuple[FailureKind, ...] = ("syntax", "compile", "runtime")
+    """The failures to look in. The judge's own messages may quote any code."""
     code: str | None = None
     """A pattern for the guilty line, for errors that come without one."""
     rewrite: Callable[[str], str | None] | None = None
@@ -150,11 +152,28 @@ KNOWN = (
     Mistake(
         message=r"illegal memory|memory access fault|out of bounds|outside (its|the|of)|SIGSEGV"
         r"|[Ss]egmentation|past the end|misaligned",
+        kinds=("runtime", "rule"),
         code=r"tl\.(load|store)\((?!.*mask)",
         fix="Mask every load and store on each axis that can pass an edge, check the strides, and "
         "remove any `tl.multiple_of` that a ragged shape makes false.",
         why="The last block of a ragged shape reaches past the tensor, and nothing checks "
         "addresses but the mask.",
+    ),
+    Mistake(
+        message="changed (its )?input|shares its memory|overwrote the result",
+        kinds=("rule",),
+        code=r"tl\.(store|atomic_\w+)\(",
+        fix="Allocate the outputs and any scratch space in every call, with `torch.empty`, and "
+        "store only to those.",
+        why="The caller still owns its inputs and earlier results, and may read them again.",
+    ),
+    Mistake(
+        message="but the reference('s is| returns)|has shape|results, not",
+        kinds=("mismatch",),
+        code=r"torch\.(empty|zeros)|new_(empty|zeros)",
+        fix="Allocate and return what the reference does: as many tensors, with its shapes and "
+        "dtypes. `tl.store` converts an fp32 value to the buffer's dtype.",
+        why="The kernel must be able to replace the reference without a change to its caller.",
     ),
 )
 

@@ -58,9 +58,11 @@ def _result(outcome: Outcome, advising: bool) -> str:
 
 
 def _standing(profile: Profile, of_best: bool) -> str:
+    if not profile.time_us:
+        return ""
     text = (
-        f"{'The best' if of_best else 'This'} kernel takes {profile.time_us:.1f} us against a "
-        f"floor of {profile.floor_us:.1f} us ({profile.basis})"
+        f"{'The best' if of_best else 'This'} kernel takes {profile.time_us:.1f} us "
+        f"({profile.basis}) against a floor of {profile.floor_us:.1f} us ({profile.floor_basis})"
     )
     return f"{text}: it is at the floor." if profile.at_floor else f"{text}."
 

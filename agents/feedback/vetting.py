@@ -18,10 +18,11 @@ _HEADING = re.compile(
 )
 _NUMBER = r"\d+(?:[.,]\d+)*"
 _RANGE = rf"{_NUMBER}(?: ?(?:-|\u2013|to) ?{_NUMBER})?"
+_AFTER_CLAIM = "(?:(?<=speedup of )|(?<=speedup: )|(?<=speedup is )|(?<=gain of )|(?<=gain: ))"
 _FIGURE = re.compile(
     rf"(?<![\w.]){_RANGE} ?(?:[x\u00d7](?!\w| ?\d)|(?:times|-?fold) (?=faster|slower|speed)"
     rf"|% (?=faster|slower|speed|gain|improve)|(?:[mnu\u00b5\u03bc]s|(?:micro|milli)seconds)\b)"
-    rf"|(?:(?<=speedup of )|(?<=speedup: )|(?<=speedup is )|(?<=gain of )|(?<=gain: )){_RANGE}[x%]?",
+    rf"|{_AFTER_CLAIM}{_RANGE}[x%]?",
     re.IGNORECASE,
 )
 _RATING = re.compile(
@@ -29,11 +30,11 @@ _RATING = re.compile(
 )
 
 
-def with_answer(draft: Feedback, answer: str) -> Feedback:
-    """The draft with the model's explanations, or the draft itself if the answer is unusable."""
+def with_answer(draft: Feedback, answer: str) -> Feedback | None:
+    """The draft with the model's explanations, or None if the answer is unusable."""
     bodies = _bodies(answer, HEADINGS[draft.route])
     if bodies is None:
-        return draft
+        return None
     sections = tuple(
         Section(section.facts, _vetted(body, draft))
         for section, body in zip(draft.sections, bodies, strict=True)

@@ -1,0 +1,84 @@
+from pathlib import Path
+
+import pytest
+from jinja2 import UndefinedError
+
+from flopsmith.agents.optimizer import Brief, opening_messages
+from flopsmith.prompts.render import render
+from tests.support.scripted_judge import (
+    KERNEL,
+    TASK,
+    failed,
+    make_attempt,
+    make_finding,
+    make_profile,
+    make_setup,
+    passed,
+)
+
+ROOT = Path(__file__).parents[2]
+
+
+def prompt(setup=None, with_tools=True, **fields):
+    messages = opening_messages(
+        setup or make_setup(), Brief(**{"source": KERNEL} | fields), with_tools
+    )
+    return "\n".join(message.text for message in messages)
+
+
+def test_the_prompt_holds_the_situation():
+    text = prompt(
+        feedback="mind the tail",
+        attempts=[make_attempt(1, passed(1.5)), make_attempt(2, failed("mismatch", "too\nlarge"))],
+        profile=make_profile(make_finding("strided")),
+        technique="try split-K",
+    )
+    for part in (KERNEL, TASK, "MI300X", "Triton 3.9.0", "run(float16[", "mind the tail"):
+        assert part in text
+    assert "#1 idea 1 -> 1.50x over the start (estimated)" in text
+    assert "#2 idea 2 -> failed (mismatch): too large" in text
+    assert "Line 9 is: x = tl.load(" in text
+    assert text.endswith("try split-K")
+
+
+@pytest.mark.parametrize(
+    ("target", "triton", "present", "absent"),
+    [
+        ("gfx942", "3.9.0", ["waves_per_eu", "kpack", "no block pointers"], ["Descriptor", "TF32"]),
+        ("gfx950", "3.10.0+git1", ["160 KiB", "enable_fp_fusion"], ["kpack", "NVIDIA"]),
+        ("sm_90", "3.6.0", ["TensorDescriptor", "TF32"], ["AMD", "LDS", "no block pointers"]),
+        ("sm_90", "3.2.0", ["Split-K"], ["TensorDescriptor", "flatten"]),
+        ("sm_80", "3.9.0", ["Persistent"], ["TensorDescriptor", "enable_fp_fusion"]),
+    ],
+)
+def test_only_what_the_platform_supports_is_offered(target, triton, present, absent):
+    text = prompt(make_setup(target, triton_version=triton))
+    assert [word for word in present + absent if word in text] == present
+
+
+def test_tools_are_mentioned_only_where_there_are_some():
+    assert "apply_diff" in prompt()
+    assert "apply_diff" not in prompt(with_tools=False)
+
+
+def test_the_prompt_does_not_grow_with_rounds():
+    attempts = [make_attempt(n, passed(), promoted=True, summary="x" * 999) for n in range(2000)]
+    assert len(prompt(attempts=attempts)) < len(prompt(attempts=attempts[:20])) + 50
+
+
+def test_text_from_outside_stays_text():
+    source = "# {{ 6 * 7 }} {% raw %}\n'''\n```\n'''\n"
+    assert f"````python\n{source}````" in prompt(source=source)
+
+
+def test_a_missing_value_is_an_error():
+    with pytest.raises(UndefinedError):
+        render("attempt")
+
+
+def test_no_template_names_a_task():
+    templates = " ".join(path.read_text().lower() for path in ROOT.glob("prompts/**/*.j2"))
+    names = [path.parent.name for path in ROOT.glob("tasks/*/task.py")]
+    assert names
+    assert [name for name in names if name in templates.replace("_", " ").split()] == []
+    assert [name for name in names if "_" in name and name in templates] == []
