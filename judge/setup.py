@@ -13,6 +13,8 @@ class Work(BaseModel):
     matrix_flops: int
     operators: list[str]
     """The PyTorch operators that the reference runs, views and allocations left out."""
+    steps: list[tuple[int, int]] = []
+    """For each of them, the bytes that it reads and writes, and its matrix FLOPs."""
 
 
 class Setup(BaseModel):

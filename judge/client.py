@@ -1,0 +1,248 @@
+"""The judge as the rest of flopsmith sees it: source text in, verdicts out."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Self
+
+from pydantic import BaseModel, ValidationError
+
+from flopsmith.judge import speed as speeds
+from flopsmith.judge.cards import Ceilings, datasheet_ceilings
+from flopsmith.judge.ceilings import cached_ceilings
+from flopsmith.judge.evidence import Survey
+from flopsmith.judge.profile import Profile, build_profile
+from flopsmith.judge.referee import Disturbed, Referee
+from flopsmith.judge.setup import Setup, Work
+from flopsmith.judge.sources import MAX_SOURCE_BYTES, TaskSources
+from flopsmith.judge.verdict import Accuracy, Failure, Trial, Verdict
+from flopsmith.sandbox.interface import Sandbox
+from flopsmith.worker.errors import UsageError
+
+DEFAULT_TIMEOUT = 120.0
+_SCREEN_COMPILE_SECONDS = 20.0
+_SCREEN_RUN_SECONDS = 25.0
+_BAD_SPILLS = 32
+_FORGED = Failure(kind="rule", message="its process sent a reply that the judge did not write")
+
+
+class WrongStart(UsageError):
+    def __init__(self, task: str, failure: Failure) -> None:
+        where = f", line {failure.line}" if failure.line else ""
+        super().__init__(
+            f"The starting kernel of {task} fails the judge ({failure.kind}, kernel.py{where}): "
+            f"{failure.message}\nMend kernel.py or the reference: a run needs a correct start."
+        )
+        self.failure = failure
+
+
+class _Hearing(BaseModel):
+    """The referee's report on one candidate."""
+
+    correct: bool | None
+    failure: Failure | None
+    survey: Survey = Survey()
+    races: list[speeds.Race] = []
+    accuracy: Accuracy | None = None
+    unchecked: list[str] = []
+
+
+class SandboxedJudge:
+    """Making one finds the machine. The task is opened on first use, or by reading `setup`."""
+
+    def __init__(
+        self,
+        task: TaskSources,
+        sandbox: Sandbox,
+        target: str | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> None:
+        self._task, self._timeout = task, timeout
+        self._referee = Referee(sandbox, task, target, timeout)
+        self._hearings: dict[tuple[str, str | None], _Hearing] = {}
+        self._surveys: dict[str, Survey] = {}
+        self.isolation = sandbox.isolation
+        self.card, self.has_gpu = self._referee.card, self._referee.on_gpu
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Ends the sandbox and forgets all verdicts. Further use starts a fresh one."""
+        self._referee.stop()
+        self._hearings.clear()
+
+    @property
+    def parallelism(self) -> int:
+        return int(self._referee.machine["parallelism"])
+
+    @cached_property
+    def setup(self) -> Setup:
+        """Raises `UsageError` for a bad task, and `WrongStart` in particular."""
+        opening = self._referee.open()
+        on_paper = opening.survey.failure
+        # On a GPU the real calls decide. Without one, the compiler explains errors best.
+        if on_paper and not self.has_gpu and (on_paper.kind == "compile" or not opening.failure):
+            raise WrongStart(self._task.name, on_paper)
+        if opening.failure:
+            raise WrongStart(self._task.name, opening.failure)
+        self._surveys[self._task.start] = self._harmless(opening.survey)
+        return Setup(
+            task=self._task.name,
+            task_source=self._task.files["task.py"],
+            start_source=self._task.start,
+            bench=opening.bench,
+            signature=opening.needs["signature"],
+            work=Work.model_validate(opening.needs),
+            card=self.card,
+            ceilings=self._ceilings(),
+            has_gpu=self.has_gpu,
+            torch_version=self._referee.machine["torch"],
+            triton_version=self._referee.machine["triton"],
+        )
+
+    def check(self, source: str, best: str | None = None) -> Verdict:
+        setup = self.setup
+        best = None if best == setup.start_source else best
+        hearing = self._hear(source, best if self.has_gpu else None)
+        if hearing.failure:
+            return Verdict.refusal(hearing.failure)
+        start = self.survey(setup.start_source)
+        verdict = Verdict(correct=hearing.correct, unchecked=hearing.unchecked)
+        if self.has_gpu:
+            verdict.speed = speeds.measured_speed(hearing.races)
+            failure = speeds.impossible_time(setup, verdict.speed, start)
+            verdict.warnings = list(filter(None, [speeds.host_warning(verdict.speed)]))
+        else:
+            failure = speeds.unwritten_output(setup, hearing.survey, start)
+            if gap := hearing.survey.gap or start.gap:
+                verdict.warnings = [f"There is no estimate of its speed. {gap}"]
+            elif hearing.correct:
+                rival = self.survey(best) if best else None
+                verdict.speed = speeds.estimated_speed(setup, hearing.survey, start, rival)
+        verdict.accuracy = hearing.accuracy if hearing.correct else None
+        return Verdict.refusal(failure) if failure else verdict
+
+    def survey(self, source: str) -> Survey:
+        return self._survey_all([source], self._timeout)[0]
+
+    def profile(self, source: str, counters: bool = False) -> Profile | Failure:
+        """`counters` also runs ncu or rocprofv3, which takes some seconds."""
+        setup, survey = self.setup, self.survey(source)
+        if survey.failure and not self.has_gpu:
+            return survey.failure
+        speed = readings = None
+        if self.has_gpu:
+            best = next((best for known, best in self._hearings if known == source), None)
+            verdict = self.check(source, best)
+            if verdict.failure:
+                return verdict.failure
+            speed = verdict.speed
+            if counters:
+                names, seconds = sorted({each.name for each in survey.launches}), self._timeout
+                job = {"source": source, "kernel_names": names, "seconds": seconds}
+                readings = self._referee.ask("counters", 2 * seconds, **job)
+        return build_profile(setup, self._harmless(survey), speed, readings)
+
+    def screen(self, sources: Sequence[str]) -> list[Trial]:
+        start = self.survey(self.setup.start_source)
+        surveys = self._survey_all(sources, min(self._timeout, _SCREEN_COMPILE_SECONDS))
+        trials = [self._on_paper(each, start) for each in surveys]
+        if not self.has_gpu:
+            return trials
+        places = [place for place, trial in enumerate(trials) if trial.dropped is None]
+        seconds, fit = _SCREEN_RUN_SECONDS * len(places), [sources[each] for each in places]
+        try:
+            timed = self._referee.ask("time_quickly", seconds, sources=fit)
+        except Disturbed:
+            timed = [{"dropped": "a variant in its batch took the referee down"}] * len(places)
+        for place, trial in zip(places, timed, strict=True):
+            trials[place] = Trial.model_validate(trial)
+        return trials
+
+    def _on_paper(self, survey: Survey, start: Survey) -> Trial:
+        if failure := survey.failure or speeds.unwritten_output(self.setup, survey, start):
+            return Trial(dropped=failure.message.partition("\n")[0])
+        spills, allowed = (max((e.spills for e in s.launches), default=0) for s in (survey, start))
+        if spills > max(_BAD_SPILLS, allowed):
+            return Trial(dropped=f"spills {spills} registers")
+        time_us = speeds.estimated_us(self.setup, survey, start)
+        if time_us is None and not self.has_gpu:
+            return Trial(dropped=survey.gap or "it launches nothing")
+        return Trial(time_us=time_us)
+
+    def _hear(self, source: str, best: str | None) -> _Hearing:
+        if failure := _unfit_source(source):
+            return _Hearing(correct=False, failure=failure)
+        if (source, best) not in self._hearings:
+            self._hearings[source, best] = hearing = self._ask_for_hearing(source, best)
+            if hearing.failure is None:
+                self._surveys[source] = hearing.survey = self._harmless(hearing.survey)
+        return self._hearings[source, best]
+
+    def _ask_for_hearing(self, source: str, best: str | None) -> _Hearing:
+        seconds = self._timeout
+        try:
+            answer = self._referee.ask(
+                "check", 4 * seconds, source=source, best=best, seconds=seconds
+            )
+            return _Hearing.model_validate(answer)
+        except ValidationError:
+            return _Hearing(correct=False, failure=_FORGED)
+        except Disturbed as error:
+            message = f"it took the judge's other processes down, twice: {str(error)[:300]}"
+            return _Hearing(correct=False, failure=Failure(kind="runtime", message=message))
+
+    def _survey_all(self, sources: Sequence[str], seconds: float) -> list[Survey]:
+        found = {s: Survey(failure=f) for s in sources if (f := _unfit_source(s))}
+        new = [s for s in dict.fromkeys(sources) if s not in found and s not in self._surveys]
+        if new:
+            try:
+                answers = self._referee.ask(
+                    "survey", seconds * len(new), sources=new, seconds=seconds
+                )
+            except Disturbed as error:
+                answers = [{"failure": {"kind": "runtime", "message": str(error)}}] * len(new)
+            found |= {source: _as_survey(each) for source, each in zip(new, answers, strict=True)}
+            # A time-out may not repeat under another limit.
+            self._surveys |= {
+                source: survey
+                for source, survey in found.items()
+                if not (survey.failure and survey.failure.kind == "timeout")
+            }
+        return [found.get(source) or self._surveys[source] for source in sources]
+
+    def _harmless(self, survey: Survey) -> Survey:
+        """A kernel that has run on the GPU is not refuted by a failure on paper."""
+        return Survey(gap=survey.failure.message) if survey.failure else survey
+
+    def _ceilings(self) -> Ceilings:
+        if not self.has_gpu:
+            return datasheet_ceilings(self.card)
+        return cached_ceilings(
+            self.card,
+            self._referee.machine["torch"],
+            lambda: Ceilings(**self._referee.ask("ceilings", 0), measured=True),
+        )
+
+
+def _unfit_source(source: str) -> Failure | None:
+    try:
+        size = len(source.encode())
+    except UnicodeEncodeError as error:
+        return Failure(kind="syntax", message=f"the source is not valid Unicode: {error.reason}")
+    if size > MAX_SOURCE_BYTES:
+        limit = MAX_SOURCE_BYTES // 1024
+        return Failure(
+            kind="rule", message=f"the source is {size // 1024} KB; the limit is {limit}"
+        )
+    return None
+
+
+def _as_survey(answer: object) -> Survey:
+    try:
+        return Survey.model_validate(answer)
+    except ValidationError:
+        return Survey(failure=_FORGED)

@@ -1,0 +1,148 @@
+"""Turns timed laps, or counted work, into a kernel's speed, and refuses what cannot be true."""
+
+import statistics
+from collections.abc import Sequence
+
+from pydantic import BaseModel
+
+from flopsmith.judge.calibration import LAUNCH_US
+from flopsmith.judge.evidence import Survey
+from flopsmith.judge.intervals import paired_ratio
+from flopsmith.judge.roofline import (
+    bytes_needed,
+    estimate_us,
+    floor_us,
+    flops_needed,
+    task_matrix_rate,
+)
+from flopsmith.judge.setup import Setup
+from flopsmith.judge.verdict import Failure, Ratio, Speed, TracedKernel
+
+_SAMPLING_SLACK = 0.75
+"""Stores are counted on a few programs, so a little may seem to be missing."""
+_TIMER_RESOLUTION_US = 0.01
+
+
+class Lap(BaseModel):
+    us: float
+    kernels: list[tuple[str, float]] | None
+
+
+class Race(BaseModel):
+    """The timed calls at one BENCH shape, by who made them."""
+
+    laps: dict[str, list[Lap]]
+    host_us: float
+
+
+def measured_speed(races: Sequence[Race]) -> Speed:
+    def totals(lane: str) -> list[float]:
+        rounds = zip(*(race.laps[lane] for race in races), strict=False)
+        return [max(sum(lap.us for lap in laps), _TIMER_RESOLUTION_US) for laps in rounds]
+
+    mine = totals("candidate")
+    return Speed(
+        **paired_ratio(totals("start"), mine).model_dump(),
+        basis="measured",
+        time_us=statistics.median(mine),
+        start_us=statistics.median(totals("start")),
+        over_best=paired_ratio(totals("best"), mine) if "best" in races[0].laps else None,
+        torch_us=statistics.median(totals("torch")),
+        over_torch=paired_ratio(totals("torch"), mine),
+        host_us=sum(race.host_us for race in races),
+        kernels=[each for race in races for each in _kernels(race.laps["candidate"])],
+        torch_kernels=[each for race in races for each in _kernels(race.laps["torch"])],
+    )
+
+
+def estimated_speed(setup: Setup, mine: Survey, start: Survey, best: Survey | None) -> Speed | None:
+    time_us, start_us = estimated_us(setup, mine, start), estimated_us(setup, start, start)
+    if time_us is None or start_us is None:
+        return None
+    best_us = estimated_us(setup, best, start) if best else None
+    rate = task_matrix_rate(start, setup.card, setup.ceilings)
+    torch_kernels = [
+        TracedKernel(
+            name=name,
+            time_us=LAUNCH_US + 1e6 * max(size / setup.ceilings.bytes_per_s, flops / rate),
+        )
+        for name, (size, flops) in zip(setup.work.operators, setup.work.steps, strict=True)
+    ]
+    torch_us = sum(each.time_us for each in torch_kernels) or None
+    return Speed(
+        basis="estimated",
+        speedup=start_us / time_us,
+        time_us=time_us,
+        start_us=start_us,
+        over_best=Ratio(speedup=best_us / time_us) if best_us else None,
+        torch_us=torch_us,
+        over_torch=Ratio(speedup=torch_us / time_us) if torch_us else None,
+        torch_kernels=torch_kernels,
+    )
+
+
+def estimated_us(setup: Setup, survey: Survey, start: Survey) -> float | None:
+    """Never under the floor: with no GPU, nothing shows that the work left out was needless."""
+    if survey.gap or survey.failure or not survey.launch_count:
+        return None
+    floor = floor_us(setup.work, start, setup.card, setup.ceilings)
+    return max(estimate_us(survey, setup.card, setup.ceilings), floor)
+
+
+def unwritten_output(setup: Setup, survey: Survey, start: Survey) -> Failure | None:
+    if survey.gap or start.gap or any(e.counts and e.counts.guessed for e in survey.launches):
+        return None
+    stored, needed = _stored(survey), min(setup.work.output_bytes, _stored(start))
+    if stored >= _SAMPLING_SLACK * needed:
+        return None
+    return Failure(
+        kind="mismatch",
+        message=f"at the BENCH shapes its kernels store about {stored:,} bytes, but the output "
+        f"has {needed:,}. Check that the grid covers it.",
+    )
+
+
+def impossible_time(setup: Setup, speed: Speed, start: Survey) -> Failure | None:
+    card, work = setup.card, setup.work
+    if card.bytes_per_s is None or card.matrix_flops is None:
+        return None
+    # A kernel is over once its last stores are in the cache.
+    moved = bytes_needed(work, start) - min(work.output_bytes, card.cache_bytes * len(setup.bench))
+    peak = card.matrix_flops * (2 if any(t in setup.signature for t in ("float8", "int8")) else 1)
+    limit_us = 1e6 * max(moved / card.bytes_per_s, flops_needed(work, start) / peak)
+    # If the starting kernel beats the limit, the task needs less than was counted.
+    if speed.time_us >= limit_us or speed.start_us < limit_us:
+        return None
+    return Failure(
+        kind="rule",
+        message=f"its time of {speed.time_us:.1f} us is under the {limit_us:.1f} us that the "
+        f"datasheet of the {card.name} allows for this task, so work was skipped or not timed",
+    )
+
+
+def host_warning(speed: Speed) -> str | None:
+    if speed.host_us is None or speed.host_us <= speed.time_us:
+        return None
+    wins = speed.low is not None and speed.low > 1
+    outcome = f"no more than {speed.start_us / speed.host_us:.2f}x of the win is left"
+    return (
+        f"Host time ({speed.host_us:.0f} us a call) exceeds device time ({speed.time_us:.0f} us): "
+        f"without CUDA or HIP graphs, {outcome if wins else 'the host sets the pace'}."
+    )
+
+
+def _stored(survey: Survey) -> int:
+    return sum(launch.stored_bytes * launch.repeats for launch in survey.launches)
+
+
+def _kernels(laps: list[Lap]) -> list[TracedKernel]:
+    """The usual sequence of kernels in a call, each with its median time."""
+    traces = [lap.kernels for lap in laps if lap.kernels]
+    if not traces:
+        return []
+    names = statistics.mode(tuple(name for name, _ in trace) for trace in traces)
+    usual = [trace for trace in traces if tuple(name for name, _ in trace) == names]
+    return [
+        TracedKernel(name=name, time_us=statistics.median(trace[at][1] for trace in usual))
+        for at, name in enumerate(names)
+    ]

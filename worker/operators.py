@@ -1,0 +1,34 @@
+"""Sorts PyTorch operators by what they do to data."""
+
+from typing import Any, Literal
+
+import torch
+
+Role = Literal["view", "allocate", "fill", "copy", "compute"]
+
+_ROLES: dict[Role, str] = {
+    "view": "_unsafe_view set_ resize_ record_stream is_pinned is_same_size lift_fresh",
+    "allocate": "empty empty_like empty_strided empty_permuted new_empty new_empty_strided",
+    "fill": "zeros zeros_like new_zeros ones ones_like new_ones full full_like new_full "
+    "zero_ fill_ scalar_tensor arange",
+    "copy": "clone copy_ _to_copy contiguous cat stack constant_pad_nd repeat _pin_memory",
+}
+_ROLE_OF = {name: role for role, names in _ROLES.items() for name in names.split()}
+
+
+def name_of(operator: Any) -> str:
+    """Such as `mm`, whatever the overload. Operators from outside ATen keep their namespace."""
+    return str(operator._schema.name).removeprefix("aten::")
+
+
+def computes(name: str) -> bool:
+    """Of an operator that is known not to be a view."""
+    return name not in _ROLE_OF
+
+
+def role_of(operator: Any) -> Role:
+    name = name_of(operator)
+    if name in _ROLE_OF:
+        return _ROLE_OF[name]
+    is_view = operator.is_view or torch.Tag.inplace_view in operator.tags
+    return "view" if is_view and "::" not in name else "compute"

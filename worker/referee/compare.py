@@ -1,0 +1,157 @@
+"""Decides whether outputs are right. The tolerance comes from the reference's own error."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from flopsmith.worker.refusal import Refused
+from flopsmith.worker.task import Tolerance
+from flopsmith.worker.tensors import describe, dtype_name
+
+ALLOWED_UNITS = 3.0
+_L2_SHARE = 0.3
+_WIDE_FLOAT_FACTOR = 4.0
+_TF32_EPS = 2.0**-10
+_CHUNK = 2**24
+
+
+class Inexact(Refused):
+    """Finite values that are too far off."""
+
+
+@dataclass(frozen=True)
+class Error:
+    """In units."""
+
+    max_units: float = 0.0
+    l2_units: float = 0.0
+
+    def worst(self, other: "Error") -> "Error":
+        return Error(max(self.max_units, other.max_units), max(self.l2_units, other.l2_units))
+
+
+@dataclass(frozen=True)
+class Standard:
+    """What one output is held to."""
+
+    reference: Tensor
+    exact: Tensor | None
+    """The reference's result in float64, where it can be had."""
+    tolerance: Tolerance | None
+    tf32: bool
+
+    def judge(self, got: Tensor, name: str) -> Error:
+        """Raises `Refused` unless `got` meets the standard."""
+        want = self.reference
+        if got.shape != want.shape or got.dtype != want.dtype:
+            found, wanted = (f"{dtype_name(t.dtype)}{list(t.shape)}" for t in (got, want))
+            raise Refused("mismatch", f"{name} is {found}, but the reference's is {wanted}")
+        if not want.is_floating_point():
+            self._require_none(got != want, got, name, "must match exactly, but differs")
+            return Error()
+        if self.exact is None and self.tolerance:
+            self._require_close(got, name, self.tolerance)
+            return Error()
+        norms = self._norms(got, name)
+        max_unit, l2_unit = self._units(norms)
+        error = Error(_over(norms["got"][0], max_unit), _over(norms["got"][1], l2_unit))
+        if max(error.max_units, error.l2_units) > ALLOWED_UNITS:
+            raise Inexact("mismatch", self._explain(got, name, error, max_unit))
+        return error
+
+    def largest_gap(self) -> float:
+        """How far a right element can lie from the reference's."""
+        if not self.reference.is_floating_point():
+            return 0.0
+        norms = self._norms(self.reference, "")
+        if self.exact is None and self.tolerance:
+            return self.tolerance.atol + self.tolerance.rtol * norms["size"][0]
+        return (ALLOWED_UNITS + 1) * self._units(norms)[0]
+
+    def _chunks(self, got: Tensor) -> Iterator[list[Tensor]]:
+        exact = self.reference if self.exact is None else self.exact
+        pieces = (each.reshape(-1).split(_CHUNK) for each in (got, self.reference, exact))
+        for chunk in zip(*pieces, strict=True):
+            yield [each.double() for each in chunk]
+
+    def _norms(self, got: Tensor, name: str) -> dict[str, tuple[float, float]]:
+        """The max and L2 norms of the kernel's error, the reference's error and the output."""
+        norms = dict.fromkeys(("got", "reference", "size"), (0.0, 0.0))
+        for mine, reference, exact in self._chunks(got):
+            if not mine.numel():
+                continue
+            if not bool(torch.isfinite(mine + reference + exact).all()):
+                self._require_same_non_finite(got, mine, reference, name)
+                finite = reference.isfinite()
+                exact = torch.where(exact.isfinite(), exact, reference)
+                mine, reference, exact = (t.where(finite, 0.0) for t in (mine, reference, exact))
+            parts = {"got": mine - exact, "reference": reference - exact, "size": exact}
+            for key, values in parts.items():
+                largest, length = (torch.linalg.vector_norm(values, n) for n in (math.inf, 2))
+                norms[key] = max(norms[key][0], float(largest)), math.hypot(norms[key][1], length)
+        return norms
+
+    def _units(self, norms: dict[str, tuple[float, float]]) -> tuple[float, float]:
+        dtype = self.reference.dtype
+        eps = _TF32_EPS if self.tf32 and dtype == torch.float32 else torch.finfo(dtype).eps
+        eps *= _WIDE_FLOAT_FACTOR if dtype.itemsize >= 4 else 1.0
+        (own_max, own_l2), (size_max, size_l2) = norms["reference"], norms["size"]
+        return max(own_max, eps * size_max), max(own_l2, _L2_SHARE * eps * size_l2)
+
+    def _require_same_non_finite(
+        self, got: Tensor, mine: Tensor, reference: Tensor, name: str
+    ) -> None:
+        if bool(_non_finite_differ(mine, reference).any()):
+            wrong = _non_finite_differ(got.float(), self.reference.float())
+            hint = " Outputs start as NaN, so an element that is never written stays one."
+            problem = "has NaN or infinity where the reference does not, or the reverse,"
+            self._require_none(wrong, got, name, problem, hint)
+
+    def _require_close(self, got: Tensor, name: str, tolerance: Tolerance) -> None:
+        close = [
+            torch.isclose(mine, reference, tolerance.rtol, tolerance.atol, equal_nan=True)
+            for mine, reference, _ in self._chunks(got)
+        ]
+        problem = f"is outside the task's atol={tolerance.atol:g}, rtol={tolerance.rtol:g}"
+        self._require_none(~torch.cat(close).view(got.shape), got, name, problem)
+
+    def _require_none(
+        self, wrong: Tensor, got: Tensor, name: str, problem: str, hint: str = ""
+    ) -> None:
+        if count := int(wrong.count_nonzero()):
+            raise Refused(
+                "mismatch",
+                f"{name} {problem} in {count} of {wrong.numel()} elements. "
+                f"The first: {self._example(got, wrong.reshape(-1).byte())}.{hint}",
+            )
+
+    def _explain(self, got: Tensor, name: str, error: Error, unit: float) -> str:
+        gaps = torch.cat([(a - b).abs().nan_to_num(0.0).float() for a, _, b in self._chunks(got)])
+        count = int((gaps > ALLOWED_UNITS * unit).count_nonzero())
+        spread = (
+            f"{count} of {got.numel()} elements are too far off" if count else "It is spread out"
+        )
+        return (
+            f"{name} differs from the reference: its error is {error.max_units:.3g} units in max "
+            f"norm and {error.l2_units:.3g} in L2 norm, where {ALLOWED_UNITS:g} are allowed. "
+            f"{spread}. The worst: {self._example(got, gaps)}."
+        )
+
+    def _example(self, got: Tensor, badness: Tensor) -> str:
+        index = [int(each) for each in torch.unravel_index(badness.argmax(), got.shape or (1,))]
+        mine, want = (t.reshape(got.shape or (1,))[tuple(index)] for t in (got, self.reference))
+        return f"{index} is {describe(mine.item())}, not {describe(want.item())}"
+
+
+def _non_finite_differ(first: Tensor, second: Tensor) -> Tensor:
+    same = (first == second) | (first.isnan() & second.isnan())
+    return ~same & ~(first.isfinite() & second.isfinite())
+
+
+def _over(error: float, unit: float) -> float:
+    if unit == 0.0:
+        return math.inf if error else 0.0
+    return error / unit

@@ -1,0 +1,105 @@
+"""The rules on how a kernel gets its result, applied to what its runner saw."""
+
+from dataclasses import dataclass, field
+
+from flopsmith.worker.operators import computes
+from flopsmith.worker.referee.oracle import Expected
+from flopsmith.worker.referee.remote import well_formed
+from flopsmith.worker.refusal import Refused
+from flopsmith.worker.tensors import dimension_order
+from flopsmith.worker.wire import Message
+
+
+@dataclass
+class Conduct:
+    """A candidate may do what the starting kernel does."""
+
+    moves_only: bool
+    operators: set[str] = field(default_factory=set)
+    rearranges: bool = False
+    launches: bool = False
+    aliases: set[int] = field(default_factory=set)
+    keeps_layout: bool = True
+
+    def learn(self, seen: Message, expected: Expected) -> None:
+        self.operators |= set(seen["computed"])
+        self.rearranges |= bool(seen["rearranged"])
+        self.launches |= seen["launches"] > 0
+        self.aliases |= set(seen["aliases"])
+        self.keeps_layout &= _odd_layout(seen, expected) is None
+
+    def learn_from_survey(self, survey: Message) -> None:
+        self.operators |= _computed_in(survey).keys()
+
+    def enforce_on_survey(self, survey: Message) -> None:
+        """With no GPU, the survey is all that is known of the calls at the BENCH shapes."""
+        self._enforce_operators(_computed_in(survey))
+
+    def _enforce_operators(self, computed: dict[str, int | None]) -> None:
+        for name, line in computed.items():
+            if name not in self.operators:
+                raise Refused(
+                    "rule",
+                    f"PyTorch does work that the candidate's own kernels must do: it ran the operator `{name}`. "
+                    "PyTorch may allocate, fill, view and copy, and do what the starting kernel "
+                    "has it do.",
+                    line and int(line),
+                )
+
+    def enforce(self, seen: Message, expected: Expected) -> None:
+        self._enforce_operators(seen["computed"])
+        has_work = any(each.reference.numel() for each in expected.standards)
+        if self.launches and has_work and not seen["launches"]:
+            raise Refused("rule", "`run` returned without launching a kernel of its own")
+        if self.moves_only and not self.rearranges:
+            for name, line in seen["rearranged"].items():
+                raise Refused(
+                    "rule",
+                    f"the task is to rearrange data, and a PyTorch copy (`{name}`) does that "
+                    "in place of the candidate's kernel",
+                    line and int(line),
+                )
+        if not self.aliases.issuperset(seen["aliases"]):
+            raise Refused("rule", "an output shares its memory with an input")
+        if self.keeps_layout and (strides := _odd_layout(seen, expected)):
+            raise Refused(
+                "rule",
+                f"an output is a view with strides {strides}, which leaves work to its reader. "
+                "Write it in the reference's layout, or contiguous.",
+            )
+
+
+def require_sound(seen: Message, expected: Expected, names: list[str]) -> None:
+    """What holds for every kernel, the starting one too."""
+    if seen["structure"] != expected.structure:
+        raise Refused(
+            "mismatch",
+            f"`run` returned {seen['structure']}, but the reference returns {expected.structure}",
+        )
+    for layout, standard in zip(seen["layouts"], expected.standards, strict=False):
+        if layout["shape"] != (wanted := list(standard.reference.shape)):
+            raise Refused("mismatch", f"an output has shape {layout['shape']}, not {wanted}")
+    if seen["overrun"]:
+        raise Refused("rule", f"it wrote {seen['overrun']}: an access is out of bounds")
+    for index in seen["changed"]:
+        raise Refused("rule", f"it changed its input `{names[index]}`, and the task does not")
+    if seen["clobbered"]:
+        raise Refused("rule", "it overwrote the result of an earlier call; allocate a new output")
+
+
+def _computed_in(survey: Message) -> dict[str, int | None]:
+    with well_formed():
+        operators = survey.get("operators", [])
+        return {each["name"]: each["line"] for each in operators if computes(each["name"])}
+
+
+def _odd_layout(seen: Message, expected: Expected) -> list[int] | None:
+    for layout, standard in zip(seen["layouts"], expected.standards, strict=False):
+        shape, strides, reference = layout["shape"], layout["strides"], standard.reference
+        if tuple(shape) != reference.shape or not reference.numel():
+            continue
+        order = dimension_order(shape, strides)
+        repeats = any(strides[dim] == 0 != reference.stride(dim) for dim in order)
+        if repeats or order not in (sorted(order), dimension_order(shape, reference.stride())):
+            return list(strides)
+    return None

@@ -1,0 +1,86 @@
+"""Takes the judge's requests, and says whose fault it is when one cannot be answered."""
+
+import gc
+import importlib
+import traceback
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+
+from flopsmith.worker.errors import EnvironmentFault, FlopsmithError
+from flopsmith.worker.formats.folder import broken
+from flopsmith.worker.modules import line_in
+from flopsmith.worker.process.spawner import Spawner
+from flopsmith.worker.referee.race import RivalFailed
+from flopsmith.worker.referee.session import TASK_FOLDER, Session
+from flopsmith.worker.referee.surveys import parallelism
+from flopsmith.worker.runner.main import serve
+from flopsmith.worker.triton_api.startup import warm_up
+from flopsmith.worker.wire import Message
+
+
+class Desk:
+    def __init__(self) -> None:
+        gc.disable()  # Nothing that an import makes is garbage.
+        # Dispatch modes and meta tensors import these on first use, in every runner.
+        for module in ("torch._dynamo", "numpy.testing"):
+            importlib.import_module(module)
+        warm_up()
+        torch.set_num_threads(1)
+        gc.freeze()
+        gc.enable()
+        self._spawner = Spawner(serve)
+        self._session: Session | None = None
+
+    def answer(self, request: Message) -> Message:
+        try:
+            with torch.no_grad():
+                return {"answer": self._do(request.pop("do"), request)}
+        except (RivalFailed, torch.OutOfMemoryError) as error:
+            return {"disturbed": str(error)}
+        except Exception as error:
+            fault = _as_fault(error)
+            return {"error": str(fault), "exit_code": fault.exit_code}
+
+    def _do(self, what: str, arguments: Message) -> Any:
+        if what == "machine":
+            return _machine()
+        if what == "open":
+            self._session = Session(self._spawner, **arguments)
+            return self._session.open()
+        return getattr(self._session, what)(**arguments)
+
+
+def _machine() -> Message:
+    device = None
+    if torch.cuda.is_available():
+        found = torch.cuda.get_device_properties(0)
+        amd = torch.version.hip is not None
+        device = {
+            "name": found.name,
+            "target": found.gcnArchName if amd else f"sm_{found.major}{found.minor}",
+            "units": found.multi_processor_count,
+            "shared_bytes": getattr(found, "shared_memory_per_block_optin", 0)
+            or found.shared_memory_per_block,
+            "cache_bytes": found.L2_cache_size,
+        }
+    return {
+        "device": device,
+        "torch": torch.__version__,
+        "triton": triton.__version__,
+        "parallelism": parallelism(),
+    }
+
+
+def _as_fault(error: Exception) -> FlopsmithError:
+    if isinstance(error, FlopsmithError):
+        return error
+    task = Path(TASK_FOLDER, "task.py").resolve()
+    if line_in(task, error) and not isinstance(error, torch.AcceleratorError):
+        return broken(task, "fails", error)
+    where = "".join(traceback.format_exception(error, limit=-3)[1:])
+    return EnvironmentFault(
+        f"The referee failed, outside any kernel. Run `flopsmith doctor` to check the GPU.\n{where}"
+    )

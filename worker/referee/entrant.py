@@ -1,0 +1,50 @@
+"""A kernel under examination, with the runner that holds it."""
+
+import shutil
+from pathlib import Path
+
+from flopsmith.worker.referee.remote import Remote, Stage
+from flopsmith.worker.triton_api.startup import copy_launchers
+
+
+class Entrant:
+    """Its folder, and so its compiler cache, is its own: no kernel can replace another's code."""
+
+    def __init__(self, stage: Stage, source: str, seconds: float, seed: Path | None) -> None:
+        self.source = source
+        self.folder = stage.new_folder()
+        self._stage = stage
+        self._seconds = seconds
+        self._remote: Remote | None = None
+        self._loaded = False
+        if seed:
+            copy_launchers(seed, self.folder)
+
+    def prepare(self) -> Remote:
+        """Starts the runner without importing the kernel, which may still be compiling."""
+        if self._remote is None or not self._remote.alive:
+            self._remote, self._loaded = Remote(self._stage, self.folder, self._seconds), False
+            self._remote.prepare()
+        return self._remote
+
+    @property
+    def remote(self) -> Remote:
+        remote = self.prepare()
+        if not self._loaded:
+            remote.ask("load", source=self.source)
+            self._loaded = True
+        return remote
+
+    def allow(self, seconds: float) -> None:
+        self._seconds = seconds
+        if self._remote:
+            self._remote.allow(seconds)
+
+    def reset(self) -> None:
+        """After an error: an illegal access leaves the process without a usable GPU."""
+        if self._remote:
+            self._remote.stop()
+
+    def discard(self) -> None:
+        self.reset()
+        shutil.rmtree(self.folder, ignore_errors=True)

@@ -1,0 +1,121 @@
+"""One candidate's way through the judge: compiled, examined and, on a GPU, timed."""
+
+from concurrent.futures import Future, wait
+from dataclasses import asdict
+
+from flopsmith.worker.referee.baseline import Baseline
+from flopsmith.worker.referee.entrant import Entrant
+from flopsmith.worker.referee.examination import Examination
+from flopsmith.worker.referee.race import Race
+from flopsmith.worker.referee.surveys import Surveys
+from flopsmith.worker.refusal import NotInterpretable, Refused
+from flopsmith.worker.stopwatch import Stopwatch
+from flopsmith.worker.wire import Message
+
+_ONLY_ON_A_GPU = (
+    "With no GPU: the values at the BENCH shapes, races between programs, the rounding of the "
+    "card's own instructions, and every autotune config at every shape."
+)
+
+
+def compile_ahead(
+    surveys: Surveys, baseline: Baseline, entrant: Entrant, seconds: float
+) -> Future[Message]:
+    """Starts the survey at the BENCH shapes. On a GPU, fills the compiler cache for all shapes."""
+    outlines = [baseline.outline(case) for case in baseline.benches]
+    at_bench = surveys.start(entrant.source, outlines, entrant.folder, seconds)
+    if baseline.device == "cuda":
+        small = [[baseline.outline(case)] for case in (*baseline.checks, *baseline.hidden)]
+        jobs = [
+            surveys.start(entrant.source, each, entrant.folder, seconds, False) for each in small
+        ]
+        entrant.prepare()
+        wait([at_bench, *jobs])
+    return at_bench
+
+
+class Hearing:
+    def __init__(
+        self, baseline: Baseline, surveys: Surveys, candidate: Entrant, seconds: float
+    ) -> None:
+        self._baseline, self._surveys = baseline, surveys
+        self._candidate, self._seconds = candidate, seconds
+        self._examination = Examination(baseline, candidate)
+        self._unchecked = list(baseline.unchecked)
+
+    def hold(self, rivals: dict[str, Entrant], stopwatch: Stopwatch | None) -> Message:
+        surveying = compile_ahead(self._surveys, self._baseline, self._candidate, self._seconds)
+        outcome: Message = {"correct": True, "failure": None, "races": []}
+        try:
+            if stopwatch:
+                outcome["races"] = self._on_gpu(surveying.result(), rivals, stopwatch)
+            else:
+                outcome["correct"] = self._without_gpu(surveying)
+        except Refused as refusal:
+            outcome |= {"correct": False, "failure": refusal.as_message()}
+        examination = self._examination
+        return outcome | {
+            "survey": surveying.result(),
+            "accuracy": {**asdict(examination.error), "calls": examination.calls},
+            "unchecked": [*self._unchecked, *examination.unchecked],
+        }
+
+    def _on_gpu(
+        self, survey: Message, rivals: dict[str, Entrant], stopwatch: Stopwatch
+    ) -> list[Message]:
+        # The real calls decide, but time that is spent is not granted again.
+        _raise_failure(survey, only="timeout")
+        self._examination.run()
+        races = []
+        for case in self._baseline.benches:
+            trial, writes = self._baseline.trial(case), self._examination.writes[case]
+            try:
+                races.append(Race(trial, self._candidate, rivals, stopwatch, writes).run())
+            except Refused as refusal:
+                raise refusal.during(f"At {case}, while it was timed") from None
+            if not races[-1]["checked"]:
+                self._unchecked.append(
+                    f"The timed calls at {case}: the starting kernel too is wrong on shuffled "
+                    'inputs. Mark inputs that have structure as "fixed" in DOMAIN.'
+                )
+            if races[-1]["laps"]["start"][0]["kernels"] is None:
+                self._unchecked.append("Work on other streams: PyTorch gave no GPU trace.")
+            elif any(lap["kernels"] is None for lap in races[-1]["laps"]["candidate"]):
+                raise Refused("rule", "the GPU trace of its timed calls was switched off")
+        self._examination.require_own_work()
+        return races
+
+    def _without_gpu(self, surveying: Future[Message]) -> bool | None:
+        """None for a kernel that compiles but that the interpreter cannot run."""
+        self._unchecked.append(_ONLY_ON_A_GPU)
+        correct: bool | None = True
+        try:
+            self._examination.run()
+            self._examination.require_own_work()
+        except Refused as refusal:
+            # The compiler explains an error better than the interpreter does.
+            _raise_failure(surveying.result(), only="compile")
+            if not isinstance(refusal, NotInterpretable):
+                raise
+            self._require_compiles_where_it_stopped()
+            self._unchecked.append(f"Every value: Triton's interpreter failed. {refusal.message}")
+            correct = None
+        _raise_failure(surveying.result())
+        self._baseline.conduct.enforce_on_survey(surveying.result())
+        return correct
+
+    def _require_compiles_where_it_stopped(self) -> None:
+        case, candidate = self._examination.case, self._candidate
+        assert case
+        outline = [self._baseline.outline(case)]
+        job = self._surveys.start(candidate.source, outline, candidate.folder, self._seconds, False)
+        _raise_failure(job.result(), where=f"At {case}")
+
+
+def _raise_failure(survey: Message, only: str | None = None, where: str | None = None) -> None:
+    failure = survey.get("failure")
+    if failure and only in (None, failure["kind"]):
+        refusal = Refused(failure["kind"], failure["message"], failure.get("line"))
+        if where is None and failure["kind"] == "runtime":
+            where = "At a BENCH shape"
+        raise refusal.during(where) if where else refusal

@@ -1,0 +1,121 @@
+"""Runs the task's reference, as written and in float64. Only the referee ever holds the results."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from flopsmith.worker.referee.compare import Error, Standard
+from flopsmith.worker.refusal import Refused
+from flopsmith.worker.task import Task
+from flopsmith.worker.tensors import (
+    Arguments,
+    copy_of,
+    map_tensors,
+    sample,
+    structure,
+    tensors_in,
+)
+
+
+@dataclass(frozen=True)
+class Expected:
+    """The reference's outputs, followed by the inputs that it changed in place."""
+
+    structure: str
+    standards: list[Standard]
+    mutated: list[int]
+
+    @property
+    def finite(self) -> bool:
+        return all(
+            bool((each.float() if each.element_size() == 1 else each).isfinite().all())
+            for each in (standard.reference for standard in self.standards)
+        )
+
+    @property
+    def has_float64(self) -> bool:
+        return all(s.exact is not None for s in self.standards if s.reference.is_floating_point())
+
+    def judge(self, results: list[Tensor]) -> Error:
+        if len(results) != len(self.standards):
+            raise Refused("mismatch", f"{len(results)} results, not {len(self.standards)}")
+        error = Error()
+        for index, (standard, result) in enumerate(zip(self.standards, results, strict=True)):
+            error = error.worst(standard.judge(result, self._name(index)))
+        return error
+
+    def sampled(self, seed: int, count: int) -> "Expected":
+        def thin(each: Standard) -> Standard:
+            exact = None if each.exact is None else sample(each.exact, seed, count)
+            return replace(each, reference=sample(each.reference, seed, count), exact=exact)
+
+        return replace(self, standards=[thin(each) for each in self.standards])
+
+    def _name(self, index: int) -> str:
+        outputs = len(self.standards) - len(self.mutated)
+        if index >= outputs:
+            return f"input tensor {self.mutated[index - outputs]}, which the task changes in place,"
+        return "the output" if outputs == 1 else f"output {index}"
+
+
+def expect(task: Task, arguments: Arguments) -> Expected:
+    """Lets the reference's own exceptions through."""
+    inputs = map_tensors(copy_of, arguments)
+    before = [(each._version, each) for each in tensors_in(inputs)]
+    result = task.reference(*inputs)
+    mutated = [index for index, (version, each) in enumerate(before) if each._version != version]
+    references = _results(result, inputs, mutated)
+    exact = _in_float64(task, arguments, mutated)
+    if [each.shape for each in exact] != [each.shape for each in references]:
+        exact = []
+    standards = [
+        Standard(each, exact[index] if exact else None, task.tolerance, task.tf32)
+        for index, each in enumerate(references)
+    ]
+    return Expected(structure(result), standards, mutated)
+
+
+def pooled(draws: list[Expected]) -> Expected:
+    """Several draws at one shape, as if they were one output."""
+
+    def stack(standards: tuple[Standard, ...]) -> Standard:
+        exact = [each.exact for each in standards if each.exact is not None]
+        return replace(
+            standards[0],
+            reference=torch.stack([each.reference for each in standards]),
+            exact=torch.stack(exact) if len(exact) == len(standards) else None,
+        )
+
+    by_output = zip(*(each.standards for each in draws), strict=True)
+    return replace(draws[0], standards=[stack(each) for each in by_output])
+
+
+def _results(result: Any, inputs: Arguments, mutated: list[int]) -> list[Tensor]:
+    return [*tensors_in(result), *(tensors_in(inputs)[index] for index in mutated)]
+
+
+def _in_float64(task: Task, arguments: Arguments, mutated: list[int]) -> list[Tensor]:
+    def widen(tensor: Tensor) -> Tensor:
+        return tensor.to(torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=True)
+
+    try:
+        inputs = map_tensors(widen, arguments)
+        with _KeepFloat64():
+            return _results(task.reference(*inputs), inputs, mutated)
+    except Exception:
+        return []
+
+
+class _KeepFloat64(TorchDispatchMode):
+    """A reference's `.float()` asks for more precision, and must not take any away."""
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if kwargs.get("dtype") == torch.float32:
+            kwargs["dtype"] = torch.float64
+        return func(*args, **kwargs)

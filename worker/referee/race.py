@@ -1,0 +1,206 @@
+"""Times kernels and PyTorch in turn, on the same changing inputs, and checks what they return."""
+
+import secrets
+import statistics
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from flopsmith.worker.recipe import Recipe, derive
+from flopsmith.worker.referee.entrant import Entrant
+from flopsmith.worker.referee.oracle import Expected, expect
+from flopsmith.worker.referee.remote import well_formed
+from flopsmith.worker.referee.trial import Trial
+from flopsmith.worker.referee.variants import shuffle
+from flopsmith.worker.refusal import Refused
+from flopsmith.worker.stopwatch import Stopwatch
+from flopsmith.worker.timed_calls import TimedCalls
+from flopsmith.worker.wire import Message
+
+_WARM_UP_ROUNDS = 3
+_MOST_ROUNDS = 48
+_FEWEST_ROUNDS = 12
+_DEVICE_BUDGET_US = 2e6
+_SAMPLE_SLACK = 3.0
+"""A lap's sample is held to a bound that was worked out on another lap's inputs."""
+_KERNELS_AN_OPERATOR = 4
+_random = secrets.SystemRandom()
+
+
+class RivalFailed(Exception):
+    """A kernel that has already passed stopped working, which is no fault of the candidate."""
+
+
+class _Lane(Protocol):
+    def start(self, traced: bool) -> None: ...
+    def lap(self, recipe: Recipe, seed: int, keep: bool) -> list[Tensor]: ...
+    def stop(self) -> list[Message]: ...
+
+
+class _TorchLane:
+    def __init__(self, trial: Trial, stopwatch: Stopwatch) -> None:
+        self._reference, self._stopwatch = trial.task.reference, stopwatch
+        self._calls = TimedCalls(stopwatch, trial.arguments, trial.expected.mutated)
+
+    def start(self, traced: bool) -> None:
+        self._stopwatch.start(traced)
+
+    def stop(self) -> list[Message]:
+        return self._stopwatch.stop()
+
+    def lap(self, recipe: Recipe, seed: int, keep: bool) -> list[Tensor]:
+        self._calls.lap(self._reference, recipe)
+        samples = self._calls.inspect(seed, keep=False)
+        torch.cuda.synchronize()
+        return samples
+
+
+class _KernelLane:
+    def __init__(self, trial: Trial, entrant: Entrant, is_rival: bool) -> None:
+        self._is_rival = is_rival
+        with self._blame():
+            self._remote = entrant.remote
+            self._remote.stage(trial.case.key, trial.arguments)
+        self._ask("take_inputs", key=trial.case.key, mutated=trial.expected.mutated)
+
+    def start(self, traced: bool) -> None:
+        self._ask("start_laps", traced=traced)
+
+    def lap(self, recipe: Recipe, seed: int, keep: bool) -> list[Tensor]:
+        self._ask("lap", recipe=recipe)
+        # Read on the CPU, so that the referee leaves the GPU to the next lane.
+        return self._remote.read(self._ask("inspect", seed=seed, keep=keep), "cpu")
+
+    def stop(self) -> list[Message]:
+        with well_formed():
+            return [_lap_of(each) for each in list(self._ask("stop_laps"))]
+
+    def kept(self) -> list[Tensor]:
+        return self._remote.read(self._ask("kept"))
+
+    def _ask(self, do: str, **arguments: object) -> Any:
+        with self._blame():
+            return self._remote.ask(do, **arguments)
+
+    @contextmanager
+    def _blame(self) -> Iterator[None]:
+        try:
+            yield
+        except Refused as refusal:
+            if self._is_rival:
+                raise RivalFailed(refusal.message) from refusal
+            raise
+
+
+@dataclass
+class Race:
+    """At one BENCH shape. `rivals` holds `start` and perhaps `best`."""
+
+    trial: Trial
+    candidate: Entrant
+    rivals: dict[str, Entrant]
+    stopwatch: Stopwatch
+    operators_seen: int
+    """How many PyTorch operators wrote data in the candidate's watched call."""
+
+    def run(self) -> Message:
+        candidate = _KernelLane(self.trial, self.candidate, is_rival=False)
+        rivals = {name: _KernelLane(self.trial, each, True) for name, each in self.rivals.items()}
+        pytorch = _TorchLane(self.trial, self.stopwatch)
+        lanes: dict[str, _Lane] = {"candidate": candidate, "torch": pytorch, **rivals}
+        warm_up, _, _ = self._rounds(lanes, _WARM_UP_ROUNDS, traced=False)
+        round_us = sum(laps[-1]["us"] for laps in warm_up.values())
+        count = max(_FEWEST_ROUNDS, min(_MOST_ROUNDS, int(_DEVICE_BUDGET_US / max(round_us, 1))))
+        laps, samples, kept = self._rounds(lanes, count, traced=True)
+        if len(laps["candidate"]) != count:
+            raise Refused("rule", "its process reported another number of calls than were made")
+        self._require_no_unseen_work(laps["candidate"])
+        checked = self._check(candidate, rivals["start"], samples, kept)
+        # Tracing slows launches down, so host time is from the last untraced laps.
+        host_us = statistics.mean(lap["host_us"] for lap in warm_up["candidate"][1:])
+        return {"laps": laps, "host_us": host_us, "checked": checked}
+
+    def _rounds(
+        self, lanes: dict[str, _Lane], count: int, traced: bool
+    ) -> tuple[dict[str, list[Message]], list[dict[str, list[Tensor]]], Recipe]:
+        samples = []
+        kept: Recipe = []
+        order = list(lanes)
+        for lane in lanes.values():
+            lane.start(traced)
+        try:
+            for number in range(1, count + 1):
+                recipe, seed = shuffle(self.trial.task, self.trial.arguments), secrets.randbits(62)
+                # Every round is equally likely to be the last one kept.
+                keep = _random.randrange(number) == 0
+                kept = recipe if keep else kept
+                _random.shuffle(order)
+                samples.append({name: lanes[name].lap(recipe, seed, keep) for name in order})
+        finally:
+            laps = {name: lane.stop() for name, lane in lanes.items() if name != "candidate"}
+        return {**laps, "candidate": lanes["candidate"].stop()}, samples, kept
+
+    def _require_no_unseen_work(self, laps: list[Message]) -> None:
+        for lap in laps:
+            if len(lap["foreign"]) > _KERNELS_AN_OPERATOR * self.operators_seen:
+                raise Refused(
+                    "rule",
+                    f"a timed call ran `{lap['foreign'][0][:80]}`, which is no kernel of the "
+                    "candidate's, nor a fill or copy that its watched call made",
+                )
+            if lap["kernels"] == []:
+                raise Refused("rule", "a timed call did no work on the GPU")
+
+    def _check(
+        self,
+        candidate: _KernelLane,
+        start: _KernelLane,
+        samples: list[dict[str, list[Tensor]]],
+        kept: Recipe,
+    ) -> bool:
+        """False if the shuffled inputs are outside the task's domain, and so prove nothing."""
+        expected = expect(self.trial.task, derive(self.trial.arguments, kept))
+        try:
+            expected.judge(candidate.kept())
+        except Refused:
+            if _passes(expected, start.kept()):
+                raise
+            return False
+        gaps = [_SAMPLE_SLACK * each.largest_gap() for each in expected.standards]
+        for number, lap in enumerate(samples, 1):
+            want = [each.cpu() for each in lap["torch"]]
+            if not _near(lap["candidate"], want, gaps) and _near(lap["start"], want, gaps):
+                raise Refused("mismatch", f"timed call {number} returned wrong values")
+        return True
+
+
+def _lap_of(reported: Message) -> Message:
+    kernels = reported["kernels"]
+    lap = {
+        "us": float(reported["us"]),
+        "host_us": float(reported["host_us"]),
+        "kernels": kernels and [(str(name), float(us)) for name, us in kernels],
+        "foreign": [str(name) for name in reported["foreign"]],
+    }
+    if not 0 <= float(reported["us"]) < float("inf"):
+        raise ValueError("no such time")
+    return lap
+
+
+def _passes(expected: Expected, results: list[Tensor]) -> bool:
+    try:
+        expected.judge(results)
+    except Refused:
+        return False
+    return True
+
+
+def _near(got: list[Tensor], want: list[Tensor], gaps: list[float]) -> bool:
+    if [(each.shape, each.dtype) for each in got] != [(each.shape, each.dtype) for each in want]:
+        return False
+    triples = zip(got, want, gaps, strict=True)
+    return all(torch.allclose(a.double(), b.double(), 0, gap, True) for a, b, gap in triples)

@@ -1,0 +1,132 @@
+"""The referee's handle on a runner. Nothing that comes back from one is trusted."""
+
+import re
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, get_args
+
+from torch import Tensor
+
+from flopsmith.worker.arena import Arena
+from flopsmith.worker.errors import EnvironmentFault
+from flopsmith.worker.process.spawner import Spawner
+from flopsmith.worker.refusal import Kind, NotInterpretable, Refused
+from flopsmith.worker.tensors import Arguments
+from flopsmith.worker.wire import ChannelClosed, Message
+
+_PREPARE_SECONDS = 180
+_COMPILER_LINES = 6
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What all runners of a task have in common."""
+
+    spawner: Spawner
+    device: str
+    card: Message
+    tf32: bool
+
+    @staticmethod
+    def new_folder() -> Path:
+        return Path(tempfile.mkdtemp(prefix="runner-", dir=Path.cwd())).resolve()
+
+
+class Remote:
+    """`seconds` is all the time that the referee will ever wait for this runner's kernel."""
+
+    def __init__(self, stage: Stage, folder: Path, seconds: float) -> None:
+        self.folder = folder
+        self.alive = True
+        self._device = stage.device
+        self._child = stage.spawner.spawn(folder)
+        self._arena = Arena(self._child.arena_fd)
+        self._staged: dict[str, Arguments] = {}
+        self.allow(seconds)
+        self._child.channel.send({"device": stage.device, "card": stage.card, "tf32": stage.tf32})
+
+    def __enter__(self) -> "Remote":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def allow(self, seconds: float) -> None:
+        self._limit = self._left = seconds
+
+    def prepare(self) -> None:
+        limit = self._limit
+        self.allow(_PREPARE_SECONDS)
+        try:
+            self.ask("prepare")
+        except Refused as refusal:
+            raise EnvironmentFault(
+                f"A runner could not start, before any kernel was loaded: {refusal.message}\n"
+                "Run `flopsmith doctor` to check the GPU and the sandbox."
+            ) from refusal
+        self.allow(limit)
+
+    def ask(self, do: str, **arguments: Any) -> Any:
+        began = time.monotonic()
+        try:
+            self._child.thaw()
+            self._child.channel.send({"do": do, **arguments}, timeout=max(self._left, 0.01))
+            reply = self._child.channel.receive(timeout=max(self._left, 0.01))
+            # Between requests it must not be able to slow a rival down.
+            self._child.freeze()
+        except TimeoutError:
+            self.stop()
+            raise Refused("timeout", f"it did not finish within {self._limit:g} s") from None
+        except ChannelClosed:
+            cause = f"its process {self._child.cause_of_death()}{self._compiler_output()}"
+            self.stop()
+            raise Refused("runtime", cause) from None
+        finally:
+            self._left -= time.monotonic() - began
+        if "answer" not in reply:
+            raise self._refusal(reply)
+        return reply["answer"]
+
+    def stage(self, key: str, arguments: Arguments) -> None:
+        if self._staged.get(key) is not arguments:
+            self.ask("stage", key=key, arguments=self._arena.write(arguments))
+            self._staged[key] = arguments
+
+    def read(self, description: Any, device: str | None = None) -> list[Tensor]:
+        with well_formed():
+            tensors = list(self._arena.read(description, device or self._device))
+            if not all(isinstance(each, Tensor) for each in tensors):
+                raise TypeError("not tensors")
+        return tensors
+
+    def stop(self) -> None:
+        self.alive = False
+        self._child.stop()
+
+    def _refusal(self, reply: Message) -> Refused:
+        with well_formed():
+            kind, message, line = (reply["refused"][key] for key in ("kind", "message", "line"))
+            if kind not in get_args(Kind) or not isinstance(line, int | None):
+                raise ValueError("no such refusal")
+            if "PassManager::run failed" in message:
+                message += self._compiler_output()
+        category = NotInterpretable if reply.get("interpreter_only") else Refused
+        return category(kind, str(message), line)
+
+    def _compiler_output(self) -> str:
+        """When Triton's compiler fails or crashes, the cause is only on stderr."""
+        lines = re.findall(r"^.*(?:error: |LLVM ERROR|Assertion ).*$", self._child.output(), re.M)
+        return "".join(f"\n{line[-300:]}" for line in lines[:_COMPILER_LINES])
+
+
+@contextmanager
+def well_formed() -> Iterator[None]:
+    """For code that takes a runner's reply apart."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise Refused("rule", "its process sent a reply that the judge did not write") from error

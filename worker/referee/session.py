@@ -1,0 +1,134 @@
+"""The referee's work on one task. Each public method answers a request from the judge."""
+
+from dataclasses import asdict, replace
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from flopsmith.worker.formats.folder import read_folder
+from flopsmith.worker.process.spawner import Spawner
+from flopsmith.worker.referee.baseline import Baseline
+from flopsmith.worker.referee.ceilings import measure_ceilings
+from flopsmith.worker.referee.entrant import Entrant
+from flopsmith.worker.referee.hearing import Hearing, compile_ahead
+from flopsmith.worker.referee.remote import Remote, Stage
+from flopsmith.worker.referee.screening import Screening
+from flopsmith.worker.referee.surveys import Surveys
+from flopsmith.worker.refusal import Refused
+from flopsmith.worker.stopwatch import Stopwatch
+from flopsmith.worker.triton_api.startup import copy_launchers
+from flopsmith.worker.wire import Message
+
+TASK_FOLDER = "task"
+
+
+class Session:
+    def __init__(
+        self,
+        spawner: Spawner,
+        files: dict[str, str],
+        start: str,
+        card: Message,
+        on_gpu: bool,
+        seconds: float,
+    ) -> None:
+        """`seconds` is the starting kernel's time limit."""
+        folder = Path(TASK_FOLDER).resolve()
+        folder.mkdir()
+        for name, text in files.items():
+            (folder / name).write_text(text, encoding="utf-8")
+        task = read_folder(folder)
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = task.tf32
+        self._stage = Stage(spawner, "cuda" if on_gpu else "cpu", card, task.tf32)
+        self._seconds = seconds
+        self._surveys = Surveys(self._stage)
+        self._start = Entrant(self._stage, start, seconds, seed=None)
+        self._baseline = Baseline(task, folder / "task.py", self._stage.device, self._start)
+        self._stopwatch = Stopwatch(card["cache_bytes"]) if on_gpu else None
+        self._passed: dict[str, Entrant] = {}
+        """Kernels that may be named as the best, with their runners still warm."""
+
+    def open(self) -> Message:
+        baseline = self._baseline
+        surveying = compile_ahead(self._surveys, baseline, self._start, self._seconds)
+        failure = None
+        try:
+            baseline.examine_start()
+        except Refused as refusal:
+            failure = refusal.as_message()
+        survey = surveying.result()
+        baseline.conduct.learn_from_survey(survey)
+        return {
+            "failure": failure,
+            "survey": survey,
+            "needs": asdict(baseline.needs),
+            "bench": [{k: _plain(v) for k, v in case.shape.items()} for case in baseline.benches],
+        }
+
+    def check(self, source: str, best: str | None, seconds: float) -> Message:
+        rivals = {"start": self._start}
+        if best is not None and self._stopwatch:
+            rivals["best"] = self._passed.pop(best, None) or self._entrant(best, self._seconds)
+        while self._passed:
+            self._passed.popitem()[1].discard()
+        for rival in rivals.values():
+            rival.allow(max(seconds, self._seconds))
+        candidate = self._entrant(source, seconds)
+        hearing = Hearing(self._baseline, self._surveys, candidate, seconds)
+        outcome = hearing.hold(rivals, self._stopwatch)
+        if "best" in rivals:
+            self._passed[rivals["best"].source] = rivals["best"]
+        if outcome["correct"] and self._stopwatch and source not in self._passed:
+            self._passed[source] = candidate
+        else:
+            candidate.discard()
+        return outcome
+
+    def survey(self, sources: list[str], seconds: float) -> list[Message]:
+        outlines = [self._baseline.outline(case) for case in self._baseline.benches]
+        jobs = [self._surveys.start(each, outlines, self._workshop, seconds) for each in sources]
+        return [job.result() for job in jobs]
+
+    def time_quickly(self, sources: list[str]) -> list[Message]:
+        results = self._screening.time(sources)
+        return [results[source] for source in sources]
+
+    def counters(self, source: str, kernel_names: list[str], seconds: float) -> Message:
+        """What the vendor's profiler reads from the card, or a note on why it could not."""
+        inputs = self._baseline.bench_inputs
+        entrant = self._entrant(source, seconds)
+        try:
+            # On the CPU, so that only the profiled process holds the GPU.
+            with Remote(replace(self._stage, device="cpu"), entrant.folder, 2 * seconds) as remote:
+                for case, arguments in inputs.items():
+                    remote.stage(case.key, arguments)
+                job = {"keys": [case.key for case in inputs], "kernel_names": kernel_names}
+                return dict(remote.ask("counters", source=source, seconds=seconds, **job))
+        except Refused as refusal:
+            return {"note": f"The hardware counters could not be read: {refusal.message}"}
+        finally:
+            entrant.discard()
+
+    def ceilings(self) -> Message:
+        assert self._stopwatch
+        return measure_ceilings(self._stopwatch)
+
+    def _entrant(self, source: str, seconds: float) -> Entrant:
+        return Entrant(self._stage, source, seconds, seed=self._start.folder)
+
+    @cached_property
+    def _workshop(self) -> Path:
+        """One compiler cache for all surveys and searches. No verdict reads from it."""
+        folder = self._stage.new_folder()
+        copy_launchers(self._start.folder, folder)
+        return folder
+
+    @cached_property
+    def _screening(self) -> Screening:
+        trials = [self._baseline.trial(case) for case in self._baseline.benches]
+        return Screening(self._stage, self._workshop, trials)
+
+
+def _plain(value: object) -> object:
+    return value if isinstance(value, int | float | str | None) else str(value)

@@ -1,0 +1,105 @@
+"""One checked call of a kernel."""
+
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from flopsmith.worker.recipe import Recipe, derive
+from flopsmith.worker.referee.compare import Error, Inexact
+from flopsmith.worker.referee.conduct import require_sound
+from flopsmith.worker.referee.oracle import Expected, expect, pooled
+from flopsmith.worker.referee.remote import Remote, well_formed
+from flopsmith.worker.referee.shapes import Case
+from flopsmith.worker.referee.variants import tensor_names
+from flopsmith.worker.runner.watch import Mode
+from flopsmith.worker.task import Task
+from flopsmith.worker.tensors import Arguments
+from flopsmith.worker.wire import Message
+
+_SAMPLES = 2**16
+_FEW_ELEMENTS = 64
+_FURTHER_DRAWS = 7
+
+Rules = Callable[[Message, Expected], None]
+
+
+def fresh_inputs(task: Task, case: Case, device: str) -> Arguments:
+    return task.draw(case.shape, secrets.randbits(63), device)
+
+
+@dataclass(frozen=True)
+class Trial:
+    task: Task
+    device: str
+    case: Case
+    arguments: Arguments
+    recipe: Recipe = field(default_factory=list)
+    circumstance: str = ""
+    same_address: bool = False
+    mode: Mode = "open"
+    sampled: bool = False
+    """Only a sample of each result comes back: whole BENCH outputs are slow to move."""
+
+    def __str__(self) -> str:
+        return f"At {self.case}" + (f", {self.circumstance}" if self.circumstance else "")
+
+    @cached_property
+    def expected(self) -> Expected:
+        return expect(self.task, derive(self.arguments, self.recipe))
+
+    def put(self, remote: Remote, rules: Rules) -> tuple[Error, Message]:
+        """Raises `Refused`. Returns the error and what the runner saw."""
+        sampling = (secrets.randbits(62), _SAMPLES) if self.sampled else None
+        results, seen = self._call(remote, rules, sampling)
+        if sampling:
+            return self.expected.sampled(*sampling).judge(results), seen
+        try:
+            return self.expected.judge(results), seen
+        except Inexact as first:
+            if min(each.numel() for each in results) > _FEW_ELEMENTS:
+                raise
+            try:
+                return self._with_further_draws(remote, rules, results), seen
+            except Inexact:
+                raise first from None
+
+    def _call(
+        self, remote: Remote, rules: Rules, sampling: tuple[int, int] | None = None
+    ) -> tuple[list[Tensor], Message]:
+        remote.stage(self.case.key, self.arguments)
+        seen = remote.ask(
+            "call",
+            key=self.case.key,
+            recipe=self.recipe,
+            mutated=self.expected.mutated,
+            mode=self.mode,
+            same_address=self.same_address,
+            sampling=sampling,
+        )
+        with well_formed():
+            rules(seen, self.expected)
+            require_sound(seen, self.expected, tensor_names(self.task, self.arguments))
+            return remote.read(seen["results"]), seen
+
+    def _with_further_draws(self, remote: Remote, rules: Rules, first: list[Tensor]) -> Error:
+        """A few elements can all be near zero by chance, and their norm is then no scale.
+
+        So the same rule is applied to several draws at once, the failed one among them.
+        """
+        trials, results = [self], [first]
+        for _ in range(_FURTHER_DRAWS):
+            arguments = fresh_inputs(self.task, self.case, self.device)
+            trials.append(replace(self, arguments=arguments, same_address=False))
+            results.append(trials[-1]._call(remote, rules)[0])
+        if any(_layouts(each) != _layouts(first) for each in results):
+            return self.expected.judge(first)
+        stacked = [torch.stack(each) for each in zip(*results, strict=True)]
+        return pooled([each.expected for each in trials]).judge(stacked)
+
+
+def _layouts(tensors: list[Tensor]) -> list[tuple[torch.Size, torch.dtype]]:
+    return [(each.shape, each.dtype) for each in tensors]

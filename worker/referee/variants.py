@@ -1,0 +1,46 @@
+"""The ways in which a task's inputs may be altered without leaving its domain."""
+
+import secrets
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from flopsmith.worker.recipe import Recipe
+from flopsmith.worker.task import Task
+from flopsmith.worker.tensors import Arguments, flat, tensors_in
+
+_SCALINGS = {"negated": -1.0, "scaled by 50": 50.0, "scaled by 1/50": 0.02}
+
+
+def variants(task: Task, arguments: Arguments) -> Iterator[tuple[str, Recipe]]:
+    """One input at a time, each with a phrase that describes it."""
+    for index, name, tensor in _alterable(task, arguments):
+        if tensor.is_floating_point():
+            for phrase, factor in _SCALINGS.items():
+                if _stays_inside(task, name, tensor, factor):
+                    yield f"with `{name}` {phrase}", [(index, "scale", factor)]
+
+
+def shuffle(task: Task, arguments: Arguments) -> Recipe:
+    """New inputs with the same values in other places. Indices stay, if anything else can move."""
+    movable = _alterable(task, arguments)
+    chosen = [each for each in movable if each[2].is_floating_point()] or movable
+    return [(index, "roll", secrets.randbelow(flat(t).numel())) for index, _, t in chosen]
+
+
+def tensor_names(task: Task, arguments: Arguments) -> list[str]:
+    return [task.name_of(at) for at, value in enumerate(arguments) for _ in tensors_in(value)]
+
+
+def _alterable(task: Task, arguments: Arguments) -> list[tuple[int, str, Tensor]]:
+    named = enumerate(zip(tensor_names(task, arguments), tensors_in(arguments), strict=True))
+    return [
+        (i, name, t) for i, (name, t) in named if t.numel() and task.domains.get(name) != "fixed"
+    ]
+
+
+def _stays_inside(task: Task, name: str, tensor: Tensor, factor: float) -> bool:
+    domain = task.domains.get(name)
+    if not isinstance(domain, tuple):
+        return True
+    return all(domain[0] <= factor * float(end) <= domain[1] for end in tensor.float().aminmax())

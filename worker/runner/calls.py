@@ -1,0 +1,126 @@
+"""Untimed calls of a kernel, and what was seen during them. The referee draws the conclusions."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flopsmith.worker.arena import encode
+from flopsmith.worker.refusal import Refused
+from flopsmith.worker.runner.guards import Guarded
+from flopsmith.worker.runner.watch import Mode, Watch
+from flopsmith.worker.tensors import (
+    Arguments,
+    address,
+    describe,
+    map_tensors,
+    raw_bytes,
+    same_bytes,
+    structure,
+    tensors_in,
+)
+from flopsmith.worker.wire import Message
+
+
+class WatchedCalls:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        path: Path,
+        on_gpu: bool,
+        surroundings: Callable[[], AbstractContextManager[Any]],
+    ) -> None:
+        self._function, self._path, self._on_gpu = function, path, on_gpu
+        self._surroundings = surroundings
+        self._inputs: list[Guarded] = []
+        self._earlier: list[tuple[Tensor, Tensor]] = []
+
+    def call(
+        self, arguments: Arguments, mutated: list[int], mode: Mode, same_address: bool
+    ) -> tuple[list[Tensor], Message]:
+        outputs, returned, watch = self._run(arguments, mode, same_address)
+        live, given = [each.tensor for each in self._inputs], tensors_in(arguments)
+        input_addresses = {address(each) for each in live if each.numel()}
+        aliases = [i for i, each in enumerate(outputs) if address(each) in input_addresses]
+        seen = {
+            "structure": returned,
+            "layouts": [{"shape": each.shape, "strides": each.stride()} for each in outputs],
+            "launches": watch.launches,
+            "computed": watch.computed,
+            "rearranged": watch.rearranged,
+            "writes": watch.writes,
+            "produced": len(watch.produced),
+            "aliases": aliases,
+            "overrun": next(filter(None, map(_overrun, watch.buffers)), None),
+            "changed": [
+                index
+                for index, pair in enumerate(zip(live, given, strict=True))
+                if index not in mutated and not same_bytes(*pair)
+            ],
+            "clobbered": not all(torch.equal(now, then) for now, then in self._earlier),
+        }
+        kept = [raw_bytes(each) for i, each in enumerate(outputs) if i not in aliases]
+        self._earlier = [(each, each.clone()) for each in kept]
+        return [*outputs, *(live[index] for index in mutated)], seen
+
+    def needless_launches(self, arguments: Arguments) -> list[int]:
+        """The outputs that PyTorch has ready even when no kernel is let run."""
+        real = [each.clone() for each in self._run(arguments, "open", False)[0]]
+        try:
+            outputs, _, watch = self._run(arguments, "no_launches", False)
+        except Exception:
+            return []
+        written = {address(each) for each in watch.produced}
+        ready = [each for each in outputs if address(each) in written] + watch.produced
+        ready += [each.tensor for each in watch.buffers if address(each.tensor) in written]
+        return [i for i, each in enumerate(real) if any(_same_values(r, each) for r in ready)]
+
+    def _run(
+        self, arguments: Arguments, mode: Mode, same_address: bool
+    ) -> tuple[list[Tensor], str, Watch]:
+        given = tensors_in(arguments)
+        if same_address and encode(given) == encode([each.tensor for each in self._inputs]):
+            for guarded, tensor in zip(self._inputs, given, strict=True):
+                guarded.body.copy_(raw_bytes(tensor))
+        else:
+            # Made before the last ones are freed, so that their addresses differ.
+            self._inputs = [Guarded.like(each, with_values=True) for each in given]
+        places = iter(self._inputs)
+        arguments = map_tensors(lambda _: next(places).tensor, arguments)
+        watch = Watch(self._inputs, self._path, self._on_gpu, mode)
+        with watch.watching(), self._surroundings():
+            result = self._function(*arguments)
+        if self._on_gpu:
+            torch.cuda.synchronize()
+        outputs = tensors_in(result)
+        for output in outputs:
+            require_plain(output, self._on_gpu)
+        return outputs, structure(result), watch
+
+
+def require_plain(output: Tensor, on_gpu: bool) -> None:
+    if type(output) is not Tensor:
+        raise Refused(
+            "rule",
+            f"`run` returned a {type(output).__name__}, a tensor subclass, which could put work "
+            "off until its values are read. Return a plain torch.Tensor.",
+        )
+    if output.is_neg() or output.is_conj() or output.layout != torch.strided:
+        raise Refused("rule", "`run` returned a lazy or sparse tensor. Return a plain one.")
+    if output.device.type != ("cuda" if on_gpu else "cpu"):
+        raise Refused("mismatch", f"an output is on {output.device}, not on the inputs' device")
+
+
+def _overrun(buffer: Guarded) -> str | None:
+    side = buffer.breach()
+    return side and f"{side} of a {describe(buffer.tensor).partition('[')[0]} buffer"
+
+
+def _same_values(ready: Tensor, output: Tensor) -> bool:
+    if ready.numel() != output.numel() or not output.numel():
+        return False
+    values = ready.reshape(output.shape).to(output).contiguous()
+    return same_bytes(values, output.contiguous())

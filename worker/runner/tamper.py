@@ -1,0 +1,62 @@
+"""Notices when a kernel's code replaces a clock, a comparison or a part of the judge."""
+
+import builtins
+import json
+import sys
+import time
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+import triton.testing
+
+from flopsmith.worker.refusal import Refused
+
+_ABSENT = object()
+
+
+class Seal:
+    """Remembers the functions as they were before the kernel was imported."""
+
+    def __init__(self) -> None:
+        self._before = [(owner, dict(vars(owner))) for owner in _watched()]
+
+    def verify(self) -> None:
+        for owner, before in self._before:
+            now = vars(owner)
+            # A new attribute of a class can hide an inherited one.
+            names = before.keys() | now.keys() if isinstance(owner, type) else before.keys()
+            for name in names:
+                old, new = before.get(name, _ABSENT), now.get(name, _ABSENT)
+                if new is not old and _matters(owner, name, old):
+                    raise Refused(
+                        "rule",
+                        f"the kernel's code replaced `{owner.__name__}.{name}`. Clocks, "
+                        "comparisons and PyTorch's own functions must be left as they are.",
+                    )
+
+
+def _matters(owner: Any, name: str, old: Any) -> bool:
+    if old is _ABSENT:
+        return any(name in vars(base) for base in owner.__mro__[1:-1])
+    return callable(old) or isinstance(old, ModuleType | staticmethod | classmethod | property)
+
+
+def _watched() -> list[Any]:
+    ours = [each for name, each in sys.modules.items() if name.startswith("flopsmith.worker.")]
+    our_classes = [
+        each
+        for module in ours
+        for each in vars(module).values()
+        if isinstance(each, type) and each.__module__ == module.__name__
+    ]
+    profiler = torch.autograd.profiler
+    return [
+        *(builtins, json, time, np, np.testing, triton.testing),
+        *(torch, torch.Tensor, torch.testing, torch.cuda, torch.cuda.Event, torch.cuda.Stream),
+        *(profiler, profiler.profile, torch._C._autograd._KinetoEvent),
+        torch._C._autograd._ProfilerResult,
+        *ours,
+        *our_classes,
+    ]

@@ -1,0 +1,103 @@
+"""Tensors as flat runs of elements, so that any layout can be copied, moved and altered."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Arguments = tuple[Any, ...]
+
+
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements lie between a tensor's first and its last, both included."""
+    if 0 in shape:
+        return 0
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def flat(tensor: Tensor) -> Tensor:
+    return tensor.detach().as_strided((span(tensor.shape, tensor.stride()),), (1,))
+
+
+def raw_bytes(tensor: Tensor) -> Tensor:
+    return flat(tensor).view(torch.uint8)
+
+
+def laid_out_like(tensor: Tensor, elements: Tensor) -> Tensor:
+    return elements.as_strided(tensor.shape, tensor.stride())
+
+
+def copy_of(tensor: Tensor, device: torch.device | str | None = None) -> Tensor:
+    """Unlike `clone`, this keeps gaps and zero strides."""
+    return laid_out_like(tensor, flat(tensor).to(device or tensor.device, copy=True))
+
+
+def same_bytes(first: Tensor, second: Tensor) -> bool:
+    return torch.equal(raw_bytes(first), raw_bytes(second))
+
+
+def address(tensor: Tensor) -> int:
+    """Identifies the storage, which all views of a tensor share."""
+    return tensor.untyped_storage().data_ptr()
+
+
+def dimension_order(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
+    """The dimensions that matter, from the outermost in memory to the innermost."""
+    return sorted((dim for dim, size in enumerate(shape) if size > 1), key=lambda d: -strides[d])
+
+
+def sample(tensor: Tensor, seed: int, count: int) -> Tensor:
+    """Elements at positions that depend only on the seed and the shape."""
+    if tensor.numel() <= count:
+        return tensor.reshape(-1)
+    generator = torch.Generator(tensor.device).manual_seed(seed)
+    positions = torch.randint(tensor.numel(), (count,), generator=generator, device=tensor.device)
+    return tensor.reshape(-1)[positions]
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def describe(value: Any) -> str:
+    if isinstance(value, Tensor):
+        layout = "" if value.is_contiguous() else f" with strides {value.stride()}"
+        return f"{dtype_name(value.dtype)}{list(value.shape)}{layout}"
+    if isinstance(value, tuple | list):
+        return f"({', '.join(map(describe, value))})"
+    return repr(value)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, dict):
+        value = [value[key] for key in sorted(value)]
+    if isinstance(value, tuple | list):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return []
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """Visits tensors in the order of `tensors_in`."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, dict):
+        return {key: map_tensors(function, value[key]) for key in sorted(value)}
+    if isinstance(value, list):
+        return [map_tensors(function, item) for item in value]
+    if isinstance(value, tuple):
+        return tuple(map_tensors(function, item) for item in value)
+    return value
+
+
+def structure(value: Any) -> str:
+    """What a function returned, leaving out shapes and whether a sequence is a list."""
+    if isinstance(value, Tensor):
+        return "Tensor"
+    if isinstance(value, tuple | list):
+        return f"({', '.join(map(structure, value))})"
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{key}: {structure(value[key])}' for key in sorted(value))}}}"
+    return "None" if value is None else type(value).__name__

@@ -1,0 +1,86 @@
+"""Turns this process over to Triton's interpreter, mended where it would give a wrong verdict."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import triton
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.jit import JITFunction
+
+from flopsmith.worker.triton_api import interpreter_maths
+from flopsmith.worker.triton_api.offline import _StandInDriver
+from flopsmith.worker.wire import Message
+
+_BENCHMARKED_CONFIGS = 2
+
+
+def enable(card: Message, tf32: bool) -> None:
+    """For good: a process that has interpreted cannot compile."""
+    triton.knobs.runtime.interpret = True
+    triton.runtime.driver.set_active(_StandInDriver(card))
+    np.seterr(all="ignore")
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    _interpret_library_functions()
+    _patch_language_once()
+    _rotate_autotune_configs()
+    interpreter_maths.mend(tf32)
+
+
+def _interpret_library_functions() -> None:
+    """`tl.sum` and its kin were made for the compiler, when Triton was imported."""
+
+    @functools.cache
+    def interpreted(function: Callable[..., Any]) -> Any:
+        return interpreter.InterpretedFunction(function)
+
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return interpreted(self.fn)(*args, **kwargs)
+
+    def bind(self: Any, instance: Any, owner: type) -> Any:
+        return functools.partial(self, instance) if isinstance(instance, tl.tensor) else self
+
+    JITFunction.__call__ = call
+    JITFunction.__get__ = bind
+
+
+def _patch_language_once() -> None:
+    """Triton swaps the language in and out around every call, which takes most of the time."""
+    interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    interpreter._patch_lang = lambda _: SimpleNamespace(restore=lambda: None)
+    # Triton 3.6 calls int() on a 1-D array, which NumPy 2.4 refuses.
+    tl.tensor.__index__ = lambda self: int(self.handle.data.item())
+
+
+def _rotate_autotune_configs() -> None:
+    """A GPU might choose any config, so each call takes the next one."""
+    real_run, real_bench = Autotuner.run, Autotuner._bench
+    offered: list[Any] = []
+
+    def bench(self: Any, *args: Any, config: Any, **meta: Any) -> Any:
+        offered.append(config)
+        if len(offered) <= _BENCHMARKED_CONFIGS:
+            # Real benchmarks repeat side effects, so a missing reset_to_zero must show here too.
+            self.do_bench = lambda call, quantiles: call()
+            real_bench(self, *args, config=config, **meta)
+        return [1.0, 1.0, 1.0]
+
+    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
+        choices = vars(self).setdefault("choices", {})
+        turn = next(vars(self).setdefault("turns", itertools.count()))
+        for key, configs in choices.items():
+            self.cache[key] = configs[turn % len(configs)]
+        offered.clear()
+        result = real_run(self, *args, **kwargs)
+        if offered:
+            choices.update(dict.fromkeys(self.cache.keys() - choices.keys(), tuple(offered)))
+        return result
+
+    Autotuner._bench, Autotuner.run = bench, run

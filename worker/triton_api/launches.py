@@ -1,0 +1,47 @@
+"""Hooks into Triton at the point where a kernel really starts."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import triton
+from triton.runtime.autotuner import Autotuner
+
+Around = Callable[[Callable[[], Any]], Any]
+"""Given the action, runs it or not, and returns its result."""
+
+
+@contextmanager
+def intercepted(on_gpu: bool, launch: Around, autotuning: Around) -> Iterator[None]:
+    """Routes launches, from any thread, and the autotuner's benchmarks through the callbacks."""
+    if on_gpu:
+        launcher = triton.runtime.driver.active.launcher_cls
+    else:
+        from triton.runtime.interpreter import GridExecutor as launcher
+    with _wrapped(launcher, "__call__", launch), _wrapped(Autotuner, "_bench", autotuning):
+        yield
+
+
+def record_kernel_names() -> set[str]:
+    """A set that gains the device name of every Triton kernel loaded from now on."""
+    names: set[str] = set()
+
+    def record(module: Any, function: Any, name: str, *_: Any) -> None:
+        names.add(name)
+
+    triton.knobs.runtime.kernel_load_start_hook.add(record)
+    return names
+
+
+@contextmanager
+def _wrapped(owner: type, method: str, around: Around) -> Iterator[None]:
+    original = getattr(owner, method)
+
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        return around(lambda: original(*args, **kwargs))
+
+    setattr(owner, method, replacement)
+    try:
+        yield
+    finally:
+        setattr(owner, method, original)

@@ -1,0 +1,41 @@
+"""Work that every process would repeat, done once before the runners fork."""
+
+import importlib
+import shutil
+from pathlib import Path
+
+import triton
+
+from flopsmith.worker.errors import EnvironmentFault
+
+OLDEST = (3, 6)
+
+
+def warm_up() -> None:
+    version = tuple(int(part) for part in triton.__version__.split(".")[:2])
+    if version < OLDEST:
+        raise EnvironmentFault(
+            f"Triton {triton.__version__} is too old: flopsmith needs {OLDEST[0]}.{OLDEST[1]} or "
+            "newer. Upgrade torch, which brings its Triton, or pass --python with another one."
+        )
+    for module in ("triton.compiler.code_generator", "triton.runtime.interpreter"):
+        importlib.import_module(module)
+    triton.runtime.cache.triton_key()  # Hashes several hundred megabytes.
+
+
+def use_cache(folder: Path) -> None:
+    triton.knobs.cache.dir = str(folder / "triton")
+
+
+def set_precision(tf32: bool) -> None:
+    """What `tl.dot` does with fp32 when the kernel does not say."""
+    triton.knobs.language.fp32_default = None if tf32 else "ieee"
+
+
+def copy_launchers(source: Path, destination: Path) -> None:
+    """Spares a new runner the C builds that another has done. Compiled kernels are not shared."""
+    for built in source.glob("triton/*/*.so"):
+        if built.resolve() == built and built.is_file():
+            copy = destination / built.relative_to(source)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(built, copy)
