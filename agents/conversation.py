@@ -1,10 +1,9 @@
-"""A bounded exchange with a model that may call tools."""
+"""A bounded exchange with a model that may call tools, whose arguments are all strings."""
 
 from collections.abc import Sequence
 
 from langchain_core.messages import BaseMessage, ToolCall, ToolMessage
 from langchain_core.tools import BaseTool
-from pydantic import ValidationError
 
 from flopsmith.agents.access.reply import Reply
 from flopsmith.agents.attempt import Usage
@@ -47,9 +46,7 @@ class Conversation:
         if tool is None:
             return f"There is no such tool. The tools are: {', '.join(self._tools)}."
         arguments = {name: call["args"].get(name) for name in tool.args}
-        try:
-            tool.get_input_schema().model_validate(arguments)
-        except ValidationError:
-            wanted = ", ".join(f"`{name}` ({spec['type']})" for name, spec in tool.args.items())
-            return f"Bad arguments: {tool.name} takes a valid JSON object with {wanted}."
+        if not all(isinstance(value, str) for value in arguments.values()):
+            wanted = ", ".join(arguments)
+            return f"Bad arguments: {tool.name} takes a valid JSON object with a string: {wanted}."
         return str(tool.invoke(arguments))

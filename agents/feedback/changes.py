@@ -32,8 +32,8 @@ def classify(parent: str, source: str, before: Profile | None, after: Profile | 
     after = after if after and after.time_us else None
     seen = _in_profiles(before, after) if before and after else []
     if old and new:
-        seen += _in_code(old, new, count_launches=not (before and after))
-    tweak = Change("Fair", "A small tweak: the same launches and passes, with other code")
+        seen += _in_code(old, new, before, after)
+    tweak = Change("Fair", "A small tweak: no launch or pass is saved")
     return next((c for c in seen if c.rating == "Excellent"), seen[0] if seen else tweak)
 
 
@@ -52,13 +52,19 @@ def _in_profiles(before: Profile, after: Profile) -> list[Change]:
     return changes
 
 
-def _in_code(old: Outline, new: Outline, count_launches: bool) -> list[Change]:
+def _in_code(
+    old: Outline, new: Outline, before: Profile | None, after: Profile | None
+) -> list[Change]:
     changes = []
-    # Launch statements may sit in branches, so a profile's count is the better one.
-    if count_launches and 0 < len(new.launch_lines) < len(old.launch_lines):
-        changes.append(_fusion(len(old.launch_lines), len(new.launch_lines)))
+    # Loops and launches may only have moved, or sit in branches: profiles know better.
+    if before and after:
+        saves_work = after.bytes_moved < before.bytes_moved
+    else:
+        saves_work = len(new.launch_lines) <= len(old.launch_lines)
+        if 0 < len(new.launch_lines) < len(old.launch_lines):
+            changes.append(_fusion(len(old.launch_lines), len(new.launch_lines)))
     passes, fewer = len(old.pass_lines), max(len(new.pass_lines), 1)
-    if fewer < passes:
+    if fewer < passes and saves_work:
         description = f"An online algorithm: passes over the data fell from {passes} to {fewer}"
         changes.append(Change("Excellent", description))
     gained = new.operations - old.operations

@@ -91,7 +91,8 @@ def _compare(parent: str, source: str) -> tuple[list[int], list[str]]:
 
 
 def _is_code(line: str) -> bool:
-    return bool(line.partition("#")[0].strip())
+    code = line.partition("#")[0].strip()
+    return bool(code) and not code.startswith('"""')
 
 
 def _changes(parent: str, source: str) -> str:

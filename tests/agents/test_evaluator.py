@@ -79,6 +79,13 @@ def test_fewer_passes_are_excellent_and_more_are_advised_against():
     assert "3 passes" in reviewed(source=three).feedback
 
 
+def test_passes_moved_to_another_launch_are_not_saved():
+    one, two = ((SOFTMAX / name).read_text() for name in ("kernel.py", "accept/two_kernels.py"))
+    profiles = {"parent_profile": make_profile(), "profile": make_profile(launches=2)}
+    assert reviewed(parent_source=one, source=two).rating == "Fair"
+    assert reviewed(parent_source=one, source=two, **profiles).rating == "Fair"
+
+
 def test_several_launches_get_advice_to_fuse_with_no_profile():
     result = reviewed(source=TWICE)
     assert result.advised == "unfused"
