@@ -26,6 +26,7 @@ _DOT_SEEDS = (
     (32, 32, 256, 4),
     (256, 256, 64, 8),
     (64, 64, 64, 4),
+    (16, 64, 128, 4),
 )
 # Elements a thread, and warps. Eight 2-byte elements make the widest load.
 _STREAM_SEEDS = ((8, 4), (16, 8), (32, 8), (8, 16), (32, 4), (16, 16), (8, 8), (4, 4), (16, 2))

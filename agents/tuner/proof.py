@@ -38,6 +38,7 @@ def prove(
         if verdict.correct:
             proof.winner = winners[0]
             proof.left_alone = [k for k in space.knobs if k in _suspects(refused) - changed]
+            _discredit(space, board, proof.left_alone)
             break
         reason = verdict.failure.message if verdict.failure else "it could not be run"
         proof.refusals.append(reason.strip().partition("\n")[0])
@@ -46,6 +47,14 @@ def prove(
         if turn < checks - 1:
             _step_back(space, board, winners[0], refused)
     return proof
+
+
+def _discredit(space: Space, board: Scoreboard, knobs: list[Knob]) -> None:
+    """Keeps the table from showing as fast what is most likely wrong."""
+    labels = ", ".join(knob.label for knob in knobs)
+    for config in board.ranking() if knobs else []:
+        if space.changes(config).keys() >= set(knobs):
+            board.drop(config, f"changes {labels}, like a config that failed the full check")
 
 
 def _suspects(refused: list[set[Knob]]) -> set[Knob]:

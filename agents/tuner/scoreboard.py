@@ -11,8 +11,8 @@ from flopsmith.judge.verdict import ESTIMATED_MARGIN, MEASURED_MARGIN, Trial
 _ANCHORS = 3
 _FINALISTS = 5
 _FINAL_ROUNDS = 4
-_COST_OF_A_CHANGE = 1.002
-"""Among equals, the smallest edit wins."""
+_COST_OF_A_STEP = 1.002
+"""Among equals, the config nearest to the input wins."""
 _COST_OF_AN_AMD_OPTION = 1.02
 """It makes the launch fail on NVIDIA, so it has to earn its place."""
 _NOISE = 0.005
@@ -62,10 +62,10 @@ class Scoreboard:
     def score(self, config: Config) -> float:
         """Lower is better. Infinite without a time."""
         score = self._time(self.tried[config]) if config in self.tried else inf
-        for knob, value in self._space.values(config).items():
-            adds_amd_option = knob.kind == "amd" and value != knob.start
-            score *= _COST_OF_AN_AMD_OPTION if adds_amd_option else 1
-            score *= _COST_OF_A_CHANGE if value != knob.start else 1
+        for knob, value in self._space.changes(config).items():
+            choices = sorted(knob.choices)
+            score *= _COST_OF_A_STEP ** abs(choices.index(value) - choices.index(knob.start))
+            score *= _COST_OF_AN_AMD_OPTION if knob.kind == "amd" else 1
         return score
 
     def drop(self, config: Config, reason: str) -> None:

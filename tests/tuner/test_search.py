@@ -108,6 +108,7 @@ def test_learns_which_knob_was_not_free(pinned):
     assert judge.launches(tuning.source)[0].constants == {"P": 128, "Q": 128, "R": 128, pinned: 32}
     assert f"left {pinned} alone" in tuning.summary
     assert "failed the full check: wrong output" in tuning.table(99)
+    assert all(trial.dropped for trial in tuning.trials if trial.config[pinned] != 32)
 
 
 def test_nothing_unchecked_is_returned():
