@@ -14,7 +14,7 @@ LOOP_TRIP_CYCLES = 60
 MEMORY_LATENCY_US = 0.6
 CACHE_LATENCY_US = 0.25
 
-CACHE_BYTES_PER_CYCLE = {"nvidia": 40, "amd": 32}
+CACHE_BYTES_PER_CYCLE = {"nvidia": 38, "amd": 32}
 """From the cache into one unit."""
 REVISIT_SPEEDUP = 2.0
 """The last-level cache's bandwidth over memory's, for a second pass that hits it."""
@@ -36,12 +36,12 @@ ACCESS_STEPS = 6
 TRANSCENDENTAL_STEPS = 4
 FULL_WARP_TILE = 64
 """The side of the smallest tile a warp at which the matrix units are kept fed."""
-DOT_STEP_OVERHEAD = 4
+DOT_STEP_OVERHEAD = 2
 """A dot of depth K takes as long as K plus this would."""
 LEGACY_MATRIX_SHARE = 0.62
 """Of the matrix rate, for `mma.sync` on a card that has `wgmma`."""
 OPERATOR_EFFICIENCY = 0.85
 """The share of the ceilings that PyTorch's own kernels reach."""
 
-OVERLAP = 5.0
+OVERLAP = 7.0
 """The power of the norm that joins limits which overlap: 1 adds them, infinity takes the worst."""

@@ -56,12 +56,11 @@ def launch_us(launch: Launch, buffers: Sequence[Buffer], card: Card, ceilings: C
     memory = _US * _memory_bytes(launch, buffers, card, resident) / ceilings.bytes_per_s
     cache = imbalance * _US * sum(map(_cache_bytes, launch.accesses)) / cache_rate
     idle_simds = max(SIMDS_PER_UNIT / (resident * launch.warps), 1)
-    vector = vector_us(
-        counts.lane_steps + _access_steps(launch), counts.transcendental_flops, ceilings
-    )
+    vector = vector_us(counts.lane_steps, counts.transcendental_flops, ceilings)
+    issue = vector + vector_us(_access_steps(launch), 0, ceilings)
     matrix = sum(_dot_us(dot, launch, card, ceilings) for dot in launch.dots)
     # Programs that share a unit overlap one's dots with another's vector work; a lone one cannot.
-    arithmetic = _overlap([vector, matrix]) * (1 - 1 / resident) + (vector + matrix) / resident
+    arithmetic = _overlap([issue, matrix]) + min(vector, matrix) / resident
     compute = imbalance * idle_simds * arithmetic
     starts = queue * c.PROGRAM_CYCLES * cycle_us
 
@@ -72,7 +71,7 @@ def launch_us(launch: Launch, buffers: Sequence[Buffer], card: Card, ceilings: C
     busy = _overlap([memory, cache, compute, starts, pipeline, _contention_us(launch, buffers)])
     # While one program stalls, only the others on its unit can keep the unit busy.
     time = busy / resident + _overlap([busy * (1 - 1 / resident), stalls])
-    time += imbalance * _US * _spilled_bytes(launch) / cache_rate
+    time += imbalance * _spills_us(launch, cache_rate, ceilings)
     return repeats * (c.LAUNCH_US + time)
 
 
@@ -160,7 +159,9 @@ def _dot_us(dot: Dot, launch: Launch, card: Card, ceilings: Ceilings) -> float:
     return _US * dot.flops / (rate * fed) * (1 + c.DOT_STEP_OVERHEAD / depth)
 
 
-def _spilled_bytes(launch: Launch) -> float:
+def _spills_us(launch: Launch, cache_rate: float, ceilings: Ceilings) -> float:
+    """Spilled words go out to the last-level cache and back; a loop's mostly stay closer."""
     trips = launch.counts.loop_trips if launch.counts else 0
-    once = 2 * 4 * launch.spills * launch.warps * launch.warp_size * launch.programs
-    return once * max(trips * c.SPILL_LOOP_SHARE, 1)
+    spilled = 2 * 4 * launch.spills * launch.warps * launch.warp_size * launch.programs
+    once = 1 / (ceilings.bytes_per_s * c.REVISIT_SPEEDUP)
+    return _US * spilled * max(once, trips * c.SPILL_LOOP_SHARE / cache_rate)

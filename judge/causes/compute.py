@@ -40,8 +40,15 @@ def idle_matrix_unit(scene: Scene) -> tuple[Suspect, Launch] | None:
     dot = Dot(
         line=None, tile=(_GOOD_SIDE, _GOOD_SIDE, _GOOD_DEPTH), precision=precision, flops=flops
     )
+
+    def in_tiles(access: Access) -> Access:
+        access = coalesced(_with_loads_scaled(access, min(tiled / max(loaded, 1), 1)))
+        return access.model_copy(
+            update={"tile_bytes": _GOOD_SIDE * _GOOD_DEPTH * access.element_bytes}
+        )
+
     fixed = scene.changed(
-        lambda access: coalesced(_with_loads_scaled(access, min(tiled / max(loaded, 1), 1))),
+        in_tiles,
         dots=[dot],
         lane_steps=0,
         **scene.serial_work(0),

@@ -12,6 +12,8 @@ from flopsmith.judge.units import size_text
 
 # A buffer's index, and whether it is being read.
 _Flow = tuple[int, bool]
+# Enough to keep any card evenly busy, and too few for their starts to cost anything.
+_TAIL_PROGRAMS = 4096
 
 
 def unfused(survey: Survey, setup: Setup) -> tuple[Suspect, float] | None:
@@ -100,9 +102,16 @@ def _needed(flow: _Flow, survey: Survey) -> int:
 
 def _thinned_launch(launch: Launch, kept: dict[_Flow, float]) -> Launch:
     def share(access: Access) -> float:
-        return 1 if access.buffer is None else kept.get((access.buffer, access.kind == "load"), 1)
+        if access.buffer is None or access.kind == "atomic":
+            return 1
+        return kept.get((access.buffer, access.kind == "load"), 1)
 
-    return _with_counts(launch, accesses=[scaled(a, share(a)) for a in launch.accesses if share(a)])
+    accesses = [scaled(access, share(access)) for access in launch.accesses if share(access)]
+    if launch.dots or any(access.kind == "load" for access in accesses):
+        return _with_counts(launch, accesses=accesses)
+    # With nothing left to load it is the tail of another kernel, whose programs already run.
+    tail = _with_counts(launch, accesses=accesses, waits=0, loop_trips=0)
+    return regridded(tail, min(launch.programs, _TAIL_PROGRAMS))
 
 
 def _thinned_operator(operator: Operator, kept: dict[_Flow, float]) -> Operator:

@@ -71,11 +71,12 @@ def small_blocks(scene: Scene) -> tuple[Suspect, Launch] | None:
 def small_grid(scene: Scene) -> tuple[Suspect, Launch] | None:
     launch, card = scene.launch, scene.setup.card
     wanted = card.units * (1 if scene.counts.dots else _PROGRAMS_PER_UNIT)
-    if launch.programs >= 0.75 * min(wanted, card.units * occupancy(launch, card).programs):
+    room = card.units * occupancy(launch, card).programs
+    if launch.programs >= 0.75 * min(wanted, room):
         return None
     evidence = (
         f"The grid is too small to fill the card: {launch.programs:,} "
-        f"program{'s' * (launch.programs > 1)} for {card.units} compute units."
+        f"program{'s' * (launch.programs > 1)}, where its {card.units} units hold {room:,}."
     )
     if scene.counts.dots:
         technique = "split-K"

@@ -41,7 +41,7 @@ class Scene:
             counts["accesses"] = list(map(access, self.counts.accesses))
         return self.launch.model_copy(update={"counts": self.counts.model_copy(update=counts)})
 
-    def serial_work(self, factor: float) -> dict[str, float]:
+    def serial_work(self, factor: float) -> dict[str, Any]:
         """The counts that say how long one program runs, scaled."""
         return {
             "waits": max(self.counts.waits * factor, min(self.counts.waits, 1)),

@@ -12,8 +12,8 @@ from flopsmith.worker.survey.misfit import misfit
 from flopsmith.worker.survey.operators import OperatorWatch
 from flopsmith.worker.triton_api.offline import Call, OfflineTriton, register_use
 
-MAX_LAUNCHES = 100_000
-MAX_DISTINCT_LAUNCHES = 256
+MAX_LAUNCHES = 20_000
+MAX_DISTINCT_LAUNCHES = 1024
 
 _NEEDS_DATA = re.compile(
     r"meta (tensor|device|kernel)|device:? '?meta|'Meta' backend|data.(in)?dependent", re.IGNORECASE
@@ -49,7 +49,7 @@ def survey(
                 record.follow(run, arguments)
     except _TooManyLaunches:
         gap = (
-            f"It makes over {MAX_LAUNCHES:,} launches, or over {MAX_DISTINCT_LAUNCHES} different "
+            f"It makes over {MAX_LAUNCHES:,} launches, or over {MAX_DISTINCT_LAUNCHES:,} different "
             "ones, which is more than can be followed."
         )
     except Exception as error:

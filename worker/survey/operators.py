@@ -17,7 +17,7 @@ _PRODUCTS = ("mm", "bmm", "mv", "addmm", "baddbmm", "addmv")
 
 class OperatorWatch(TorchDispatchMode):
     def __init__(self, buffers: Buffers, on_operator: Callable[[dict[str, Any]], None]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._buffers = buffers
         self._on_operator = on_operator
 

@@ -13,8 +13,8 @@ _STEPS = (0.6180339887, 0.4142135624, 0.7320508076)
 def sample_programs(grid: tuple[int, int, int]) -> list[tuple[tuple[int, ...], float]]:
     """Program ids with weights that add up to the grid.
 
-    The last program of an axis is the ragged one, so it stands for itself alone. The others come
-    in mirrored pairs, which averages triangular work exactly.
+    The first program of an axis often has extra work and the last is ragged, so each stands for
+    itself alone. The others come in mirrored pairs, which averages triangular work exactly.
     """
     if math.prod(grid) <= _WHOLE_GRID:
         return [(ids, 1.0) for ids in itertools.product(*map(range, grid))]
@@ -42,4 +42,5 @@ def sample_trips(trips: int) -> list[tuple[int, float]]:
 
 
 def _spans(size: int) -> list[range]:
-    return [range(size - 1), range(size - 1, size)] if size > 1 else [range(1)]
+    edges = sorted({0, 1, size - 1, size})
+    return [range(start, stop) for start, stop in itertools.pairwise(edges)]

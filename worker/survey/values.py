@@ -116,7 +116,7 @@ def _remainder(left: Array, right: Array) -> Array:
 
 def _quotient(left: Array, right: Array) -> Array:
     """Rounded toward zero, as on the card."""
-    return (left - _remainder(left, right)) // np.where(right == 0, 1, right)
+    return np.asarray((left - _remainder(left, right)) // np.where(right == 0, 1, right))
 
 
 def _transpose(operation: Operation, array: Array) -> Array:

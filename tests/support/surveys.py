@@ -1,0 +1,59 @@
+"""Surveys and profiles of the kernels in tests/profiler/kernels, made in this process."""
+
+import importlib.util
+import json
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from flopsmith.judge.cards import card_for_target, datasheet_ceilings
+from flopsmith.judge.evidence import Survey
+from flopsmith.judge.setup import Setup, Work
+from flopsmith.worker.survey.capture import survey
+
+KERNELS = Path(__file__).parents[1] / "profiler" / "kernels"
+
+
+def tensor(*shape, dtype=torch.float16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def survey_of(name, *inputs, target="gfx942", count=True, **options):
+    """`name` is `file.function`."""
+    file, function = name.split(".")
+
+    def load():
+        spec = importlib.util.spec_from_file_location(file, KERNELS / f"{file}.py")
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        return partial(getattr(module, function), **options)
+
+    found = survey(load, [inputs], card_for_target(target).model_dump(), count)
+    return Survey.model_validate_json(json.dumps(found))
+
+
+def setup_of(found, target="gfx942", matrix_flops=0):
+    """For a task whose inputs and outputs are those of the survey."""
+    card = card_for_target(target)
+    work = Work(
+        input_bytes=sum(each.bytes for each in found.buffers if each.role == "input"),
+        output_bytes=sum(each.bytes for each in found.buffers if each.role == "output"),
+        matrix_flops=matrix_flops,
+        operators=["add"],
+    )
+    return Setup(
+        **dict.fromkeys(["task", "task_source", "start_source", "signature"], ""),
+        bench=[{}],
+        work=work,
+        card=card,
+        ceilings=datasheet_ceilings(card),
+        has_gpu=False,
+        torch_version=torch.__version__,
+        triton_version="",
+    )
+
+
+def line_of(name, comment):
+    lines = (KERNELS / f"{name.split('.')[0]}.py").read_text().splitlines()
+    return next(number for number, line in enumerate(lines, 1) if line.endswith(f"# {comment}"))
