@@ -58,6 +58,9 @@ class Attempt(BaseModel):
     summary: str
     rating: Rating | None = None
     advised: Bottleneck | None = None
+    round: int = 1
+    repairs: int = 0
+    """How many failures in a row it follows up."""
     promoted: bool = False
     """Whether it became the best kernel."""
 

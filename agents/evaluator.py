@@ -34,7 +34,8 @@ def review(model: Model | None, judge: Judge, outcome: Outcome) -> Review:
         feedback = progress_feedback(outcome, judge.setup)
     else:
         feedback = failure_feedback(outcome, failure)
-    at_floor = failure is None and outcome.next_profile and outcome.next_profile.at_floor
+    profile = outcome.next_profile if failure is None else None
+    at_floor = profile and profile.at_floor and profile.basis == "measured"
     # With no kernel to read or no advice to give, a model has nothing to add.
     if model is None or outcome.source is None or at_floor:
         return _as_review(feedback, Usage())

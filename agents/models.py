@@ -20,6 +20,10 @@ class Model(Protocol):
     @property
     def name(self) -> str: ...
 
+    @property
+    def takes_tools(self) -> bool:
+        """False once it is known that tools would be of no use."""
+
     def ask(self, messages: "Sequence[BaseMessage]", tools: "Sequence[BaseTool]" = ()) -> "Reply":
         """One reply. Whatever goes wrong is raised as an `EnvironmentFault`."""
 

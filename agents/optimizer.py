@@ -49,7 +49,7 @@ class Brief(BaseModel):
 def propose(model: Model, judge: Judge, brief: Brief) -> Proposal:
     draft = Draft(judge, brief.source)
     conversation = Conversation(model, draft.tools(), MAX_TOOL_CALLS)
-    reply = conversation.final_reply(opening_messages(judge.setup, brief, with_tools=True))
+    reply = conversation.final_reply(opening_messages(judge.setup, brief, model.takes_tools))
     try:
         if reply.cut_off:
             raise EditRefused(_CUT_OFF)

@@ -60,7 +60,7 @@ class SandboxedJudge:
         self._referee = Referee(sandbox, task, target, timeout)
         self._hearings: dict[tuple[str, str | None], _Hearing] = {}
         self._surveys: dict[str, Survey] = {}
-        self.isolation = sandbox.isolation
+        self.versions = {name: self._referee.machine[name] for name in ("torch", "triton")}
         self.card, self.has_gpu = self._referee.card, self._referee.on_gpu
 
     def __enter__(self) -> Self:
@@ -99,8 +99,8 @@ class SandboxedJudge:
             card=self.card,
             ceilings=self._ceilings(),
             has_gpu=self.has_gpu,
-            torch_version=self._referee.machine["torch"],
-            triton_version=self._referee.machine["triton"],
+            torch_version=self.versions["torch"],
+            triton_version=self.versions["triton"],
         )
 
     def check(self, source: str, best: str | None = None) -> Verdict:
@@ -223,7 +223,7 @@ class SandboxedJudge:
             return datasheet_ceilings(self.card)
         return cached_ceilings(
             self.card,
-            self._referee.machine["torch"],
+            self.versions["torch"],
             lambda: Ceilings(**self._referee.ask("ceilings", 0), measured=True),
         )
 

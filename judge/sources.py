@@ -36,16 +36,14 @@ def read_task(task: str | Path) -> TaskSources:
                 "make_inputs, BENCH, CHECK) and kernel.py (run)."
             )
     name = folder.resolve().name
-    return TaskSources(
-        name=name, files=_task_files(folder), start=read_source(folder / "kernel.py")
-    )
+    return TaskSources(name=name, files=_task_files(folder), start=read_text(folder / "kernel.py"))
 
 
-def read_source(path: Path) -> str:
+def read_text(path: Path) -> str:
     """With LF line ends and no byte order mark, however it was saved."""
     try:
         if path.exists() and not path.is_file():
-            raise UsageError(f"{path} is not a file. Name a Python file.")
+            raise UsageError(f"{path} is not a file. Name a text file.")
         with path.open("rb") as file:
             data = file.read(MAX_SOURCE_BYTES + 1)
     except OSError as error:
@@ -54,7 +52,7 @@ def read_source(path: Path) -> str:
         raise UsageError(f"{path} is too large: the limit is {MAX_SOURCE_BYTES // 1024} KB.")
     text = _decode(data)
     if "\0" in text:
-        raise UsageError(f"{path} is not a text file. Name a Python file.")
+        raise UsageError(f"{path} is not a text file: it holds null bytes.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -83,7 +81,7 @@ def _task_files(folder: Path) -> dict[str, str]:
     wanted = {"task"}
     while wanted:
         path = siblings.pop(wanted.pop())
-        files[path.name] = read_source(path)
+        files[path.name] = read_text(path)
         imports = re.findall(r"^\s*(?:from|import)\s.*", files[path.name], re.MULTILINE)
         wanted |= siblings.keys() & set(re.findall(r"\w+", " ".join(imports)))
         if len(files) > MAX_TASK_FILES:

@@ -19,6 +19,9 @@ class Isolation:
     admits_model_code: bool = True
     """False when nothing is isolated and the user did not ask for that."""
 
+    def __str__(self) -> str:
+        return f"{self.name} ({self.means})"
+
 
 class WorkerLost(Exception):
     """The worker died or stopped answering. The message ends with the last of its output."""

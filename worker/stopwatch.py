@@ -3,7 +3,6 @@
 import time
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -26,20 +25,13 @@ class _Activity(NamedTuple):
     name: str
 
 
-@dataclass
-class _Lap:
-    start: torch.cuda.Event
-    end: torch.cuda.Event
-    host_us: float
-
-
 class Stopwatch:
     """Each call runs on a cold cache, between two marker kernels on the caller's stream."""
 
     def __init__(self, cache_bytes: int) -> None:
         size = max(_MIN_FLUSH_BYTES, 2 * cache_bytes)
         self._flush = torch.empty(size // 4, dtype=torch.int32, device="cuda")
-        self._laps: list[_Lap] = []
+        self._laps: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
         self._trace: Any = None
         self._host_us = 0.0
 
@@ -64,15 +56,14 @@ class Stopwatch:
         torch.cuda.set_stream(stream)
         end.record(stream)
         torch.cuda._sleep(1)
-        self._laps.append(_Lap(start, end, self._host_us))
+        self._laps.append((start, end))
         return result
 
     def stop(self, own_kernels: frozenset[str] = frozenset()) -> list[Message]:
         """One entry a lap. With no trace, `kernels` is None and the time is between two events."""
         torch.cuda.synchronize()
         laps: list[Message] = [
-            {"us": lap.start.elapsed_time(lap.end) * 1e3, "host_us": lap.host_us, "kernels": None}
-            for lap in self._laps
+            {"us": start.elapsed_time(end) * 1e3, "kernels": None} for start, end in self._laps
         ]
         if activities := self._finish_trace():
             for lap, window in zip(laps, _windows(activities, len(laps), own_kernels), strict=True):

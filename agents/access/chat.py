@@ -31,7 +31,7 @@ class ChatModel:
                 f"A model is a name or a LangChain chat model, not a {type(chat).__name__}."
             )
         self._chat = chat
-        self._takes_tools = True
+        self.takes_tools = True
         self._has_answered = False
         names = (getattr(chat, field, None) for field in ("model_name", "model", "model_id"))
         self.name = next((name for name in names if isinstance(name, str)), type(chat).__name__)
@@ -40,7 +40,7 @@ class ChatModel:
         failures = 0
         while True:
             # Read once: calls in other threads may learn of a refusal meanwhile.
-            chat, offered = self._chat, tools if self._takes_tools else ()
+            chat, offered = self._chat, tools if self.takes_tools else ()
             try:
                 reply = Reply.of(_invoke(chat, messages, offered))
             except (FlopsmithError, GraphBubbleUp):
@@ -66,7 +66,7 @@ class ChatModel:
                 self._chat = chat.model_copy(update={field: None})
                 return True
         if sent_tools and (isinstance(error, NotImplementedError) or faults.refuses_tools(error)):
-            self._takes_tools = False
+            self.takes_tools = False
             return True
         return False
 

@@ -1,7 +1,6 @@
 """Times kernels and PyTorch in turn, on the same changing inputs, and checks what they return."""
 
 import secrets
-import statistics
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -79,6 +78,10 @@ class _KernelLane:
         with well_formed():
             return [_lap_of(each) for each in list(self._ask("stop_laps"))]
 
+    def host_us(self, calls: int) -> float:
+        with well_formed():
+            return float(self._ask("host_us", calls=calls))
+
     def kept(self) -> list[Tensor]:
         return self._remote.read(self._ask("kept"))
 
@@ -120,9 +123,7 @@ class Race:
             raise Refused("rule", "its process reported another number of calls than were made")
         self._require_no_unseen_work(laps["candidate"])
         checked = self._check(candidate, rivals["start"], samples, kept)
-        # Tracing slows launches down, so host time is from the last untraced laps.
-        host_us = statistics.mean(lap["host_us"] for lap in warm_up["candidate"][1:])
-        return {"laps": laps, "host_us": host_us, "checked": checked}
+        return {"laps": laps, "host_us": candidate.host_us(count), "checked": checked}
 
     def _rounds(
         self, lanes: dict[str, _Lane], count: int, traced: bool
@@ -182,7 +183,6 @@ def _lap_of(reported: Message) -> Message:
     kernels = reported["kernels"]
     lap = {
         "us": float(reported["us"]),
-        "host_us": float(reported["host_us"]),
         "kernels": kernels and [(str(name), float(us)) for name, us in kernels],
         "foreign": [str(name) for name in reported["foreign"]],
     }

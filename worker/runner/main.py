@@ -148,6 +148,11 @@ class Runner:
             self._timed.lap(checked, recipe)
             torch.cuda.synchronize()
 
+    def host_us(self, calls: int) -> float:
+        file, function = self._kernels[-1]
+        with file.blamed():
+            return self._timed.host_us(function, calls)
+
     def inspect(self, seed: int, keep: bool) -> Any:
         return self._arena.write(self._timed.inspect(seed, keep))
 

@@ -1,0 +1,31 @@
+"""`flopsmith check`."""
+
+import typer
+
+from flopsmith.cli import options
+from flopsmith.cli.output import REFUSED, command
+
+
+def check(
+    task: options.Task,
+    kernel: options.Kernel = None,
+    target: options.Target = None,
+    sandbox: options.Sandbox = None,
+    python: options.Python = None,
+    timeout: options.Timeout = None,
+    as_json: options.Json = False,
+) -> None:
+    """Give one verdict: is this kernel right, and how fast is it?"""
+    from flopsmith.graph.single import Subject
+    from flopsmith.report.verdict import show_subject, show_verdict
+
+    settings = {"target": target, "sandbox": sandbox, "python": python, "timeout": timeout}
+    with command(as_json) as console, Subject(task, kernel, settings) as subject:
+        show_subject(subject.task, subject.device, subject.isolation, console)
+        verdict = subject.verdict()
+        if as_json:
+            print(verdict.model_dump_json(indent=2, ensure_ascii=True))
+        else:
+            show_verdict(verdict, subject.source, console)
+    if verdict.failure:
+        raise typer.Exit(REFUSED)

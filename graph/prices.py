@@ -1,0 +1,31 @@
+"""What a reply cost, by the price list that ships with genai-prices. Nothing is fetched."""
+
+from flopsmith.agents.access.reply import Reply
+from flopsmith.graph.settings import MANUAL, REPLAY
+from flopsmith.report.result import Spend
+
+
+def spend_on(model: str, reply: Reply) -> Spend:
+    if model == MANUAL or model.startswith(REPLAY):
+        return Spend()
+    return Spend(**reply.usage.model_dump(), dollars=_dollars(model, reply))
+
+
+def _dollars(model: str, reply: Reply) -> float | None:
+    import genai_prices
+
+    counts = reply.message.usage_metadata
+    if counts is None:
+        return None
+    usage = genai_prices.Usage(
+        input_tokens=counts["input_tokens"],
+        output_tokens=counts["output_tokens"],
+        cache_read_tokens=counts.get("input_token_details", {}).get("cache_read", 0),
+    )
+    # A router calls a model `provider/name`.
+    for name in (model, model.rpartition("/")[2]):
+        try:
+            return float(genai_prices.calc_price(usage, name).total_price)
+        except (LookupError, ValueError):
+            continue
+    return None

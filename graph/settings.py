@@ -1,0 +1,50 @@
+"""The flags of a run, by name."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from flopsmith.worker.errors import UsageError
+
+BUILTIN = "builtin"
+MANUAL = "manual"
+REPLAY = "replay:"
+
+_Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    model: str | None = None
+    evaluator: str | None = None
+    base_url: str | None = None
+    rounds: int = Field(default=8, ge=0, le=10_000)
+    width: int = Field(default=1, ge=1, le=32)
+    patience: int = Field(default=4, ge=1)
+    max_minutes: _Positive = 60
+    max_tokens: int = Field(default=1_000_000, ge=1)
+    max_dollars: _Positive = 5
+    tune: bool = True
+    target: str | None = None
+    sandbox: Literal["auto", "local", "docker", "ray", "process"] = "auto"
+    python: Path | None = None
+    timeout: float = Field(default=120, gt=0, le=86_400)
+    out: Path | None = None
+
+    @classmethod
+    def of(cls, given: dict[str, Any]) -> Self:
+        """A value of None means the default."""
+        try:
+            return cls(
+                **{k: v for k, v in given.items() if v is not None or k not in cls.model_fields}
+            )
+        except ValidationError as error:
+            problem = error.errors()[0]
+            name = str(problem["loc"][0])
+            if problem["type"] == "extra_forbidden":
+                known = ", ".join(cls.model_fields)
+                raise UsageError(f"There is no setting {name!r}. These exist: {known}.") from None
+            flag = name.replace("_", "-")
+            raise UsageError(f"--{flag} is {problem['input']!r}. {problem['msg']}.") from None

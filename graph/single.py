@@ -1,0 +1,48 @@
+"""One question to the judge about one kernel, with no agents and no run folder."""
+
+from pathlib import Path
+from typing import Any, Self
+
+from flopsmith.graph.settings import Settings
+from flopsmith.judge.client import SandboxedJudge, WrongStart
+from flopsmith.judge.profile import Profile
+from flopsmith.judge.sources import read_task, read_text
+from flopsmith.judge.verdict import Failure, Verdict
+from flopsmith.report.result import Device
+from flopsmith.sandbox.choose import choose_sandbox
+
+
+class Subject:
+    """Without `kernel`, the task's own, whose faults are then an answer and not an error."""
+
+    def __init__(self, task: str | Path, kernel: str | Path | None, given: dict[str, Any]) -> None:
+        settings, sources = Settings.of(given), read_task(task)
+        self.task = sources.name
+        self.source = sources.start if kernel is None else read_text(Path(kernel).expanduser())
+        self._is_start = self.source == sources.start
+        sandbox = choose_sandbox(settings.sandbox, settings.python)
+        self.isolation = sandbox.isolation
+        self.judge = SandboxedJudge(sources, sandbox, settings.target, settings.timeout)
+        self.device = Device.of(self.judge)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.judge.close()
+
+    def verdict(self) -> Verdict:
+        failure = self._own_failure()
+        return Verdict.refusal(failure) if failure else self.judge.check(self.source)
+
+    def profile(self) -> Profile | Failure:
+        return self._own_failure() or self.judge.profile(self.source, counters=True)
+
+    def _own_failure(self) -> Failure | None:
+        try:
+            _ = self.judge.setup
+        except WrongStart as wrong:
+            if not self._is_start:
+                raise
+            return wrong.failure
+        return None

@@ -1,0 +1,49 @@
+"""What passes between the nodes. Only plain JSON, since all of it is checkpointed.
+
+Attempts live in the run folder, so a checkpoint stays small however long the run.
+"""
+
+from typing import Annotated, Any, NotRequired, TypedDict
+
+
+class Input(TypedDict):
+    task: str
+
+
+class Output(TypedDict):
+    result: dict[str, Any]
+
+
+class Branch(TypedDict):
+    """One attempt on its way through a round."""
+
+    folder: str
+    id: int
+    round: int
+    parent: int
+    answers: int | None
+    """The attempt whose feedback it gets."""
+    repairs: int
+    technique: str | None
+    source: NotRequired[str | None]
+    summary: NotRequired[str]
+    untuned: NotRequired[str]
+    """What the model wrote, when `source` is the tuner's version of it."""
+    verdict: NotRequired[dict[str, Any]]
+
+
+def _latest(_: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    return new
+
+
+class State(Input, Output, total=False):
+    folder: str
+    seconds: float
+    """Spent so far, leaving out the time in which the run was not running."""
+    branches: list[Branch]
+    """Of the next round. Empty when the run stops."""
+    stopped: str | None
+    attempt: Annotated[dict[str, Any], _latest]
+    """The last one to be reviewed, for those who stream the updates."""
+    finalist: dict[str, str] | None
+    """The best kernel after the closing parameter search: `source` and `summary`."""

@@ -1,0 +1,94 @@
+"""A judge whose answers are kept in the run folder, so that a resumed run repeats none."""
+
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from pydantic import BaseModel, RootModel
+
+from flopsmith.graph.store.folder import JOURNAL, RunFolder
+from flopsmith.graph.tracing import traced
+from flopsmith.judge.client import SandboxedJudge
+from flopsmith.judge.evidence import Survey
+from flopsmith.judge.profile import Profile
+from flopsmith.judge.setup import Setup
+from flopsmith.judge.verdict import Failure, Trial, Verdict
+
+_Answer = TypeVar("_Answer", bound=BaseModel)
+_ProfileOrFailure = RootModel[Profile | Failure]
+
+
+@dataclass(frozen=True)
+class JournalledJudge:
+    folder: RunFolder
+    judge: SandboxedJudge
+    reads_counters: bool
+    best: str | None = None
+
+    def against(self, best: str) -> "JournalledJudge":
+        """Times every kernel against `best` too, so that one verdict serves agent and graph."""
+        return replace(self, best=best)
+
+    @property
+    def setup(self) -> Setup:
+        return self.judge.setup
+
+    @property
+    def parallelism(self) -> int:
+        return self.judge.parallelism
+
+    def check(self, source: str, best: str | None = None) -> Verdict:
+        best = best or self.best
+        if best in (source, self.setup.start_source):
+            best = None
+        return self._in_sandbox("check", [source, best], Verdict, self.judge.check, source, best)
+
+    def confirm(self, source: str) -> Verdict:
+        """In new processes, with new seeds and new hidden shapes."""
+
+        def afresh() -> Verdict:
+            self.judge.close()
+            return self.judge.check(source)
+
+        return self._in_sandbox("confirm", [source], Verdict, afresh)
+
+    def profile(self, source: str) -> Profile | Failure:
+        def profile() -> _ProfileOrFailure:
+            return _ProfileOrFailure(self.judge.profile(source, self.reads_counters))
+
+        return self._in_sandbox("profile", [source], _ProfileOrFailure, profile).root
+
+    def survey(self, source: str) -> Survey:
+        return self.judge.survey(source)
+
+    def screen(self, sources: Sequence[str]) -> list[Trial]:
+        inputs = {"variants": len(sources)}
+        return traced("sandbox.screen", inputs, lambda: self.judge.screen(sources))
+
+    def once(
+        self, what: str, key: list[str | None], kind: type[_Answer], work: Callable[[], _Answer]
+    ) -> _Answer:
+        """Answers from another card are not reused."""
+        card = self.judge.card
+        identity = json.dumps([*key, card.name, card.target, self.judge.has_gpu])
+        name = f"{JOURNAL}/{what}-{hashlib.sha256(identity.encode()).hexdigest()[:20]}.json"
+        answer = self.folder.load(name, kind)
+        if answer is None:
+            answer = work()
+            self.folder.store(name, answer)
+        return answer
+
+    def _in_sandbox(
+        self,
+        what: str,
+        key: list[str | None],
+        kind: type[_Answer],
+        work: Callable[..., _Answer],
+        *arguments: str | None,
+    ) -> _Answer:
+        def run() -> _Answer:
+            return traced(f"sandbox.{what}", {"kernel": key[0]}, lambda: work(*arguments))
+
+        return self.once(what, key, kind, run)

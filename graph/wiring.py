@@ -1,0 +1,49 @@
+"""The graph."""
+
+from typing import Any, Literal
+
+from langgraph.graph import END, START, StateGraph
+from langgraph.graph.state import CompiledStateGraph
+from langgraph.types import Checkpointer, Send
+
+from flopsmith.graph.nodes import attempt, rounds
+from flopsmith.graph.runs import Runs
+from flopsmith.graph.state import Input, Output, State
+from flopsmith.graph.tracing import GRAPH_NAME
+
+Graph = CompiledStateGraph[State, None, Input, Output]
+
+_STEPS_A_ROUND = 5
+_MOST_ROUNDS = 10_000
+
+
+def wire(runs: Runs, checkpointer: Checkpointer = None) -> Graph:
+    graph = StateGraph(State, input_schema=Input, output_schema=Output)
+
+    def add(name: str, node: Any, destinations: Any = None) -> None:
+        graph.add_node(name, node, destinations=destinations)
+
+    routes = {node: route for route, node in attempt.NODE_OF_ROUTE.items()}
+    add("baseline", runs.first(rounds.baseline))
+    add("optimize", runs.each(attempt.optimize), {"tune": "", "settle": "nothing found"})
+    add("tune", runs.each(attempt.tune), ("judge",))
+    add("judge", runs.each(attempt.judge), routes)
+    for route_node in routes:
+        add(route_node, runs.each(attempt.give_feedback))
+        graph.add_edge(route_node, "settle")
+    add("settle", runs.each(rounds.settle))
+    add("polish", runs.each(rounds.polish))
+    add("confirm", runs.last(rounds.confirm))
+
+    graph.add_edge(START, "baseline")
+    graph.add_conditional_edges("baseline", _next_round, ["optimize", "polish"])
+    graph.add_conditional_edges("settle", _next_round, ["optimize", "polish"])
+    graph.add_edge("polish", "confirm")
+    graph.add_edge("confirm", END)
+    compiled = graph.compile(checkpointer, name=GRAPH_NAME)
+    # The run's own budget ends it, never LangGraph's.
+    return compiled.with_config(recursion_limit=_STEPS_A_ROUND * (_MOST_ROUNDS + 1))
+
+
+def _next_round(state: State) -> list[Send] | Literal["polish"]:
+    return [Send("optimize", branch) for branch in state["branches"]] or "polish"

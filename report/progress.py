@@ -1,0 +1,64 @@
+"""A run's events in the terminal, as they happen."""
+
+from typing import Any, Self
+
+from rich.console import Console
+from rich.text import Text
+
+from flopsmith.agents.attempt import Attempt
+from flopsmith.judge.units import time_text
+from flopsmith.judge.verdict import Verdict
+from flopsmith.report.result import Spend
+from flopsmith.report.text import printable, speed_text
+from flopsmith.report.verdict import say, show_first_line
+
+_STYLES = {"failed": "red", "slow": "yellow", "good": "green"}
+_LONGEST_REASON = 200
+
+
+class Progress:
+    """On a terminal the present step is one line that changes; in a pipe each step is a line."""
+
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._status = console.status(Text("starting the sandbox"))
+        self._spent = ""
+
+    def __enter__(self) -> Self:
+        self._status.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._status.stop()
+
+    def show(self, event: dict[str, Any]) -> None:
+        console = self._console
+        match event["event"]:
+            case "started":
+                named = [f"{name}: {event[name]}" for name in ("model", "device", "sandbox")]
+                show_first_line([event["task"], *named], event["gaps"], console)
+            case "working":
+                step = Text(printable(event["text"]) + self._spent, style="dim")
+                self._status.update(step)
+                if not console.is_terminal:
+                    console.print(step, soft_wrap=True)
+            case "spent":
+                self._spent = f" [{Spend.model_validate(event['usage'])}]"
+            case "baseline":
+                speed = Verdict.model_validate(event["verdict"]).speed
+                time = f", {time_text(speed.time_us)}, {speed.basis}" if speed else ""
+                say([f"correct{time}"], "Start", "bold", console)
+            case "attempt":
+                self._show_attempt(Attempt.model_validate(event["attempt"]))
+            case "promoted":
+                console.print(Text(f"Attempt {event['attempt']} is the best so far.", "green"))
+            case "notice":
+                say([event["text"]], "Note", "yellow", console)
+
+    def _show_attempt(self, attempt: Attempt) -> None:
+        outcome = speed_text(attempt.verdict.speed)
+        if failure := attempt.verdict.failure:
+            reason = failure.message.partition("\n")[0][:_LONGEST_REASON]
+            outcome = f"{failure.kind}: {reason}"
+        label = f"Attempt {attempt.id}, {attempt.route}"
+        say([f"{outcome}\n  {attempt.summary}"], label, _STYLES[attempt.route], self._console)

@@ -1,0 +1,26 @@
+"""Words and figures that several views share."""
+
+import re
+
+from flopsmith.judge.units import time_text
+from flopsmith.judge.verdict import Ratio, Speed
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Text from a model or a candidate must not be able to steer the terminal."""
+    return _CONTROL.sub("?", text)
+
+
+def ratio_text(ratio: Ratio | None) -> str:
+    if ratio is None:
+        return "-"
+    interval = "" if ratio.low is None else f" ({ratio.low:.2f} to {ratio.high:.2f})"
+    return f"{ratio.speedup:.2f}x{interval}"
+
+
+def speed_text(speed: Speed | None) -> str:
+    if speed is None:
+        return "no time"
+    return f"{ratio_text(speed)}, {time_text(speed.time_us)}, {speed.basis}"

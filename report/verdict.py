@@ -1,0 +1,67 @@
+"""One verdict in the terminal."""
+
+from collections.abc import Iterable
+
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from flopsmith.judge.units import time_text
+from flopsmith.judge.verdict import Speed, Verdict
+from flopsmith.report.result import Device
+from flopsmith.report.text import printable, ratio_text
+from flopsmith.sandbox.interface import Isolation
+
+
+def show_subject(task: str, device: Device, isolation: Isolation, console: Console) -> None:
+    show_first_line([task, f"device: {device}", f"sandbox: {isolation}"], isolation.gaps, console)
+
+
+def show_first_line(parts: list[str], gaps: Iterable[str], console: Console) -> None:
+    console.print(Text(printable(" | ".join(parts)), style="bold"), soft_wrap=True)
+    say(gaps, "Not isolated", "yellow", console)
+
+
+def show_verdict(verdict: Verdict, source: str, console: Console) -> None:
+    if failure := verdict.failure:
+        say([failure.message], f"Refused ({failure.kind})", "red", console)
+        lines = source.split("\n")
+        if failure.line and 0 < failure.line <= len(lines):
+            say([lines[failure.line - 1].strip()], f"  line {failure.line}", "", console)
+        return
+    if accuracy := verdict.accuracy:
+        error = f"{accuracy.max_units:.2f} units in max norm and {accuracy.l2_units:.2f} in L2"
+        say([f"{accuracy.calls} calls; worst error {error}, of 3."], "Correct", "green", console)
+    else:
+        console.print(Text("Compiled, but not run.", style="yellow"))
+    if verdict.speed:
+        console.print(speed_table(verdict.speed, "this kernel"))
+    show_caveats(verdict, console)
+
+
+def show_caveats(verdict: Verdict, console: Console) -> None:
+    say(verdict.warnings, "Warning", "yellow", console)
+    say(verdict.unchecked, "Unchecked", "dim", console)
+
+
+def speed_table(speed: Speed, name: str) -> Table:
+    measured = speed.basis == "measured"
+    caption = (
+        "Measured device time, with 95% intervals." if measured else "Estimated, not measured."
+    )
+    if speed.host_us is not None:
+        caption += f" Host: {time_text(speed.host_us)} a call."
+    headers = (f"{speed.basis} time", "over start", "over PyTorch")
+    columns = (Column(header, justify="right") for header in headers)
+    table = Table("", *columns, caption=caption, caption_justify="left")
+    table.add_row("start", time_text(speed.start_us), "", "")
+    if speed.torch_us is not None:
+        table.add_row("PyTorch", time_text(speed.torch_us), "", "")
+    figures = (time_text(speed.time_us), ratio_text(speed), ratio_text(speed.over_torch))
+    table.add_row(name, *figures, style="bold")
+    return table
+
+
+def say(sentences: Iterable[str], label: str, style: str, console: Console) -> None:
+    for sentence in sentences:
+        console.print(Text.assemble((f"{label}: ", style), printable(sentence)), soft_wrap=True)

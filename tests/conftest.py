@@ -1,0 +1,18 @@
+import os
+
+import pytest
+
+from tests.support.machine import has_gpu
+
+_PERSONAL = ("OPENAI_", "FLOPSMITH_MODEL", "LANGSMITH_", "LANGCHAIN_")
+
+
+def pytest_configure():
+    # No test may spend the developer's money, or write to their traces.
+    for name in [name for name in os.environ if name.startswith(_PERSONAL)]:
+        del os.environ[name]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs a GPU")
