@@ -109,21 +109,13 @@ class SandboxedJudge:
         hearing = self._hear(source, best if self.has_gpu else None)
         if hearing.failure:
             return Verdict.refusal(hearing.failure)
+        accuracy = hearing.accuracy if hearing.correct else None
+        verdict = Verdict(correct=hearing.correct, accuracy=accuracy, unchecked=hearing.unchecked)
         start = self.survey(setup.start_source)
-        verdict = Verdict(correct=hearing.correct, unchecked=hearing.unchecked)
         if self.has_gpu:
-            verdict.speed = speeds.measured_speed(hearing.races)
-            failure = speeds.impossible_time(setup, verdict.speed, start)
-            verdict.warnings = list(filter(None, [speeds.host_warning(verdict.speed)]))
-        else:
-            failure = speeds.unwritten_output(setup, hearing.survey, start)
-            if gap := hearing.survey.gap or start.gap:
-                verdict.warnings = [f"There is no estimate of its speed. {gap}"]
-            elif hearing.correct:
-                rival = self.survey(best) if best else None
-                verdict.speed = speeds.estimated_speed(setup, hearing.survey, start, rival)
-        verdict.accuracy = hearing.accuracy if hearing.correct else None
-        return Verdict.refusal(failure) if failure else verdict
+            return speeds.with_measured_speed(verdict, setup, hearing.races, start)
+        rival = self.survey(best) if best else None
+        return speeds.with_estimated_speed(verdict, setup, hearing.survey, start, rival)
 
     def survey(self, source: str) -> Survey:
         return self._survey_all([source], self._timeout)[0]
@@ -163,8 +155,10 @@ class SandboxedJudge:
         return trials
 
     def _on_paper(self, survey: Survey, start: Survey) -> Trial:
-        if failure := survey.failure or speeds.unwritten_output(self.setup, survey, start):
-            return Trial(dropped=failure.message.partition("\n")[0])
+        if survey.failure:
+            return Trial(dropped=survey.failure.message.partition("\n")[0])
+        if doubt := speeds.unwritten_output(self.setup, survey, start):
+            return Trial(dropped=doubt)
         spills, allowed = (max((e.spills for e in s.launches), default=0) for s in (survey, start))
         if spills > max(_BAD_SPILLS, allowed):
             return Trial(dropped=f"spills {spills} registers")

@@ -16,10 +16,10 @@ from flopsmith.judge.roofline import (
     task_matrix_rate,
 )
 from flopsmith.judge.setup import Setup
-from flopsmith.judge.verdict import Failure, Ratio, Speed, TracedKernel
+from flopsmith.judge.verdict import Failure, Ratio, Speed, TracedKernel, Verdict
 
 _SAMPLING_SLACK = 0.75
-"""Stores are counted on a few programs, so a little may seem to be missing."""
+_SKIPPING = 0.9
 _TIMER_RESOLUTION_US = 0.01
 
 
@@ -35,7 +35,32 @@ class Race(BaseModel):
     host_us: float
 
 
-def measured_speed(races: Sequence[Race]) -> Speed:
+def with_measured_speed(
+    verdict: Verdict, setup: Setup, races: Sequence[Race], start: Survey
+) -> Verdict:
+    speed = _measured_speed(races)
+    if failure := _impossible_time(setup, speed, start):
+        return Verdict.refusal(failure)
+    warnings = list(filter(None, [_host_warning(speed)]))
+    return verdict.model_copy(update={"speed": speed, "warnings": warnings})
+
+
+def with_estimated_speed(
+    verdict: Verdict, setup: Setup, survey: Survey, start: Survey, best: Survey | None
+) -> Verdict:
+    if start.launches and not (survey.launches or survey.gap):
+        message = "at the BENCH shapes `run` returns without launching a kernel of its own"
+        return Verdict.refusal(Failure(kind="rule", message=message))
+    if why := survey.gap or start.gap or unwritten_output(setup, survey, start):
+        return verdict.model_copy(
+            update={"warnings": [f"There is no estimate of its speed. {why}"]}
+        )
+    speed = _estimated_speed(setup, survey, start, best) if verdict.correct else None
+    warnings = list(filter(None, [_skipped_work(setup, survey, start)]))
+    return verdict.model_copy(update={"speed": speed, "warnings": warnings})
+
+
+def _measured_speed(races: Sequence[Race]) -> Speed:
     def totals(lane: str) -> list[float]:
         rounds = zip(*(race.laps[lane] for race in races), strict=False)
         return [max(sum(lap.us for lap in laps), _TIMER_RESOLUTION_US) for laps in rounds]
@@ -55,7 +80,9 @@ def measured_speed(races: Sequence[Race]) -> Speed:
     )
 
 
-def estimated_speed(setup: Setup, mine: Survey, start: Survey, best: Survey | None) -> Speed | None:
+def _estimated_speed(
+    setup: Setup, mine: Survey, start: Survey, best: Survey | None
+) -> Speed | None:
     time_us, start_us = estimated_us(setup, mine, start), estimated_us(setup, start, start)
     if time_us is None or start_us is None:
         return None
@@ -89,20 +116,28 @@ def estimated_us(setup: Setup, survey: Survey, start: Survey) -> float | None:
     return max(estimate_us(survey, setup.card, setup.ceilings), floor)
 
 
-def unwritten_output(setup: Setup, survey: Survey, start: Survey) -> Failure | None:
+def unwritten_output(setup: Setup, survey: Survey, start: Survey) -> str | None:
+    """Stores are counted on a sample of the programs, so this is a doubt and no proof."""
     if survey.gap or start.gap or any(e.counts and e.counts.guessed for e in survey.launches):
         return None
     stored, needed = _stored(survey), min(setup.work.output_bytes, _stored(start))
     if stored >= _SAMPLING_SLACK * needed:
         return None
-    return Failure(
-        kind="mismatch",
-        message=f"at the BENCH shapes its kernels store about {stored:,} bytes, but the output "
-        f"has {needed:,}. Check that the grid covers it.",
-    )
+    return f"At the BENCH shapes it seems to store {stored:,} bytes of an output of {needed:,}."
 
 
-def impossible_time(setup: Setup, speed: Speed, start: Survey) -> Failure | None:
+def _skipped_work(setup: Setup, survey: Survey, start: Survey) -> str | None:
+    for what, needed in (("matrix FLOPs", flops_needed), ("bytes", bytes_needed)):
+        mine, usual = needed(setup.work, survey), needed(setup.work, start)
+        if mine < _SKIPPING * usual:
+            return (
+                f"At the BENCH shapes it leaves out {1 - mine / usual:.0%} of the {what} that the "
+                "reference and the start both need. Only a GPU can show that it is right there."
+            )
+    return None
+
+
+def _impossible_time(setup: Setup, speed: Speed, start: Survey) -> Failure | None:
     card, work = setup.card, setup.work
     if card.bytes_per_s is None or card.matrix_flops is None:
         return None
@@ -120,7 +155,7 @@ def impossible_time(setup: Setup, speed: Speed, start: Survey) -> Failure | None
     )
 
 
-def host_warning(speed: Speed) -> str | None:
+def _host_warning(speed: Speed) -> str | None:
     if speed.host_us is None or speed.host_us <= speed.time_us:
         return None
     wins = speed.low is not None and speed.low > 1

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch.autograd import DeviceType, profiler
+from torch._C._autograd import DeviceType
+from torch.autograd import profiler
 
 from flopsmith.worker.refusal import Refused
 from flopsmith.worker.wire import Message

@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -36,17 +37,22 @@ class Task:
         random.seed(seed)
         np.random.seed(seed % 2**32)
         torch.manual_seed(seed)
+        # A seed that the task sets itself would be no secret.
+        with patch.object(torch, "manual_seed", lambda _: torch.default_generator):
+            arguments = self._make(shape, device)
+        if not isinstance(arguments, tuple | list):
+            raise TypeError(f"make_inputs must return a tuple, not a {type(arguments).__name__}")
+        return tuple(map_tensors(lambda tensor: copy_of(tensor, device), arguments))
+
+    def _make(self, shape: Shape, device: str) -> Arguments:
         try:
             with torch.device(device):
-                arguments = self.make_inputs(**shape)
+                return self.make_inputs(**shape)
         except Exception:
             # Code that reads its own values, or goes through NumPy, may need the CPU.
             if device == "cpu":
                 raise
-            arguments = self.make_inputs(**shape)
-        if not isinstance(arguments, tuple | list):
-            raise TypeError(f"make_inputs must return a tuple, not a {type(arguments).__name__}")
-        return tuple(map_tensors(lambda tensor: copy_of(tensor, device), arguments))
+            return self.make_inputs(**shape)
 
     def name_of(self, position: int) -> str:
         return self.names[position] if position < len(self.names) else f"argument {position}"

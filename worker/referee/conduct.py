@@ -40,7 +40,7 @@ class Conduct:
             if name not in self.operators:
                 raise Refused(
                     "rule",
-                    f"PyTorch does work that the candidate's own kernels must do: it ran the operator `{name}`. "
+                    f"PyTorch does work that the candidate's own kernels must do: it ran `{name}`. "
                     "PyTorch may allocate, fill, view and copy, and do what the starting kernel "
                     "has it do.",
                     line and int(line),

@@ -45,7 +45,7 @@ def _bytes(tensor: torch.Tensor) -> int:
 
 class _Operators(TorchDispatchMode):
     def __init__(self, needs: Needs, counter: FlopCounterMode, causal: "_CausalAttention") -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._needs, self._counter, self._causal = needs, counter, causal
 
     def __torch_dispatch__(

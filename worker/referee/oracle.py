@@ -103,7 +103,7 @@ def _in_float64(task: Task, arguments: Arguments, mutated: list[int]) -> list[Te
 
     try:
         inputs = map_tensors(widen, arguments)
-        with _KeepFloat64():
+        with _KeepFloat64():  # type: ignore[no-untyped-call]
             return _results(task.reference(*inputs), inputs, mutated)
     except Exception:
         return []

@@ -69,7 +69,8 @@ class Session:
     def check(self, source: str, best: str | None, seconds: float) -> Message:
         rivals = {"start": self._start}
         if best is not None and self._stopwatch:
-            rivals["best"] = self._passed.pop(best, None) or self._entrant(best, self._seconds)
+            kept = self._passed.pop(best, None)
+            rivals["best"] = kept or self._entrant(best, self._seconds)
         while self._passed:
             self._passed.popitem()[1].discard()
         for rival in rivals.values():

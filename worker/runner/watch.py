@@ -26,7 +26,7 @@ _SCRAMBLE = 0x15
 
 class Watch(TorchDispatchMode):
     def __init__(self, inputs: list[Guarded], path: Path, on_gpu: bool, mode: Mode) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.buffers = list(inputs)
         self.launches = 0
         self.computed: dict[str, int | None] = {}

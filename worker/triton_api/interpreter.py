@@ -15,7 +15,7 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
 from flopsmith.worker.triton_api import interpreter_maths
-from flopsmith.worker.triton_api.offline import _StandInDriver
+from flopsmith.worker.triton_api.offline import StandInDriver
 from flopsmith.worker.wire import Message
 
 _BENCHMARKED_CONFIGS = 2
@@ -24,7 +24,7 @@ _BENCHMARKED_CONFIGS = 2
 def enable(card: Message, tf32: bool) -> None:
     """For good: a process that has interpreted cannot compile."""
     triton.knobs.runtime.interpret = True
-    triton.runtime.driver.set_active(_StandInDriver(card))
+    triton.runtime.driver.set_active(StandInDriver(card))
     np.seterr(all="ignore")
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)

@@ -6,6 +6,7 @@ from typing import Any
 
 import triton
 from triton.runtime.autotuner import Autotuner
+from triton.runtime.interpreter import GridExecutor
 
 Around = Callable[[Callable[[], Any]], Any]
 """Given the action, runs it or not, and returns its result."""
@@ -14,10 +15,7 @@ Around = Callable[[Callable[[], Any]], Any]
 @contextmanager
 def intercepted(on_gpu: bool, launch: Around, autotuning: Around) -> Iterator[None]:
     """Routes launches, from any thread, and the autotuner's benchmarks through the callbacks."""
-    if on_gpu:
-        launcher = triton.runtime.driver.active.launcher_cls
-    else:
-        from triton.runtime.interpreter import GridExecutor as launcher
+    launcher = triton.runtime.driver.active.launcher_cls if on_gpu else GridExecutor
     with _wrapped(launcher, "__call__", launch), _wrapped(Autotuner, "_bench", autotuning):
         yield
 

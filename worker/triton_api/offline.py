@@ -86,7 +86,7 @@ class OfflineTriton:
     def installed(self) -> Iterator[None]:
         jit_run, autotuner_run = JITFunction.run, Autotuner.run
         replacements = (
-            (driver, "_active", _StandInDriver(self._card)),
+            (driver, "_active", StandInDriver(self._card)),
             (JITFunction, "run", lambda fn, /, *a, **k: self._watch(jit_run, fn, a, k)),
             (Autotuner, "run", lambda fn, /, *a, **k: self._first_fit(autotuner_run, fn, a, k)),
             (CompiledKernel, "_init_handles", lambda kernel: self._load(kernel)),
@@ -198,7 +198,7 @@ def _run_time_leaves(kind: Any, value: Any) -> Iterator[Any]:
         yield value
 
 
-class _StandInDriver:
+class StandInDriver:
     def __init__(self, card: Mapping[str, Any]) -> None:
         self._card = card
         self.utils = self
@@ -216,7 +216,7 @@ class _StandInDriver:
         return 0
 
     def get_active_torch_device(self) -> torch.device:
-        return torch.device("meta")
+        return torch.device("cuda", 0)
 
     def get_device_properties(self, device: int | None) -> dict[str, int]:
         return {

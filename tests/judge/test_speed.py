@@ -1,0 +1,108 @@
+import random
+
+import pytest
+
+from flopsmith.judge.cards import card_for_target, datasheet_ceilings
+from flopsmith.judge.ceilings import cached_ceilings
+from flopsmith.judge.evidence import Survey
+from flopsmith.judge.intervals import paired_ratio
+from flopsmith.judge.setup import Setup, Work
+from flopsmith.judge.speed import Race, with_measured_speed
+from flopsmith.judge.verdict import Speed, Verdict
+from flopsmith.worker import stopwatch
+from flopsmith.worker.refusal import Refused
+
+H100 = card_for_target("sm_90")
+GEMM = Setup(
+    task="gemm",
+    task_source="",
+    start_source="",
+    bench=[{}],
+    signature="run(float16[4096, 4096], float16[4096, 4096])",
+    work=Work(input_bytes=2**26, output_bytes=2**25, matrix_flops=2 * 4096**3, operators=["mm"]),
+    card=H100,
+    ceilings=datasheet_ceilings(H100),
+    has_gpu=True,
+    torch_version="2.11",
+    triton_version="3.6",
+)
+
+
+def verdict_on(host_us=10, **times):
+    laps = {lane: [{"us": us, "kernels": [(lane, us)]}] * 12 for lane, us in times.items()}
+    races = [Race(laps=laps, host_us=host_us)]
+    return with_measured_speed(Verdict(correct=True), GEMM, races, Survey())
+
+
+def test_the_interval_holds_the_true_ratio_95_times_in_100():
+    noise, hits = random.Random(1), 0
+    for _ in range(1000):
+        drift = [noise.uniform(90, 110) for _ in range(48)]
+        mine, other = ([t * f * noise.lognormvariate(0, 0.02) for t in drift] for f in (1, 1.03))
+        ratio = paired_ratio(other, mine)
+        hits += ratio.low <= 1.03 <= ratio.high
+    assert 950 <= hits <= 990
+
+
+def test_a_time_under_the_datasheet_is_refused():
+    assert verdict_on(candidate=140, start=1000, torch=180).correct
+    failure = verdict_on(candidate=138, start=1000, torch=180).failure
+    assert failure.kind == "rule"
+    assert "138.9 us" in failure.message
+
+
+def test_a_win_that_the_host_would_eat_is_flagged():
+    assert verdict_on(candidate=200, start=400, torch=180).warnings == []
+    (warning,) = verdict_on(candidate=200, start=400, torch=180, host_us=380).warnings
+    assert "1.05x" in warning
+
+
+@pytest.mark.parametrize(("best", "promoted"), [(201.9, False), (202.1, True)])
+def test_promotion_is_over_the_best_and_not_the_start(best, promoted):
+    assert verdict_on(candidate=200, start=1000, torch=180, best=best).beats_best is promoted
+
+
+@pytest.mark.parametrize(
+    ("basis", "speedup", "low", "promoted"),
+    [
+        ("measured", 1.2, 1.009, False),
+        ("measured", 1.012, 1.011, True),
+        ("estimated", 1.019, None, False),
+        ("estimated", 1.021, None, True),
+    ],
+)
+def test_a_gain_must_clear_the_noise(basis, speedup, low, promoted):
+    speed = Speed(basis=basis, speedup=speedup, low=low, time_us=1, start_us=speedup)
+    assert Verdict(correct=True, speed=speed).beats_best is promoted
+
+
+def test_ceilings_are_measured_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    measurements = iter([GEMM.ceilings])
+    found = [cached_ceilings(H100, "2.11", lambda: next(measurements)) for _ in range(2)]
+    assert found == [GEMM.ceilings] * 2
+
+
+def trace(*work):
+    """One lap, whose markers are at 0 to 10 us and at 100 us on stream 7."""
+    markers = [(0, 10, 7, "spin_kernel"), (100, 101, 7, "spin_kernel")]
+    return sorted(
+        stopwatch._Activity(a * 1000, b * 1000, *rest) for a, b, *rest in (*markers, *work)
+    )
+
+
+def test_a_lap_holds_the_work_of_all_streams_and_none_of_the_judges():
+    activities = trace(
+        (-9, -1, 7, "flush"), (11, 50, 7, "k"), (12, 99, 9, "k"), (102, 110, 7, "copy")
+    )
+    (window,) = stopwatch._windows(activities, 1, frozenset({"k"}))
+    assert [each.stream for each in window] == [7, 9]
+
+
+@pytest.mark.parametrize(
+    "stray",
+    [(12, 150, 9, "k"), (105, 150, 7, "k"), (105, 150, 9, "gemm"), (50, 51, 7, "spin_kernel")],
+)
+def test_work_that_outlives_its_call_is_refused(stray):
+    with pytest.raises(Refused):
+        stopwatch._windows(trace((11, 50, 7, "k"), stray), 1, frozenset({"k"}))

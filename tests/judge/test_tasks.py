@@ -1,0 +1,107 @@
+"""Tasks that cannot be used are refused with their cause, and odd ones are taken as they are."""
+
+import codecs
+
+import pytest
+
+from flopsmith.judge.client import SandboxedJudge, WrongStart
+from flopsmith.judge.sources import MAX_SOURCE_BYTES, read_task, read_text
+from flopsmith.sandbox.choose import choose_sandbox
+from flopsmith.worker.errors import UsageError
+from tests.support.machine import CASES, sandbox_kind
+
+TASK = (CASES / "relu/task.py").read_text()
+KERNEL = (CASES / "relu/kernel.py").read_text()
+
+
+def folder_with(tmp_path, task=TASK, kernel=KERNEL):
+    (tmp_path / "task.py").write_text(task)
+    (tmp_path / "kernel.py").write_text(kernel)
+    return tmp_path
+
+
+def judge_for(folder):
+    return SandboxedJudge(read_task(folder), choose_sandbox(sandbox_kind()))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("torch.rand(rows, cols)", "-torch.rand(rows, cols)", "zeros would pass at every"),
+        ("torch.relu(x)", "torch.relu(x * 1e-9 + 7)", "a constant output would pass"),
+        ("(torch.rand(rows, cols),)", "torch.rand(rows, cols)", "must return a tuple"),
+        ("torch.relu(x)", "torch.rellu(x)", r"task.py, line 14, fails.*rellu"),
+        ('"rows": 17,', '"rows": 170000,', "the limit is 256 MB"),
+    ],
+)
+def test_a_bad_task_is_named_as_such(old, new, message, tmp_path):
+    folder = folder_with(tmp_path, task=TASK.replace(old, new))
+    with judge_for(folder) as judge, pytest.raises(UsageError, match=message):
+        _ = judge.setup
+
+
+def test_a_wrong_start_is_the_tasks_fault(tmp_path):
+    folder = folder_with(tmp_path, kernel=KERNEL.replace("0.0, x)", "0.0, x + 1)"))
+    with judge_for(folder) as judge, pytest.raises(WrongStart, match="differs") as raised:
+        judge.check(KERNEL)
+    assert raised.value.exit_code == 2
+
+
+def test_a_check_that_the_start_fails_is_excused_and_reported(tmp_path):
+    identity = (CASES / "relu/reject/identity.py").read_text()
+    task = TASK.replace("import torch", "import torch\nfrom sizes import COLS")
+    (tmp_path / "sizes.py").write_text("COLS = 333")
+    with judge_for(folder_with(tmp_path, task.replace("333", "COLS"), identity)) as judge:
+        verdict = judge.check(identity + "# A candidate\n")
+    assert verdict.correct
+    assert any("negated" in each for each in verdict.unchecked)
+
+
+def test_a_task_that_seeds_itself_still_gets_new_values(tmp_path):
+    task = TASK.replace(
+        "    return (torch.rand", "    torch.manual_seed(0)\n    return (torch.rand"
+    )
+    with judge_for(folder_with(tmp_path, task)) as judge:
+        assert judge.check(KERNEL).correct
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda text: text.replace("\n", "\r\n").encode(),
+        lambda text: codecs.BOM_UTF8 + text.encode(),
+        lambda text: text.encode("utf-16"),
+        lambda text: text.encode("cp1252"),
+    ],
+)
+def test_a_file_reads_the_same_however_it_was_saved(saved, tmp_path):
+    text = "# Für José\nx = 1\n"
+    (tmp_path / "a b.py").write_bytes(saved(text))
+    assert read_text(tmp_path / "a b.py") == text
+
+
+def test_a_declared_encoding_is_honoured_and_then_dropped(tmp_path):
+    (tmp_path / "k.py").write_bytes("# coding: koi8-r\n# ядро\n".encode("koi8-r"))
+    assert read_text(tmp_path / "k.py") == "# coding: utf-8\n# ядро\n"
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [(b"#" * (MAX_SOURCE_BYTES + 1), "limit is 256 KB"), (b"a\0b", "not a text")],
+    ids=["large", "binary"],
+)
+def test_what_is_no_source_is_refused(data, message, tmp_path):
+    (tmp_path / "k.py").write_bytes(data)
+    with pytest.raises(UsageError, match=message):
+        read_text(tmp_path / "k.py")
+
+
+def test_an_unknown_task_lists_the_known_ones():
+    with pytest.raises(UsageError, match=r"Did you mean softmax\?.*gemm_fp16"):
+        read_task("sofmax")
+
+
+def test_a_folder_without_a_kernel_says_so(tmp_path):
+    (tmp_path / "task.py").write_text(TASK)
+    with pytest.raises(UsageError, match=r"has no kernel\.py"):
+        read_task(tmp_path)
