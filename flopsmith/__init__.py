@@ -21,11 +21,9 @@ def build_graph(model: "str | BaseChatModel | None" = None, **settings: Any) -> 
 
     `settings` are the flags of `flopsmith run`, by name: `rounds=2, tune=False, out="runs/a"`.
     """
-    from flopsmith.graph.cast import Cast
-    from flopsmith.graph.runs import Runs
-    from flopsmith.graph.wiring import wire
+    from flopsmith.graph.embedded import embedded
 
-    return wire(Runs(Cast.of({"model": model, **settings})))
+    return embedded({"model": model, **settings})
 
 
 def optimize(

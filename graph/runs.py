@@ -1,8 +1,7 @@
 """Gives each node its run. One graph may have several under way, and may resume one elsewhere."""
 
+import hashlib
 import threading
-import weakref
-from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,109 +10,95 @@ from langgraph.config import get_config
 
 from flopsmith.graph.cast import Cast
 from flopsmith.graph.context import Run
-from flopsmith.graph.retiming import retime_if_moved
-from flopsmith.graph.store.folder import RESULT, RunFolder
+from flopsmith.graph.store.folder import MANIFEST, RESULT, RunFolder, read_manifest
+from flopsmith.graph.visit import Visit, wait_until_left
 from flopsmith.judge.sources import read_task
 from flopsmith.worker.errors import FlopsmithError, UsageError
 
 Node = Callable[[Run, Any], Any]
+
+VISIT = "__flopsmith_visit"
+"""The key under which a call of the graph passes its `Visit` to the nodes."""
 
 
 class Runs:
     """With `held`, there is one run, whose folder the caller has opened and will close."""
 
     def __init__(self, cast: Cast, held: RunFolder | None = None) -> None:
-        self._cast, self._held = cast, held
-        self._open: dict[str, Run] = {}
-        self._busy: Counter[str] = Counter()
-        self._ending: set[str] = set()
-        self._lock = threading.RLock()
-        # A caller may walk away from a stream between two nodes.
-        self.close = weakref.finalize(self, _close_all, self._open, held)
+        self._cast = cast
+        self._only = Visit(cast, held) if held else None
+        out = cast.settings.out
+        self._out = out.expanduser().absolute() if out else None
+        self._out_is_ours = False
+        self._claiming = threading.Lock()
+
+    def close(self) -> None:
+        if self._only:
+            self._only.end()
 
     def first(self, node: Node) -> Callable[[Any], Any]:
         def begin(state: Mapping[str, Any]) -> Any:
-            folder = self._held or self._new_folder(state.get("task"))
-            key = str(folder.path)
-            try:
-                return self._call(node, {**state, "folder": key}, folder)
-            except FlopsmithError:
-                if not (folder.path / RESULT).exists():
-                    folder.discard()
-                raise
+            visit = self._visit()
+            with visit.at_work():
+                folder = visit.folder(lambda: self._new_folder(state.get("task")))
+                try:
+                    update = _call(node, visit.run(folder), {**state, "folder": str(folder.path)})
+                except FlopsmithError:
+                    if not (folder.path / RESULT).exists():
+                        folder.discard()
+                    raise
+            # A thread that is used again must not pass off its last result as this run's.
+            return {"result": {}, **update} if state.get("result") else update
 
         return begin
 
     def each(self, node: Node) -> Callable[[Any], Any]:
-        return lambda state: self._call(node, state)
+        def step(state: Mapping[str, Any]) -> Any:
+            visit = self._visit()
+            with visit.at_work():
+                folder = visit.folder(lambda: self._reopen(Path(state["folder"])))
+                return _call(node, visit.run(folder), state)
 
-    def last(self, node: Node) -> Callable[[Any], Any]:
-        return lambda state: self._call(node, state, is_last=True)
+        return step
+
+    def _visit(self) -> Visit:
+        return self._only or get_config()["configurable"][VISIT]
 
     def _new_folder(self, name: object) -> RunFolder:
         if not isinstance(name, str | Path):
             raise UsageError('The input must be {"task": name_or_path}.')
         task = read_task(name)
         self._cast.require_fits(task)
+        # The same when this node is resumed, and different for every other run.
         owner = get_config()["metadata"]["langgraph_checkpoint_ns"]
-        return RunFolder.create(self._cast.settings.out, task, self._cast.stored(), owner)
+        if self._out is None:
+            return RunFolder.create(None, task, self._cast.stored(), owner)
+        inner = self._out / f"{task.name}-{hashlib.sha256(owner.encode()).hexdigest()[:8]}"
+        wait_until_left(self._place(self._out, inner, owner))
+        with self._claiming:
+            place = self._place(self._out, inner, owner)
+            folder = RunFolder.create(place, task, self._cast.stored(), owner)
+            self._out_is_ours = True
+        return folder
 
-    def _call(
-        self,
-        node: Node,
-        state: Mapping[str, Any],
-        folder: RunFolder | None = None,
-        is_last: bool = False,
-    ) -> Any:
-        key = state["folder"]
-        run = self._enter(key, folder or self._held)
-        try:
-            return node(run, state)
-        except BaseException as error:
-            is_last = True
-            if isinstance(error, FlopsmithError):
-                run.events.send("error", message=str(error))
-            raise
-        finally:
-            self._leave(key, is_last)
+    def _place(self, out: Path, inner: Path, owner: str) -> Path:
+        """A graph's first run gets `out`, and its later ones a folder each inside it."""
+        is_taken = (out / MANIFEST).exists() and read_manifest(out).owner != owner
+        return inner if inner.exists() or (is_taken and self._out_is_ours) else out
 
-    def _enter(self, key: str, folder: RunFolder | None) -> Run:
-        with self._lock:
-            if key not in self._open:
-                self._open[key] = self._open_run(folder or RunFolder.open(self._path(key)))
-            self._busy[key] += 1
-            return self._open[key]
-
-    def _path(self, key: str) -> Path:
-        return self._cast.settings.out or Path(key)
-
-    def _open_run(self, folder: RunFolder) -> Run:
-        run = None
-        try:
-            run = Run(self._cast, folder)
-            retime_if_moved(run)
-        except BaseException:
-            if run:
-                run.close()
-            if folder is not self._held:
-                folder.close()
-            raise
-        return run
-
-    def _leave(self, key: str, is_last: bool) -> None:
-        """The sandbox is stopped once the branches beside a failed one have finished too."""
-        with self._lock:
-            self._busy[key] -= 1
-            if is_last:
-                self._ending.add(key)
-            if key in self._ending and not self._busy[key]:
-                self._ending.remove(key)
-                del self._busy[key]
-                _close_all({key: self._open.pop(key)}, self._held)
+    def _reopen(self, path: Path) -> RunFolder:
+        """`out` says where a run is now, if it has been moved since the checkpoint."""
+        for place in (self._out / path.name, self._out) if self._out else ():
+            if (place / MANIFEST).exists() and read_manifest(place).name == path.name:
+                path, self._out_is_ours = place, True
+                break
+        wait_until_left(path)
+        return RunFolder.open(path)
 
 
-def _close_all(runs: dict[str, Run], held: RunFolder | None) -> None:
-    for run in runs.values():
-        run.close()
-        if run.folder is not held:
-            run.folder.close()
+def _call(node: Node, run: Run, state: Mapping[str, Any]) -> Any:
+    try:
+        return node(run, state)
+    except FlopsmithError as error:
+        run.events.send("error", message=str(error))
+        raise

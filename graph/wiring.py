@@ -33,7 +33,7 @@ def wire(runs: Runs, checkpointer: Checkpointer = None) -> Graph:
         graph.add_edge(route_node, "settle")
     add("settle", runs.each(rounds.settle))
     add("polish", runs.each(rounds.polish))
-    add("confirm", runs.last(rounds.confirm))
+    add("confirm", runs.each(rounds.confirm))
 
     graph.add_edge(START, "baseline")
     graph.add_conditional_edges("baseline", _next_round, ["optimize", "polish"])

@@ -1,0 +1,89 @@
+"""One call of the graph: it opens a run when a node needs it, and lets go of it when it ends."""
+
+import threading
+from asyncio import CancelledError
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from flopsmith.graph.cast import Cast
+from flopsmith.graph.context import Run
+from flopsmith.graph.retiming import retime_if_moved
+from flopsmith.graph.store.folder import RunFolder
+from flopsmith.graph.tracing import describe_trace
+
+_ENDED: "WeakValueDictionary[Path, threading.Event]" = WeakValueDictionary()
+"""For each folder whose visit has ended, the event that says it is free."""
+
+
+class Visit:
+    """A cancelled call cannot stop its nodes' threads, so the last of them to leave clears up."""
+
+    def __init__(self, cast: Cast, held: RunFolder | None = None) -> None:
+        """`held` is a folder that the caller has opened, and will close."""
+        self._cast, self._folder = cast, held
+        self._run: Run | None = None
+        self._to_close = ExitStack()
+        self._opening, self._counting = threading.Lock(), threading.Lock()
+        self._nodes_at_work = 0
+        self._has_ended = False
+        self._free = threading.Event()
+
+    @contextmanager
+    def at_work(self) -> Iterator[None]:
+        with self._counting:
+            self.stop_if_ended()
+            self._nodes_at_work += 1
+        try:
+            yield
+        finally:
+            with self._counting:
+                self._nodes_at_work -= 1
+                is_last = self._has_ended and not self._nodes_at_work
+            if is_last:
+                self._clear_up()
+
+    def stop_if_ended(self) -> None:
+        if self._has_ended:
+            # Not an Exception, so nothing retries it or blames it on a model or a kernel.
+            raise CancelledError
+
+    def folder(self, find: Callable[[], RunFolder]) -> RunFolder:
+        with self._opening:
+            if self._folder is None:
+                self._folder = find()
+                self._to_close.callback(self._folder.close)
+            return self._folder
+
+    def run(self, folder: RunFolder) -> Run:
+        with self._opening:
+            if self._run is None:
+                run = Run(self._cast, folder)
+                self._to_close.callback(run.close)
+                task, target = run.manifest.task.name, run.device.target
+                describe_trace(task=task, target=target, model=self._cast.name)
+                retime_if_moved(run)
+                self._run = run
+            return self._run
+
+    def end(self) -> None:
+        with self._counting:
+            self._has_ended = True
+            if self._folder:
+                _ENDED[self._folder.path] = self._free
+            is_idle = not self._nodes_at_work
+        if is_idle:
+            self._clear_up()
+
+    def _clear_up(self) -> None:
+        try:
+            self._to_close.close()
+        finally:
+            self._free.set()
+
+
+def wait_until_left(folder: Path) -> None:
+    """A cancelled run holds its folder until it has stored the answer that it was waiting for."""
+    if free := _ENDED.get(folder):
+        free.wait()
