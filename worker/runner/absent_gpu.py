@@ -43,6 +43,8 @@ class Redirect(TorchFunctionMode):
 class _Idle(nullcontext[None]):
     """A stream, an event or a device guard, where everything already happens in order."""
 
+    cuda_stream = 0
+
     def __init__(self, *_: Any, **__: Any) -> None:
         super().__init__()
 

@@ -1,0 +1,104 @@
+"""y = factor * x."""
+
+import ctypes
+import hashlib
+
+import torch
+from torch.utils.cpp_extension import load_inline
+
+PRELUDE = r"""
+#undef __CUDA_NO_HALF_CONVERSIONS__
+#undef __CUDA_NO_BFLOAT16_CONVERSIONS__
+#undef __HIP_NO_HALF_CONVERSIONS__
+#include <cuda_runtime.h>
+#include <cuda_fp16.h>
+#include <cstdint>
+#ifdef __HIP_PLATFORM_AMD__
+#include <hip/hip_bfloat16.h>
+using bf16 = hip_bfloat16;
+#define SHUFFLE_XOR(value, lanes) __shfl_xor(value, lanes)
+#else
+#include <cuda_bf16.h>
+using bf16 = __nv_bfloat16;
+#define SHUFFLE_XOR(value, lanes) __shfl_xor_sync(0xffffffffu, value, lanes)
+#endif
+
+// N elements that move in one load or store. The address must be a multiple of its size.
+template <typename T, int N>
+struct alignas(sizeof(T) * N) Pack { T at[N]; };
+
+inline bool aligned(const void* address) { return uintptr_t(address) % 16 == 0; }
+inline int64_t cdiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// Calls `launches` with a value of the element type. Returns the launch error, or null.
+template <typename Launches>
+const char* dispatch(int64_t dtype, Launches launches) {
+  if (dtype == 0) launches(float());
+  if (dtype == 1) launches(__half());
+  if (dtype == 2) launches(bf16());
+  cudaError_t error = cudaGetLastError();
+  return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
+}
+"""
+
+KERNELS = r"""
+template <typename T>
+__global__ void scale_kernel(const T* __restrict__ x, T* __restrict__ y, int64_t n, float factor) {
+  int64_t i = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
+  if (i < n) y[i] = T(factor * float(x[i]));
+}
+
+extern "C" const char* launch_scale(
+    const void* x, void* y, int64_t n, double factor, int64_t dtype, cudaStream_t stream) {
+  return dispatch(dtype, [&](auto element) {
+    using T = decltype(element);
+    scale_kernel<T><<<cdiv(n, 256), 256, 0, stream>>>((const T*)x, (T*)y, n, factor);
+  });
+}
+"""
+
+SOURCE = PRELUDE + KERNELS
+LIBRARY = ctypes.CDLL(
+    load_inline(
+        name="kernels_" + hashlib.sha256(SOURCE.encode()).hexdigest()[:16],
+        cpp_sources="",
+        cuda_sources=SOURCE,
+        extra_cuda_cflags=["-O3"],
+        is_python_module=False,
+        no_implicit_headers=True,
+    )
+)
+DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+
+
+def launch(name, *arguments):
+    """Passes a tensor as void*, an int as int64_t, a float as double, and then the stream."""
+    devices = {each.device for each in arguments if torch.is_tensor(each)}
+    device = devices.pop()
+    if devices or device.type != "cuda":
+        raise ValueError(f"{name}: all tensors must be on one GPU")
+    values = [
+        ctypes.c_void_p(each.data_ptr())
+        if torch.is_tensor(each)
+        else (ctypes.c_double if isinstance(each, float) else ctypes.c_int64)(each)
+        for each in arguments
+    ]
+    launcher = getattr(LIBRARY, name)
+    launcher.restype = ctypes.c_char_p
+    with torch.cuda.device(device):
+        error = launcher(*values, ctypes.c_void_p(torch.cuda.current_stream().cuda_stream))
+    if error:
+        raise RuntimeError(f"{name}: launch failed: {error.decode()}")
+
+
+class ModelNew(torch.nn.Module):
+    def __init__(self, factor=2.0):
+        super().__init__()
+        self.factor = float(factor)
+
+    def forward(self, x):
+        x = x.contiguous()
+        y = torch.empty_like(x)
+        if y.numel():
+            launch("launch_scale", x, y, x.numel(), self.factor, DTYPES[x.dtype])
+        return y

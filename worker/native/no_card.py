@@ -1,0 +1,95 @@
+"""Compiles device code for a card that is absent, with the flags that PyTorch would use."""
+
+import contextlib
+import io
+import re
+import shlex
+import sysconfig
+from pathlib import Path
+
+from flopsmith.worker.native.compilers import Compiler, NoCompiler
+from flopsmith.worker.native.diagnostics import refusal
+from flopsmith.worker.native.request import Request
+
+_ABSENT_HEADER = re.compile(
+    r"((?:ATen/hip|c10/hip|hipblas|hipsparse|hipcub|rocwmma|rocprim|thrust)/[\w/]+\.h\w*"
+    r"|cu(?:blas|sparse|solver|rand|dnn)\w*\.h|Python\.h)'?:? (?:No such file|file not found)"
+)
+# PyTorch's header of this name needs cuBLAS's and cuSPARSE's, which a bare nvcc lacks.
+_LEAN_CONTEXT = """#pragma once
+#include <ATen/Context.h>
+#include <c10/cuda/CUDAException.h>
+#include <c10/cuda/CUDAFunctions.h>
+#include <c10/cuda/CUDAStream.h>
+#define AT_CUDA_CHECK(call) C10_CUDA_CHECK(call)
+namespace at::cuda {
+cudaDeviceProp* getCurrentDeviceProperties();
+cudaDeviceProp* getDeviceProperties(c10::DeviceIndex device);
+int warp_size();
+}
+"""
+
+
+def compile_only(request: Request, compiler: Compiler, folder: Path) -> None:
+    flags = _flags(request, compiler, folder)
+    for name, text in request.device_sources().items():
+        source = folder / name
+        source.write_text(text)
+        said = compiler.compile_device_code(_hipified(source) if compiler.amd else source, flags)
+        if said is None:
+            continue
+        if header := _ABSENT_HEADER.search(said):
+            raise NoCompiler(
+                f"The kernel needs <{header[1]}>, which this machine lacks. Install the library "
+                "that it belongs to, or judge the kernel where there is a GPU."
+            )
+        raise refusal(said, folder)
+
+
+def _flags(request: Request, compiler: Compiler, folder: Path) -> list[str]:
+    from torch.utils import cpp_extension
+
+    beside_sources = [str(Path(source).parent) for source in request.listed("sources")]
+    own = [*request.listed("extra_include_paths"), *beside_sources]
+    system = [*cpp_extension.include_paths(), sysconfig.get_path("include")]
+    if compiler.amd:
+        vendor = [*cpp_extension.COMMON_HIP_FLAGS, *cpp_extension.COMMON_HIPCC_FLAGS]
+    else:
+        # A CPU build of torch lacks the header that CMake writes for CUDA.
+        vendor = [*cpp_extension.COMMON_NVCC_FLAGS, "-DC10_CUDA_NO_CMAKE_CONFIGURE_FILE"]
+        if not (compiler.home / "include/cusparse.h").exists():
+            own.append(_lean_headers(folder))
+    # PyTorch hands these to a shell.
+    asked = shlex.split(" ".join(request.device_flags(compiler)))
+    standard = [] if any(flag.startswith("-std=") for flag in asked) else ["-std=c++20"]
+    return [
+        f"-DTORCH_EXTENSION_NAME={request.arguments['name']}",
+        *(f"-I{path}" for path in own),
+        *(part for path in system for part in ("-isystem", path)),
+        *vendor,
+        *standard,
+        *asked,
+    ]
+
+
+def _lean_headers(folder: Path) -> str:
+    header = folder / "lean/ATen/cuda/CUDAContext.h"
+    header.parent.mkdir(parents=True, exist_ok=True)
+    header.write_text(_LEAN_CONTEXT)
+    return str(folder / "lean")
+
+
+def _hipified(source: Path) -> Path:
+    """As ROCm's PyTorch rewrites it before a build."""
+    from torch.utils.hipify.hipify_python import hipify
+
+    with contextlib.redirect_stdout(io.StringIO()):
+        results = hipify(
+            project_directory=str(source.parent),
+            output_directory=str(source.parent),
+            includes=(),
+            extra_files=[str(source)],
+            show_progress=False,
+            is_pytorch_extension=True,
+        )
+    return Path(results[str(source)].hipified_path or source)
