@@ -2,14 +2,18 @@
 
 import io
 import sys
+import traceback
 from collections.abc import Sequence
 
 import typer
 
 from flopsmith.cli.check import check
 from flopsmith.cli.doctor import doctor
+from flopsmith.cli.mcp import mcp
+from flopsmith.cli.output import show_error
 from flopsmith.cli.profile import profile
 from flopsmith.cli.run import run
+from flopsmith.worker.errors import EnvironmentFault, UsageError
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -19,8 +23,21 @@ def main(arguments: Sequence[str] | None = None) -> None:
         add_completion=False,
         pretty_exceptions_enable=False,
     )
-    for each in (run, check, profile, doctor):
+    for each in (run, check, profile, doctor, mcp):
         app.command()(each)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # For terminals that know only ASCII.
-    app(arguments, prog_name="flopsmith")
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    as_json = "--json" in words
+    try:
+        status = app(words, prog_name="flopsmith", standalone_mode=False) or 0
+    except typer.TyperException as error:
+        status = UsageError.exit_code
+        if words:  # With none, the help has been shown.
+            show_error(f"{error.format_message()} See --help.", status, as_json)
+    except Exception as error:
+        # Python's own exit code would say that a candidate was refused.
+        status = EnvironmentFault.exit_code
+        traceback.print_exc()
+        show_error(f"flopsmith itself failed: {error!r}. Please report this.", status, as_json)
+    sys.exit(status)

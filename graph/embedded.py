@@ -5,12 +5,11 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from contextlib import aclosing
 from typing import Any, cast
 
-from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.runnables import RunnableConfig
 from langgraph.graph.state import CompiledStateGraph
 
 from flopsmith.graph.cast import Cast
-from flopsmith.graph.runs import VISIT, Runs
+from flopsmith.graph.runs import Runs
 from flopsmith.graph.visit import Visit
 from flopsmith.graph.wiring import Graph, wire
 
@@ -34,10 +33,9 @@ class _Embedded(Graph):
         self, input: Any, config: RunnableConfig | None = None, **options: Any
     ) -> Iterator[Any]:
         visit = self.new_visit()
+        graph = self.with_config(callbacks=[visit])
         try:
-            yield from CompiledStateGraph.stream(
-                self._on(visit), input, self._unlimited(config), **options
-            )
+            yield from CompiledStateGraph.stream(graph, input, self._unlimited(config), **options)
         finally:
             visit.end()
 
@@ -45,9 +43,8 @@ class _Embedded(Graph):
         self, input: Any, config: RunnableConfig | None = None, **options: Any
     ) -> AsyncIterator[Any]:
         visit = self.new_visit()
-        chunks = CompiledStateGraph.astream(
-            self._on(visit), input, self._unlimited(config), **options
-        )
+        graph = self.with_config(callbacks=[visit])
+        chunks = CompiledStateGraph.astream(graph, input, self._unlimited(config), **options)
         try:
             async with aclosing(cast(AsyncGenerator[Any], chunks)):
                 async for chunk in chunks:
@@ -55,24 +52,7 @@ class _Embedded(Graph):
         finally:
             await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, visit.end))
 
-    def _on(self, visit: Visit) -> Graph:
-        return self.with_config(configurable={VISIT: visit}, callbacks=[_Brake(visit)])
-
     def _unlimited(self, config: RunnableConfig | None) -> RunnableConfig:
         """A parent's limit on steps is meant for its own loop. Ours has a budget."""
         assert self.config
         return {**(config or {}), "recursion_limit": self.config["recursion_limit"]}
-
-
-class _Brake(BaseCallbackHandler):
-    """Keeps the nodes of a cancelled call from starting on anything that costs time or money."""
-
-    raise_error = run_inline = True
-
-    def __init__(self, visit: Visit) -> None:
-        self._visit = visit
-
-    def _before_work(self, *_: Any, **__: Any) -> None:
-        self._visit.stop_if_ended()
-
-    on_chain_start = on_chat_model_start = on_tool_start = _before_work

@@ -11,14 +11,11 @@ from langgraph.config import get_config
 from flopsmith.graph.cast import Cast
 from flopsmith.graph.context import Run
 from flopsmith.graph.store.folder import MANIFEST, RESULT, RunFolder, read_manifest
-from flopsmith.graph.visit import Visit, wait_until_left
+from flopsmith.graph.visit import Visit, current_visit, wait_until_left
 from flopsmith.judge.sources import read_task
 from flopsmith.worker.errors import FlopsmithError, UsageError
 
 Node = Callable[[Run, Any], Any]
-
-VISIT = "__flopsmith_visit"
-"""The key under which a call of the graph passes its `Visit` to the nodes."""
 
 
 class Runs:
@@ -38,7 +35,7 @@ class Runs:
 
     def first(self, node: Node) -> Callable[[Any], Any]:
         def begin(state: Mapping[str, Any]) -> Any:
-            visit = self._visit()
+            visit = self._only or current_visit()
             with visit.at_work():
                 folder = visit.folder(lambda: self._new_folder(state.get("task")))
                 try:
@@ -54,15 +51,12 @@ class Runs:
 
     def each(self, node: Node) -> Callable[[Any], Any]:
         def step(state: Mapping[str, Any]) -> Any:
-            visit = self._visit()
+            visit = self._only or current_visit()
             with visit.at_work():
                 folder = visit.folder(lambda: self._reopen(Path(state["folder"])))
                 return _call(node, visit.run(folder), state)
 
         return step
-
-    def _visit(self) -> Visit:
-        return self._only or get_config()["configurable"][VISIT]
 
     def _new_folder(self, name: object) -> RunFolder:
         if not isinstance(name, str | Path):

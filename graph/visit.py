@@ -5,7 +5,11 @@ from asyncio import CancelledError
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 from weakref import WeakValueDictionary
+
+from langchain_core.callbacks import BaseCallbackHandler
+from langgraph.config import get_config
 
 from flopsmith.graph.cast import Cast
 from flopsmith.graph.context import Run
@@ -17,8 +21,13 @@ _ENDED: "WeakValueDictionary[Path, threading.Event]" = WeakValueDictionary()
 """For each folder whose visit has ended, the event that says it is free."""
 
 
-class Visit:
-    """A cancelled call cannot stop its nodes' threads, so the last of them to leave clears up."""
+class Visit(BaseCallbackHandler):
+    """A cancelled call cannot stop its nodes' threads, so the last of them to leave clears up.
+
+    It travels with the call as a callback, and so can keep those threads from starting new work.
+    """
+
+    raise_error = run_inline = True
 
     def __init__(self, cast: Cast, held: RunFolder | None = None) -> None:
         """`held` is a folder that the caller has opened, and will close."""
@@ -33,7 +42,7 @@ class Visit:
     @contextmanager
     def at_work(self) -> Iterator[None]:
         with self._counting:
-            self.stop_if_ended()
+            self._stop_if_ended()
             self._nodes_at_work += 1
         try:
             yield
@@ -44,10 +53,12 @@ class Visit:
             if is_last:
                 self._clear_up()
 
-    def stop_if_ended(self) -> None:
+    def _stop_if_ended(self, *_: Any, **__: Any) -> None:
         if self._has_ended:
             # Not an Exception, so nothing retries it or blames it on a model or a kernel.
             raise CancelledError
+
+    on_chain_start = on_chat_model_start = on_tool_start = _stop_if_ended
 
     def folder(self, find: Callable[[], RunFolder]) -> RunFolder:
         with self._opening:
@@ -81,6 +92,11 @@ class Visit:
             self._to_close.close()
         finally:
             self._free.set()
+
+
+def current_visit() -> Visit:
+    handlers = getattr(get_config()["callbacks"], "handlers", [])
+    return next(each for each in reversed(handlers) if isinstance(each, Visit))
 
 
 def wait_until_left(folder: Path) -> None:
