@@ -1,7 +1,6 @@
 """The judge as the rest of flopsmith sees it: source text in, verdicts out."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Self
 
 from pydantic import BaseModel, ValidationError
@@ -10,8 +9,10 @@ from flopsmith.judge import speed as speeds
 from flopsmith.judge.cards import Ceilings, datasheet_ceilings
 from flopsmith.judge.ceilings import cached_ceilings
 from flopsmith.judge.evidence import Survey
+from flopsmith.judge.keyed_lock import KeyedLock
+from flopsmith.judge.pool import Pool
 from flopsmith.judge.profile import Profile, build_profile
-from flopsmith.judge.referee import Disturbed, Referee
+from flopsmith.judge.referee import Disturbed
 from flopsmith.judge.setup import Setup, Work
 from flopsmith.judge.sources import MAX_SOURCE_BYTES, TaskSources
 from flopsmith.judge.verdict import Accuracy, Failure, Trial, Verdict
@@ -57,11 +58,13 @@ class SandboxedJudge:
         timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
         self._task, self._timeout = task, timeout
-        self._referee = Referee(sandbox, task, target, timeout)
+        self._pool = Pool(sandbox, task, target, timeout)
+        self._asking = KeyedLock()
+        self._setup: Setup | None = None
         self._hearings: dict[tuple[str, str | None], _Hearing] = {}
         self._surveys: dict[str, Survey] = {}
-        self.versions = {name: self._referee.machine[name] for name in ("torch", "triton")}
-        self.card, self.has_gpu = self._referee.card, self._referee.on_gpu
+        self.versions = {name: self._pool.machine[name] for name in ("torch", "triton")}
+        self.card, self.has_gpu = self._pool.card, self._pool.on_gpu
 
     def __enter__(self) -> Self:
         return self
@@ -71,17 +74,22 @@ class SandboxedJudge:
 
     def close(self) -> None:
         """Ends the sandbox and forgets all verdicts. Further use starts a fresh one."""
-        self._referee.stop()
+        self._pool.stop()
         self._hearings.clear()
 
     @property
     def parallelism(self) -> int:
-        return int(self._referee.machine["parallelism"])
+        return int(self._pool.machine["parallelism"])
 
-    @cached_property
+    @property
     def setup(self) -> Setup:
         """Raises `UsageError` for a bad task, and `WrongStart` in particular."""
-        opening = self._referee.open()
+        with self._asking.on("setup"):
+            self._setup = self._setup or self._set_up()
+            return self._setup
+
+    def _set_up(self) -> Setup:
+        opening = self._pool.open()
         on_paper = opening.survey.failure
         # On a GPU the real calls decide. Without one, the compiler explains errors best.
         if on_paper and not self.has_gpu and (on_paper.kind == "compile" or not opening.failure):
@@ -118,7 +126,8 @@ class SandboxedJudge:
         return speeds.with_estimated_speed(verdict, setup, hearing.survey, start, rival)
 
     def survey(self, source: str) -> Survey:
-        return self._survey_all([source], self._timeout)[0]
+        with self._asking.on("survey", source):
+            return self._survey_all([source], self._timeout)[0]
 
     def profile(self, source: str, counters: bool = False) -> Profile | Failure:
         """`counters` also runs ncu or rocprofv3, which takes some seconds."""
@@ -127,7 +136,7 @@ class SandboxedJudge:
             return survey.failure
         speed = readings = None
         if self.has_gpu:
-            best = next((best for known, best in self._hearings if known == source), None)
+            best = next((best for known, best in list(self._hearings) if known == source), None)
             verdict = self.check(source, best)
             if verdict.failure:
                 return verdict.failure
@@ -135,7 +144,7 @@ class SandboxedJudge:
             if counters:
                 names, seconds = sorted({each.name for each in survey.launches}), self._timeout
                 job = {"source": source, "kernel_names": names, "seconds": seconds}
-                readings = self._referee.ask("counters", 2 * seconds, **job)
+                readings = self._pool.ask("counters", 2 * seconds, **job)
         return build_profile(setup, self._harmless(survey), speed, readings)
 
     def screen(self, sources: Sequence[str]) -> list[Trial]:
@@ -147,7 +156,7 @@ class SandboxedJudge:
         places = [place for place, trial in enumerate(trials) if trial.dropped is None]
         seconds, fit = _SCREEN_RUN_SECONDS * len(places), [sources[each] for each in places]
         try:
-            timed = self._referee.ask("time_quickly", seconds, sources=fit)
+            timed = self._pool.ask("time_quickly", seconds, sources=fit)
         except Disturbed:
             timed = [{"dropped": "a variant in its batch took the referee down"}] * len(places)
         for place, trial in zip(places, timed, strict=True):
@@ -170,18 +179,17 @@ class SandboxedJudge:
     def _hear(self, source: str, best: str | None) -> _Hearing:
         if failure := _unfit_source(source):
             return _Hearing(correct=False, failure=failure)
-        if (source, best) not in self._hearings:
-            self._hearings[source, best] = hearing = self._ask_for_hearing(source, best)
-            if hearing.failure is None:
-                self._surveys[source] = hearing.survey = self._harmless(hearing.survey)
-        return self._hearings[source, best]
+        with self._asking.on("check", source, best):
+            if (hearing := self._hearings.get((source, best))) is None:
+                self._hearings[source, best] = hearing = self._ask_for_hearing(source, best)
+                if hearing.failure is None:
+                    self._surveys[source] = hearing.survey = self._harmless(hearing.survey)
+            return hearing
 
     def _ask_for_hearing(self, source: str, best: str | None) -> _Hearing:
         seconds = self._timeout
         try:
-            answer = self._referee.ask(
-                "check", 4 * seconds, source=source, best=best, seconds=seconds
-            )
+            answer = self._pool.ask("check", 4 * seconds, source=source, best=best, seconds=seconds)
             return _Hearing.model_validate(answer)
         except ValidationError:
             return _Hearing(correct=False, failure=_FORGED)
@@ -194,9 +202,7 @@ class SandboxedJudge:
         new = [s for s in dict.fromkeys(sources) if s not in found and s not in self._surveys]
         if new:
             try:
-                answers = self._referee.ask(
-                    "survey", seconds * len(new), sources=new, seconds=seconds
-                )
+                answers = self._pool.ask("survey", seconds * len(new), sources=new, seconds=seconds)
             except Disturbed as error:
                 answers = [{"failure": {"kind": "runtime", "message": str(error)}}] * len(new)
             found |= {source: _as_survey(each) for source, each in zip(new, answers, strict=True)}
@@ -218,7 +224,7 @@ class SandboxedJudge:
         return cached_ceilings(
             self.card,
             self.versions["torch"],
-            lambda: Ceilings(**self._referee.ask("ceilings", 0), measured=True),
+            lambda: Ceilings(**self._pool.ask("ceilings", 0), measured=True),
         )
 
 

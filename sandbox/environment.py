@@ -3,6 +3,7 @@
 import os
 import re
 
+from flopsmith.sandbox.interface import Place
 from flopsmith.worker.process import visible
 
 _SETTINGS = re.compile(
@@ -17,9 +18,10 @@ _TOOLCHAIN = re.compile(
 )
 
 
-def worker_environment(scratch: str) -> dict[str, str]:
+def worker_environment(scratch: str, place: Place) -> dict[str, str]:
     """For a worker on any machine: settings, but none of this machine's paths."""
     return _matching(_SETTINGS) | {
+        **place.variables,
         "HOME": scratch,
         "TMPDIR": scratch,
         "USER": "flopsmith",

@@ -14,9 +14,10 @@ from pathlib import Path
 
 from flopsmith.sandbox import staging
 from flopsmith.sandbox.environment import worker_environment
-from flopsmith.sandbox.interface import Isolation, Worker
+from flopsmith.sandbox.interface import Cards, Isolation, Place, Worker
 from flopsmith.sandbox.interpreter import python_environment
 from flopsmith.sandbox.line import LineWorker
+from flopsmith.sandbox.places import local_places
 from flopsmith.worker.errors import EnvironmentFault
 from flopsmith.worker.process.confinement import UNCONFINED_VARIABLE
 from flopsmith.worker.process.plan import Namespaces, Plan
@@ -34,12 +35,12 @@ class HostSandbox:
     landlock: bool = False
     confines_runners: bool = True
 
-    def start(self, module: str) -> Worker:
+    def start(self, module: str, place: Place | None = None) -> Worker:
         tree = None
         try:
             tree = Path(tempfile.mkdtemp(prefix="flopsmith-")).resolve()
             _fill(tree)
-            return self._launch(module, tree)
+            return self._launch(module, tree, place or Place())
         except OSError as error:
             if tree:
                 remove_tree(tree)
@@ -48,7 +49,13 @@ class HostSandbox:
                 "Check that TMPDIR has free space and the machine has free memory."
             ) from error
 
-    def _launch(self, module: str, tree: Path) -> Worker:
+    def places(self, cards: Cards | None) -> list[Place]:
+        return local_places(cards)
+
+    def avoid(self, worker: Worker) -> bool:
+        return False
+
+    def _launch(self, module: str, tree: Path, place: Place) -> Worker:
         checkout = staging.checkout()
         plan = Plan(
             module=module,
@@ -58,7 +65,7 @@ class HostSandbox:
             hidden=[str(checkout)] if checkout else [],
             personal=[str(Path.cwd()), str(Path.home() / ".local"), str(tree.parent)],
         )
-        environment = worker_environment(str(tree / "scratch"))
+        environment = worker_environment(str(tree / "scratch"), place)
         environment |= python_environment(self.python, tree / "code")
         if not self.confines_runners:
             environment[UNCONFINED_VARIABLE] = "1"

@@ -8,6 +8,7 @@ import sys
 
 from flopsmith.worker.errors import EnvironmentFault
 from flopsmith.worker.process.link import connect
+from flopsmith.worker.process.turn import Turn
 from flopsmith.worker.wire import ChannelClosed
 
 
@@ -17,7 +18,7 @@ def main() -> None:
         try:
             from flopsmith.worker.referee.desk import Desk
 
-            desk = Desk()
+            desk = Desk(Turn(channel))
         except (ImportError, OSError, EnvironmentFault) as error:
             channel.receive()
             channel.send({"error": _explain(error), "exit_code": EnvironmentFault.exit_code})

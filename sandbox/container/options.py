@@ -8,6 +8,7 @@ from docker.types import LogConfig, Mount
 
 from flopsmith.sandbox.container.gpus import gpu_options
 from flopsmith.sandbox.environment import worker_environment
+from flopsmith.sandbox.interface import Place
 from flopsmith.worker.process import limits
 
 LABEL = "flopsmith.worker"
@@ -16,12 +17,12 @@ _SCRATCH = "/scratch"
 _NOBODY = 65534
 
 
-def container_options(image: Image, module: str) -> dict[str, Any]:
+def container_options(image: Image, module: str, place: Place) -> dict[str, Any]:
     runner = limits.runner_memory()
     # A backstop for the whole container. Each runner meets its own limit first.
     memory = min(4 * runner + 4 * limits.GB, limits.machine_memory() * 7 // 8)
     shared = os.environ.get("FLOPSMITH_SANDBOX_PATHS", "")
-    environment = worker_environment(_SCRATCH) | {
+    environment = worker_environment(_SCRATCH, place) | {
         "PYTHONPATH": _python_path(image),
         "FLOPSMITH_MEMORY_MB": str(runner // limits.MB),
         "FLOPSMITH_SANDBOX_PATHS": shared,

@@ -14,9 +14,10 @@ from flopsmith.sandbox.container.engine import connect_engine, faults
 from flopsmith.sandbox.container.image import ensure_image
 from flopsmith.sandbox.container.options import CODE_FOLDER, LABEL, container_options
 from flopsmith.sandbox.container.stream import Attachment
-from flopsmith.sandbox.interface import Isolation, Worker, WorkerLost
+from flopsmith.sandbox.interface import Cards, Isolation, Place, Worker, WorkerLost
 from flopsmith.sandbox.line import LineWorker
 from flopsmith.sandbox.local import RUNNERS_UNCONFINED
+from flopsmith.sandbox.places import local_places
 from flopsmith.worker.errors import EnvironmentFault
 
 _PROBE_SECONDS = 120.0
@@ -39,9 +40,9 @@ class DockerSandbox:
         else:
             self.isolation = Isolation("docker", "a container", (RUNNERS_UNCONFINED,))
 
-    def start(self, module: str) -> Worker:
+    def start(self, module: str, place: Place | None = None) -> Worker:
         with ExitStack() as undo, faults("The container did not start", _REMEDY):
-            options = container_options(self._image, module)
+            options = container_options(self._image, module, place or Place())
             container = self._client.containers.create(self._image, **options)
             undo.callback(_remove, container)
             container.put_archive(CODE_FOLDER, _code_archive())
@@ -55,6 +56,12 @@ class DockerSandbox:
             return "ended, or its container was removed"
 
         return LineWorker(attachment.line, attachment.output, clean_up)
+
+    def places(self, cards: Cards | None) -> list[Place]:
+        return local_places(cards)
+
+    def avoid(self, worker: Worker) -> bool:
+        return False
 
     def _has_landlock(self) -> bool:
         worker = self.start("flopsmith.worker.process.probe")

@@ -3,6 +3,7 @@
 import gc
 import importlib
 import traceback
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from flopsmith.worker.errors import EnvironmentFault, FlopsmithError
 from flopsmith.worker.formats.folder import broken
 from flopsmith.worker.modules import line_in
 from flopsmith.worker.process.spawner import Spawner
+from flopsmith.worker.process.turn import Turn
+from flopsmith.worker.referee import devices
 from flopsmith.worker.referee.race import RivalFailed
 from flopsmith.worker.referee.session import TASK_FOLDER, Session
 from flopsmith.worker.referee.surveys import parallelism
@@ -20,9 +23,13 @@ from flopsmith.worker.runner.main import serve
 from flopsmith.worker.triton_api.startup import warm_up
 from flopsmith.worker.wire import Message
 
+# Any other request shares the GPU from start to end, except where the session says otherwise.
+_TIMINGS = ("time_quickly", "counters", "ceilings")
+_BEGIN_BY_COMPILING = ("survey", "check")
+
 
 class Desk:
-    def __init__(self) -> None:
+    def __init__(self, turn: Turn) -> None:
         gc.disable()  # Nothing that an import makes is garbage.
         # Dispatch modes and meta tensors import these on first use, in every runner.
         for module in ("torch._dynamo", "numpy.testing"):
@@ -31,12 +38,12 @@ class Desk:
         torch.set_num_threads(1)
         gc.freeze()
         gc.enable()
-        self._spawner = Spawner(serve)
+        self._spawner, self._turn = Spawner(serve), turn
         self._session: Session | None = None
 
     def answer(self, request: Message) -> Message:
         try:
-            with torch.no_grad():
+            with torch.no_grad(), closing(self._turn):
                 return {"answer": self._do(request.pop("do"), request)}
         except (RivalFailed, torch.OutOfMemoryError) as error:
             return {"disturbed": str(error)}
@@ -48,9 +55,19 @@ class Desk:
         if what == "machine":
             return _machine()
         if what == "open":
-            self._session = Session(self._spawner, **arguments)
-            return self._session.open()
+            return self._open(arguments)
+        if what in _TIMINGS:
+            self._turn.take("alone")
+        elif what not in _BEGIN_BY_COMPILING:
+            self._turn.take("shared")
         return getattr(self._session, what)(**arguments)
+
+    def _open(self, arguments: Message) -> Message:
+        if on_gpu := arguments["on_gpu"]:
+            self._turn.use(devices.card_id(), settle=torch.cuda.synchronize)
+        self._turn.take("shared")
+        self._session = Session(self._spawner, self._turn, **arguments)
+        return self._session.open() | {"card_use": devices.memory_in_use() if on_gpu else 0}
 
 
 def _machine() -> Message:
@@ -68,6 +85,7 @@ def _machine() -> Message:
         }
     return {
         "device": device,
+        "twins": devices.twins() if device else [],
         "torch": torch.__version__,
         "triton": triton.__version__,
         "parallelism": parallelism(),

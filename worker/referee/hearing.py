@@ -1,8 +1,9 @@
 """One candidate's way through the judge: compiled, examined and, on a GPU, timed."""
 
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from dataclasses import asdict
 
+from flopsmith.worker.process.turn import Turn
 from flopsmith.worker.referee.baseline import Baseline
 from flopsmith.worker.referee.entrant import Entrant
 from flopsmith.worker.referee.examination import Examination
@@ -20,31 +21,30 @@ _ONLY_ON_A_GPU = (
 
 def compile_ahead(
     surveys: Surveys, baseline: Baseline, entrant: Entrant, seconds: float
-) -> Future[Message]:
-    """Starts the survey at the BENCH shapes. On a GPU, fills the compiler cache for all shapes."""
+) -> list[Future[Message]]:
+    """The first job is the survey at the BENCH shapes. On a GPU, others compile for the rest."""
     outlines = [baseline.outline(case) for case in baseline.benches]
-    at_bench = surveys.start(entrant.source, outlines, entrant.folder, seconds)
+    jobs = [surveys.start(entrant.source, outlines, entrant.folder, seconds)]
     if baseline.device == "cuda":
         small = [[baseline.outline(case)] for case in (*baseline.checks, *baseline.hidden)]
-        jobs = [
+        jobs += [
             surveys.start(entrant.source, each, entrant.folder, seconds, False) for each in small
         ]
-        entrant.prepare()
-        wait([at_bench, *jobs])
-    return at_bench
+    return jobs
 
 
 class Hearing:
     def __init__(
-        self, baseline: Baseline, surveys: Surveys, candidate: Entrant, seconds: float
+        self, baseline: Baseline, surveys: Surveys, turn: Turn, candidate: Entrant, seconds: float
     ) -> None:
-        self._baseline, self._surveys = baseline, surveys
+        self._baseline, self._surveys, self._turn = baseline, surveys, turn
         self._candidate, self._seconds = candidate, seconds
         self._examination = Examination(baseline, candidate)
         self._unchecked = list(baseline.unchecked)
 
-    def hold(self, rivals: dict[str, Entrant], stopwatch: Stopwatch | None) -> Message:
-        surveying = compile_ahead(self._surveys, self._baseline, self._candidate, self._seconds)
+    def hold(
+        self, surveying: Future[Message], rivals: dict[str, Entrant], stopwatch: Stopwatch | None
+    ) -> Message:
         outcome: Message = {"correct": True, "failure": None, "races": []}
         try:
             if stopwatch:
@@ -70,7 +70,8 @@ class Hearing:
         for case in self._baseline.benches:
             trial, writes = self._baseline.trial(case), self._examination.writes[case]
             try:
-                races.append(Race(trial, self._candidate, rivals, stopwatch, writes).run())
+                with self._turn.meanwhile("alone"):
+                    races.append(Race(trial, self._candidate, rivals, stopwatch, writes).run())
             except Refused as refusal:
                 raise refusal.during(f"At {case}, while it was timed") from None
             if not races[-1]["checked"]:

@@ -1,5 +1,6 @@
 """The referee's work on one task. Each public method answers a request from the judge."""
 
+from concurrent.futures import Future, wait
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
@@ -8,6 +9,7 @@ import torch
 
 from flopsmith.worker.formats.folder import read_folder
 from flopsmith.worker.process.spawner import Spawner
+from flopsmith.worker.process.turn import Turn
 from flopsmith.worker.referee.baseline import Baseline
 from flopsmith.worker.referee.ceilings import measure_ceilings
 from flopsmith.worker.referee.entrant import Entrant
@@ -27,6 +29,7 @@ class Session:
     def __init__(
         self,
         spawner: Spawner,
+        turn: Turn,
         files: dict[str, str],
         start: str,
         card: Message,
@@ -41,7 +44,7 @@ class Session:
         task = read_folder(folder)
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = task.tf32
         self._stage = Stage(spawner, "cuda" if on_gpu else "cpu", card, task.tf32)
-        self._seconds = seconds
+        self._turn, self._seconds = turn, seconds
         self._surveys = Surveys(self._stage)
         self._start = Entrant(self._stage, start, seconds, seed=None)
         self._baseline = Baseline(task, folder / "task.py", self._stage.device, self._start)
@@ -51,13 +54,14 @@ class Session:
 
     def open(self) -> Message:
         baseline = self._baseline
-        surveying = compile_ahead(self._surveys, baseline, self._start, self._seconds)
+        compiling = compile_ahead(self._surveys, baseline, self._start, self._seconds)
+        self._get_ready(self._start, compiling)
         failure = None
         try:
             baseline.examine_start()
         except Refused as refusal:
             failure = refusal.as_message()
-        survey = surveying.result()
+        survey = compiling[0].result()
         baseline.conduct.learn_from_survey(survey)
         return {
             "failure": failure,
@@ -67,17 +71,22 @@ class Session:
         }
 
     def check(self, source: str, best: str | None, seconds: float) -> Message:
+        candidate = self._entrant(source, seconds)
+        compiling = compile_ahead(self._surveys, self._baseline, candidate, seconds)
+        if best is not None and self._stopwatch and best not in self._passed:
+            self._passed[best] = cold = self._entrant(best, self._seconds)
+            compiling += compile_ahead(self._surveys, self._baseline, cold, self._seconds)
+        self._turn.take("shared")
         rivals = {"start": self._start}
         if best is not None and self._stopwatch:
-            kept = self._passed.pop(best, None)
-            rivals["best"] = kept or self._entrant(best, self._seconds)
+            rivals["best"] = self._passed.pop(best)
         while self._passed:
             self._passed.popitem()[1].discard()
         for rival in rivals.values():
             rival.allow(max(seconds, self._seconds))
-        candidate = self._entrant(source, seconds)
-        hearing = Hearing(self._baseline, self._surveys, candidate, seconds)
-        outcome = hearing.hold(rivals, self._stopwatch)
+        self._get_ready(candidate, compiling)
+        hearing = Hearing(self._baseline, self._surveys, self._turn, candidate, seconds)
+        outcome = hearing.hold(compiling[0], rivals, self._stopwatch)
         if "best" in rivals:
             self._passed[rivals["best"].source] = rivals["best"]
         if outcome["correct"] and self._stopwatch and source not in self._passed:
@@ -114,6 +123,13 @@ class Session:
     def ceilings(self) -> Message:
         assert self._stopwatch
         return measure_ceilings(self._stopwatch)
+
+    def _get_ready(self, entrant: Entrant, compiling: list[Future[Message]]) -> None:
+        """On a GPU, starts its runner and leaves the card to others until all is compiled."""
+        if self._stopwatch:
+            entrant.prepare()
+            with self._turn.meanwhile("none"):
+                wait(compiling)
 
     def _entrant(self, source: str, seconds: float) -> Entrant:
         return Entrant(self._stage, source, seconds, seed=self._start.folder)
