@@ -1,5 +1,7 @@
 """What the agents and the graph hand to one another."""
 
+from collections.abc import Sequence
+from itertools import groupby
 from typing import Literal
 
 from pydantic import BaseModel
@@ -63,6 +65,15 @@ class Attempt(BaseModel):
     """How many failures in a row it follows up."""
     promoted: bool = False
     """Whether it became the best kernel."""
+
+
+def in_rounds(attempts: Sequence[Attempt]) -> list[list[Attempt]]:
+    return [list(each) for _, each in groupby(attempts, lambda attempt: attempt.round)]
+
+
+def leader_of(siblings: Sequence[Attempt]) -> Attempt:
+    """The attempt that speaks for its round: the winner, else one that ran, else the last."""
+    return max(siblings, key=lambda each: (each.promoted, each.route != "failed", each.id))
 
 
 def route_of(verdict: Verdict) -> Route:

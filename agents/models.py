@@ -34,6 +34,10 @@ def default_model_name() -> str:
     return _OPENAI_DEFAULT if os.environ.get("OPENAI_API_KEY", "").strip() else "builtin"
 
 
+def default_base_url() -> str | None:
+    return os.environ.get("OPENAI_BASE_URL") or os.environ.get("OPENAI_API_BASE") or None
+
+
 def open_model(model: "str | BaseChatModel", base_url: str | None = None) -> Model:
     """A name means a model at an OpenAI-compatible endpoint. Opening makes no request."""
     from flopsmith.agents.access.chat import ChatModel

@@ -40,7 +40,7 @@ def doctor(
 
 def _examine_model(name: str | None, base_url: str | None) -> "Finding":
     """Sends no request, and shows neither the key nor the parts of a URL that can hold one."""
-    from flopsmith.agents.models import default_model_name, open_model
+    from flopsmith.agents.models import default_base_url, default_model_name, open_model
     from flopsmith.judge.doctor import Finding
 
     name = name or default_model_name()
@@ -53,7 +53,7 @@ def _examine_model(name: str | None, base_url: str | None) -> "Finding":
         open_model(name, base_url)
     except FlopsmithError as error:
         return Finding(name="model", status="limited", found=name, remedy=str(error))
-    url = base_url or os.environ.get("OPENAI_BASE_URL") or os.environ.get("OPENAI_API_BASE")
+    url = base_url or default_base_url()
     host = urlsplit(url).netloc.rpartition("@")[2] if url else "api.openai.com"
     key = "with a key" if os.environ.get("OPENAI_API_KEY", "").strip() else "without a key"
     return Finding(name="model", status="ok", found=f"{name} at {host}, {key} (not contacted)")

@@ -4,8 +4,8 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 import typer
@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 
 REFUSED = 1
 WAITING = 3
-_INTERRUPTED = 130
+_BY_SIGNAL = 128
+_SHOW_CURSOR = "\x1b[?25h"
 
 
 @contextmanager
@@ -25,23 +26,42 @@ def command(as_json: bool) -> Iterator["Console"]:
     """Yields the console for people, which under --json is stderr."""
     from rich.console import Console
 
-    from flopsmith.report.text import printable
-
-    on_interrupt(lambda: None)
     try:
-        yield Console(stderr=as_json, markup=False, emoji=False, highlight=False)
+        with ending_at_once("Interrupted.", as_json):
+            yield Console(stderr=as_json, markup=False, emoji=False, highlight=False)
     except FlopsmithError as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
-        if as_json:
-            print(json.dumps({"error": str(error), "exit_code": error.exit_code}))
+        show_error(str(error), error.exit_code, as_json)
         raise typer.Exit(error.exit_code) from None
 
 
-def on_interrupt(last_words: Callable[[], None]) -> None:
-    """Ctrl-C ends the process at once. Files are always whole, and sandboxes end with it."""
+def show_error(message: str, exit_code: int, as_json: bool) -> None:
+    from flopsmith.report.text import printable
 
-    def leave(*_: object) -> None:
-        last_words()
-        os._exit(_INTERRUPTED)
+    print(f"error: {printable(message)}", file=sys.stderr)
+    if as_json:
+        print(_as_document(message, exit_code))
 
-    signal.signal(signal.SIGINT, leave)
+
+@contextmanager
+def ending_at_once(last_words: str, as_json: bool) -> Iterator[None]:
+    """Ctrl-C and SIGTERM wait for nothing: files are always whole, and sandboxes end with us."""
+
+    def leave(number: int, _: object) -> None:
+        # Not `print`, whose lock the interrupted code may hold.
+        with suppress(OSError):
+            cursor = _SHOW_CURSOR if os.isatty(2) else ""
+            os.write(2, f"{cursor}\n{last_words}\n".encode(errors="replace"))
+            if as_json:
+                os.write(1, f"{_as_document(last_words, _BY_SIGNAL + number)}\n".encode())
+        os._exit(_BY_SIGNAL + number)
+
+    earlier = {each: signal.signal(each, leave) for each in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+
+
+def _as_document(message: str, exit_code: int) -> str:
+    return json.dumps({"error": message, "exit_code": exit_code})

@@ -1,7 +1,5 @@
 """`flopsmith run`."""
 
-import shlex
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -9,12 +7,13 @@ import typer
 from typer import Option
 
 from flopsmith.cli import options
-from flopsmith.cli.output import WAITING, command, on_interrupt
+from flopsmith.cli.output import WAITING, command, ending_at_once
 from flopsmith.worker.errors import EnvironmentFault, UsageError
 
 _MODEL_HELP = (
     "A model at an OpenAI-compatible endpoint, or builtin (the tuner alone), manual or "
-    "replay:RUN. Default: FLOPSMITH_MODEL; else, with OPENAI_API_KEY, an OpenAI model; else builtin."
+    "replay:RUN. Default: FLOPSMITH_MODEL; else, with OPENAI_API_KEY, an OpenAI model; "
+    "else builtin."
 )
 
 
@@ -27,11 +26,11 @@ def run(
     ] = None,
     rounds: Annotated[int | None, Option(help="A repair is a round. Default: 8.")] = None,
     width: Annotated[int | None, Option(help="Attempts side by side. Default: 1.")] = None,
-    patience: Annotated[int | None, Option(help="Rounds without a gain. Default: 4.")] = None,
-    max_minutes: Annotated[float | None, Option(help="Default: 60.")] = None,
-    max_tokens: Annotated[int | None, Option(help="Default: 1,000,000.")] = None,
-    max_dollars: Annotated[float | None, Option(help="Default: 5.")] = None,
-    no_tune: Annotated[bool, Option("--no-tune", help="Search no parameters.")] = False,
+    patience: Annotated[int | None, Option(help="Idle rounds that end it. Default: 4.")] = None,
+    max_minutes: Annotated[float | None, Option(help="Time budget. Default: 60.")] = None,
+    max_tokens: Annotated[int | None, Option(help="Token budget. Default: 1,000,000.")] = None,
+    max_dollars: Annotated[float | None, Option(help="Cost budget. Default: 5.")] = None,
+    tune: Annotated[bool | None, Option(help="Search parameters. Default: yes.")] = None,
     target: options.Target = None,
     sandbox: options.Sandbox = None,
     python: options.Python = None,
@@ -51,25 +50,25 @@ def run(
         **{"rounds": rounds, "width": width, "patience": patience},
         **{"max_minutes": max_minutes, "max_tokens": max_tokens, "max_dollars": max_dollars},
         **{"target": target, "sandbox": sandbox, "python": python, "timeout": timeout},
-        **{"tune": False if no_tune else None, "out": out},
+        **{"tune": tune, "out": out},
     }
     with command(as_json) as console:
         _require_one_run(task, out, resume, reply)
         from flopsmith.graph import driver
+        from flopsmith.graph.store.folder import RESULT
         from flopsmith.report.progress import Progress
-        from flopsmith.report.summary import show_summary
+        from flopsmith.report.summary import resume_command, show_summary
 
         if resume:
             cast, folder = driver.reopen(resume, given, [_read_reply(each) for each in reply or []])
         else:
-            cast, folder = driver.begin(task or "", given)
-        go_on = f"Go on with: flopsmith run --resume {shlex.quote(str(folder.path))}"
-        with Progress(console) as progress:
-            on_interrupt(lambda: _interrupted(go_on, console.is_terminal))
+            cast, folder = driver.begin(task, given)
+        go_on = f"Go on with: {resume_command(folder.path)}"
+        with Progress(console) as progress, ending_at_once(f"Interrupted. {go_on}", as_json):
             try:
                 result = driver.drive(cast, folder, progress.show)
             except EnvironmentFault as fault:
-                if (folder.path / "result.json").exists():
+                if (folder.path / RESULT).exists():
                     raise EnvironmentFault(f"{fault}\n{go_on}") from fault
                 raise
         show_summary(result, folder.path, console)
@@ -84,24 +83,22 @@ def _require_one_run(
 ) -> None:
     if resume is None and reply:
         raise UsageError("--reply answers a run that is waiting. Name it with --resume DIR.")
-    if resume is None and task is None:
-        from flopsmith.judge.sources import built_in_tasks
+    if resume is None:
+        return
+    if out and out.expanduser().resolve() != resume.expanduser().resolve():
+        raise UsageError("A resumed run stays in its folder. Leave out --out.")
+    if task is not None:
+        from flopsmith.graph.store.folder import read_manifest
+        from flopsmith.judge.sources import read_task
 
-        known = ", ".join(built_in_tasks())
-        raise UsageError(f"Give --task (a folder, or one of: {known}), or --resume DIR.")
-    if resume and (task or out):
-        raise UsageError("A resumed run keeps its task and its folder. Leave out --task and --out.")
+        if read_task(task) != (own := read_manifest(resume.expanduser()).task):
+            raise UsageError(f"A resumed run keeps its copy of {own.name}. Leave out --task.")
 
 
 def _read_reply(path: Path) -> str:
     from flopsmith.judge.sources import read_text
 
-    text = read_text(path)
+    text = read_text(path.expanduser())
     if not text.strip():
         raise UsageError(f"{path} is empty. Save the model's whole answer in it.")
     return text
-
-
-def _interrupted(go_on: str, hid_cursor: bool) -> None:
-    show_cursor = "\x1b[?25h" if hid_cursor else ""
-    print(f"{show_cursor}\nInterrupted. {go_on}", file=sys.stderr, flush=True)

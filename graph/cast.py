@@ -1,18 +1,21 @@
 """Decides who plays the optimizer and the evaluator."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
 
-from flopsmith.agents.access.faults import without_credentials
-from flopsmith.agents.models import Model, default_model_name, open_model
+from flopsmith.agents.access.secrets import without_credentials
+from flopsmith.agents.models import Model, default_base_url, default_model_name, open_model
 from flopsmith.graph.settings import BUILTIN, MANUAL, REPLAY, Settings
 from flopsmith.graph.store.folder import read_manifest
-from flopsmith.graph.store.replies import find_recording
+from flopsmith.graph.store.replies import all_answered
 from flopsmith.judge.sources import TaskSources
 from flopsmith.worker.errors import UsageError
+
+_DEFAULT_URL = "default_base_url"
 
 
 @dataclass(frozen=True)
@@ -32,22 +35,35 @@ class Cast:
         """`model` and `evaluator` are names or LangChain chat models."""
         model: str | BaseChatModel | None = given.get("model")
         model = default_model_name() if model is None else model
-        evaluator: str | BaseChatModel = given.get("evaluator") or model
+        evaluator: str | BaseChatModel | None = given.get("evaluator") or None
         if isinstance(model, str) and model.startswith(REPLAY):
             model, given = _as_replayed(model, given)
-        url = Settings.of({**given, "model": None, "evaluator": None}).base_url
-        optimizer = None if _is_stand_in(model) else open_model(model, url)
-        reviewer = None
-        if not _is_stand_in(evaluator):
-            reviewer = optimizer if evaluator is model else open_model(evaluator, url)
-        elif given.get("evaluator") not in (None, BUILTIN):
+        if _is_stand_in(evaluator) and evaluator != BUILTIN:
             raise UsageError("--evaluator is a model's name, or builtin for the rules alone.")
+        url = Settings.of({**given, "model": None, "evaluator": None}).base_url
+        reviewer = optimizer = None if _is_stand_in(model) else open_model(model, url)
+        if evaluator is not None:
+            reviewer = None if _is_stand_in(evaluator) else open_model(evaluator, url)
         names = {
             "model": optimizer.name if optimizer else model,
-            "evaluator": reviewer.name if reviewer else BUILTIN,
+            "evaluator": evaluator and (reviewer.name if reviewer else BUILTIN),
         }
-        has_objects = not (isinstance(model, str) and isinstance(evaluator, str))
+        has_objects = not (isinstance(model, str) and isinstance(evaluator, str | None))
         return cls(Settings.of(given | names), optimizer, reviewer, has_objects)
+
+    @classmethod
+    def resumed(cls, stored: dict[str, Any], given: dict[str, Any]) -> "Cast":
+        """The run keeps its settings, except for those that are `given` anew."""
+        settings = stored | {name: value for name, value in given.items() if value is not None}
+        model, earlier_url = settings.get("model"), settings.pop(_DEFAULT_URL, None)
+        if model is None:
+            raise UsageError("This run was started with a model object. Name one with --model.")
+        if str(model).startswith(REPLAY) and model != stored.get("model"):
+            raise UsageError("A replay is a run of its own. Leave out --resume.")
+        # In a new shell, the run must not stray from a private endpoint to OpenAI.
+        if not (settings.get("base_url") or default_base_url()):
+            settings["base_url"] = earlier_url
+        return cls.of(settings)
 
     @property
     def name(self) -> str:
@@ -65,18 +81,24 @@ class Cast:
     def stored(self) -> dict[str, Any]:
         """The settings as the run folder keeps them: nothing secret, and not its own path."""
         stored = self.settings.model_dump(mode="json", exclude={"out"})
-        if url := self.settings.base_url:
-            stored["base_url"] = without_credentials(url)
+        if url := self.settings.base_url or default_base_url():
+            key = os.environ.get("OPENAI_API_KEY", "").strip()
+            name = "base_url" if self.settings.base_url else _DEFAULT_URL
+            stored[name] = without_credentials(url, [key])
         if self.settings.python:
             stored["python"] = str(self.settings.python.absolute())
         return stored | ({"model": None, "evaluator": None} if self.has_objects else {})
 
     def require_fits(self, task: TaskSources) -> None:
-        if self.replayed and (recorded := read_manifest(self.replayed).task).start != task.start:
+        if self.replayed is None:
+            return
+        if (recorded := read_manifest(self.replayed).task).start != task.start:
             raise UsageError(
                 f"The replies in {self.replayed} edit the starting kernel of {recorded.name} as "
-                f"it was then, and {task.name} starts from another. Replay them on that task."
+                f"it was then, and {task.name} starts from another. Leave out --task."
             )
+        if not any(all_answered(self.replayed)):
+            raise UsageError(f"{self.replayed} holds no replies. Name a run that used a model.")
 
 
 def _is_stand_in(model: object) -> bool:
@@ -84,10 +106,7 @@ def _is_stand_in(model: object) -> bool:
 
 
 def _as_replayed(model: str, given: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """A replay goes as wide and as far as the earlier run, unless it is told otherwise."""
+    """A replay goes as far as the earlier run and tunes if it did, unless it is told otherwise."""
     run = Path(model.removeprefix(REPLAY)).expanduser().absolute()
-    earlier = read_manifest(run).settings
-    if find_recording(run, 1) is None:
-        raise UsageError(f"{run} holds no replies to play again. Name a run that used a model.")
-    inherited = {name: earlier[name] for name in ("rounds", "width") if given.get(name) is None}
-    return f"{REPLAY}{run}", given | inherited
+    unset = [name for name in ("rounds", "tune") if given.get(name) is None]
+    return f"{REPLAY}{run}", given | {name: read_manifest(run).settings.get(name) for name in unset}

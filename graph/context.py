@@ -1,24 +1,22 @@
 """A run in progress: what its nodes need but a checkpoint cannot hold."""
 
-import difflib
 import threading
-import time
 from dataclasses import dataclass
-from typing import Any
 
+from flopsmith.agents.access.reply import Reply
 from flopsmith.agents.attempt import Attempt
-from flopsmith.agents.models import Model
+from flopsmith.graph.budget import Budget
 from flopsmith.graph.cast import Cast
 from flopsmith.graph.events import Events
-from flopsmith.graph.store import folder as names
-from flopsmith.graph.store.folder import RunFolder
+from flopsmith.graph.store.folder import ATTEMPTS, REPLIES, RunFolder, damaged
 from flopsmith.graph.store.journal import JournalledJudge
-from flopsmith.graph.store.replies import RecordedModel, Recording, Role, recording_name
+from flopsmith.graph.store.replies import Recording
 from flopsmith.judge.client import SandboxedJudge
 from flopsmith.judge.profile import Profile
 from flopsmith.judge.verdict import Verdict
-from flopsmith.report.result import Best, Device, Result, Spend
+from flopsmith.report.result import Device
 from flopsmith.sandbox.choose import choose_sandbox
+from flopsmith.sandbox.interface import Isolation
 from flopsmith.worker.errors import EnvironmentFault
 
 
@@ -36,12 +34,9 @@ class Run:
         self.cast, self.settings, self.folder = cast, cast.settings, folder
         self.manifest = folder.manifest
         self.events = Events(folder)
+        self.budget = Budget(self.settings, self.events, self.manifest.seconds)
         self._lock = threading.Lock()
-        self._clock = time.monotonic()
-        self._attempts = {each.id: each for each in folder.load_all(names.ATTEMPTS, Attempt)}
-        self.spend = Spend()
-        for recording in folder.load_all(names.REPLIES, Recording):
-            self.spend = self.spend.plus(recording.spend)
+        self._attempts = {each.id: each for each in folder.load_all(ATTEMPTS, Attempt)}
         sandbox = choose_sandbox(self.settings.sandbox, self.settings.python)
         if not (cast.is_builtin or sandbox.isolation.admits_model_code):
             raise EnvironmentFault(
@@ -54,14 +49,11 @@ class Run:
         )
         self.judge = JournalledJudge(folder, judge, reads_counters=not cast.is_builtin)
         self.device = Device.of(judge)
-        self.events.send(
-            "started",
-            task=self.manifest.task.name,
-            model=cast.name,
-            device=str(self.device),
-            sandbox=str(sandbox.isolation),
-            gaps=list(sandbox.isolation.gaps),
-        )
+        try:
+            self._begin(sandbox.isolation)
+        except BaseException:
+            self.close()
+            raise
 
     def close(self) -> None:
         self.judge.judge.close()
@@ -72,10 +64,12 @@ class Run:
         return [each for each in every if before_round is None or each.round < before_round]
 
     def attempt(self, number: int) -> Attempt:
+        if number not in self._attempts:
+            raise damaged(self.folder.path / _attempt_name(number), "it is missing")
         return self._attempts[number]
 
     def record(self, attempt: Attempt) -> None:
-        self.folder.store(f"{names.ATTEMPTS}/{attempt.id:03}.json", attempt)
+        self.folder.store(_attempt_name(attempt.id), attempt)
         with self._lock:
             self._attempts[attempt.id] = attempt
 
@@ -83,46 +77,49 @@ class Run:
         if number == 0:
             start = self.manifest.task.start
             return Kernel(0, start, self.judge.check(start))
-        attempt = self._attempts[number]
+        attempt = self.attempt(number)
         assert attempt.file
         return Kernel(number, self.folder.read(attempt.file), attempt.verdict)
 
-    def best(self) -> Kernel:
-        return self.kernel(max((each.id for each in self.attempts() if each.promoted), default=0))
+    def best(self, before_round: int | None = None) -> Kernel:
+        promoted = (each.id for each in self.attempts(before_round) if each.promoted)
+        return self.kernel(max(promoted, default=0))
+
+    def promote(self, round_: int) -> Attempt | None:
+        """Makes the round's fastest kernel the best, if its gain clears the noise and is news."""
+        siblings = [each for each in self.attempts() if each.round == round_]
+        winners = [each for each in siblings if each.verdict.beats_best]
+        winner = max(winners, key=lambda each: gain_of(each.verdict), default=None)
+        for each in siblings:
+            if each.promoted != (each is winner):
+                self.record(each.model_copy(update={"promoted": each is winner}))
+        return winner if winner and not winner.promoted else None
 
     def profile(self, kernel: Kernel) -> Profile | None:
         profile = self.judge.profile(kernel.source) if kernel.verdict.correct else None
         return profile if isinstance(profile, Profile) else None
 
-    def recorded(self, model: Model, attempt: int, role: Role) -> RecordedModel:
-        return RecordedModel(model, self.folder, recording_name(attempt, role), self._add_spend)
-
-    def take_seconds(self) -> float:
-        """Since the last call."""
-        began, self._clock = self._clock, time.monotonic()
-        return self._clock - began
-
-    def publish(self, best: Kernel, tuning: str | None = None, **fields: Any) -> Result:
-        """Writes the best kernel, its diff and the result so far."""
-        start = self.manifest.task.start
-        lines = (each.removesuffix("\n").split("\n") for each in (start, best.source))
-        diff = difflib.unified_diff(*lines, "a/kernel.py", "b/kernel.py", lineterm="")
-        self.folder.write(names.BEST, best.source)
-        self.folder.write(names.DIFF, "".join(f"{line}\n" for line in diff))
-        result = Result(
-            run=self.manifest.name,
+    def _begin(self, isolation: Isolation) -> None:
+        # Only now are new settings known to work, so a mistyped flag does not stay with the run.
+        self.folder.amend(settings=self.cast.stored())
+        self.events.send(
+            "started",
             task=self.manifest.task.name,
             model=self.cast.name,
-            device=self.device,
-            best=Best(file=names.BEST, verdict=best.verdict, attempt=best.id, tuning=tuning),
-            attempts=self.attempts(),
-            usage=self.spend,
-            **{"status": "running", **fields},
+            device=str(self.device),
+            sandbox=str(isolation),
+            gaps=list(isolation.gaps),
+            attempts=len(self._attempts),
         )
-        self.folder.store(names.RESULT, result)
-        return result
+        recordings = self.folder.load_all(REPLIES, Recording)
+        replies = (each for recording in recordings for each in recording.replies)
+        self.budget.charge(*((each.model, Reply(each.message)) for each in replies))
 
-    def _add_spend(self, spend: Spend) -> None:
-        with self._lock:
-            self.spend = total = self.spend.plus(spend)
-        self.events.send("spent", usage=total.model_dump())
+
+def gain_of(verdict: Verdict) -> float:
+    """Over the best kernel of its time. 0 for a kernel that is wrong or has no time."""
+    return (verdict.speed.over_best or verdict.speed).speedup if verdict.speed else 0
+
+
+def _attempt_name(number: int) -> str:
+    return f"{ATTEMPTS}/{number:03}.json"

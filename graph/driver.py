@@ -9,40 +9,40 @@ from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.sqlite import SqliteSaver
-from langgraph.types import Command
 
 from flopsmith.graph.cast import Cast
 from flopsmith.graph.runs import Runs
 from flopsmith.graph.stand_ins import record_manual_replies, unanswered_prompts
-from flopsmith.graph.store.folder import CHECKPOINTS, RESULT, RunFolder
+from flopsmith.graph.store.folder import CHECKPOINTS, RESULT, RunFolder, read_manifest, writing
+from flopsmith.graph.store.replies import answered
 from flopsmith.graph.wiring import Graph, wire
-from flopsmith.judge.sources import read_task
+from flopsmith.judge.sources import built_in_tasks, read_task
 from flopsmith.report.result import Result
 from flopsmith.worker.errors import EnvironmentFault, UsageError
 
 Listener = Callable[[dict[str, Any]], None]
 
+_THREAD = "run"
 
-def begin(task: str | Path, given: dict[str, Any]) -> tuple[Cast, RunFolder]:
-    sources = read_task(task)
+
+def begin(task: str | Path | None, given: dict[str, Any]) -> tuple[Cast, RunFolder]:
+    """A replay needs no task: the earlier run holds a copy."""
+    sources = None if task is None else read_task(task)
     cast = Cast.of(given)
+    if sources is None:
+        if cast.replayed is None:
+            known = ", ".join(built_in_tasks())
+            raise UsageError(f"Give --task (a folder, or one of: {known}), or --resume DIR.")
+        sources = read_manifest(cast.replayed).task
     cast.require_fits(sources)
     return cast, RunFolder.create(cast.settings.out, sources, cast.stored(), uuid.uuid4().hex)
 
 
 def reopen(path: Path, given: dict[str, Any], replies: Sequence[str]) -> tuple[Cast, RunFolder]:
-    """The run keeps its settings, except for those that are `given` anew."""
     folder = RunFolder.open(path)
     try:
-        changes = {name: value for name, value in given.items() if value is not None}
-        stored = folder.manifest.settings
-        if "model" in changes and stored["evaluator"] == stored["model"]:
-            stored["evaluator"] = None
-        if stored["model"] is None and "model" not in changes:
-            raise UsageError(f"{path} was started with a model object. Name one with --model.")
-        cast = Cast.of(stored | changes)
+        cast = Cast.resumed(folder.manifest.settings, given)
         record_manual_replies(folder, replies)
-        folder.amend(settings=cast.stored())
     except BaseException:
         folder.close()
         raise
@@ -53,35 +53,52 @@ def drive(cast: Cast, folder: RunFolder, listener: Listener = lambda _: None) ->
     """Closes the folder. The result's status is `waiting` if a prompt needs a manual reply."""
     runs = Runs(cast, held=folder)
     task = folder.manifest.task.name
-    config = RunnableConfig(configurable={"thread_id": "run"}, metadata={"task": task})
+    config = RunnableConfig(configurable={"thread_id": _THREAD}, metadata={"task": task})
     try:
         with closing(sqlite3.connect(folder.path / CHECKPOINTS, check_same_thread=False)) as store:
-            graph = wire(runs, SqliteSaver(store))
-            entry = _entry(graph, config, task)
+            saver = SqliteSaver(store)
+            graph = wire(runs, saver)
+            entry: Any = None
+            if not _is_mid_round(graph, config, folder):
+                entry = {"task": task}
+                _forget_plan(saver, folder)
             for event in graph.stream(entry, config, stream_mode="custom", durability="sync"):
                 listener(event)
         return _outcome(folder)
     except sqlite3.Error as error:
+        if not (folder.path / RESULT).exists():
+            folder.discard()
         raise EnvironmentFault(
-            f"The checkpoints in {folder.path} cannot be used: {error}. If the disk is full, make "
-            f"room; if {CHECKPOINTS} is damaged, delete it. Then go on with --resume."
+            f"{folder.path / CHECKPOINTS} cannot be used: {error}. If the disk is full, make room. "
+            "If the file is damaged, delete it: the rest of the folder is enough to resume from."
         ) from error
     finally:
         runs.close()
         folder.close()
 
 
-def _entry(graph: Graph, config: RunnableConfig, task: str) -> Any:
-    snapshot = graph.get_state(config)
-    if snapshot.tasks:
-        return None
-    # A finished run is settled once more: its budget may have grown, or its card changed.
-    return Command(goto="settle") if "seconds" in snapshot.values else {"task": task}
+def _is_mid_round(graph: Graph, config: RunnableConfig, folder: RunFolder) -> bool:
+    """A round that has had a reply is finished as it was planned."""
+    try:
+        snapshot = graph.get_state(config)
+    except (ValueError, NotImplementedError) as error:  # From the serializer.
+        raise sqlite3.DataError(error) from error
+    branches = snapshot.values.get("branches", []) if snapshot.tasks else []
+    return any(answered(folder.path, branch["id"]) for branch in branches)
+
+
+def _forget_plan(saver: SqliteSaver, folder: RunFolder) -> None:
+    """It has cost nothing yet, and the budget, the model or the card may have changed."""
+    saver.delete_thread(_THREAD)
+    with writing(folder.path):
+        for prompt in unanswered_prompts(folder):
+            (folder.path / prompt).unlink()
 
 
 def _outcome(folder: RunFolder) -> Result:
     result = folder.load(RESULT, Result)
-    assert result
+    if result is None:
+        raise UsageError(f"{folder.path / RESULT} is missing. Restore it, or start a new run.")
     if result.status != "done":
         result.status, result.waiting_for = "waiting", unanswered_prompts(folder)
         folder.store(RESULT, result)

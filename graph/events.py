@@ -22,6 +22,9 @@ class Events:
             ],
             context={},
         )
+        with writing(self._path), self._path.open("a+b") as log:
+            log.seek(0)
+            log.truncate(log.read().rfind(b"\n") + 1)  # A full disk can leave half a line.
 
     def send(self, event: str, **fields: Any) -> None:
         with writing(self._path), self._path.open("a", encoding="utf-8") as log:

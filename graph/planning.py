@@ -1,11 +1,12 @@
 """Decides, from the attempts so far, whether there is another round and what it tries."""
 
-from itertools import cycle, groupby, islice
+from itertools import combinations, takewhile
 
-from flopsmith.agents.attempt import Attempt
+from flopsmith.agents.attempt import Attempt, in_rounds, leader_of
 from flopsmith.graph.context import Run
 from flopsmith.graph.state import Branch
-from flopsmith.graph.store.replies import find_recording
+from flopsmith.graph.store.replies import Assignment, all_answered
+from flopsmith.graph.tuning import earlier_search
 
 MAX_REPAIRS = 2
 """In a row. After that the next attempt starts from the best kernel."""
@@ -14,90 +15,100 @@ _TECHNIQUES = (
     "fusion: fewer launches, and no intermediate in memory",
     "an online algorithm: fewer passes over the data",
     "tiling: more use of each loaded value",
-    "coalesced and wide memory access",
+    "coalescing: contiguous and wide memory access",
     "another split of the work between programs",
     "less arithmetic and masking in the innermost loop",
-    "the order in which programs go over the data, for the cache",
+    "tile order: going over the data in an order that suits the cache",
     "a persistent kernel",
 )
 
 
-def reason_to_stop(run: Run, seconds: float) -> str | None:
-    settings, attempts = run.settings, run.attempts()
-    rounds = [list(each) for _, each in groupby(attempts, lambda attempt: attempt.round)]
-    if run.cast.is_builtin and not settings.tune:
+def reason_to_stop(run: Run) -> str | None:
+    """Time comes last, so that a finished run that is resumed gives the same reason."""
+    allowed, rounds = run.settings.rounds, in_rounds(run.attempts())
+    if run.cast.is_builtin and (done := _tuner_is_done(run)):
+        return done
+    if len(rounds) >= allowed:
+        return f"the budget of {allowed} round{'s' * (allowed != 1)} is spent"
+    if run.cast.replayed and not _recorded_round(run):
+        return "every reply is played"
+    if run.cast.is_builtin or run.cast.replayed:
+        return run.budget.out_of_time()
+    return run.budget.out_of_credit() or _stopped_paying(run, rounds) or run.budget.out_of_time()
+
+
+def next_branches(run: Run, folder: str) -> list[Branch]:
+    attempts, best = run.attempts(), run.best().id
+    last = in_rounds(attempts)[-1] if attempts else []
+    leader = leader_of(last) if last else None
+    fresh = Branch(
+        folder=folder,
+        id=last[-1].id + 1 if last else 1,
+        round=last[-1].round + 1 if last else 1,
+        parent=best,
+        answers=leader.id if leader else None,
+        repairs=0,
+        technique=None,
+    )
+    if run.cast.is_builtin:
+        return [fresh]
+    if run.cast.replayed:
+        return [fresh | {"id": each.id} for each in _recorded_round(run)]
+    width = run.budget.affordable_width(len(attempts))
+    # Once a round has gained, its failures are edits of a kernel that is no longer the best.
+    failures = [] if leader and leader.promoted else list(filter(_is_worth_repair, last))
+    branches = [_repair(fresh, each) for each in failures]
+    techniques = _techniques(run, len(attempts)) if width > 1 else [None]
+    branches += [fresh | {"technique": each} for each in techniques]
+    return [each | {"id": fresh["id"] + place} for place, each in enumerate(branches[:width])]
+
+
+def _tuner_is_done(run: Run) -> str | None:
+    """It searches once on each card: until it finds nothing, or its find has been judged."""
+    if not run.settings.tune:
         return "with no model and no tuning there is nothing to try"
-    if len(rounds) >= settings.rounds:
-        return f"the budget of {settings.rounds} round{'s' * (settings.rounds != 1)} is spent"
-    if seconds >= 60 * settings.max_minutes:
-        return f"the budget of {settings.max_minutes:g} minutes is spent"
-    if run.spend.tokens >= settings.max_tokens:
-        return f"the budget of {settings.max_tokens:,} tokens is spent"
-    if (run.spend.dollars or 0) >= settings.max_dollars:
-        return f"the budget of ${settings.max_dollars:g} is spent"
-    if replayed := run.cast.replayed:
-        return None if find_recording(replayed, len(attempts) + 1) else "every reply is played"
-    if idle := _idle_rounds(rounds, settings.patience):
-        return f"{idle} rounds in a row brought no gain"
-    profile = run.profile(run.best()) if attempts and run.device.present else None
+    of_best = earlier_search(run, run.best().source, "thorough")
+    is_done = of_best is not None and of_best.source is None
+    for last in run.attempts()[-1:]:
+        of_parent = earlier_search(run, run.kernel(last.parent).source, "thorough")
+        if last.file and of_parent and of_parent.source == run.kernel(last.id).source:
+            is_done = True
+    return "the parameter search is done" if is_done else None
+
+
+def _recorded_round(run: Run) -> list[Assignment]:
+    ahead = all_answered(run.folder.path, max((each.id for each in run.attempts()), default=0))
+    first = next(ahead, None)
+    return [first, *takewhile(lambda each: each.round == first.round, ahead)] if first else []
+
+
+def _stopped_paying(run: Run, rounds: list[list[Attempt]]) -> str | None:
+    idle = list(takewhile(lambda each: not each.promoted, map(leader_of, reversed(rounds))))
+    # A round with nothing but failures counts half, as its idea has not had its chance.
+    if sum(0.5 if each.route == "failed" else 1 for each in idle) >= run.settings.patience:
+        return f"{len(idle)} round{'s in a row' * (len(idle) > 1)} brought no gain"
+    profile = run.profile(run.best()) if rounds and run.device.present else None
     if profile and profile.at_floor:
         return "the best kernel is within 5% of the card's floor, and no slower than PyTorch"
     return None
-
-
-def next_branches(run: Run) -> list[Branch]:
-    attempts, best = run.attempts(), run.best().id
-    last = [each for each in attempts if each.round == attempts[-1].round]
-    gained = [each for each in last if each.promoted]
-    # Once a round has gained, its failures are edits of a kernel that is no longer the best.
-    repairs = [] if gained else [each for each in last if _is_worth_repair(each)]
-    told = gained or [each for each in last if each not in repairs] or last
-    width = 1 if run.cast.is_builtin else run.settings.width
-    techniques = iter(_techniques(run, width, len(attempts)))
-    branches = []
-    for place in range(width):
-        repair = repairs[place] if place < len(repairs) else None
-        answered = repair or (told[-1] if told else None)
-        branches.append(
-            Branch(
-                folder=str(run.folder.path),
-                id=len(attempts) + place + 1,
-                round=last[0].round + 1 if last else 1,
-                parent=(repair.id if repair.file else repair.parent) if repair else best,
-                answers=answered.id if answered else None,
-                repairs=repair.repairs + 1 if repair else 0,
-                technique=None if repair else next(techniques, None),
-            )
-        )
-    replayed = run.cast.replayed
-    return [each for each in branches if not replayed or find_recording(replayed, each["id"])]
-
-
-def _idle_rounds(rounds: list[list[Attempt]], patience: int) -> int:
-    """A round with nothing but failures counts half, as its idea has not had its chance."""
-    weight = 0.0
-    for count, attempts in enumerate(reversed(rounds), 1):
-        if any(each.promoted for each in attempts):
-            break
-        weight += 0.5 if all(each.route == "failed" for each in attempts) else 1
-        if weight >= patience:
-            return count
-    return 0
 
 
 def _is_worth_repair(attempt: Attempt) -> bool:
     return attempt.route == "failed" and attempt.repairs < MAX_REPAIRS
 
 
-def _techniques(run: Run, width: int, offset: int) -> list[str]:
-    """A different one for each branch: first those that the profile calls for."""
-    if width == 1:
-        return []
+def _repair(fresh: Branch, failure: Attempt) -> Branch:
+    parent = failure.id if failure.file else failure.parent
+    return fresh | {"parent": parent, "answers": failure.id, "repairs": failure.repairs + 1}
+
+
+def _techniques(run: Run, offset: int) -> list[str | None]:
+    """Enough different ones for the widest round: first those that the profile calls for."""
     profile = run.profile(run.best())
-    found = {each.technique: each.advice for each in reversed(profile.findings if profile else [])}
-    advised = [f"{technique}: {advice}" for technique, advice in reversed(found.items())]
-    general = list(islice(cycle(_TECHNIQUES), offset, offset + len(_TECHNIQUES)))
-    paired = [
-        f"{one}; together with {other}" for one in general for other in general if one < other
-    ]
-    return [*advised, *general, *paired][:width]
+    advised = [f"{each.technique}: {each.advice}" for each in (profile.findings if profile else [])]
+    turn = offset % len(_TECHNIQUES)
+    general = _TECHNIQUES[turn:] + _TECHNIQUES[:turn]
+    single: dict[str, str] = {}
+    for technique in (*advised, *general):
+        single.setdefault(technique.partition(":")[0].lower().removeprefix("an "), technique)
+    return [*single.values(), *map("; together with ".join, combinations(general, 2))]

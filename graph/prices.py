@@ -1,5 +1,7 @@
 """What a reply cost, by the price list that ships with genai-prices. Nothing is fetched."""
 
+import genai_prices
+
 from flopsmith.agents.access.reply import Reply
 from flopsmith.graph.settings import MANUAL, REPLAY
 from flopsmith.report.result import Spend
@@ -12,8 +14,6 @@ def spend_on(model: str, reply: Reply) -> Spend:
 
 
 def _dollars(model: str, reply: Reply) -> float | None:
-    import genai_prices
-
     counts = reply.message.usage_metadata
     if counts is None:
         return None

@@ -1,33 +1,40 @@
 """Times from one card say nothing about another, so a run that has moved is timed again."""
 
-from flopsmith.agents.attempt import route_of
+from flopsmith.agents.attempt import Attempt, in_rounds, route_of
 from flopsmith.graph.context import Run
+from flopsmith.graph.publishing import publish
 from flopsmith.graph.reviewing import review_attempt
+from flopsmith.report.result import Device
 
 
 def retime_if_moved(run: Run) -> None:
-    before, now = run.manifest.device, run.device
-    if before and (before.name, before.target, before.present) != (
-        now.name,
-        now.target,
-        now.present,
-    ):
-        run.events.send("notice", text=f"The run was on {before}. Its kernels are timed again.")
-        _retime(run)
-        run.publish(run.best())
-    if before != now:
-        run.folder.amend(device=now)
+    if run.attempts() and _card(run.manifest.device) != _card(run.device):
+        run.events.send("notice", text="The card has changed, so the kernels are timed again.")
+        run.folder.amend(device=None)  # Stopped half-way, the times are of neither card.
+        for siblings in in_rounds(run.attempts()):
+            for attempt in siblings:
+                if attempt.file and (attempt.verdict.failure is None or attempt.rating):
+                    _retime(run, attempt)
+            run.promote(siblings[0].round)
+        publish(run, run.best())
+    run.folder.amend(device=run.device)
 
 
-def _retime(run: Run) -> None:
-    ran = [each for each in run.attempts() if each.file and each.verdict.failure is None]
-    for attempt in ran:
-        run.record(attempt.model_copy(update={"promoted": False}))
-    for attempt in ran:
-        run.events.working(f"timing attempt {attempt.id} again")
-        source = run.kernel(attempt.id).source
-        verdict = run.judge.check(source, run.best().source)
-        review = review_attempt(run, None, attempt.round, attempt.parent, source, verdict)
-        changes = {"verdict": verdict, "route": route_of(verdict), "promoted": verdict.beats_best}
-        kept = review.model_dump(include={"feedback", "rating", "advised"})
-        run.record(attempt.model_copy(update=changes | kept))
+def _card(device: Device | None) -> object:
+    return device and (device.name, device.target, device.present)
+
+
+def _retime(run: Run, attempt: Attempt) -> None:
+    run.events.working(f"timing attempt {attempt.id} again")
+    source = run.kernel(attempt.id).source
+    verdict = run.judge.check(source, run.best(attempt.round).source)
+    review = review_attempt(run, None, attempt.round, attempt.parent, source, verdict)
+    changes = {
+        "verdict": verdict,
+        "route": route_of(verdict),
+        "feedback": review.feedback,
+        "advised": review.advised,
+        # Kept when it fails here: a rating marks a kernel that has passed on some card.
+        "rating": review.rating or attempt.rating,
+    }
+    run.record(attempt.model_copy(update=changes))

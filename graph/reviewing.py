@@ -10,7 +10,7 @@ from flopsmith.judge.verdict import Verdict
 def review_attempt(
     run: Run, model: Model | None, round_: int, parent_id: int, source: str | None, verdict: Verdict
 ) -> Review:
-    parent, best = run.kernel(parent_id), run.best()
+    parent, best = run.kernel(parent_id), run.best(round_)
     outcome = Outcome(
         source=source, parent_source=parent.source, verdict=verdict, attempts=run.attempts(round_)
     )

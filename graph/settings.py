@@ -10,6 +10,8 @@ from flopsmith.worker.errors import UsageError
 BUILTIN = "builtin"
 MANUAL = "manual"
 REPLAY = "replay:"
+MAX_ROUNDS = 10_000
+MAX_WIDTH = 32
 
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
@@ -20,8 +22,8 @@ class Settings(BaseModel):
     model: str | None = None
     evaluator: str | None = None
     base_url: str | None = None
-    rounds: int = Field(default=8, ge=0, le=10_000)
-    width: int = Field(default=1, ge=1, le=32)
+    rounds: int = Field(default=8, ge=0, le=MAX_ROUNDS)
+    width: int = Field(default=1, ge=1, le=MAX_WIDTH)
     patience: int = Field(default=4, ge=1)
     max_minutes: _Positive = 60
     max_tokens: int = Field(default=1_000_000, ge=1)

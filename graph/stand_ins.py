@@ -9,9 +9,12 @@ from langgraph.types import interrupt
 
 from flopsmith.agents.access.reply import Reply
 from flopsmith.graph.settings import MANUAL, REPLAY
-from flopsmith.graph.store.folder import PROMPTS, RunFolder
-from flopsmith.graph.store.replies import Recording, find_recording, recording_name
+from flopsmith.graph.store.folder import PROMPTS, RunFolder, load
+from flopsmith.graph.store.replies import Recording, all_answered, answered, recording_name
 from flopsmith.worker.errors import UsageError
+
+# Chat windows put these into copied text, and Python refuses them.
+_AS_TYPED = str.maketrans({"\N{NO-BREAK SPACE}": " ", "\N{ZERO WIDTH SPACE}": None})
 
 
 class ManualModel:
@@ -27,16 +30,23 @@ class ManualModel:
         prompt = "\n\n".join(message.text for message in messages) + "\n"
         self._folder.write(self._file, prompt)
         text = interrupt({"prompt": prompt, "file": str(self._folder.path / self._file)})
-        return Reply(AIMessage(str(text)))
+        return _as_reply(str(text))
+
+
+class SilentModel:
+    """Ends an attempt whose recorded replies have run out. Its draft stands as it is."""
+
+    name = "nobody"
+    takes_tools = True
+
+    def ask(self, messages: Sequence[BaseMessage], tools: Sequence[BaseTool] = ()) -> Reply:
+        return _as_reply("")
 
 
 def unanswered_prompts(folder: RunFolder) -> list[str]:
-    prompts = sorted((folder.path / PROMPTS).glob("[0-9]*.md"))
-    return [
-        f"{PROMPTS}/{each.name}"
-        for each in prompts
-        if each.stem.isdecimal() and not find_recording(folder.path, int(each.stem))
-    ]
+    prompts = (folder.path / PROMPTS).glob("*.md")
+    numbered = sorted((int(each.stem), each.name) for each in prompts if each.stem.isdecimal())
+    return [f"{PROMPTS}/{name}" for number, name in numbered if not answered(folder.path, number)]
 
 
 def record_manual_replies(folder: RunFolder, texts: Sequence[str]) -> None:
@@ -44,25 +54,26 @@ def record_manual_replies(folder: RunFolder, texts: Sequence[str]) -> None:
     waiting = unanswered_prompts(folder)
     if len(texts) > len(waiting):
         raise UsageError(
-            f"{folder.path} waits for {len(waiting) or 'no'} replies, but --reply gives "
-            f"{len(texts)}. Use --resume alone to see where the run stands."
+            f"--reply is given {len(texts)} time{'s' * (len(texts) > 1)}, but {folder.path} waits "
+            f"for {len(waiting) or 'none'}. Use --resume alone to see where the run stands."
         )
     for prompt, text in zip(waiting, texts, strict=False):
         name = recording_name(int(Path(prompt).stem), "optimizer")
-        recording = folder.load(name, Recording) or Recording(model=MANUAL)
-        recording.add(Reply(AIMessage(text)))
+        recording = folder.load(name, Recording) or Recording()
+        recording.add(MANUAL, _as_reply(text))
         folder.store(name, recording)
 
 
-class ReplayModel:
-    takes_tools = True
+def copy_replies(earlier: Path, folder: RunFolder) -> None:
+    """A replay makes the optimizer's replies its own, and then needs the earlier run no more."""
+    for assignment in all_answered(earlier):
+        name = recording_name(assignment.id, "optimizer")
+        recording = load(earlier / name, Recording)
+        assert recording
+        for reply in recording.replies:
+            reply.model = REPLAY + reply.model.removeprefix(REPLAY)
+        folder.store(name, recording)
 
-    def __init__(self, recording: Recording, already_given: int) -> None:
-        self.name = f"{REPLAY}{recording.model}"
-        self._recording, self._next = recording, already_given
 
-    def ask(self, messages: Sequence[BaseMessage], tools: Sequence[BaseTool] = ()) -> Reply:
-        number, self._next = self._next, self._next + 1
-        if number < len(self._recording.replies):
-            return self._recording.reply(number)
-        return Reply(AIMessage(""))  # The earlier run was stopped in the middle of this attempt.
+def _as_reply(text: str) -> Reply:
+    return Reply(AIMessage(text.translate(_AS_TYPED)))

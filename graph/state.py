@@ -3,7 +3,10 @@
 Attempts live in the run folder, so a checkpoint stays small however long the run.
 """
 
-from typing import Annotated, Any, NotRequired, TypedDict
+from typing import Annotated, Any, NotRequired
+
+# Before Python 3.12, pydantic makes a schema only from this one, and LangGraph's server needs it.
+from typing_extensions import TypedDict
 
 
 class Input(TypedDict):
@@ -27,9 +30,8 @@ class Branch(TypedDict):
     technique: str | None
     source: NotRequired[str | None]
     summary: NotRequired[str]
-    untuned: NotRequired[str]
-    """What the model wrote, when `source` is the tuner's version of it."""
-    verdict: NotRequired[dict[str, Any]]
+    refusal: NotRequired[str]
+    """Why the edit gave no `source`."""
 
 
 def _latest(_: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
@@ -38,8 +40,6 @@ def _latest(_: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
 
 class State(Input, Output, total=False):
     folder: str
-    seconds: float
-    """Spent so far, leaving out the time in which the run was not running."""
     branches: list[Branch]
     """Of the next round. Empty when the run stops."""
     stopped: str | None

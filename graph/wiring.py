@@ -8,20 +8,22 @@ from langgraph.types import Checkpointer, Send
 
 from flopsmith.graph.nodes import attempt, rounds
 from flopsmith.graph.runs import Runs
+from flopsmith.graph.settings import MAX_ROUNDS, MAX_WIDTH
 from flopsmith.graph.state import Input, Output, State
 from flopsmith.graph.tracing import GRAPH_NAME
 
 Graph = CompiledStateGraph[State, None, Input, Output]
 
 _STEPS_A_ROUND = 5
-_MOST_ROUNDS = 10_000
+_SPARE_THREADS = 8
+"""LangGraph saves checkpoints and feeds streams from the pool that runs the branches."""
 
 
 def wire(runs: Runs, checkpointer: Checkpointer = None) -> Graph:
     graph = StateGraph(State, input_schema=Input, output_schema=Output)
 
-    def add(name: str, node: Any, destinations: Any = None) -> None:
-        graph.add_node(name, node, destinations=destinations)
+    def add(name: str, node: Any, destinations: Any = None, defer: bool = False) -> None:
+        graph.add_node(name, node, destinations=destinations, defer=defer)
 
     routes = {node: route for route, node in attempt.NODE_OF_ROUTE.items()}
     add("baseline", runs.first(rounds.baseline))
@@ -31,7 +33,7 @@ def wire(runs: Runs, checkpointer: Checkpointer = None) -> Graph:
     for route_node in routes:
         add(route_node, runs.each(attempt.give_feedback))
         graph.add_edge(route_node, "settle")
-    add("settle", runs.each(rounds.settle))
+    add("settle", runs.each(rounds.settle), defer=True)
     add("polish", runs.each(rounds.polish))
     add("confirm", runs.each(rounds.confirm))
 
@@ -41,8 +43,11 @@ def wire(runs: Runs, checkpointer: Checkpointer = None) -> Graph:
     graph.add_edge("polish", "confirm")
     graph.add_edge("confirm", END)
     compiled = graph.compile(checkpointer, name=GRAPH_NAME)
-    # The run's own budget ends it, never LangGraph's.
-    return compiled.with_config(recursion_limit=_STEPS_A_ROUND * (_MOST_ROUNDS + 1))
+    # The run's own settings limit it, never LangGraph's defaults.
+    return compiled.with_config(
+        recursion_limit=_STEPS_A_ROUND * (MAX_ROUNDS + 2),
+        max_concurrency=MAX_WIDTH + _SPARE_THREADS,
+    )
 
 
 def _next_round(state: State) -> list[Send] | Literal["polish"]:

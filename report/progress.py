@@ -37,13 +37,16 @@ class Progress:
             case "started":
                 named = [f"{name}: {event[name]}" for name in ("model", "device", "sandbox")]
                 show_first_line([event["task"], *named], event["gaps"], console)
+                if done := event["attempts"]:
+                    say([f"after {done} attempt{'s' * (done > 1)}."], "Resumed", "bold", console)
             case "working":
                 step = Text(printable(event["text"]) + self._spent, style="dim")
                 self._status.update(step)
                 if not console.is_terminal:
                     console.print(step, soft_wrap=True)
             case "spent":
-                self._spent = f" [{Spend.model_validate(event['usage'])}]"
+                spend = Spend.model_validate(event["usage"])
+                self._spent = f" [{spend}]" if spend != Spend() else ""
             case "baseline":
                 speed = Verdict.model_validate(event["verdict"]).speed
                 time = f", {time_text(speed.time_us)}, {speed.basis}" if speed else ""

@@ -23,7 +23,9 @@ class Spend(Usage):
         return self.input_tokens + self.output_tokens
 
     def __str__(self) -> str:
-        price = "cost unknown" if self.dollars is None else f"about ${self.dollars:.2f}"
+        if self.dollars is None:
+            return f"{self.tokens:,} tokens, cost unknown"
+        price = "under $0.01" if 0 < self.dollars < 0.01 else f"about ${self.dollars:.2f}"
         return f"{self.tokens:,} tokens, {price}"
 
 

@@ -1,7 +1,6 @@
 """What the terminal shows when a run ends, or stops to wait."""
 
 import shlex
-from contextlib import suppress
 from pathlib import Path
 
 from rich.console import Console
@@ -10,15 +9,18 @@ from flopsmith.report.result import Result
 from flopsmith.report.verdict import say, show_caveats, speed_table
 
 
+def resume_command(folder: Path) -> str:
+    return f"flopsmith run --resume {shlex.quote(str(_shortened(folder)))}"
+
+
 def show_summary(result: Result, folder: Path, console: Console) -> None:
-    with suppress(ValueError):
-        folder = folder.relative_to(Path.cwd())
+    folder = _shortened(folder)
     console.print()
     if result.status == "waiting":
         say((str(folder / each) for each in result.waiting_for), "Prompt", "bold", console)
-        replies = " --reply FILE" * len(result.waiting_for)
-        command = f"flopsmith run --resume {shlex.quote(str(folder))}{replies}"
-        say([command], "Give it to a model, save the answer, and run", "bold", console)
+        count = len(result.waiting_for)
+        label = f"Give {'it' if count == 1 else 'each'} to a model, save the answer, and run"
+        say([resume_command(folder) + " --reply FILE" * count], label, "bold", console)
         return
     best = result.best
     is_start = best.attempt == 0 and best.tuning is None
@@ -32,3 +34,7 @@ def show_summary(result: Result, folder: Path, console: Console) -> None:
         say([str(result.usage)], "Spent", "bold", console)
     label = "Nothing faster was found. The start" if is_start else "Best kernel"
     say([str(folder / best.file)], label, "bold", console)
+
+
+def _shortened(folder: Path) -> Path:
+    return folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder

@@ -12,6 +12,7 @@ from pydantic import SecretStr
 
 from flopsmith.agents.access import faults
 from flopsmith.agents.access.reply import Reply
+from flopsmith.agents.access.secrets import redacted, secrets_in, without_credentials
 from flopsmith.worker.errors import EnvironmentFault, FlopsmithError, UsageError
 
 _FIRST_WAIT_SECONDS = 0.5
@@ -35,6 +36,9 @@ class ChatModel:
         self._has_answered = False
         names = (getattr(chat, field, None) for field in ("model_name", "model", "model_id"))
         self.name = next((name for name in names if isinstance(name, str)), type(chat).__name__)
+        self._url = str(getattr(chat, "openai_api_base", None) or "")
+        keys = (value for value in vars(chat).values() if isinstance(value, SecretStr) and value)
+        self._secrets = [*(key.get_secret_value() for key in keys), *secrets_in(self._url)]
 
     def ask(self, messages: Sequence[BaseMessage], tools: Sequence[BaseTool] = ()) -> Reply:
         failures = 0
@@ -42,7 +46,7 @@ class ChatModel:
             # Read once: calls in other threads may learn of a refusal meanwhile.
             chat, offered = self._chat, tools if self.takes_tools else ()
             try:
-                reply = Reply.of(_invoke(chat, messages, offered))
+                message = _invoke(chat, messages, offered)
             except (FlopsmithError, GraphBubbleUp):
                 raise
             except Exception as error:
@@ -56,7 +60,7 @@ class ChatModel:
                 failures += 1
             else:
                 self._has_answered = True
-                return reply
+                return Reply.of(message.model_copy(update=redacted(dict(message), self._secrets)))
 
     def _do_without(self, error: Exception, chat: BaseChatModel, sent_tools: bool) -> bool:
         """Drops, for good, whatever the error refuses."""
@@ -83,15 +87,10 @@ class ChatModel:
 
     def _fault(self, error: Exception) -> EnvironmentFault:
         policy = faults.POLICIES[faults.cause_of(error)]
-        fields = vars(self._chat).values()
-        secrets = [
-            value.get_secret_value() for value in fields if value and isinstance(value, SecretStr)
-        ]
-        detail = faults.detail_of(error, secrets)
-        url = getattr(self._chat, "openai_api_base", None)
-        where = f" at {faults.without_credentials(url)}" if url else ""
+        detail = faults.detail_of(error, self._secrets)
+        where = f" at {without_credentials(self._url, self._secrets)}" if self._url else ""
         what = policy.what
-        if faults.cause_of(error) == "key" and faults.NO_KEY in secrets:
+        if faults.cause_of(error) == "key" and faults.NO_KEY in self._secrets:
             what = "needs a key"
         return policy.fault(f"The model {self.name}{where} {what} ({detail}). {policy.remedy}")
 

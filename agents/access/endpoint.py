@@ -9,6 +9,7 @@ from langchain_openai import ChatOpenAI
 from pydantic import SecretStr
 
 from flopsmith.agents.access.faults import NO_KEY
+from flopsmith.agents.models import default_base_url
 from flopsmith.worker.errors import EnvironmentFault, UsageError
 
 _REPLY_SECONDS = 600
@@ -18,7 +19,7 @@ _CONNECT_SECONDS = 3
 def connect(name: str, base_url: str | None) -> ChatOpenAI:
     if not name.strip():
         raise UsageError("The model's name is empty. Pass --model NAME, or --model builtin.")
-    url = base_url or os.environ.get("OPENAI_BASE_URL") or os.environ.get("OPENAI_API_BASE") or None
+    url = base_url or default_base_url()
     compatible = url is not None and _host(url) != "api.openai.com"
     return ChatOpenAI(
         model=name,

@@ -5,7 +5,6 @@ import time
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from typing import Literal
-from urllib.parse import urlsplit
 
 from langchain_core import exceptions
 
@@ -137,11 +136,6 @@ def detail_of(error: Exception, secrets: list[str]) -> str:
     text = " ".join("".join(c if c.isprintable() else " " for c in text[:1000]).split())[:200]
     status = _status(error)
     return f"HTTP {status}: {text}" if status else text or type(error).__name__
-
-
-def without_credentials(url: str) -> str:
-    parts = urlsplit(url)
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
 
 def _status(error: Exception) -> int | None:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from flopsmith.agents.attempt import Attempt, in_rounds, leader_of
 from flopsmith.agents.feedback.outcome import Outcome
 from flopsmith.agents.feedback.outline import outline
 from flopsmith.judge.profile import Bottleneck, Profile
@@ -65,7 +66,7 @@ def advise(outcome: Outcome, setup: Setup) -> Advice:
 
 def _spent(outcome: Outcome) -> set[Bottleneck]:
     """Bottlenecks that an attempt was told to work on, and gained nothing from."""
-    history = [(a.route == "failed", a.promoted, a.advised) for a in outcome.attempts]
+    history = [(a.route == "failed", a.promoted, a.advised) for a in _leaders(outcome)]
     spent: set[Bottleneck] = set()
     pending: Bottleneck | None = None
     failures = 0
@@ -77,6 +78,11 @@ def _spent(outcome: Outcome) -> set[Bottleneck]:
             spent.add(pending)
         pending = advised
     return spent
+
+
+def _leaders(outcome: Outcome) -> list[Attempt]:
+    """Attempts side by side try different things, so a loser says nothing about the advice."""
+    return [leader_of(each) for each in in_rounds(outcome.attempts)]
 
 
 def _gained(outcome: Outcome) -> bool:
@@ -120,7 +126,7 @@ def _general(outcome: Outcome, setup: Setup, exhausted: bool) -> Advice:
         for idea in _IDEAS[bound].items()
         if idea[0] != "tensor descriptors" or Platform.of(setup).descriptors
     ]
-    given = sum(a.route != "failed" and a.advised is None for a in outcome.attempts)
+    given = sum(a.route != "failed" and a.advised is None for a in _leaders(outcome))
     technique, action = ideas[given % len(ideas)]
     if exhausted:
         evidence = f"The kernel is {bound}-bound, and the causes found were tried without gain."

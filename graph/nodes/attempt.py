@@ -4,18 +4,18 @@ from typing import Any
 
 from langgraph.types import Command, Send
 
-from flopsmith.agents.attempt import Attempt, Proposal, Route, route_of
+from flopsmith.agents.attempt import Attempt, Route, route_of
 from flopsmith.agents.optimizer import Brief, propose
-from flopsmith.agents.tuner import tune as tuner
-from flopsmith.agents.tuner.tuning import Tuning
-from flopsmith.graph.context import Run
+from flopsmith.graph.context import Run, gain_of
+from flopsmith.graph.recorded import RecordedModel
 from flopsmith.graph.reviewing import review_attempt
-from flopsmith.graph.stand_ins import ManualModel, ReplayModel
+from flopsmith.graph.settings import MANUAL
+from flopsmith.graph.stand_ins import ManualModel, SilentModel
 from flopsmith.graph.state import Branch
 from flopsmith.graph.store.folder import ATTEMPTS
-from flopsmith.graph.store.replies import find_recording
-from flopsmith.graph.tracing import traced
-from flopsmith.judge.verdict import Verdict
+from flopsmith.graph.store.replies import Assignment, answered
+from flopsmith.graph.tuning import search_parameters
+from flopsmith.judge.verdict import Failure, Verdict
 
 NODE_OF_ROUTE: dict[Route, str] = {
     "failed": "diagnose",
@@ -25,18 +25,18 @@ NODE_OF_ROUTE: dict[Route, str] = {
 
 
 def optimize(run: Run, branch: Branch) -> Command[Any]:
-    if run.cast.is_builtin:
-        tuning = search_parameters(run, run.kernel(branch["parent"]).source, "thorough")
-        if tuning.source is None:
-            run.events.send("notice", text=f"The tuner found nothing faster: {tuning.summary}")
-            return Command(goto="settle")
-        proposal = Proposal(source=tuning.source, summary=tuning.summary)
-    else:
-        run.events.working(f"attempt {branch['id']}: asking {run.cast.name}")
-        proposal = _ask_model(run, branch)
-    branch = branch | {"source": proposal.source, "summary": proposal.summary}
-    if proposal.failure:
-        branch["verdict"] = Verdict.refusal(proposal.failure).model_dump(mode="json")
+    if not run.cast.is_builtin or answered(run.folder.path, branch["id"]):
+        branch = _ask_model(run, branch)
+        if run.settings.width > 1:
+            # The next step waits for the slowest model call. The sandbox need not.
+            _verdict(run, branch)
+        return Command(goto=Send("tune", branch))
+    best = run.best(branch["round"])
+    tuning = search_parameters(run, best.source, "thorough", best.source)
+    if tuning.source is None:
+        run.events.send("notice", text=f"The tuner found nothing faster: {tuning.summary}.")
+        return Command(goto="settle")
+    branch = branch | {"parent": best.id, "source": tuning.source, "summary": tuning.summary}
     return Command(goto=Send("tune", branch))
 
 
@@ -45,49 +45,34 @@ def tune(run: Run, branch: Branch) -> Command[Any]:
     source = branch["source"]
     if source is not None and run.settings.tune and not run.cast.is_builtin:
         run.events.working(f"attempt {branch['id']}: checking")
-        if run.judge.check(source, run.best().source).correct:
-            tuning = search_parameters(run, source, "brief")
-            if tuning.source:
-                summary = f"{branch['summary']} [tuned: {tuning.summary}]"
-                branch = branch | {"source": tuning.source, "untuned": source, "summary": summary}
+        if (as_written := _verdict(run, branch)).correct:
+            tuning = search_parameters(run, source, "brief", run.best(branch["round"]).source)
+            summary = f"{branch['summary']} [tuned: {tuning.summary}]"
+            tuned = branch | {"source": tuning.source, "summary": summary}
+            if tuning.source and gain_of(_verdict(run, tuned)) > gain_of(as_written):
+                branch = tuned
     return Command(goto=Send("judge", branch))
 
 
 def judge(run: Run, branch: Branch) -> Command[Any]:
-    source = branch["source"]
-    if source is None:
-        verdict = Verdict.model_validate(branch["verdict"])
-    else:
-        run.events.working(f"attempt {branch['id']}: judging")
-        best = run.best().source
-        verdict = run.judge.check(source, best)
-        if untuned := branch.get("untuned"):
-            as_written = run.judge.check(untuned, best)
-            if _speedup(as_written) > _speedup(verdict):
-                summary = branch["summary"].rpartition(" [tuned: ")[0]
-                verdict, branch = as_written, branch | {"source": untuned, "summary": summary}
-    branch = branch | {"verdict": verdict.model_dump(mode="json")}
-    return Command(goto=Send(NODE_OF_ROUTE[route_of(verdict)], branch))
+    run.events.working(f"attempt {branch['id']}: judging")
+    return Command(goto=Send(NODE_OF_ROUTE[route_of(_verdict(run, branch))], branch))
 
 
 def give_feedback(run: Run, branch: Branch) -> dict[str, Any]:
     """The work of all three route nodes. The evaluator writes under the route's headings."""
-    number, source, verdict = (
-        branch["id"],
-        branch["source"],
-        Verdict.model_validate(branch["verdict"]),
-    )
+    number, source, verdict = branch["id"], branch["source"], _verdict(run, branch)
     run.events.working(f"attempt {number}: writing feedback")
-    file = None if source is None else f"{ATTEMPTS}/{number:03}.py"
-    if file and source is not None:
+    file = f"{ATTEMPTS}/{number:03}.py"
+    if source is not None:
         run.folder.write(file, source)
-    model = run.cast.evaluator and run.recorded(run.cast.evaluator, number, "evaluator")
+    model = run.cast.evaluator and RecordedModel(run.cast.evaluator, run, number, "evaluator")
     review = review_attempt(run, model, branch["round"], branch["parent"], source, verdict)
     attempt = Attempt(
         **{name: branch[name] for name in ("id", "parent", "round", "repairs", "summary")},
         **review.model_dump(include={"feedback", "rating", "advised"}),
         route=route_of(verdict),
-        file=file,
+        file=None if source is None else file,
         verdict=verdict,
     )
     run.record(attempt)
@@ -96,44 +81,35 @@ def give_feedback(run: Run, branch: Branch) -> dict[str, Any]:
     return {"attempt": stored}
 
 
-def search_parameters(run: Run, source: str, effort: tuner.Effort) -> Tuning:
-    judge = run.judge.against(run.best().source)
-
-    def search() -> Tuning:
-        tuning = tuner.tune(
-            judge, source, effort, lambda text: run.events.working(f"tuner: {text}")
-        )
-        run.events.send(
-            "tuned", effort=effort, **tuning.model_dump(mode="json", exclude={"source"})
-        )
-        return tuning
-
-    inputs = {"kernel": source, "effort": effort}
-    return judge.once("tune", [source, effort], Tuning, lambda: traced("tuner", inputs, search))
+def _verdict(run: Run, branch: Branch) -> Verdict:
+    """From the journal, after the first time. No checkpoint holds it, as the card may change."""
+    if branch["source"] is None:
+        return Verdict.refusal(Failure(kind="edit", message=branch["refusal"]))
+    return run.judge.check(branch["source"], run.best(branch["round"]).source)
 
 
-def _ask_model(run: Run, branch: Branch) -> Proposal:
-    number, parent = branch["id"], run.kernel(branch["parent"])
-    source, model = parent.source, run.cast.optimizer or ManualModel(run.folder, number)
-    if run.cast.replayed and (recording := find_recording(run.cast.replayed, number)):
-        # The tuner may have chosen otherwise this time, and an edit fits only its own kernel.
-        source = recording.source or source
-        own = find_recording(run.folder.path, number)
-        model = ReplayModel(recording, already_given=len(own.replies) if own else 0)
-    recorded = run.recorded(model, number, "optimizer")
-    recorded.note_subject(source)
+def _ask_model(run: Run, branch: Branch) -> Branch:
+    number, best = branch["id"], run.best(branch["round"])
+    run.events.working(f"attempt {number}: asking {run.cast.name}")
+    # In a replay the tuner may have chosen otherwise, so the recording names the kernel to edit.
+    assignment = answered(run.folder.path, number) or Assignment.model_validate(
+        {**branch, "source": run.kernel(branch["parent"]).source}
+    )
+    stand_in = ManualModel(run.folder, number) if run.cast.name == MANUAL else SilentModel()
+    model = RecordedModel(run.cast.optimizer or stand_in, run, number, "optimizer")
+    model.assign(assignment)
+    kernels = {0, *(each.id for each in run.attempts() if each.file)}
+    parent = run.kernel(assignment.parent) if assignment.parent in kernels else best
     brief = Brief(
-        source=source,
+        source=assignment.source,
         feedback=run.attempt(branch["answers"]).feedback if branch["answers"] else "",
         attempts=run.attempts(branch["round"]),
         profile=run.profile(parent),
-        repairing=branch["repairs"] > 0,
+        repairing=assignment.repairs > 0,
         technique=branch["technique"],
     )
-    return propose(recorded, run.judge.against(run.best().source), brief)
-
-
-def _speedup(verdict: Verdict) -> float:
-    if not verdict.correct:
-        return -1.0
-    return verdict.speed.speedup if verdict.speed else 0.0
+    proposal = propose(model, run.judge.against(best.source), brief)
+    branch = branch | {"parent": parent.id, "repairs": assignment.repairs}
+    if proposal.failure:
+        branch["refusal"] = proposal.failure.message
+    return branch | {"source": proposal.source, "summary": proposal.summary}

@@ -3,21 +3,24 @@
 from typing import Any
 
 from flopsmith.graph.context import Kernel, Run
-from flopsmith.graph.nodes.attempt import search_parameters
 from flopsmith.graph.planning import next_branches, reason_to_stop
+from flopsmith.graph.publishing import publish
+from flopsmith.graph.stand_ins import copy_replies
 from flopsmith.graph.state import State
-from flopsmith.graph.store.folder import START
+from flopsmith.graph.store.folder import RESULT, START
 from flopsmith.graph.tracing import describe_trace
+from flopsmith.graph.tuning import search_parameters
 from flopsmith.judge.client import WrongStart
 from flopsmith.judge.verdict import Verdict
 from flopsmith.worker.errors import EnvironmentFault
 
 Update = dict[str, Any]
 
+_MAX_CONFIRMATIONS = 5
+
 
 def baseline(run: Run, state: State) -> Update:
-    """Judges the starting kernel like any other."""
-    describe_trace(task=run.manifest.task.name, target=run.device.target, model=run.cast.name)
+    """Judges the starting kernel like any other. A run that is between rounds resumes here too."""
     run.events.working("checking the task and its starting kernel")
     start = run.kernel(0)
     if start.verdict.failure:
@@ -27,26 +30,21 @@ def baseline(run: Run, state: State) -> Update:
             f"The starting kernel compiles, but cannot be run without a GPU. "
             f"{start.verdict.unchecked[-1]}\nRun this task on a machine with a GPU."
         )
+    if run.cast.replayed and not (run.folder.path / RESULT).exists():
+        copy_replies(run.cast.replayed, run.folder)
     run.folder.write(START, start.source)
-    run.publish(start)
     run.events.send("baseline", verdict=start.verdict.model_dump(mode="json"))
-    seconds = run.take_seconds()
-    return {"folder": state["folder"], **_plan(run, seconds, reason_to_stop(run, seconds))}
+    return {"folder": state["folder"], **settle(run, state)}
 
 
 def settle(run: Run, state: State) -> Update:
-    """Promotes the round's fastest kernel if its gain clears the noise, and plans the next."""
+    """Keeps the last round's gain, and plans the next."""
     attempts = run.attempts()
-    last = [each for each in attempts if each.round == attempts[-1].round]
-    winners = [each for each in last if each.verdict.beats_best]
-    if winners and not any(each.promoted for each in last):
-        winner = max(winners, key=lambda each: _gain(each.verdict))
-        run.record(winner.model_copy(update={"promoted": True}))
+    if attempts and (winner := run.promote(attempts[-1].round)):
         run.events.send("promoted", attempt=winner.id)
-    run.publish(run.best())
-    seconds = state["seconds"] + run.take_seconds()
-    done = "the parameter search is done" if run.cast.is_builtin else None
-    return _plan(run, seconds, done or reason_to_stop(run, seconds))
+    publish(run, run.best())
+    stopped = reason_to_stop(run)
+    return {"stopped": stopped, "branches": [] if stopped else next_branches(run, state["folder"])}
 
 
 def polish(run: Run, state: State) -> Update:
@@ -54,46 +52,45 @@ def polish(run: Run, state: State) -> Update:
     if run.cast.is_builtin or not run.settings.tune:
         return {"finalist": None}
     best = run.best().source
-    tuning = search_parameters(run, best, "thorough")
+    tuning = search_parameters(run, best, "thorough", best)
     gains = tuning.source is not None and run.judge.check(tuning.source, best).beats_best
     return {"finalist": tuning.model_dump(include={"source", "summary"}) if gains else None}
 
 
 def confirm(run: Run, state: State) -> Update:
     """Reports the best kernel that is still right, and still faster, in a fresh process."""
-    promoted = [run.kernel(each.id) for each in reversed(run.attempts()) if each.promoted]
-    contenders: list[tuple[int, str, str | None]] = [(e.id, e.source, None) for e in promoted]
-    if finalist := state.get("finalist"):
-        contenders.insert(0, (run.best().id, finalist["source"], finalist["summary"]))
     winner, tuned, notes = run.kernel(0), None, []
-    for number, source, tuning in contenders:
-        run.events.working("checking and timing the winner again, in a fresh process")
+    for source, (number, tuning) in list(_contenders(run, state).items())[:_MAX_CONFIRMATIONS]:
+        which = "the tuned winner" if tuning else f"attempt {number}"
+        run.events.working(f"checking and timing {which} again, in a fresh process")
         verdict = run.judge.confirm(source)
         if verdict.beats_best:
             winner, tuned = Kernel(number, source, verdict), tuning
             break
         why = verdict.failure.message if verdict.failure else "its gain did not clear the noise."
-        which = "The tuned winner" if tuning else f"Attempt {number}"
-        notes.append(f"{which} was set aside when it was judged again: {why}")
-    result = run.publish(winner, tuned, status="done", stopped=state["stopped"], notes=notes)
-    speedup = (
-        winner.verdict.speed.model_dump(include={"speedup", "basis"})
-        if winner.verdict.speed
-        else {}
-    )
+        notes.append(f"{which.capitalize()} was set aside when it was judged again: {why}")
+    result = publish(run, winner, tuned, status="done", stopped=state["stopped"], notes=notes)
+    speed = winner.verdict.speed
+    speedup = speed.model_dump(include={"speedup", "basis"}) if speed else {}
     describe_trace(task=result.task, target=run.device.target, **speedup)
     run.events.send("finished", stopped=result.stopped, best=winner.id, **speedup)
     return {"result": result.model_dump(mode="json")}
 
 
-def _plan(run: Run, seconds: float, stopped: str | None) -> Update:
-    return {
-        "seconds": seconds,
-        "stopped": stopped,
-        "branches": [] if stopped else next_branches(run),
-    }
+def _contenders(run: Run, state: State) -> dict[str, tuple[int, str | None]]:
+    """Sources, each with its attempt and closing search: the best first, then its runners-up."""
+    best, contenders = run.best(), dict[str, tuple[int, str | None]]()
+    if finalist := state["finalist"]:
+        contenders[finalist["source"]] = best.id, finalist["summary"]
+    if best.id:
+        contenders[best.source] = best.id, None
+    for each in sorted(run.attempts(), key=lambda each: -_over_start(each.verdict)):
+        if _over_start(each.verdict):
+            contenders.setdefault(run.kernel(each.id).source, (each.id, None))
+    return contenders
 
 
-def _gain(verdict: Verdict) -> float:
-    assert verdict.speed
-    return (verdict.speed.over_best or verdict.speed).speedup
+def _over_start(verdict: Verdict) -> float:
+    """0 unless the gain clears the noise."""
+    speed = verdict.speed and verdict.speed.model_copy(update={"over_best": None})
+    return speed.speedup if speed and verdict.model_copy(update={"speed": speed}).beats_best else 0

@@ -1,5 +1,6 @@
 """The run folder. Every file in it is replaced whole, so a kill at any moment breaks none."""
 
+import errno
 import fcntl
 import os
 import secrets
@@ -24,6 +25,7 @@ LOG = "log.jsonl"
 CHECKPOINTS = "checkpoints.sqlite"
 ATTEMPTS, REPLIES, PROMPTS, JOURNAL = "attempts", "replies", "prompts", "journal"
 _OURS = (RESULT, START, BEST, DIFF, LOG, CHECKPOINTS, ATTEMPTS, REPLIES, PROMPTS, JOURNAL)
+_DRAFT = ".flopsmith-draft"
 
 _Stored = TypeVar("_Stored", bound=BaseModel)
 
@@ -39,6 +41,8 @@ class Manifest(BaseModel):
     task: TaskSources
     device: Device | None = None
     """The card that the attempts were last timed on."""
+    seconds: float = 0
+    """Spent so far, leaving out the time in which the run was not running."""
 
 
 class _Versioned(BaseModel):
@@ -50,6 +54,8 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._is_new = False
+        self._made: list[Path] = []
         with writing(path):
             self._lock: int | None = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
         try:
@@ -68,22 +74,30 @@ class RunFolder:
     ) -> Self:
         stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
         path = (out or Path("runs", f"{task.name}-{stamp}")).expanduser().absolute()
-        if any(each.exists() and not each.is_dir() for each in (path, *path.parents)):
-            raise UsageError(f"--out {path} cannot be a folder: a file is in the way.")
         with writing(path):
+            if any(each.exists() and not each.is_dir() for each in (path, *path.parents)):
+                raise UsageError(f"--out {path} cannot be a folder: a file is in the way.")
+            missing = [each for each in (path, *path.parents) if not each.exists()]
             path.mkdir(parents=True, exist_ok=True)
         folder = cls(path)
+        folder._made = missing
         try:
             folder._claim(Manifest(name=path.name, owner=owner, settings=settings, task=task))
         except BaseException:
+            folder.discard()
             folder.close()
             raise
         return folder
 
     @classmethod
     def open(cls, path: Path) -> Self:
+        path = path.expanduser().absolute()
         read_manifest(path)
-        return cls(path.absolute())
+        folder = cls(path)
+        with suppress(OSError):  # What a kill left half written.
+            for draft in (*path.glob(f".*{_DRAFT}"), *path.glob(f"*/.*{_DRAFT}")):
+                draft.unlink()
+        return folder
 
     @property
     def manifest(self) -> Manifest:
@@ -94,7 +108,7 @@ class RunFolder:
 
     def write(self, name: str, text: str) -> None:
         path = self.path / name
-        draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+        draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}{_DRAFT}")
         with writing(path):
             try:
                 path.parent.mkdir(exist_ok=True)
@@ -110,7 +124,7 @@ class RunFolder:
         try:
             return (self.path / name).read_bytes().decode()
         except (OSError, UnicodeError) as error:
-            raise _damaged(self.path / name, error) from error
+            raise damaged(self.path / name, error) from error
 
     def store(self, name: str, value: BaseModel) -> None:
         self.write(name, value.model_dump_json(indent=2) + "\n")
@@ -119,15 +133,20 @@ class RunFolder:
         return load(self.path / name, kind)
 
     def load_all(self, subfolder: str, kind: type[_Stored]) -> list[_Stored]:
-        found = (load(path, kind) for path in sorted((self.path / subfolder).glob("[!.]*.json")))
+        found = (load(path, kind) for path in (self.path / subfolder).glob("[0-9]*.json"))
         return [each for each in found if each is not None]
 
     def discard(self) -> None:
-        """For a run that failed before it began, so that the same --out can be given again."""
+        """Undoes `create`, for a run that failed before it began. An older run is left alone."""
+        if not self._is_new:
+            return
         for name in (*_OURS, f"{CHECKPOINTS}-wal", f"{CHECKPOINTS}-shm", MANIFEST):
             shutil.rmtree(self.path / name, ignore_errors=True)
             with suppress(OSError):
                 (self.path / name).unlink()
+        with suppress(OSError):
+            for each in self._made:
+                each.rmdir()
 
     def close(self) -> None:
         if self._lock is not None:
@@ -146,6 +165,7 @@ class RunFolder:
         for name in _OURS:
             if (self.path / name).exists():
                 raise UsageError(f"A run would overwrite {self.path / name}. Give a new --out.")
+        self._is_new = True
         self.store(MANIFEST, manifest)
 
 
@@ -168,7 +188,7 @@ def load(path: Path, kind: type[_Stored]) -> _Stored | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValidationError) as error:
-        raise _damaged(path, error) from error
+        raise damaged(path, error) from error
 
 
 @contextmanager
@@ -176,12 +196,13 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = "Make room on the disk" if is_full else "Check its permissions"
         raise EnvironmentFault(
-            f"{path} cannot be written: {error.strerror}. Make room on the disk, or use another "
-            "folder. What the run has stored is whole."
+            f"{path} cannot be written: {error.strerror}. {remedy}, or use another folder."
         ) from error
 
 
-def _damaged(path: Path, error: Exception) -> UsageError:
-    reason = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
+def damaged(path: Path, cause: Exception | str) -> UsageError:
+    reason = cause.errors()[0]["msg"] if isinstance(cause, ValidationError) else cause
     return UsageError(f"{path} is damaged ({reason}). Restore it from a copy, or start a new run.")

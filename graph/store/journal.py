@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from pydantic import BaseModel, RootModel
@@ -14,7 +16,8 @@ from flopsmith.judge.client import SandboxedJudge
 from flopsmith.judge.evidence import Survey
 from flopsmith.judge.profile import Profile
 from flopsmith.judge.setup import Setup
-from flopsmith.judge.verdict import Failure, Trial, Verdict
+from flopsmith.judge.verdict import Failure, Ratio, Trial, Verdict
+from flopsmith.worker.errors import UsageError
 
 _Answer = TypeVar("_Answer", bound=BaseModel)
 _ProfileOrFailure = RootModel[Profile | Failure]
@@ -26,6 +29,7 @@ class JournalledJudge:
     judge: SandboxedJudge
     reads_counters: bool
     best: str | None = None
+    _locks: dict[str, threading.Lock] = field(default_factory=dict)
 
     def against(self, best: str) -> "JournalledJudge":
         """Times every kernel against `best` too, so that one verdict serves agent and graph."""
@@ -41,9 +45,14 @@ class JournalledJudge:
 
     def check(self, source: str, best: str | None = None) -> Verdict:
         best = best or self.best
-        if best in (source, self.setup.start_source):
-            best = None
-        return self._in_sandbox("check", [source, best], Verdict, self.judge.check, source, best)
+        rival = None if best in (source, self.setup.start_source) else best
+        verdict = self._in_sandbox(
+            "check", [source, rival], Verdict, lambda: self.judge.check(source, rival)
+        )
+        if verdict.speed and source == best:  # The best kernel over again is no gain.
+            speed = verdict.speed.model_copy(update={"over_best": Ratio(speedup=1)})
+            return verdict.model_copy(update={"speed": speed})
+        return verdict
 
     def confirm(self, source: str) -> Verdict:
         """In new processes, with new seeds and new hidden shapes."""
@@ -70,25 +79,27 @@ class JournalledJudge:
     def once(
         self, what: str, key: list[str | None], kind: type[_Answer], work: Callable[[], _Answer]
     ) -> _Answer:
+        name = self._name(what, key)
+        with self._locks.setdefault(name, threading.Lock()):  # Two branches may ask the same.
+            answer = self.recall(what, key, kind)
+            if answer is None:
+                answer = work()
+                self.folder.store(name, answer)
+        return answer
+
+    def recall(self, what: str, key: list[str | None], kind: type[_Answer]) -> _Answer | None:
+        with suppress(UsageError):  # A damaged answer can be had again.
+            return self.folder.load(self._name(what, key), kind)
+        return None
+
+    def _name(self, what: str, key: list[str | None]) -> str:
         """Answers from another card are not reused."""
         card = self.judge.card
         identity = json.dumps([*key, card.name, card.target, self.judge.has_gpu])
-        name = f"{JOURNAL}/{what}-{hashlib.sha256(identity.encode()).hexdigest()[:20]}.json"
-        answer = self.folder.load(name, kind)
-        if answer is None:
-            answer = work()
-            self.folder.store(name, answer)
-        return answer
+        return f"{JOURNAL}/{what}-{hashlib.sha256(identity.encode()).hexdigest()[:20]}.json"
 
     def _in_sandbox(
-        self,
-        what: str,
-        key: list[str | None],
-        kind: type[_Answer],
-        work: Callable[..., _Answer],
-        *arguments: str | None,
+        self, what: str, key: list[str | None], kind: type[_Answer], work: Callable[[], _Answer]
     ) -> _Answer:
-        def run() -> _Answer:
-            return traced(f"sandbox.{what}", {"kernel": key[0]}, lambda: work(*arguments))
-
-        return self.once(what, key, kind, run)
+        inputs = {"kernel": key[0]}
+        return self.once(what, key, kind, lambda: traced(f"sandbox.{what}", inputs, work))

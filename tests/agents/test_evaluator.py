@@ -127,6 +127,15 @@ def test_advice_that_did_not_pay_is_not_repeated(failures, speedup, advised):
     assert reviewed(verdict=passed(speedup), profile=STRIDED, attempts=attempts).advised == advised
 
 
+@pytest.mark.parametrize("winner", [2, 3])
+def test_a_losing_sibling_does_not_retire_advice(winner):
+    attempts = [make_attempt(1, passed(), advised="strided")]
+    attempts += [
+        make_attempt(n, passed(), round=2, promoted=n == winner, advised="strided") for n in (2, 3)
+    ]
+    assert reviewed(verdict=passed(1.2), profile=STRIDED, attempts=attempts).advised == "strided"
+
+
 def test_with_no_findings_the_floor_bounds_the_gain_and_the_ideas_vary():
     first = reviewed(profile=make_profile()).feedback
     second = reviewed(profile=make_profile(), attempts=[make_attempt(1, passed())]).feedback

@@ -101,6 +101,7 @@ def make_profile(*findings, **fields) -> Profile:
 
 def make_attempt(number, verdict, **fields) -> Attempt:
     defaults = {"parent": 0, "feedback": "", "file": None, "summary": f"idea {number}"}
+    defaults["round"] = number
     return Attempt(id=number, verdict=verdict, route=route_of(verdict), **defaults | fields)
 
 
