@@ -2,11 +2,12 @@
 
 import hashlib
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from langgraph.config import get_config
+from langgraph.config import get_config, get_stream_writer
 
 from flopsmith.graph.cast import Cast
 from flopsmith.graph.context import Run
@@ -37,9 +38,10 @@ class Runs:
         def begin(state: Mapping[str, Any]) -> Any:
             visit = self._only or current_visit()
             with visit.at_work():
-                folder = visit.folder(lambda: self._new_folder(state.get("task")))
+                with _streamed_errors():
+                    folder = visit.folder(lambda: self._new_folder(state.get("task")))
                 try:
-                    update = _call(node, visit.run(folder), {**state, "folder": str(folder.path)})
+                    update = _call(node, visit, folder, {**state, "folder": str(folder.path)})
                 except FlopsmithError:
                     if not (folder.path / RESULT).exists():
                         folder.discard()
@@ -53,8 +55,9 @@ class Runs:
         def step(state: Mapping[str, Any]) -> Any:
             visit = self._only or current_visit()
             with visit.at_work():
-                folder = visit.folder(lambda: self._reopen(Path(state["folder"])))
-                return _call(node, visit.run(folder), state)
+                with _streamed_errors():
+                    folder = visit.folder(lambda: self._reopen(Path(state["folder"])))
+                return _call(node, visit, folder, state)
 
         return step
 
@@ -90,9 +93,22 @@ class Runs:
         return RunFolder.open(path)
 
 
-def _call(node: Node, run: Run, state: Mapping[str, Any]) -> Any:
+def _call(node: Node, visit: Visit, folder: RunFolder, state: Mapping[str, Any]) -> Any:
+    with _streamed_errors():
+        run = visit.run(folder)
     try:
         return node(run, state)
     except FlopsmithError as error:
-        run.events.send("error", message=str(error))
+        with suppress(FlopsmithError):  # If the log cannot be written, `error` still comes first.
+            run.events.send("error", message=str(error))
+        raise
+
+
+@contextmanager
+def _streamed_errors() -> Iterator[None]:
+    """For the time before a run has a log. LangGraph's server hides what an exception says."""
+    try:
+        yield
+    except FlopsmithError as error:
+        get_stream_writer()({"event": "error", "message": str(error)})
         raise
