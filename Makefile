@@ -1,0 +1,23 @@
+# The first of these that is Python 3.11 or newer. To choose another: make run PYTHON=/path/to/python
+PYTHON ?= $(shell for p in python3 python python3.14 python3.13 python3.12 python3.11; do \
+	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
+TASK ?= gemm_fp16
+BIN := .venv/bin
+
+.PHONY: run test lint
+
+run: .venv/ready
+	@$(BIN)/python -m graph.run --task "$(TASK)" $(ARGS)
+
+test: .venv/ready-dev
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+lint: .venv/ready-dev
+	$(BIN)/python -m ruff check .
+	$(BIN)/python -m ruff format --check .
+	$(BIN)/python -m mypy
+
+.venv/ready .venv/ready-dev: pyproject.toml scripts/make_venv.py
+	@test -n "$(PYTHON)" || { echo "flopsmith needs Python 3.11 or newer. Name one: make PYTHON=PATH"; exit 1; }
+	@"$(PYTHON)" scripts/make_venv.py $(if $(findstring -dev,$(@F)),dev)
+	@touch .venv/ready $@

@@ -1,0 +1,41 @@
+"""The rules of docs/architecture.md that a tool can check."""
+
+import ast
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.machine import ROOT
+
+LAYERS = ["cli", "graph", "report", "agents", "prompts", "judge", "sandbox", "worker"]
+ENTRY_POINTS = {ROOT / "graph/run.py"}
+
+
+def imports(layer):
+    for path in sorted(set((ROOT / layer).rglob("*.py")) - ENTRY_POINTS):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import):
+                yield from ((path, alias.name) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield from ((path, f"{node.module}.{alias.name}") for alias in node.names)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_point_down(layer):
+    allowed = LAYERS[LAYERS.index(layer) :]
+    ours = [(path, name) for path, name in imports(layer) if name.startswith("flopsmith.")]
+    assert [each for each in ours if each[1].split(".")[1] not in allowed] == []
+
+
+def test_the_worker_needs_only_what_a_stock_image_has():
+    packages = {name.split(".")[0] for _, name in imports("worker")}
+    assert packages - sys.stdlib_module_names == {"flopsmith", "numpy", "torch", "triton"}
+
+
+def test_the_orchestrator_never_loads_torch():
+    code = (
+        "import sys, flopsmith.cli.app, flopsmith.graph.driver, flopsmith.graph.single\n"
+        "print(sorted({'torch', 'triton'} & set(sys.modules)))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "[]\n"
