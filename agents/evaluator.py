@@ -10,6 +10,7 @@ from flopsmith.agents.attempt import Review, Usage
 from flopsmith.agents.conversation import Conversation
 from flopsmith.agents.feedback.failures import failure_feedback
 from flopsmith.agents.feedback.layout import HEADINGS, Feedback
+from flopsmith.agents.feedback.native_mistakes import is_native
 from flopsmith.agents.feedback.outcome import Outcome
 from flopsmith.agents.feedback.progress import progress_feedback
 from flopsmith.agents.feedback.vetting import with_answer
@@ -79,6 +80,7 @@ def _opening_messages(
         "evaluator",
         setup=setup,
         platform=Platform.of(setup),
+        native=is_native(source),
         headings=HEADINGS[draft.route],
         tool_calls=MAX_TOOL_CALLS,
     )

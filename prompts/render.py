@@ -12,6 +12,11 @@ def render(template: str, /, **values: object) -> str:
     return _environment().get_template(f"{template}.j2").render(values).strip()
 
 
+def quoted_file(name: str) -> str:
+    """A file in this folder that a prompt shows as it is."""
+    return (Path(__file__).parent / name).read_text(encoding="utf-8")
+
+
 @cache
 def _environment() -> Environment:
     environment = Environment(
@@ -22,6 +27,7 @@ def _environment() -> Environment:
         keep_trailing_newline=True,
     )
     environment.filters["fenced"] = _fenced
+    environment.globals |= {"quoted_file": quoted_file, "native": False}
     return environment
 
 

@@ -6,11 +6,12 @@ from difflib import SequenceMatcher
 
 from flopsmith.agents.feedback.layout import Feedback, Section
 from flopsmith.agents.feedback.mistakes import GENERAL, KNOWN, Mistake
+from flopsmith.agents.feedback.native_mistakes import NATIVE_GENERAL, NATIVE_KNOWN, is_native
 from flopsmith.agents.feedback.outcome import Outcome
 from flopsmith.agents.feedback.suspects import suspicious_lines
 from flopsmith.agents.syntax import line_of
 from flopsmith.agents.wording import describe_verdict, shortened
-from flopsmith.judge.verdict import Failure
+from flopsmith.judge.verdict import Failure, FailureKind
 
 _MAX_MESSAGE_CHARS = 3500
 _MAX_QUOTED_LINES = 6
@@ -30,7 +31,8 @@ def failure_feedback(outcome: Outcome, failure: Failure) -> Feedback:
     if diagnosis.line is not None:
         lead = "At" if diagnosis.line == failure.line else "Most likely at"
         cause.append(f"{lead} line {diagnosis.line}: `{line_of(source, diagnosis.line)}`")
-    changes = _changes(outcome.parent_source, source) if source and not failure.line else ""
+    is_edit = source and is_native(source) == is_native(outcome.parent_source)
+    changes = _changes(outcome.parent_source, source) if is_edit and not failure.line else ""
     sections = (
         Section("\n".join(cause), changes),
         Section(explanation=diagnosis.fix),
@@ -40,7 +42,10 @@ def failure_feedback(outcome: Outcome, failure: Failure) -> Feedback:
 
 
 def diagnose(failure: Failure, source: str, parent_source: str) -> Diagnosis:
-    mistake = _recognise(failure)
+    lacks_native_code = failure.kind == "rule" and "native code" in failure.message
+    if is_native(source) or lacks_native_code:
+        return _diagnose_native(failure, source)
+    mistake = _recognise(failure, KNOWN, GENERAL)
     if failure.kind == "edit" or not source:
         return Diagnosis(None, mistake.fix, mistake.why)
     changed, _ = _compare(parent_source, source)
@@ -53,12 +58,23 @@ def diagnose(failure: Failure, source: str, parent_source: str) -> Diagnosis:
     return Diagnosis(line, "\n".join([*fixes, mistake.fix]), mistake.why)
 
 
-def _recognise(failure: Failure) -> Mistake:
+def _diagnose_native(failure: Failure, source: str) -> Diagnosis:
+    mistake = _recognise(failure, NATIVE_KNOWN, NATIVE_GENERAL)
+    code = line_of(source, failure.line)
+    # A kernel's fault is raised in Python, by a line that has no part in it.
+    is_relayed = code is None or code.startswith(("raise ", "launcher = ", "error = launcher("))
+    line = _matching_line(mistake, source, []) if is_relayed else failure.line
+    return Diagnosis(line, mistake.fix, mistake.why)
+
+
+def _recognise(
+    failure: Failure, known: tuple[Mistake, ...], general: dict[FailureKind, Mistake]
+) -> Mistake:
     message = shortened(failure.message, _MAX_MESSAGE_CHARS)
-    for mistake in KNOWN:
+    for mistake in known:
         if failure.kind in mistake.kinds and re.search(mistake.message, message):
             return mistake
-    return GENERAL[failure.kind]
+    return general[failure.kind]
 
 
 def _matching_line(mistake: Mistake, source: str, changed: list[int]) -> int | None:

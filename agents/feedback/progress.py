@@ -4,6 +4,8 @@ from flopsmith.agents.attempt import route_of
 from flopsmith.agents.feedback.advice import Advice, advise
 from flopsmith.agents.feedback.changes import Change, classify
 from flopsmith.agents.feedback.layout import Feedback, Section
+from flopsmith.agents.feedback.native_mistakes import is_native
+from flopsmith.agents.feedback.native_progress import native_advice, native_change
 from flopsmith.agents.feedback.outcome import Outcome
 from flopsmith.agents.syntax import line_of
 from flopsmith.agents.wording import describe_verdict, shortened
@@ -18,18 +20,21 @@ _MAX_WARNINGS = 3
 def progress_feedback(outcome: Outcome, setup: Setup) -> Feedback:
     route = route_of(outcome.verdict)
     profile = outcome.next_profile
-    change = classify(
-        outcome.parent_source, outcome.source or "", outcome.parent_profile, outcome.profile
-    )
+    source, parent = outcome.source or "", outcome.parent_source
+    if native := is_native(source):
+        change = native_change(parent, source)
+    else:
+        change = classify(parent, source, outcome.parent_profile, outcome.profile)
     rated = f"{change.description}. Rating: {change.rating}."
     standing = _standing(profile, of_best=outcome.best_profile is not None) if profile else ""
     if profile and profile.at_floor:
         advice = None
         bottleneck, onward = Section(standing), Section("Nothing is left to gain at the floor.")
     else:
-        advice = advise(outcome, setup)
+        advice = (native_advice if native else advise)(outcome, setup)
         bottleneck = Section(standing, advice.evidence)
-        onward = Section(_next_step(outcome, advice), _explained(advice, change))
+        action = advice.action if native else _explained(advice, change)
+        onward = Section(_next_step(outcome, advice), action)
     result = _result(outcome, advising=advice is not None)
     if route == "slow":
         sections = (Section(f"{result}\n{rated}"), bottleneck, onward)

@@ -7,9 +7,6 @@ import torch
 from torch.utils.cpp_extension import load_inline
 
 PRELUDE = r"""
-#undef __CUDA_NO_HALF_CONVERSIONS__
-#undef __CUDA_NO_BFLOAT16_CONVERSIONS__
-#undef __HIP_NO_HALF_CONVERSIONS__
 #include <cuda_runtime.h>
 #include <cuda_fp16.h>
 #include <cstdint>
@@ -63,7 +60,12 @@ LIBRARY = ctypes.CDLL(
         name="kernels_" + hashlib.sha256(SOURCE.encode()).hexdigest()[:16],
         cpp_sources="",
         cuda_sources=SOURCE,
-        extra_cuda_cflags=["-O3"],
+        extra_cuda_cflags=[
+            "-O3",
+            "-U__CUDA_NO_HALF_CONVERSIONS__",
+            "-U__CUDA_NO_BFLOAT16_CONVERSIONS__",
+            "-U__HIP_NO_HALF_CONVERSIONS__",
+        ],
         is_python_module=False,
         no_implicit_headers=True,
     )

@@ -1,20 +1,15 @@
 """Runs a command under the vendor's profiler. Without one there is less detail, never an error."""
 
 import csv
-import os
-import shutil
-import signal
-import subprocess
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from flopsmith.worker.counters import ncu, rocprof
+from flopsmith.worker.vendor_tool import find_tool, run_tool, tail
 
 _NOT_PERMITTED = "ERR_NVGPUCTRPERM"
 _OUTPUT = "output.txt"
-_OUTPUT_BYTES_READ = 2**16
 _REASON_LENGTH = 300
 
 
@@ -31,8 +26,7 @@ def collect(
     """
     tool = rocprof if vendor == "amd" else ncu
     try:
-        search_path = os.pathsep.join([*os.get_exec_path(), tool.USUAL_FOLDER])
-        program = shutil.which(tool.NAME, path=search_path)
+        program = find_tool(tool.NAME, tool.USUAL_FOLDER)
         if program is None:
             raise _NoCounters("is not installed")
         with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as name:
@@ -52,24 +46,10 @@ def collect(
 
 
 def _run(command: list[str], reports: Path, timeout: float) -> None:
-    with (reports / _OUTPUT).open("wb") as output:
-        process = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=subprocess.STDOUT,
-            # ncu groups digits as the locale says.
-            env={**os.environ, "LC_ALL": "C.UTF-8"},
-            process_group=0,
-        )
-    try:
-        status = process.wait(timeout)
-    except subprocess.TimeoutExpired:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-        raise _NoCounters(f"did not finish in {timeout:g} s") from None
-    said = "\n".join(_tail(path) for path in sorted(reports.iterdir()) if path.is_file())
+    status = run_tool(command, reports / _OUTPUT, timeout)
+    if status is None:
+        raise _NoCounters(f"did not finish in {timeout:g} s")
+    said = "\n".join(tail(path) for path in sorted(reports.iterdir()) if path.is_file())
     if _NOT_PERMITTED in said:
         raise _NoCounters(
             f"is not permitted to read the GPU's counters ({_NOT_PERMITTED}). An administrator "
@@ -79,9 +59,3 @@ def _run(command: list[str], reports: Path, timeout: float) -> None:
         lines = said.strip().splitlines() or ["no message"]
         cause = next((line for line in lines if line.startswith("==ERROR==")), lines[-1])
         raise _NoCounters(f"ended with status {status} ({cause[:_REASON_LENGTH]})")
-
-
-def _tail(path: Path) -> str:
-    with path.open("rb") as file:
-        file.seek(max(path.stat().st_size - _OUTPUT_BYTES_READ, 0))
-        return file.read().decode(errors="replace")

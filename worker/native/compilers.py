@@ -8,12 +8,15 @@ import sysconfig
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from flopsmith.worker.wire import Message
 
 _PROBE = "__global__ void probe(float* x) { *x = 1; }\n"
-_OTHER = {"hipcc": "sm_90", "nvcc": "gfx942"}
 _REASON_CHARS = 300
+_TOOLKIT_PARTS = ("include/cuda_runtime.h", "nvvm")
+_FOR_NVIDIA = "Install the CUDA toolkit and g++, and set CUDA_HOME"
+_FOR_AMD = "Install ROCm (with no card, conda-forge's hip-runtime-amd will do) and set ROCM_PATH"
 
 
 class NoCompiler(BaseException):
@@ -22,16 +25,17 @@ class NoCompiler(BaseException):
 
 @dataclass(frozen=True)
 class Compiler:
-    program: Path
+    name: Literal["nvcc", "hipcc", "hiprtc"]
+    path: Path
     target: str
 
     @property
     def amd(self) -> bool:
-        return self.program.name == "hipcc"
+        return self.name != "nvcc"
 
     @property
     def home(self) -> Path:
-        return self.program.parents[1]
+        return self.path.parents[1]
 
     def target_flags(self, special: bool = False) -> list[str]:
         """`special` is NVIDIA's `a` suffix. Uncompressed, so that kernels' names can be read."""
@@ -42,10 +46,14 @@ class Compiler:
 
     def compile_device_code(self, source: Path, flags: list[str]) -> str | None:
         """Writes an object beside `source`. Returns the compiler's words if it fails."""
-        mode = ["--cuda-device-only", "-c", "-x", "hip"] if self.amd else ["-fatbin"]
+        commands: dict[str, list[str | Path]] = {
+            "nvcc": [self.path, "-fatbin"],
+            "hipcc": [self.path, "--cuda-device-only", "-c"],
+            "hiprtc": [sys.executable, "-I", Path(__file__).with_name("hiprtc.py"), self.path],
+        }
         try:
             done = subprocess.run(
-                [self.program, *flags, *mode, source, "-o", f"{source}.o"],
+                [*commands[self.name], *flags, source, "-o", f"{source}.o"],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -58,7 +66,7 @@ class Compiler:
         return done.stdout.decode(errors="replace") if done.returncode else None
 
     def fault(self) -> str | None:
-        """Why it cannot compile even an empty kernel for its target."""
+        """Why it cannot compile even a trivial kernel for its target."""
         header = "hip/hip_runtime.h" if self.amd else "cuda_fp16.h"
         with tempfile.TemporaryDirectory() as folder:
             source = Path(folder, "probe.cu")
@@ -67,10 +75,10 @@ class Compiler:
         if said is None:
             return None
         lines = said.strip().splitlines() or ["no message"]
-        reason = next((line for line in lines if "error" in line or "fatal" in line), lines[0])
+        reason = next((line for line in lines if "error" in line or "fatal" in line), lines[-1])
         return (
-            f"{self.program} cannot compile for {self.target} ({reason[:_REASON_CHARS]}). "
-            f"{_remedy(self.amd)}, or choose a --target that this one knows."
+            f"{self.path} cannot compile for {self.target} ({reason[:_REASON_CHARS]}). "
+            f"{_FOR_AMD if self.amd else _FOR_NVIDIA}, or choose a --target that it knows."
         )
 
 
@@ -83,26 +91,20 @@ def missing_compiler(card: Message, on_gpu: bool) -> str | None:
 
 
 def find_compiler(card: Message, on_gpu: bool) -> Compiler:
-    amd = card["vendor"] == "amd"
-    name = "hipcc" if amd else "nvcc"
-    found = [home / "bin" / name for home in _homes(name) if shutil.which(home / "bin" / name)]
-    if not found:
-        other = "" if on_gpu else f" For the other vendor, pass --target {_OTHER[name]}."
-        raise NoCompiler(
-            f"Native code for {card['target']} needs {name}, which was not found. "
-            f"{_remedy(amd)}.{other}"
-        )
-    host = os.environ.get("CXX", "c++")
-    if on_gpu and not shutil.which(host.split()[0]):
-        raise NoCompiler(
-            f"PyTorch links native code with `{host}`, which was not found. Install g++."
-        )
+    target, amd = card["target"], card["vendor"] == "amd"
+    compiler = _for_amd(target, on_gpu) if amd else _for_nvidia(target)
+    if compiler is None:
+        name, remedy = ("hipcc", _FOR_AMD) if amd else ("nvcc", _FOR_NVIDIA)
+        message = f"Native code for {target} needs {name}, which was not found. {remedy}."
+        if amd and not on_gpu and _for_nvidia(target):
+            message += " Or pass --target sm_90, since nvcc is here."
+        raise NoCompiler(message)
+    host = (os.environ.get("CXX") or "c++").split()[0]
+    if on_gpu and not shutil.which(host):
+        raise NoCompiler(f"PyTorch links native code with `{host}`, which is missing. Install g++.")
     if on_gpu and not shutil.which("ninja", path=search_path()):
         raise NoCompiler("PyTorch builds native code with ninja. Run `pip install ninja`.")
-    # A script on the PATH may only forward to a toolkit, and PyTorch needs the toolkit itself.
-    header = "include/hip/hip_runtime.h" if amd else "include/cuda_runtime.h"
-    whole = (program for program in found if (program.parents[1] / header).exists())
-    return Compiler(next(whole, found[0]), card["target"])
+    return compiler
 
 
 def search_path() -> str:
@@ -110,20 +112,30 @@ def search_path() -> str:
     return os.pathsep.join(dict.fromkeys([*os.get_exec_path(), str(Path(sys.executable).parent)]))
 
 
-def _homes(name: str) -> list[Path]:
-    packages = Path(sysconfig.get_path("purelib"))
-    if name == "hipcc":
-        variables, usual = ("ROCM_HOME", "ROCM_PATH", "HIP_PATH"), [Path("/opt/rocm")]
-    else:
-        variables = ("CUDA_HOME", "CUDA_PATH")
-        usual = [Path("/usr/local/cuda"), *sorted(packages.glob("nvidia/cu[0-9]*"))]
+def _for_nvidia(target: str) -> Compiler | None:
+    from_pip = sorted(Path(sysconfig.get_path("purelib")).glob("nvidia/cu[0-9]*"))
+    homes = [*_homes("nvcc", "CUDA_HOME", "CUDA_PATH"), Path("/usr/local/cuda"), *from_pip]
+    homes = [home for home in homes if shutil.which(home / "bin/nvcc")]
+    # A script on the PATH may only forward to a toolkit, and PyTorch needs the toolkit itself.
+    homes.sort(key=lambda home: not any((home / part).exists() for part in _TOOLKIT_PARTS))
+    return Compiler("nvcc", homes[0] / "bin/nvcc", target) if homes else None
+
+
+def _for_amd(target: str, on_gpu: bool) -> Compiler | None:
+    homes = _homes("hipcc", "ROCM_HOME", "ROCM_PATH", "HIP_PATH")
+    homes += [Path("/opt/rocm"), Path(sys.prefix)]
+    programs = (home / "bin/hipcc" for home in homes if shutil.which(home / "bin/hipcc"))
+    libraries = (library for home in homes for library in home.glob("lib/libhiprtc.so*"))
+    hipcc = next((Compiler("hipcc", path, target) for path in programs), None)
+    hiprtc = next((Compiler("hiprtc", path, target) for path in libraries), None)
+    if on_gpu or hiprtc is None:
+        return hipcc
+    # A distribution's hipcc can be older than the card.
+    return hiprtc if hipcc is None or hipcc.fault() else hipcc
+
+
+def _homes(program: str, *variables: str) -> list[Path]:
     homes = [Path(os.environ[variable]) for variable in variables if os.environ.get(variable)]
-    if program := shutil.which(name, path=search_path()):
-        homes += [Path(program).resolve().parents[1], Path(program).parents[1]]
-    return homes + usual
-
-
-def _remedy(amd: bool) -> str:
-    if amd:
-        return "Install ROCm, or conda-forge's hipcc and hip-runtime-amd, and set ROCM_PATH"
-    return "Install the CUDA toolkit and g++, and set CUDA_HOME"
+    if found := shutil.which(program, path=search_path()):
+        homes += [Path(found).resolve().parent.parent, Path(found).parent.parent]
+    return homes

@@ -1,11 +1,13 @@
 """Compiles device code for a card that is absent, with the flags that PyTorch would use."""
 
-import contextlib
 import io
 import re
 import shlex
 import sysconfig
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
+
+import torch
 
 from flopsmith.worker.native.compilers import Compiler, NoCompiler
 from flopsmith.worker.native.diagnostics import refusal
@@ -14,6 +16,10 @@ from flopsmith.worker.native.request import Request
 _ABSENT_HEADER = re.compile(
     r"((?:ATen/hip|c10/hip|hipblas|hipsparse|hipcub|rocwmma|rocprim|thrust)/[\w/]+\.h\w*"
     r"|cu(?:blas|sparse|solver|rand|dnn)\w*\.h|Python\.h)'?:? (?:No such file|file not found)"
+)
+_BEYOND_HIPRTC = re.compile(
+    r"'[^']+' file not found|no \w+ named '\w+' in namespace 'std'"
+    r"|(?:undeclared identifier|unknown type name) '(?:hip[A-Z]|__hip_|M_)\w+'"
 )
 # PyTorch's header of this name needs cuBLAS's and cuSPARSE's, which a bare nvcc lacks.
 _LEAN_CONTEXT = """#pragma once
@@ -38,6 +44,10 @@ def compile_only(request: Request, compiler: Compiler, folder: Path) -> None:
         said = compiler.compile_device_code(_hipified(source) if compiler.amd else source, flags)
         if said is None:
             continue
+        if compiler.name == "hiprtc" and (lack := _BEYOND_HIPRTC.search(said)):
+            raise NoCompiler(
+                f"The kernel uses more than hiprtc has built in ({lack[0]}). Install ROCm's hipcc."
+            )
         if header := _ABSENT_HEADER.search(said):
             raise NoCompiler(
                 f"The kernel needs <{header[1]}>, which this machine lacks. Install the library "
@@ -61,13 +71,13 @@ def _flags(request: Request, compiler: Compiler, folder: Path) -> list[str]:
             own.append(_lean_headers(folder))
     # PyTorch hands these to a shell.
     asked = shlex.split(" ".join(request.device_flags(compiler)))
-    standard = [] if any(flag.startswith("-std=") for flag in asked) else ["-std=c++20"]
+    standard = "-std=c++20" if torch.__version__ >= "2.12" else "-std=c++17"
     return [
         f"-DTORCH_EXTENSION_NAME={request.arguments['name']}",
         *(f"-I{path}" for path in own),
-        *(part for path in system for part in ("-isystem", path)),
+        *(f"-isystem{path}" if compiler.amd else f"-isystem={path}" for path in system),
         *vendor,
-        *standard,
+        *([] if any(flag.startswith("-std=") for flag in asked) else [standard]),
         *asked,
     ]
 
@@ -83,7 +93,7 @@ def _hipified(source: Path) -> Path:
     """As ROCm's PyTorch rewrites it before a build."""
     from torch.utils.hipify.hipify_python import hipify
 
-    with contextlib.redirect_stdout(io.StringIO()):
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
         results = hipify(
             project_directory=str(source.parent),
             output_directory=str(source.parent),

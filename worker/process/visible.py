@@ -22,7 +22,7 @@ _SYSTEM = (
 )
 _DEVICES = "null zero full random urandom"
 _GPU_DEVICES = "nvidia* kfd dri dxg"
-_TOOLS = ("cc", "gcc", "c++", "g++", "clang", "ninja", "nvcc", "ncu", "hipcc", "rocprofv3")
+_TOOLS = "cc gcc c++ g++ clang ninja nvcc ncu compute-sanitizer hipcc rocprofv3"
 _PREFIX_PARTS = ("bin", "lib", "lib64", "libexec", "include", "pyvenv.cfg")
 
 
@@ -62,7 +62,7 @@ def readable_paths(hidden: Sequence[Path], personal: Sequence[Path] = ()) -> lis
 def _prefixes() -> Iterator[Path]:
     yield from map(Path, (sys.prefix, sys.exec_prefix, sys.base_prefix, sys.base_exec_prefix))
     yield from (Path(os.environ.get(name, "")) for name in TOOLCHAIN_VARIABLES)
-    for tool in (*_TOOLS, os.environ.get("CC", ""), os.environ.get("CXX", "")):
+    for tool in (*_TOOLS.split(), os.environ.get("CC", ""), os.environ.get("CXX", "")):
         if found := shutil.which(tool):
             folder = Path(found).resolve().parent
             yield folder.parent if folder.name == "bin" else folder

@@ -1,0 +1,126 @@
+"""The Euclidean norm of each row."""
+
+import ctypes
+import hashlib
+
+import torch
+from torch.utils.cpp_extension import load_inline
+
+PRELUDE = r"""
+#include <cuda_runtime.h>
+#include <cuda_fp16.h>
+#include <cstdint>
+#ifdef __HIP_PLATFORM_AMD__
+#include <hip/hip_bfloat16.h>
+using bf16 = hip_bfloat16;
+#define SHUFFLE_XOR(value, lanes) __shfl_xor(value, lanes)
+#else
+#include <cuda_bf16.h>
+using bf16 = __nv_bfloat16;
+#define SHUFFLE_XOR(value, lanes) __shfl_xor_sync(0xffffffffu, value, lanes)
+#endif
+
+// N elements that move in one load or store. The address must be a multiple of its size.
+template <typename T, int N>
+struct alignas(sizeof(T) * N) Pack { T at[N]; };
+
+inline bool aligned(const void* address) { return uintptr_t(address) % 16 == 0; }
+inline int64_t cdiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// Calls `launches` with a value of the element type. Returns the launch error, or null.
+template <typename Launches>
+const char* dispatch(int64_t dtype, Launches launches) {
+  if (dtype == 0) launches(float());
+  if (dtype == 1) launches(__half());
+  if (dtype == 2) launches(bf16());
+  cudaError_t error = cudaGetLastError();
+  return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
+}
+"""
+
+KERNELS = r"""
+// All threads of the block must call this, and all get the sum. A warp has 32 or 64 lanes.
+__device__ float block_sum(float value) {
+  __shared__ float of_warp[32];
+  for (int lanes = warpSize / 2; lanes > 0; lanes /= 2) value += SHUFFLE_XOR(value, lanes);
+  if (threadIdx.x % warpSize == 0) of_warp[threadIdx.x / warpSize] = value;
+  __syncthreads();
+  value = 0.0f;
+  for (int warp = 0; warp * warpSize < blockDim.x; ++warp) value += of_warp[warp];
+  __syncthreads();  // A second call would overwrite what slower warps are still reading.
+  return value;
+}
+
+// One block a row. N divides `cols`.
+template <typename T, int N>
+__global__ void row_norm_kernel(const T* __restrict__ x, T* __restrict__ out, int64_t cols) {
+  const Pack<T, N>* row = (const Pack<T, N>*)(x + blockIdx.x * cols);
+  float squares = 0.0f;
+#pragma unroll 4
+  for (int64_t i = threadIdx.x; i < cols / N; i += 256) {
+    Pack<T, N> pack = row[i];
+#pragma unroll
+    for (int j = 0; j < N; ++j) squares += float(pack.at[j]) * float(pack.at[j]);
+  }
+  squares = block_sum(squares);
+  if (threadIdx.x == 0) out[blockIdx.x] = T(sqrtf(squares));
+}
+
+extern "C" const char* launch_row_norm(
+    const void* x, void* out, int64_t rows, int64_t cols, int64_t dtype, cudaStream_t stream) {
+  return dispatch(dtype, [&](auto element) {
+    using T = decltype(element);
+    constexpr int N = 16 / sizeof(T);
+    bool wide = aligned(x) && cols % N == 0;  // Then every row starts on a 16-byte boundary.
+    auto kernel = wide ? row_norm_kernel<T, N> : row_norm_kernel<T, 1>;
+    kernel<<<rows, 256, 0, stream>>>((const T*)x, (T*)out, cols);
+  });
+}
+"""
+
+SOURCE = PRELUDE + KERNELS
+LIBRARY = ctypes.CDLL(
+    load_inline(
+        name="kernels_" + hashlib.sha256(SOURCE.encode()).hexdigest()[:16],
+        cpp_sources="",
+        cuda_sources=SOURCE,
+        extra_cuda_cflags=[
+            "-O3",
+            "-U__CUDA_NO_HALF_CONVERSIONS__",
+            "-U__CUDA_NO_BFLOAT16_CONVERSIONS__",
+            "-U__HIP_NO_HALF_CONVERSIONS__",
+        ],
+        is_python_module=False,
+        no_implicit_headers=True,
+    )
+)
+DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+
+
+def launch(name, *arguments):
+    """Passes a tensor as void*, an int as int64_t, a float as double, and then the stream."""
+    devices = {each.device for each in arguments if torch.is_tensor(each)}
+    device = devices.pop()
+    if devices or device.type != "cuda":
+        raise ValueError(f"{name}: all tensors must be on one GPU")
+    values = [
+        ctypes.c_void_p(each.data_ptr())
+        if torch.is_tensor(each)
+        else (ctypes.c_double if isinstance(each, float) else ctypes.c_int64)(each)
+        for each in arguments
+    ]
+    launcher = getattr(LIBRARY, name)
+    launcher.restype = ctypes.c_char_p
+    with torch.cuda.device(device):
+        error = launcher(*values, ctypes.c_void_p(torch.cuda.current_stream().cuda_stream))
+    if error:
+        raise RuntimeError(f"{name}: launch failed: {error.decode()}")
+
+
+class ModelNew(torch.nn.Module):
+    def forward(self, x):
+        x = x.contiguous()
+        out = x.new_empty(x.shape[:-1])
+        if out.numel():
+            launch("launch_row_norm", x, out, out.numel(), x.shape[-1], DTYPES[x.dtype])
+        return out

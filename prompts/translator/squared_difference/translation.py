@@ -1,0 +1,123 @@
+"""The squared difference of two tensors, element by element."""
+
+import ctypes
+import hashlib
+
+import torch
+from torch.utils.cpp_extension import load_inline
+
+PRELUDE = r"""
+#include <cuda_runtime.h>
+#include <cuda_fp16.h>
+#include <cstdint>
+#ifdef __HIP_PLATFORM_AMD__
+#include <hip/hip_bfloat16.h>
+using bf16 = hip_bfloat16;
+#define SHUFFLE_XOR(value, lanes) __shfl_xor(value, lanes)
+#else
+#include <cuda_bf16.h>
+using bf16 = __nv_bfloat16;
+#define SHUFFLE_XOR(value, lanes) __shfl_xor_sync(0xffffffffu, value, lanes)
+#endif
+
+// N elements that move in one load or store. The address must be a multiple of its size.
+template <typename T, int N>
+struct alignas(sizeof(T) * N) Pack { T at[N]; };
+
+inline bool aligned(const void* address) { return uintptr_t(address) % 16 == 0; }
+inline int64_t cdiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// Calls `launches` with a value of the element type. Returns the launch error, or null.
+template <typename Launches>
+const char* dispatch(int64_t dtype, Launches launches) {
+  if (dtype == 0) launches(float());
+  if (dtype == 1) launches(__half());
+  if (dtype == 2) launches(bf16());
+  cudaError_t error = cudaGetLastError();
+  return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
+}
+"""
+
+KERNELS = r"""
+template <typename T>
+__device__ T squared_difference(T a, T b) {
+  float difference = float(a) - float(b);
+  return T(difference * difference);
+}
+
+// Each thread takes N neighbouring elements. The last one takes what is left, one at a time.
+template <typename T, int N>
+__global__ void squared_difference_kernel(
+    const T* __restrict__ a, const T* __restrict__ b, T* __restrict__ out, int64_t n) {
+  int64_t first = (int64_t(blockIdx.x) * blockDim.x + threadIdx.x) * N;
+  if (first + N <= n) {
+    Pack<T, N> x = *(const Pack<T, N>*)(a + first), y = *(const Pack<T, N>*)(b + first), z;
+#pragma unroll
+    for (int j = 0; j < N; ++j) z.at[j] = squared_difference(x.at[j], y.at[j]);
+    *(Pack<T, N>*)(out + first) = z;
+  } else {
+    for (int64_t i = first; i < n; ++i) out[i] = squared_difference(a[i], b[i]);
+  }
+}
+
+extern "C" const char* launch_squared_difference(
+    const void* a, const void* b, void* out, int64_t n, int64_t dtype, cudaStream_t stream) {
+  return dispatch(dtype, [&](auto element) {
+    using T = decltype(element);
+    constexpr int N = 16 / sizeof(T);
+    bool wide = aligned(a) && aligned(b) && aligned(out);
+    auto kernel = wide ? squared_difference_kernel<T, N> : squared_difference_kernel<T, 1>;
+    int64_t blocks = cdiv(n, 256 * (wide ? N : 1));
+    kernel<<<blocks, 256, 0, stream>>>((const T*)a, (const T*)b, (T*)out, n);
+  });
+}
+"""
+
+SOURCE = PRELUDE + KERNELS
+LIBRARY = ctypes.CDLL(
+    load_inline(
+        name="kernels_" + hashlib.sha256(SOURCE.encode()).hexdigest()[:16],
+        cpp_sources="",
+        cuda_sources=SOURCE,
+        extra_cuda_cflags=[
+            "-O3",
+            "-U__CUDA_NO_HALF_CONVERSIONS__",
+            "-U__CUDA_NO_BFLOAT16_CONVERSIONS__",
+            "-U__HIP_NO_HALF_CONVERSIONS__",
+        ],
+        is_python_module=False,
+        no_implicit_headers=True,
+    )
+)
+DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+
+
+def launch(name, *arguments):
+    """Passes a tensor as void*, an int as int64_t, a float as double, and then the stream."""
+    devices = {each.device for each in arguments if torch.is_tensor(each)}
+    device = devices.pop()
+    if devices or device.type != "cuda":
+        raise ValueError(f"{name}: all tensors must be on one GPU")
+    values = [
+        ctypes.c_void_p(each.data_ptr())
+        if torch.is_tensor(each)
+        else (ctypes.c_double if isinstance(each, float) else ctypes.c_int64)(each)
+        for each in arguments
+    ]
+    launcher = getattr(LIBRARY, name)
+    launcher.restype = ctypes.c_char_p
+    with torch.cuda.device(device):
+        error = launcher(*values, ctypes.c_void_p(torch.cuda.current_stream().cuda_stream))
+    if error:
+        raise RuntimeError(f"{name}: launch failed: {error.decode()}")
+
+
+class ModelNew(torch.nn.Module):
+    def forward(self, a, b):
+        if (a.shape, a.dtype) != (b.shape, b.dtype):
+            raise ValueError("a and b must have one shape and one dtype")
+        a, b = a.contiguous(), b.contiguous()
+        out = torch.empty_like(a)
+        if out.numel():
+            launch("launch_squared_difference", a, b, out, a.numel(), DTYPES[a.dtype])
+        return out

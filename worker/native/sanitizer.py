@@ -1,0 +1,108 @@
+"""Runs a command under compute-sanitizer. If that cannot be done there is a note, not an error."""
+
+import os
+import re
+import tempfile
+import time
+from itertools import takewhile
+from pathlib import Path
+
+from flopsmith.worker.native.origin import ORIGIN, locate
+from flopsmith.worker.native.request import BUILDS_FOLDER
+from flopsmith.worker.vendor_tool import find_tool, run_tool, tail
+from flopsmith.worker.wire import Message
+
+_NAME = "compute-sanitizer"
+_CHECKS = {
+    # PyTorch provokes API errors on purpose. Padding keeps an overrun out of the next buffer.
+    "memcheck": ["--report-api-errors", "no", "--padding", "256"],
+    "racecheck": ["--print-level", "error"],
+}
+_OPTIONS = ["--target-processes", "application-only", "--show-backtrace", "device"]
+# The caching allocator hands out parts of large blocks, inside which an overrun is legal.
+_PLAIN_ALLOCATIONS = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+_MAX_REPORT_LINES = 8
+_MAX_LINE_CHARS = 300
+
+_PREFIX = "========= "
+_IN_A_KERNEL = re.compile(r"\s+by thread \(|error: race reported", re.IGNORECASE)
+_PLACE = re.compile(r"\bin (\S+?):(\d+)")
+
+
+class _NotChecked(Exception):
+    """Completes a sentence that begins with the tool's name."""
+
+
+def sanitize(command: list[str], folder: Path, timeout: float) -> Message:
+    """`{"ran", "errors", "line", "note"}`, within `timeout` seconds for both checks.
+
+    `ran` says that memcheck reached a verdict. `errors` is the first report, and `line` its place
+    in the kernel's file if that was built under `folder`. `note` names what was left unchecked.
+    """
+    deadline = time.monotonic() + timeout
+    result: Message = {"ran": False, "errors": None, "line": None, "note": None}
+    for check in _CHECKS:
+        try:
+            report = _run(check, command, folder, deadline)
+        except (_NotChecked, OSError) as reason:
+            return result | {"note": f"No {check}: {_NAME} {reason}."}
+        result["ran"] = True
+        if report:
+            return result | _described(check, report, folder)
+    return result
+
+
+def _run(check: str, command: list[str], folder: Path, deadline: float) -> list[str]:
+    toolkit = os.environ.get("CUDA_HOME") or "/usr/local/cuda"
+    program = find_tool(_NAME, f"{toolkit}/bin")
+    if program is None:
+        raise _NotChecked("is not installed")
+    with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as name:
+        log, output = Path(name, "log.txt"), Path(name, "output.txt")
+        log.touch()
+        options = ["--tool", check, *_CHECKS[check], *_OPTIONS, "--print-limit", "4"]
+        status = run_tool(
+            [program, *options, "--log-file", str(log), *command],
+            output,
+            deadline - time.monotonic(),
+            **_PLAIN_ALLOCATIONS,
+        )
+        lines = [line[len(_PREFIX) :] for line in tail(log).splitlines()]
+        last_words = tail(output).strip().splitlines()[-1:]
+    if report := _first_report(lines):
+        return report
+    if status is None:
+        raise _NotChecked("ran out of time")
+    if status or not any(re.search(r"SUMMARY: .*\b0 errors", line) for line in lines):
+        complaints = [line for line in lines if re.search("error", line, re.IGNORECASE)]
+        causes = [*(line for line in complaints if "SUMMARY" not in line), *last_words, *complaints]
+        cause = causes[0][:_MAX_LINE_CHARS] if causes else "no message"
+        raise _NotChecked(f"reached no verdict (status {status}: {cause})")
+    return []
+
+
+def _first_report(lines: list[str]) -> list[str]:
+    """A heading and its indented lines. The tool's complaints about itself name no thread."""
+    for row, heading in enumerate(lines):
+        if heading[:1].strip():
+            body = takewhile(lambda line: line.startswith(" ") and line.strip(), lines[row + 1 :])
+            report = [heading, *body]
+            if any(map(_IN_A_KERNEL.match, report)):
+                return [line.strip() for line in report[:_MAX_REPORT_LINES]]
+    return []
+
+
+def _described(check: str, report: list[str], folder: Path) -> Message:
+    builds = sorted(folder.glob(f"{BUILDS_FOLDER}/*/{ORIGIN}"), key=lambda p: -p.stat().st_mtime)
+    text, first = [f"{_NAME} ({check}) reports:"], None
+    for line in report:
+        place = _PLACE.search(line)
+        found = place and next(
+            filter(None, (locate(each.parent, place[1], int(place[2])) for each in builds)), None
+        )
+        if place and found and found[0]:
+            first = first or found[0]
+            text.append(f"{line[: place.start()][:_MAX_LINE_CHARS]}in line {found[0]}: {found[1]}")
+        else:
+            text.append(line[:_MAX_LINE_CHARS])
+    return {"errors": "\n".join(text), "line": first}
