@@ -1,6 +1,7 @@
 """Examines the machine as a worker sees it, and says how to mend what is missing."""
 
 from collections.abc import Iterator
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Literal
 
@@ -8,7 +9,8 @@ from pydantic import BaseModel
 
 from flopsmith.sandbox.choose import choose_sandbox, prefers_docker
 from flopsmith.sandbox.container.engine import engine_version
-from flopsmith.sandbox.interface import Isolation, Sandbox, WorkerLost
+from flopsmith.sandbox.interface import Cards, Isolation, Sandbox, WorkerLost
+from flopsmith.sandbox.places import local_places
 from flopsmith.worker.process import visible
 from flopsmith.worker.wire import Message
 
@@ -43,6 +45,7 @@ def examine_machine(python: Path | None = None) -> list[Finding]:
         *_software(sandbox, uses_image),
         _isolation(sandbox.isolation),
         _engine(uses_image),
+        _ray(),
     ]
 
 
@@ -74,7 +77,7 @@ def _software(sandbox: Sandbox, uses_image: bool) -> Iterator[Finding]:
 
 def _gpu(gpu: Message, uses_image: bool) -> Finding:
     if "cards" in gpu:
-        return Finding(name="gpu", status="ok", found=", ".join(gpu["cards"]))
+        return Finding(name="gpu", status="ok", found=_cards_in_use(gpu["cards"]))
     if uses_image:
         return Finding(name="gpu", status="ok", found="an AMD card, for the container's torch")
     if visible.has_gpu_device():
@@ -87,6 +90,16 @@ def _gpu(gpu: Message, uses_image: bool) -> Finding:
         found = "none"
         remedy = "Kernels are checked on the CPU and speeds are estimates. Use a GPU to measure."
     return Finding(name="gpu", status="limited", found=found, remedy=remedy)
+
+
+def _cards_in_use(cards: list[str]) -> str:
+    twins = [number for number, card in enumerate(cards) if card == cards[0]]
+    used = len(local_places(Cards(twins, are_amd=False, workers_each=1)))
+    listed = ", ".join(f"{cards.count(card)} x {card}" for card in dict.fromkeys(cards))
+    if len(cards) == 1:
+        return f"{cards[0]}; a run uses this one"
+    limit = ", as many as memory allows" if used < len(twins) else ""
+    return f"{listed}; a run uses up to {used} of the first model{limit}, given that --width"
 
 
 def _isolation(isolation: Isolation) -> Finding:
@@ -102,8 +115,16 @@ def _isolation(isolation: Isolation) -> Finding:
 
 
 def _engine(uses_image: bool) -> Finding:
-    if version := engine_version():
+    if engine := engine_version():
         role = ", the default sandbox here" if uses_image else ""
-        return Finding(name="engine", status="ok", found=f"Docker {version}{role}")
+        return Finding(name="engine", status="ok", found=f"Docker {engine}{role}")
     remedy = "Only --sandbox docker needs one. Start Docker, or set DOCKER_HOST."
     return Finding(name="engine", status="limited", found="none", remedy=remedy)
+
+
+def _ray() -> Finding:
+    try:
+        return Finding(name="ray", status="ok", found=f"{version('ray')} (no cluster contacted)")
+    except PackageNotFoundError:
+        remedy = "Only --sandbox ray needs it. Install 'flopsmith[ray]'."
+        return Finding(name="ray", status="limited", found="none", remedy=remedy)

@@ -87,7 +87,7 @@ class Referee:
                 self._stop()
                 if isinstance(error, WorkerLost):
                     remedy = "Run `flopsmith doctor` to find the cause."
-                    raise EnvironmentFault(f"{error}\n{remedy}") from error
+                    raise PlaceLost(f"{error}\n{remedy}") from error
                 raise
             if objection := self._terms.objection(self._machine):
                 self._stop()

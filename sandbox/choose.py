@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from typing import Literal
 
+from flopsmith.sandbox.cluster.sandbox import RaySandbox
 from flopsmith.sandbox.host import HostSandbox
 from flopsmith.sandbox.interface import Isolation, Sandbox
 from flopsmith.sandbox.interpreter import find_interpreter
@@ -13,7 +14,7 @@ from flopsmith.sandbox.local import local_sandbox
 from flopsmith.worker.errors import EnvironmentFault, UsageError
 from flopsmith.worker.process import limits
 
-SandboxKind = Literal["auto", "local", "docker", "process"]
+SandboxKind = Literal["auto", "local", "docker", "ray", "process"]
 
 _PROCESS = Isolation(
     "process", "no isolation", ("Kernels can reach your files, your processes and the network.",)
@@ -21,10 +22,12 @@ _PROCESS = Isolation(
 
 
 def choose_sandbox(kind: SandboxKind, python: Path | None = None) -> Sandbox:
-    """Raises `UsageError` for a bad `python`, and `EnvironmentFault` when there is no engine."""
+    """Raises `UsageError` for a bad `python`, and `EnvironmentFault` with no engine or cluster."""
     if sys.platform != "linux":
         raise EnvironmentFault("flopsmith runs on Linux only, as Triton does. Use WSL 2 or a VM.")
     limits.runner_memory()  # A bad setting is refused here, not in a dying worker.
+    if kind == "ray":
+        return RaySandbox(python)
     if kind == "docker" or (kind == "auto" and prefers_docker(python)):
         return _docker_sandbox(python)
     interpreter = find_interpreter(python)

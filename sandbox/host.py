@@ -2,12 +2,7 @@
 
 import dataclasses
 import json
-import os
-import signal
-import socket
-import subprocess
 import tempfile
-import threading
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,15 +11,12 @@ from flopsmith.sandbox import staging
 from flopsmith.sandbox.environment import worker_environment
 from flopsmith.sandbox.interface import Cards, Isolation, Place, Worker
 from flopsmith.sandbox.interpreter import python_environment
-from flopsmith.sandbox.line import LineWorker
 from flopsmith.sandbox.places import local_places
+from flopsmith.sandbox.subprocess_worker import start_subprocess_worker
 from flopsmith.worker.errors import EnvironmentFault
 from flopsmith.worker.process.confinement import UNCONFINED_VARIABLE
 from flopsmith.worker.process.plan import Namespaces, Plan
 from flopsmith.worker.process.removal import remove_tree
-from flopsmith.worker.process.tail import Tail
-
-_CLEAN_UP_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
@@ -69,22 +61,9 @@ class HostSandbox:
         environment |= python_environment(self.python, tree / "code")
         if not self.confines_runners:
             environment[UNCONFINED_VARIABLE] = "1"
-        ours, theirs = socket.socketpair()
-        reader, writer = os.pipe()
-        with theirs, os.fdopen(writer, "wb") as printed:
-            launcher = subprocess.Popen(
-                [self.python, "-m", "flopsmith.worker.process.launch", _as_json(plan)],
-                stdin=theirs.fileno(),
-                stdout=printed,
-                stderr=printed,
-                cwd=tree,
-                env=environment,
-                start_new_session=True,  # Ctrl-C is for the orchestrator alone.
-            )
-        output = Tail()
-        drain = threading.Thread(target=_drain, args=(reader, output), daemon=True)
-        drain.start()
-        return LineWorker(ours, output, partial(_clean_up, launcher, drain, tree))
+        command = [str(self.python), "-m", "flopsmith.worker.process.launch", _as_json(plan)]
+        # The launcher removes the tree itself, unless something has killed it.
+        return start_subprocess_worker(command, tree, environment, partial(remove_tree, tree))
 
 
 def _as_json(plan: Plan) -> str:
@@ -98,24 +77,3 @@ def _fill(tree: Path) -> None:
         file = tree / "code" / name
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(content)
-
-
-def _drain(reader: int, output: Tail) -> None:
-    while chunk := os.read(reader, 65536):
-        output.add(chunk)
-    os.close(reader)
-
-
-def _clean_up(launcher: subprocess.Popen[bytes], drain: threading.Thread, tree: Path) -> str:
-    """The launcher does this itself once the line is cut, unless something has killed it."""
-    drain.join(_CLEAN_UP_SECONDS)
-    try:
-        code = launcher.wait(1)
-    except subprocess.TimeoutExpired:
-        launcher.kill()
-        code = launcher.wait()
-    remove_tree(tree)
-    fatal = {number.value: number.name for number in signal.Signals}.get(max(-code, code - 128))
-    if fatal:
-        return f"was ended by {fatal}"
-    return f"exited with status {code}" if code else "ended"

@@ -45,7 +45,7 @@ class Place:
 
 
 class PlaceLost(EnvironmentFault):
-    """A worker's node is gone, or none is free. No kernel is to blame: try elsewhere."""
+    """A worker's node is gone, none is free, or it did not come up. No kernel is to blame."""
 
 
 class WorkerLost(Exception):

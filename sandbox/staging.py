@@ -7,13 +7,20 @@ from flopsmith.worker import wire
 
 def worker_files() -> dict[str, bytes]:
     """Contents by path, relative to the folder that goes first on the worker's `sys.path`."""
-    source = _worker_folder()
-    files = {
-        f"flopsmith/worker/{path.relative_to(source)}": path.read_bytes()
+    return {"flopsmith/__init__.py": b""} | _files("worker", _worker_folder())
+
+
+def node_files() -> dict[str, bytes]:
+    """What another machine needs to sandbox a worker."""
+    return worker_files() | _files("sandbox", Path(__file__).resolve().parent)
+
+
+def _files(package: str, source: Path) -> dict[str, bytes]:
+    return {
+        f"flopsmith/{package}/{path.relative_to(source)}": path.read_bytes()
         for path in source.rglob("*")
         if "__pycache__" not in path.relative_to(source).parts and path.is_file()
     }
-    return {"flopsmith/__init__.py": b""} | files
 
 
 def checkout() -> Path | None:

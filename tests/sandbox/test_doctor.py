@@ -7,6 +7,8 @@ import typer
 from typer.testing import CliRunner
 
 from flopsmith.cli.doctor import doctor
+from flopsmith.judge.doctor import _cards_in_use
+from flopsmith.worker.process import limits
 
 
 @pytest.fixture
@@ -31,7 +33,8 @@ def test_it_reports_everything_and_never_the_key(ask_doctor, monkeypatch):
     findings = {finding["name"]: finding for finding in json.loads(result.stdout)["findings"]}
     assert result.exit_code == 0
     assert "private" not in result.output
-    assert {"gpu", "triton", "cc", "nvcc", "hipcc", "ncu", "rocprofv3", "isolation"} < {*findings}
+    assert {"gpu", "triton", "cc", "nvcc", "hipcc", "ncu", "rocprofv3", "ray"} < {*findings}
+    assert findings["isolation"]["found"]
     assert findings["torch"]["found"].startswith(version("torch"))
     assert findings["model"]["found"].startswith("m at localhost:9, with a key")
     assert findings["engine"]["found"] == "none"
@@ -45,3 +48,8 @@ def test_a_python_without_torch_cannot_run(ask_doctor, bare_python):
     assert "torch broken ModuleNotFoundError" in words
     assert "flopsmith[cpu]" in words
     assert "The model [bold]m needs a key" in words
+
+
+def test_it_says_how_many_gpus_a_run_uses(monkeypatch):
+    monkeypatch.setattr(limits, "machine_memory", lambda: 64 * limits.GB)
+    assert _cards_in_use(["A", "B", "A"]).startswith("2 x A, 1 x B; a run uses up to 2 of")

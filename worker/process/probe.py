@@ -1,16 +1,19 @@
 """The smallest worker. If it answers, the isolation around it works on this machine."""
 
-from flopsmith.worker.process import landlock, linux
+from importlib.util import find_spec
+
+from flopsmith.worker.process import landlock, linux, visible
 from flopsmith.worker.process.link import connect
 
 
 def _answer() -> None:
     line = connect()
     line.receive()
+    missing = [name for name in visible.PACKAGES if find_spec(name) is None]
     if version := landlock.abi():  # As a runner will.
         linux.drop_privileges()
         landlock.restrict(read=[], use=[], own=[])
-    line.send({"landlock": version})
+    line.send({"landlock": version, "missing": missing})
 
 
 if __name__ == "__main__":

@@ -1,0 +1,149 @@
+import os
+import signal
+from concurrent.futures import wait
+from pathlib import Path
+
+import pytest
+
+from flopsmith.judge.referee import Disturbed
+from flopsmith.sandbox.interface import Cards, PlaceLost
+from flopsmith.sandbox.places import share_out
+from flopsmith.worker.errors import EnvironmentFault
+from flopsmith.worker.process.limits import GB
+from tests.sandbox.strings import eventually
+from tests.scale.stand_ins import check
+
+
+def occupy(machine, pool, threads, *names):
+    """One held verdict for each name, and the diary's entry for each."""
+    jobs = [threads.submit(check, pool, f"{name} hold-compile") for name in names]
+    return jobs, [machine.wait_for("compile", name) for name in names]
+
+
+def test_one_request_at_a_time_uses_one_worker(machine, open_pool):
+    pool = open_pool(cards=["A", "A"])
+    assert len({check(pool, f"kernel{number}")["pid"] for number in range(5)}) == 1
+    assert len(machine.events("machine")) == 1
+
+
+def test_it_uses_every_chosen_card_of_the_first_model(machine, open_pool, threads, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,1,0,3")
+    pool = open_pool(cards=["A", "B", "A", "A", "A"], cores=2)
+    jobs, entries = occupy(machine, pool, threads, "a", "b", "c")
+    late = threads.submit(check, pool, "d")
+    assert not wait([late], 0.5).done
+    machine.let_go("a", "b", "c")
+    assert {entry["card"] for entry in entries} == {4, 0, 3}
+    assert len({job.result()["pid"] for job in [*jobs, late]}) == 3
+
+
+@pytest.mark.parametrize(("use", "referees"), [(0.15, 2), (0.4, 1)])
+def test_a_card_gets_as_many_as_its_memory_holds(machine, open_pool, threads, use, referees):
+    pool = open_pool(cards=["A"], use=use)
+    occupy(machine, pool, threads, *"ab"[:referees])
+    assert not wait([threads.submit(check, pool, "late")], 0.5).done
+    assert len(machine.events("machine")) == referees
+
+
+def test_a_small_machine_has_room_for_one():
+    assert len(share_out(None, cores=16, memory=2 * GB)) == 1
+    assert len(share_out(None, cores=1, memory=64 * GB)) == 1
+    assert len(share_out(Cards([0, 1], False, 4), cores=16, memory=2 * GB)) == 1
+    places = share_out(Cards([0, 1], False, 4), cores=12, memory=64 * GB)
+    assert [place.card for place in places] == [0, 1, 0]
+
+
+def test_amd_cards_are_counted_within_the_users_choice(monkeypatch):
+    def second():
+        return share_out(Cards([0, 1], True, 1), 8, 64 * GB)[1].variables
+
+    monkeypatch.setenv("ROCR_VISIBLE_DEVICES", "4,5,6,7")
+    for name in ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"):
+        monkeypatch.delenv(name, raising=False)
+    assert second() == {"HIP_VISIBLE_DEVICES": "1", "CUDA_VISIBLE_DEVICES": "1"}
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "2,3")
+    assert second() == {"HIP_VISIBLE_DEVICES": "3", "CUDA_VISIBLE_DEVICES": "3"}
+
+
+def test_requests_go_where_their_kernels_are(machine, open_pool, threads):
+    pool = open_pool(cores=2)
+    [first], _ = occupy(machine, pool, threads, "first")
+    second = check(pool, "best")["pid"]
+    assert pool.ask("survey", 60, sources=["variant"])["pid"] == second
+    machine.let_go("first")
+    assert first.result()["pid"] != second
+
+    rival = threads.submit(check, pool, "rival hold-compile", best="best")
+    assert machine.wait_for("compile", "rival")["pid"] == second
+    timing = threads.submit(pool.ask, "time_quickly", 60, sources=["variant"])
+    assert check(pool, "passer-by")["pid"] != second
+    machine.let_go("rival")
+    assert rival.result()["pid"] == timing.result()["pid"] == second
+
+
+def test_a_worker_that_differs_gets_no_work(machine, open_pool, threads):
+    pool = open_pool(cores=2)
+    _, [entry] = occupy(machine, pool, threads, "first")
+    machine.torch = "another"
+    waiting = threads.submit(check, pool, "second")
+    assert eventually(lambda: len(machine.events("machine")) == 2)
+    machine.let_go("first")
+    assert waiting.result()["pid"] == entry["pid"]
+    assert len(machine.events("open")) == 1
+
+
+def test_workers_that_died_while_idle_cost_no_verdict(machine, open_pool, threads):
+    pool = open_pool(cores=3)
+    jobs, entries = occupy(machine, pool, threads, "a", "b", "c")
+    machine.let_go("a", "b", "c")
+    wait(jobs)
+    for entry in entries:
+        os.kill(entry["pid"], signal.SIGKILL)
+    assert check(pool, "innocent")["pid"] not in [entry["pid"] for entry in entries]
+
+
+def test_a_kernel_that_takes_two_workers_down_is_blamed(machine, open_pool):
+    pool = open_pool()
+    with pytest.raises(Disturbed):
+        check(pool, "vandal crash")
+    assert len(machine.events("compile", "vandal")) == 2
+    assert check(pool, "next")
+
+
+@pytest.mark.parametrize("losses", [3, 100])
+def test_lost_nodes_are_never_the_kernels_fault(machine, open_pool, losses):
+    start, left = machine.start, [*range(losses)]
+
+    def start_on_a_failing_node(*arguments):
+        worker = start(*arguments)
+        ask = worker.ask
+
+        def ask_or_fail(request, timeout):
+            if request["do"] == "check" and left:
+                raise PlaceLost(f"node {left.pop()} is gone")
+            return ask(request, timeout)
+
+        worker.ask = ask_or_fail
+        return worker
+
+    machine.start = start_on_a_failing_node
+    pool = open_pool()
+    if losses == 3:
+        assert check(pool, "innocent")
+    else:
+        with pytest.raises(EnvironmentFault, match="is gone"):
+            check(pool, "innocent")
+
+
+def test_stop_ends_all_and_later_use_is_fresh(machine, open_pool, threads):
+    pool = open_pool(cores=2)
+    jobs, entries = occupy(machine, pool, threads, "a", "b")
+    jobs.append(threads.submit(check, pool, "waiting"))
+    assert eventually(lambda: pool._waiting)
+    pool.stop()
+    for job in jobs:
+        with pytest.raises(EnvironmentFault, match="closed"):
+            job.result()
+    assert not any(Path(f"/proc/{entry['pid']}").exists() for entry in entries)
+    assert len(machine.events("machine")) == 2
+    assert check(pool, "later")["pid"] not in [entry["pid"] for entry in entries]
