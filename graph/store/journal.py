@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -14,6 +13,7 @@ from flopsmith.graph.store.folder import JOURNAL, RunFolder
 from flopsmith.graph.tracing import traced
 from flopsmith.judge.client import SandboxedJudge
 from flopsmith.judge.evidence import Survey
+from flopsmith.judge.keyed_lock import KeyedLock
 from flopsmith.judge.profile import Profile
 from flopsmith.judge.setup import Setup
 from flopsmith.judge.verdict import Failure, Ratio, Trial, Verdict
@@ -29,7 +29,7 @@ class JournalledJudge:
     judge: SandboxedJudge
     reads_counters: bool
     best: str | None = None
-    _locks: dict[str, threading.Lock] = field(default_factory=dict)
+    _asking: KeyedLock = field(default_factory=KeyedLock)
 
     def against(self, best: str) -> "JournalledJudge":
         """Times every kernel against `best` too, so that one verdict serves agent and graph."""
@@ -80,7 +80,7 @@ class JournalledJudge:
         self, what: str, key: list[str | None], kind: type[_Answer], work: Callable[[], _Answer]
     ) -> _Answer:
         name = self._name(what, key)
-        with self._locks.setdefault(name, threading.Lock()):  # Two branches may ask the same.
+        with self._asking.on(name):  # Two branches may ask the same.
             answer = self.recall(what, key, kind)
             if answer is None:
                 answer = work()

@@ -154,7 +154,8 @@ def test_the_step_rules(step, different, following):
 
 def test_a_kernel_at_the_floor_gets_no_advice_and_no_model_call(serve):
     server, model = serve(ANSWER)
-    result = reviewed(model, step=1.0, profile=make_profile(make_finding("spills"), at_floor=True))
+    profile = make_profile(make_finding("spills"), at_floor=True, basis="measured")
+    result = reviewed(model, step=1.0, profile=profile)
     assert "is at the floor" in result.feedback
     assert not re.search("Next technique|different approach|spills", result.feedback)
     assert (result.advised, server.requests) == (None, [])
