@@ -9,6 +9,7 @@ import typer
 
 from flopsmith.cli.check import check
 from flopsmith.cli.doctor import doctor
+from flopsmith.cli.leaving import leave
 from flopsmith.cli.mcp import mcp
 from flopsmith.cli.output import show_error
 from flopsmith.cli.profile import profile
@@ -34,10 +35,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except typer.TyperException as error:
         status = UsageError.exit_code
         if words:  # With none, the help has been shown.
-            show_error(f"{error.format_message()} See --help.", status, as_json)
+            show_error(f"{error.format_message().rstrip('.')}. See --help.", status, as_json)
     except Exception as error:
         # Python's own exit code would say that a candidate was refused.
         status = EnvironmentFault.exit_code
         traceback.print_exc()
         show_error(f"flopsmith itself failed: {error!r}. Please report this.", status, as_json)
-    sys.exit(status)
+    leave(status)

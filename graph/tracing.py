@@ -1,10 +1,12 @@
 """Names the work inside a node for LangSmith, or any other LangChain tracer."""
 
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from langchain_core.runnables import RunnableLambda
 from langchain_core.tracers import LangChainTracer
+from langchain_core.tracers.langchain import wait_for_all_tracers
 from langgraph.config import get_config
 
 GRAPH_NAME = "flopsmith"
@@ -28,3 +30,11 @@ def describe_trace(**metadata: Any) -> None:
             while run:
                 run.add_metadata(metadata)
                 run = None if run.name == GRAPH_NAME else tracer.run_map.get(str(run.parent_run_id))
+
+
+def flush_traces(seconds: float) -> bool:
+    """Whether the client was done in that time. Left alone, it retries for many minutes."""
+    flushing = threading.Thread(target=wait_for_all_tracers, daemon=True)
+    flushing.start()
+    flushing.join(seconds)
+    return not flushing.is_alive()

@@ -17,8 +17,8 @@ from flopsmith.graph.retiming import retime_if_moved
 from flopsmith.graph.store.folder import RunFolder
 from flopsmith.graph.tracing import describe_trace
 
-_ENDED: "WeakValueDictionary[Path, threading.Event]" = WeakValueDictionary()
-"""For each folder whose visit has ended, the event that says it is free."""
+_VISITS: "WeakValueDictionary[Path, Visit]" = WeakValueDictionary()
+"""The latest in each run folder."""
 
 
 class Visit(BaseCallbackHandler):
@@ -65,6 +65,7 @@ class Visit(BaseCallbackHandler):
             if self._folder is None:
                 self._folder = find()
                 self._to_close.callback(self._folder.close)
+                _VISITS[self._folder.path] = self
             return self._folder
 
     def run(self, folder: RunFolder) -> Run:
@@ -81,8 +82,6 @@ class Visit(BaseCallbackHandler):
     def end(self) -> None:
         with self._counting:
             self._has_ended = True
-            if self._folder:
-                _ENDED[self._folder.path] = self._free
             is_idle = not self._nodes_at_work
         if is_idle:
             self._clear_up()
@@ -101,5 +100,5 @@ def current_visit() -> Visit:
 
 def wait_until_left(folder: Path) -> None:
     """A cancelled run holds its folder until it has stored the answer that it was waiting for."""
-    if free := _ENDED.get(folder):
-        free.wait()
+    if (visit := _VISITS.get(folder)) and visit._has_ended:
+        visit._free.wait()

@@ -13,6 +13,7 @@ from pydantic import SecretStr
 from flopsmith.agents.access import faults
 from flopsmith.agents.access.reply import Reply
 from flopsmith.agents.access.secrets import redacted, secrets_in, without_credentials
+from flopsmith.agents.access.traces import tracing_without
 from flopsmith.worker.errors import EnvironmentFault, FlopsmithError, UsageError
 
 _FIRST_WAIT_SECONDS = 0.5
@@ -46,7 +47,7 @@ class ChatModel:
             # Read once: calls in other threads may learn of a refusal meanwhile.
             chat, offered = self._chat, tools if self.takes_tools else ()
             try:
-                message = _invoke(chat, messages, offered)
+                message = _invoke(chat, messages, offered, self._secrets)
             except (FlopsmithError, GraphBubbleUp):
                 raise
             except Exception as error:
@@ -96,11 +97,15 @@ class ChatModel:
 
 
 def _invoke(
-    chat: BaseChatModel, messages: Sequence[BaseMessage], tools: Sequence[BaseTool]
+    chat: BaseChatModel,
+    messages: Sequence[BaseMessage],
+    tools: Sequence[BaseTool],
+    secrets: list[str],
 ) -> BaseMessage:
+    config = tracing_without(secrets)
     if tools:
-        return chat.bind_tools(tools).invoke(list(messages))
-    return chat.invoke([_without_tools(message) for message in messages])
+        return chat.bind_tools(tools).invoke(list(messages), config)
+    return chat.invoke([_without_tools(message) for message in messages], config)
 
 
 def _without_tools(message: BaseMessage) -> BaseMessage:

@@ -142,7 +142,7 @@ async def _report_progress(context: Context, news: SimpleQueue[str], answer: Fut
         await asyncio.sleep(_POLL_SECONDS)
         polls += 1
         if news.empty() and polls % _POLLS_A_HEARTBEAT == 0:
-            news.put(text)
+            await context.report_progress(next(steps), message=f"{text} (not done yet)")
         while not news.empty():
             text = news.get()
             await context.report_progress(next(steps), message=text)

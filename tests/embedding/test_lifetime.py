@@ -63,10 +63,14 @@ def test_a_run_that_is_opening_holds_up_no_other(build, judges):
     assert slow.result()["result"]["status"] == "done"
 
 
-def test_an_abandoned_stream_leaves_nothing(build, leftovers):
-    graph = build(fake_model(), rounds=3)
-    for _ in graph.stream(TASK, stream_mode="updates"):
+@pytest.mark.parametrize("inside_parent", [False, True])
+def test_an_abandoned_stream_leaves_nothing(build, parent_of, leftovers, inside_parent):
+    gate = Gate()
+    graph = build(CallingModel(reply=lambda: (gate.pass_through(), answer())[1]))
+    outer = parent_of(graph) if inside_parent else graph
+    for _ in outer.stream(TASK, stream_mode="updates", subgraphs=True):
         assert leftovers()
+        gate.opened.set()
         break
     assert not leftovers()
 

@@ -1,6 +1,7 @@
 import asyncio
 import json
 import operator
+import runpy
 from dataclasses import dataclass
 from typing import Annotated, TypedDict
 
@@ -13,6 +14,7 @@ import flopsmith
 from examples import parent_agent
 from tests.embedding.conftest import QUICK
 from tests.embedding.stand_ins import TASK, answer, fake_model
+from tests.support.machine import ROOT
 from tests.support.model_server import ModelServer, calls
 
 
@@ -146,3 +148,10 @@ def test_the_example_works_through_its_backlog(leftovers, tmp_path, capsys):
     assert all("'faster'" in (tmp_path / file).read_text() for _, file in lines)
     assert "attempt 1" in printed.err
     assert not leftovers()
+
+
+def test_the_dev_servers_graph_keeps_its_runs_out_of_the_project(judges, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    file, name = json.loads((ROOT / "langgraph.json").read_text())["graphs"]["flopsmith"].split(":")
+    assert runpy.run_path(str(ROOT / file))[name].invoke(TASK)["result"]["status"] == "done"
+    assert [path.name for path in tmp_path.iterdir()] == ["state"]

@@ -1,0 +1,138 @@
+"""`flopsmith mcp`, through the real client."""
+
+import asyncio
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import asynccontextmanager
+
+import pytest
+from mcp import Client, StdioServerParameters
+
+from flopsmith.cli.serving import desk
+from flopsmith.graph.settings import Settings
+from flopsmith.sandbox.interface import Isolation
+from flopsmith.worker.errors import EnvironmentFault
+from tests.embedding.stand_ins import START, TASK
+from tests.support.machine import CASES, ROOT, flopsmith, sandbox_kind
+
+SMALL_BLOCKS = START.replace("1024", "64")
+
+
+@asynccontextmanager
+async def connected(cwd):
+    flags = ["--target", "gfx942", "--sandbox", sandbox_kind()]
+    server = StdioServerParameters(
+        command=sys.executable,
+        args=["-m", "flopsmith", "mcp", *flags],
+        env=os.environ | {"PYTHONPATH": str(ROOT)},
+        cwd=cwd,
+    )
+    async with Client(server) as client:
+        yield client
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_an_agent_checks_profiles_and_tunes(tmp_path, caplog):
+    shutil.copytree(CASES / "relu", tmp_path / "relu")
+    (tmp_path / "mine.py").write_text(SMALL_BLOCKS)
+    before, news = contents(tmp_path), []
+
+    async def note(progress, total, message):
+        news.append(message)
+
+    async def session():
+        async with connected(tmp_path) as client:
+
+            async def ask(tool, **arguments):
+                arguments = {"task": "relu", **arguments}
+                answer = await client.call_tool(tool, arguments, progress_callback=note)
+                assert not answer.is_error, answer.content
+                return answer.structured_content
+
+            noisy = await ask("check", kernel="relu/accept/noisy_stdout.py")
+            assert (noisy["correct"], noisy["device"]["target"]) == (True, "gfx942")
+            broken = await ask("check", source="def run(x:\n")
+            assert (broken["correct"], broken["failure"]["kind"]) == (False, "syntax")
+            assert (await ask("profile", source="def run(x:\n"))["failure"]["kind"] == "syntax"
+            assert not (await ask("tune", source="def run(x:\n"))["changed"]
+            profiled = await ask("profile")
+            assert profiled["profile"]["kernels"][0]["name"] == "relu_kernel"
+            assert "relu_kernel" in profiled["report"]
+
+            withdrawn = asyncio.create_task(ask("tune", effort="thorough"))
+            while not withdrawn.done() and not any("searching" in each for each in news):
+                await asyncio.sleep(0.05)
+            assert len((await client.list_tools()).tools) == 3
+            assert withdrawn.cancel()  # So the server has answered in the middle of a search.
+
+            tuned = await ask("tune", kernel="mine.py")
+            assert tuned["changed"]
+            assert "BLOCK=64)" not in tuned["source"]
+            assert tuned["verdict"]["speed"]["over_best"]["speedup"] > 1
+            assert len(tuned["trials"]) > 1
+            assert news.count("opening relu") == 1
+            assert contents(tmp_path) == before
+
+            task = tmp_path / "relu" / "task.py"
+            task.write_text(task.read_text().replace("torch.relu(x)", "x + 1"))
+            assert (await ask("check"))["failure"]["kind"] == "mismatch"
+            refused = await client.call_tool("check", {"task": "relu", "kernel": "mine.py"})
+            assert refused.is_error
+            assert "starting kernel" in refused.content[0].text
+
+    asyncio.run(session())
+    assert not caplog.records  # The client logs each line of stdout that is not protocol.
+
+
+def test_mistakes_are_tool_errors_and_the_server_lives_on(tmp_path):
+    mistakes = {
+        "Unknown task": {"task": "nope"},
+        "cannot be read": TASK | {"kernel": "missing.py"},
+        "not both": TASK | {"kernel": "a.py", "source": START},
+        "as `source`": TASK | {"kernel": START},
+        ".py file": TASK | {"kernel": "notes.txt"},
+        "Field required": {},
+    }
+
+    async def session():
+        async with connected(tmp_path) as client:
+            for cause, arguments in mistakes.items():
+                answer = await client.call_tool("check", arguments)
+                assert answer.is_error
+                assert cause in answer.content[0].text
+            return (await client.list_tools()).tools
+
+    tools = asyncio.run(session())
+    arguments = {tool.name: list(tool.input_schema["properties"]) for tool in tools}
+    kernel = ["task", "kernel", "source"]
+    assert arguments == {"check": kernel, "profile": kernel, "tune": [*kernel, "effort"]}
+    assert all("device" in tool.output_schema["properties"] for tool in tools)
+
+
+def test_nothing_runs_where_model_code_is_not_admitted(monkeypatch):
+    class Bare:
+        isolation = Isolation("local", "no isolation", admits_model_code=False)
+
+    monkeypatch.setattr(desk, "choose_sandbox", lambda *_: Bare)
+    question = desk.Question(**TASK, kernel=None, source=START)
+    with pytest.raises(EnvironmentFault, match="--sandbox docker"):
+        desk.Desk(Settings()).check(question, print)
+
+
+def test_a_bad_flag_is_refused_before_serving():
+    done = flopsmith("mcp", "--sandbox", "none")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "--sandbox" in done.stderr
+
+
+def test_without_the_extra_the_message_names_it():
+    hidden = "import sys; sys.modules['mcp'] = None; from flopsmith.cli.app import main; main()"
+    command = [sys.executable, "-c", hidden, "mcp"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stdout) == (4, "")
+    assert "flopsmith[mcp]" in done.stderr
