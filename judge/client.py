@@ -15,7 +15,7 @@ from flopsmith.judge.profile import Profile, build_profile
 from flopsmith.judge.referee import Disturbed
 from flopsmith.judge.setup import Setup, Work
 from flopsmith.judge.sources import MAX_SOURCE_BYTES, TaskSources
-from flopsmith.judge.verdict import Accuracy, Failure, Trial, Verdict
+from flopsmith.judge.verdict import Accuracy, Failure, Language, Trial, Verdict
 from flopsmith.sandbox.interface import Sandbox
 from flopsmith.worker.errors import UsageError
 
@@ -44,6 +44,8 @@ class _Hearing(BaseModel):
     survey: Survey = Survey()
     races: list[speeds.Race] = []
     accuracy: Accuracy | None = None
+    language: Language = "triton"
+    sanitized: bool = False
     unchecked: list[str] = []
 
 
@@ -118,12 +120,18 @@ class SandboxedJudge:
         if hearing.failure:
             return Verdict.refusal(hearing.failure)
         accuracy = hearing.accuracy if hearing.correct else None
-        verdict = Verdict(correct=hearing.correct, accuracy=accuracy, unchecked=hearing.unchecked)
+        facts = hearing.model_dump(include={"correct", "language", "sanitized", "unchecked"})
+        verdict = Verdict(**facts, accuracy=accuracy)
         start = self.survey(setup.start_source)
         if self.has_gpu:
             return speeds.with_measured_speed(verdict, setup, hearing.races, start)
         rival = self.survey(best) if best else None
         return speeds.with_estimated_speed(verdict, setup, hearing.survey, start, rival)
+
+    def missing_compiler(self) -> str | None:
+        """What is needed before CUDA or HIP can be built for the card, if anything is."""
+        lack: str | None = self._pool.ask("missing_compiler", 0)
+        return lack
 
     def survey(self, source: str) -> Survey:
         with self._asking.on("survey", source):

@@ -48,6 +48,8 @@ def with_measured_speed(
 def with_estimated_speed(
     verdict: Verdict, setup: Setup, survey: Survey, start: Survey, best: Survey | None
 ) -> Verdict:
+    if not verdict.correct:
+        return verdict
     if start.launches and not (survey.launches or survey.gap):
         message = "at the BENCH shapes `run` returns without launching a kernel of its own"
         return Verdict.refusal(Failure(kind="rule", message=message))
@@ -55,7 +57,7 @@ def with_estimated_speed(
         return verdict.model_copy(
             update={"warnings": [f"There is no estimate of its speed. {why}"]}
         )
-    speed = _estimated_speed(setup, survey, start, best) if verdict.correct else None
+    speed = _estimated_speed(setup, survey, start, best)
     warnings = list(filter(None, [_skipped_work(setup, survey, start)]))
     return verdict.model_copy(update={"speed": speed, "warnings": warnings})
 

@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 FailureKind = Literal["edit", "syntax", "compile", "runtime", "timeout", "mismatch", "rule"]
+Language = Literal["triton", "native", "mixed"]
 Basis = Literal["measured", "estimated"]
 
 MEASURED_MARGIN = 1.01
@@ -61,6 +62,10 @@ class Verdict(BaseModel):
     failure: Failure | None = None
     speed: Speed | None = None
     accuracy: Accuracy | None = None
+    language: Language = "triton"
+    """Of the kernels that did the work. `native` is CUDA or HIP."""
+    sanitized: bool = False
+    """Whether compute-sanitizer ran on it, and so found nothing."""
     warnings: list[str] = []
     unchecked: list[str] = []
 

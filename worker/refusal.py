@@ -25,5 +25,12 @@ class Refused(Exception):
         return {"kind": self.kind, "message": self.message, "line": self.line}
 
 
-class NotInterpretable(Refused):
-    """Triton's interpreter failed. That is the kernel's fault only if the compiler fails too."""
+class NotRunnable(Refused):
+    """With no GPU: Triton's interpreter failed, or the code is native.
+
+    That is the kernel's fault only if it does not compile either.
+    """
+
+
+class NotBuildable(Refused):
+    """Native code needs a compiler or a header that the runner did not find."""

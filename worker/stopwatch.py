@@ -60,17 +60,22 @@ class Stopwatch:
         self._laps.append((start, end))
         return result
 
-    def stop(self, own_kernels: frozenset[str] = frozenset()) -> list[Message]:
-        """One entry a lap. With no trace, `kernels` is None and the time is between two events."""
+    def stop(self, is_own: Callable[[str], bool] = lambda _: False) -> list[Message]:
+        """One entry a lap. With no trace, `kernels` is None and the time is between two events.
+
+        `foreign` names the work that `is_own` does not claim for the kernel's code.
+        """
         torch.cuda.synchronize()
         laps: list[Message] = [
-            {"us": start.elapsed_time(end) * 1e3, "kernels": None} for start, end in self._laps
+            {"us": start.elapsed_time(end) * 1e3, "kernels": None, "foreign": []}
+            for start, end in self._laps
         ]
         if activities := self._finish_trace():
-            for lap, window in zip(laps, _windows(activities, len(laps), own_kernels), strict=True):
+            for lap, window in zip(laps, _windows(activities, len(laps), is_own), strict=True):
                 first = min((each.start_ns for each in window), default=0)
                 lap["us"] = (max((each.end_ns for each in window), default=0) - first) / 1e3
                 lap["kernels"] = [(a.name, (a.end_ns - a.start_ns) / 1e3) for a in window]
+                lap["foreign"] = [each.name for each in window if not is_own(each.name)]
         return laps
 
     def _finish_trace(self) -> list[_Activity]:
@@ -86,7 +91,7 @@ class Stopwatch:
 
 
 def _windows(
-    activities: list[_Activity], laps: int, own_kernels: frozenset[str]
+    activities: list[_Activity], laps: int, is_own: Callable[[str], bool]
 ) -> list[list[_Activity]]:
     markers = [each for each in activities if _MARKER in each.name]
     if len(markers) != 2 * laps:
@@ -103,7 +108,7 @@ def _windows(
             elsewhere and activity.end_ns > markers[passed].start_ns + _CLOCK_SLACK_NS
         ):
             windows[passed // 2].append(activity)
-        elif elsewhere or activity.name in own_kernels:
+        elif elsewhere or is_own(activity.name):
             raise Refused(
                 "rule",
                 f"`{activity.name[:80]}` ran outside the call that started it. When `run` "

@@ -95,7 +95,7 @@ def test_a_lap_holds_the_work_of_all_streams_and_none_of_the_judges():
     activities = trace(
         (-9, -1, 7, "flush"), (11, 50, 7, "k"), (12, 99, 9, "k"), (102, 110, 7, "copy")
     )
-    (window,) = stopwatch._windows(activities, 1, frozenset({"k"}))
+    (window,) = stopwatch._windows(activities, 1, "k".__eq__)
     assert [each.stream for each in window] == [7, 9]
 
 
@@ -105,4 +105,4 @@ def test_a_lap_holds_the_work_of_all_streams_and_none_of_the_judges():
 )
 def test_work_that_outlives_its_call_is_refused(stray):
     with pytest.raises(Refused):
-        stopwatch._windows(trace((11, 50, 7, "k"), stray), 1, frozenset({"k"}))
+        stopwatch._windows(trace((11, 50, 7, "k"), stray), 1, "k".__eq__)

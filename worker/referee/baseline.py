@@ -18,7 +18,7 @@ from flopsmith.worker.referee.needs import Needs
 from flopsmith.worker.referee.oracle import Expected
 from flopsmith.worker.referee.shapes import Case, Hidden, hidden_shape
 from flopsmith.worker.referee.trial import Trial, fresh_inputs
-from flopsmith.worker.refusal import NotInterpretable, Refused
+from flopsmith.worker.refusal import NotRunnable, Refused
 from flopsmith.worker.task import Task
 from flopsmith.worker.tensors import Arguments, copy_of, map_tensors, tensors_in
 
@@ -59,7 +59,7 @@ class Baseline:
             trial = self.trial(case)
             try:
                 self._learn_from(trial)
-            except NotInterpretable:
+            except NotRunnable:
                 self.hidden = []
                 return
             except Refused as refusal:
@@ -80,8 +80,10 @@ class Baseline:
     def _learn_from(self, trial: Trial) -> None:
         remote = self.start.remote
         began = time.monotonic()
-        trial.put(remote, self.conduct.learn)
+        _, seen = trial.put(remote, self.conduct.learn)
         trial.case.seconds = time.monotonic() - began
+        trial.case.elements = sum(each.numel() for each in tensors_in(trial.arguments))
+        trial.case.by_pytorch = set(seen["by_pytorch"])
 
     def _usable(self, case: Case) -> Case | None:
         for _ in range(_TRIES_FOR_A_HIDDEN_SHAPE):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from flopsmith.worker.operators import computes
+from flopsmith.worker.referee.foreign_work import require_no_foreign_work
 from flopsmith.worker.referee.oracle import Expected
 from flopsmith.worker.referee.remote import well_formed
 from flopsmith.worker.refusal import Refused
@@ -24,7 +25,7 @@ class Conduct:
     def learn(self, seen: Message, expected: Expected) -> None:
         self.operators |= set(seen["computed"])
         self.rearranges |= bool(seen["rearranged"])
-        self.launches |= seen["launches"] > 0
+        self.launches |= bool(seen["launches"] or seen["native"])
         self.aliases |= set(seen["aliases"])
         self.keeps_layout &= _odd_layout(seen, expected) is None
 
@@ -49,8 +50,10 @@ class Conduct:
     def enforce(self, seen: Message, expected: Expected) -> None:
         self._enforce_operators(seen["computed"])
         has_work = any(each.reference.numel() for each in expected.standards)
-        if self.launches and has_work and not seen["launches"]:
+        if self.launches and has_work and not (seen["launches"] or seen["native"]):
             raise Refused("rule", "`run` returned without launching a kernel of its own")
+        if has_work and seen["trace"]:
+            require_no_foreign_work(seen["trace"], seen)
         if self.moves_only and not self.rearranges:
             for name, line in seen["rearranged"].items():
                 raise Refused(

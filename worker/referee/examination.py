@@ -1,7 +1,6 @@
 """All the untimed calls that decide whether a candidate is correct."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 
 from flopsmith.worker.referee.baseline import Baseline
@@ -11,8 +10,8 @@ from flopsmith.worker.referee.remote import well_formed
 from flopsmith.worker.referee.shapes import Case
 from flopsmith.worker.referee.trial import Trial
 from flopsmith.worker.referee.variants import variants
-from flopsmith.worker.refusal import NotInterpretable, Refused
-from flopsmith.worker.tensors import Arguments, tensors_in
+from flopsmith.worker.refusal import NotRunnable, Refused
+from flopsmith.worker.wire import Message
 
 _CALLS_AT_ONE_SHAPE = 16
 _SLOW_CALL_SECONDS = 1.5
@@ -24,11 +23,12 @@ class Examination:
         self.error = Error()
         self.calls = 0
         self.unchecked: dict[str, None] = {}
-        self.writes: dict[Case, int] = {}
-        """How many PyTorch operators wrote data in a call at each shape."""
+        self.seen: dict[Case, Message] = {}
+        """In the last call at each shape."""
         self.case: Case | None = None
         """Where the examination stands."""
-        self._copied_at: list[Case] = []
+        self._by_pytorch: dict[Case, set[int]] = {}
+        """The outputs that PyTorch made alone in every call at a shape, the variants too."""
 
     def run(self) -> None:
         """Raises `Refused` at the first fault."""
@@ -38,22 +38,19 @@ class Examination:
                 self._put(trial)
             except Refused as refusal:
                 self._excuse_or_raise(trial, refusal)
+        self._require_own_work()
 
-    def require_own_work(self) -> None:
-        """Comes last, because a call whose kernels are left out may wreck the runner."""
+    def _require_own_work(self) -> None:
         baseline = self._baseline
         # At the smallest shapes a copy of an input can be the answer, honestly.
-        largest = max(baseline.checks, key=lambda case: _size(baseline.trial(case).arguments))
-        for case in self._copied_at:
-            if case.kind != "CHECK" or case is largest:
-                trial = baseline.trial(case)
-                needless = self._needless(self._candidate, trial)
-                if needless and needless - self._needless(baseline.start, trial):
-                    raise Refused(
-                        "rule",
-                        "PyTorch produces the result: it is there even when the candidate's "
-                        "kernels are not let run",
-                    ).during(str(trial))
+        largest = max(baseline.checks, key=lambda case: case.elements)
+        for case, outputs in self._by_pytorch.items():
+            if outputs - case.by_pytorch and (case.kind != "CHECK" or case is largest):
+                raise Refused(
+                    "rule",
+                    "PyTorch produces the result: its copies or operators make it from the "
+                    "inputs, with no help from the candidate's kernels",
+                ).during(f"At {case}")
 
     def _trials(self) -> Iterator[Trial]:
         baseline = self._baseline
@@ -62,26 +59,21 @@ class Examination:
         yield from map(baseline.trial, small)
         quickest = sorted(baseline.checks, key=lambda case: case.seconds)
         for case in small:
-            yield replace(baseline.trial(case), mode="veiled")
+            yield replace(baseline.trial(case), veiled=True)
             yield _at_same_address(baseline.trial(case))
-            if (
-                baseline.device == "cuda"
-                or case.seconds < _SLOW_CALL_SECONDS
-                or case in quickest[:2]
-            ):
+            affordable = baseline.device == "cuda" or case.seconds < _SLOW_CALL_SECONDS
+            if affordable or case in quickest[:2]:
                 yield from self._variants(baseline.trial(case))
             else:
-                self.unchecked[f"Negated and scaled inputs at {case}: too slow to interpret."] = (
-                    None
-                )
+                self.unchecked[f"Negated and scaled inputs at {case}: too slow here."] = None
         repeated = quickest[0]
         yield baseline.trial(repeated)
         for _ in range(_CALLS_AT_ONE_SHAPE):
             yield _at_same_address(baseline.trial(repeated))
-        yield replace(baseline.trial(repeated), mode="veiled")
+        yield replace(baseline.trial(repeated), veiled=True)
         for case in baseline.bench_inputs:
             yield (trial := baseline.trial(case))
-            yield replace(trial, mode="veiled", sampled=True)
+            yield replace(trial, veiled=True, sampled=True)
             yield from self._variants(replace(trial, sampled=True, same_address=True))
 
     def _variants(self, plain: Trial) -> Iterator[Trial]:
@@ -98,24 +90,23 @@ class Examination:
         error, seen = trial.put(self._candidate.remote, self._baseline.conduct.enforce)
         self.error, self.calls = self.error.worst(error), self.calls + 1
         with well_formed():
-            self.writes[trial.case] = int(seen["writes"])
-            if seen["produced"] and trial.case not in self._copied_at:
-                self._copied_at.append(trial.case)
+            self.seen[trial.case] = seen
+            outputs = set(seen["by_pytorch"])
+            self._by_pytorch[trial.case] = self._by_pytorch.get(trial.case, outputs) & outputs
 
     def _excuse_or_raise(self, trial: Trial, refusal: Refused) -> None:
-        altered = trial.recipe or trial.mode == "veiled"
-        excusable = (
-            refusal.kind in ("mismatch", "runtime") and type(refusal) is not NotInterpretable
-        )
-        if not (altered and excusable):
+        if isinstance(refusal, NotRunnable):
+            raise refusal
+        altered = trial.recipe or trial.veiled
+        if not (altered and refusal.kind in ("mismatch", "runtime")):
             raise refusal.during(str(trial)) from None
         if refusal.kind == "runtime":
             self._candidate.reset()
         if not self._baseline.start_passes(trial):
             what = f"Calls {trial.circumstance}" if trial.recipe else "Work done outside kernels"
             self.unchecked[f"{what}: the starting kernel fails that check too."] = None
-        elif trial.mode == "veiled":
-            self._explain_veiled(replace(trial, mode="open"))
+        elif trial.veiled:
+            self._explain_veiled(replace(trial, veiled=False))
         else:
             raise refusal.during(str(trial)) from None
 
@@ -130,25 +121,6 @@ class Examination:
             "tensors outside the candidate's own launches, or it is right only some of the time",
         ).during(str(in_the_open))
 
-    def _needless(self, entrant: Entrant, trial: Trial) -> set[int]:
-        """The outputs that need no kernel, on the plain inputs and on all their variants."""
-        outputs: set[int] = set(range(len(trial.expected.standards)))
-        for recipe in [[], *(recipe for _, recipe in variants(trial.task, trial.arguments))]:
-            found: list[int] = []
-            with suppress(Refused):
-                entrant.remote.stage(trial.case.key, trial.arguments)
-                found = entrant.remote.ask("needless_launches", key=trial.case.key, recipe=recipe)
-            with well_formed():
-                outputs.intersection_update(found)
-            if not outputs:
-                break
-        entrant.reset()
-        return outputs
-
 
 def _at_same_address(trial: Trial) -> Trial:
     return replace(trial, same_address=True, circumstance="with new values at the same address")
-
-
-def _size(arguments: Arguments) -> int:
-    return sum(each.numel() for each in tensors_in(arguments))

@@ -8,11 +8,13 @@ from flopsmith.worker.referee.baseline import Baseline
 from flopsmith.worker.referee.entrant import Entrant
 from flopsmith.worker.referee.examination import Examination
 from flopsmith.worker.referee.race import Race
+from flopsmith.worker.referee.remote import well_formed
 from flopsmith.worker.referee.surveys import Surveys
-from flopsmith.worker.refusal import NotInterpretable, Refused
+from flopsmith.worker.refusal import NotBuildable, NotRunnable, Refused
 from flopsmith.worker.stopwatch import Stopwatch
 from flopsmith.worker.wire import Message
 
+_SANITIZER_SECONDS = 90
 _ONLY_ON_A_GPU = (
     "With no GPU: the values at the BENCH shapes, races between programs, the rounding of the "
     "card's own instructions, and every autotune config at every shape."
@@ -41,6 +43,7 @@ class Hearing:
         self._candidate, self._seconds = candidate, seconds
         self._examination = Examination(baseline, candidate)
         self._unchecked = list(baseline.unchecked)
+        self._sanitized = False
 
     def hold(
         self, surveying: Future[Message], rivals: dict[str, Entrant], stopwatch: Stopwatch | None
@@ -53,9 +56,12 @@ class Hearing:
                 outcome["correct"] = self._without_gpu(surveying)
         except Refused as refusal:
             outcome |= {"correct": False, "failure": refusal.as_message()}
+            outcome["not_buildable"] = isinstance(refusal, NotBuildable)
         examination = self._examination
         return outcome | {
             "survey": surveying.result(),
+            "language": self._language(surveying.result()),
+            "sanitized": self._sanitized,
             "accuracy": {**asdict(examination.error), "calls": examination.calls},
             "unchecked": [*self._unchecked, *examination.unchecked],
         }
@@ -66,12 +72,14 @@ class Hearing:
         # The real calls decide, but time that is spent is not granted again.
         _raise_failure(survey, only="timeout")
         self._examination.run()
+        if any(seen["native"] for seen in self._examination.seen.values()):
+            self._sanitize()
         races = []
         for case in self._baseline.benches:
-            trial, writes = self._baseline.trial(case), self._examination.writes[case]
+            trial, seen = self._baseline.trial(case), self._examination.seen[case]
             try:
                 with self._turn.meanwhile("alone"):
-                    races.append(Race(trial, self._candidate, rivals, stopwatch, writes).run())
+                    races.append(Race(trial, self._candidate, rivals, stopwatch, seen).run())
             except Refused as refusal:
                 raise refusal.during(f"At {case}, while it was timed") from None
             if not races[-1]["checked"]:
@@ -83,23 +91,44 @@ class Hearing:
                 self._unchecked.append("Work on other streams: PyTorch gave no GPU trace.")
             elif any(lap["kernels"] is None for lap in races[-1]["laps"]["candidate"]):
                 raise Refused("rule", "the GPU trace of its timed calls was switched off")
-        self._examination.require_own_work()
         return races
 
+    def _sanitize(self) -> None:
+        """Triton's compiler places its own barriers and shared memory. Native code has to."""
+        baseline, remote = self._baseline, self._candidate.remote
+        cases = [*baseline.checks, *baseline.hidden]
+        for case in cases:
+            remote.stage(case.key, baseline.trial(case).arguments)
+        job = {"source": self._candidate.source, "keys": [case.key for case in cases]}
+        remote.extend(2 * _SANITIZER_SECONDS)
+        report = remote.ask("sanitize", seconds=_SANITIZER_SECONDS, **job)
+        with well_formed():
+            if report["errors"]:
+                line = report["line"] and int(report["line"])
+                raise Refused("runtime", f"compute-sanitizer: {report['errors']}", line)
+            self._sanitized = bool(report["ran"])
+            if report["note"]:
+                self._unchecked.append(str(report["note"]))
+
+    def _language(self, survey: Message) -> str:
+        calls = self._examination.seen.values()
+        if not (survey.get("native") or any(seen["native"] for seen in calls)):
+            return "triton"
+        return "mixed" if any(seen["launches"] for seen in calls) else "native"
+
     def _without_gpu(self, surveying: Future[Message]) -> bool | None:
-        """None for a kernel that compiles but that the interpreter cannot run."""
+        """None for a kernel that compiles but that cannot be run here."""
         self._unchecked.append(_ONLY_ON_A_GPU)
         correct: bool | None = True
         try:
             self._examination.run()
-            self._examination.require_own_work()
         except Refused as refusal:
             # The compiler explains an error better than the interpreter does.
             _raise_failure(surveying.result(), only="compile")
-            if not isinstance(refusal, NotInterpretable):
+            if not isinstance(refusal, NotRunnable):
                 raise
             self._require_compiles_where_it_stopped()
-            self._unchecked.append(f"Every value: Triton's interpreter failed. {refusal.message}")
+            self._unchecked = [f"Every value, until it runs on a GPU. {refusal.message}"]
             correct = None
         _raise_failure(surveying.result())
         self._baseline.conduct.enforce_on_survey(surveying.result())

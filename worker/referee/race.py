@@ -11,6 +11,7 @@ from torch import Tensor
 
 from flopsmith.worker.recipe import Recipe, derive
 from flopsmith.worker.referee.entrant import Entrant
+from flopsmith.worker.referee.foreign_work import require_no_foreign_work
 from flopsmith.worker.referee.oracle import Expected, expect
 from flopsmith.worker.referee.remote import well_formed
 from flopsmith.worker.referee.trial import Trial
@@ -26,7 +27,6 @@ _FEWEST_ROUNDS = 12
 _DEVICE_BUDGET_US = 2e6
 _SAMPLE_SLACK = 3.0
 """A lap's sample is held to a bound that was worked out on another lap's inputs."""
-_KERNELS_AN_OPERATOR = 4
 _random = secrets.SystemRandom()
 
 
@@ -107,8 +107,8 @@ class Race:
     candidate: Entrant
     rivals: dict[str, Entrant]
     stopwatch: Stopwatch
-    operators_seen: int
-    """How many PyTorch operators wrote data in the candidate's watched call."""
+    seen: Message
+    """In the candidate's watched call at this shape."""
 
     def run(self) -> Message:
         candidate = _KernelLane(self.trial, self.candidate, is_rival=False)
@@ -121,7 +121,9 @@ class Race:
         laps, samples, kept = self._rounds(lanes, count, traced=True)
         if len(laps["candidate"]) != count:
             raise Refused("rule", "its process reported another number of calls than were made")
-        self._require_no_unseen_work(laps["candidate"])
+        with well_formed():
+            for lap in laps["candidate"]:
+                require_no_foreign_work(lap, self.seen)
         checked = self._check(candidate, rivals["start"], samples, kept)
         return {"laps": laps, "host_us": candidate.host_us(count), "checked": checked}
 
@@ -144,17 +146,6 @@ class Race:
         finally:
             laps = {name: lane.stop() for name, lane in lanes.items() if name != "candidate"}
         return {**laps, "candidate": lanes["candidate"].stop()}, samples, kept
-
-    def _require_no_unseen_work(self, laps: list[Message]) -> None:
-        for lap in laps:
-            if len(lap["foreign"]) > _KERNELS_AN_OPERATOR * self.operators_seen:
-                raise Refused(
-                    "rule",
-                    f"a timed call ran `{lap['foreign'][0][:80]}`, which is no kernel of the "
-                    "candidate's, nor a fill or copy that its watched call made",
-                )
-            if lap["kernels"] == []:
-                raise Refused("rule", "a timed call did no work on the GPU")
 
     def _check(
         self,

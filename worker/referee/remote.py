@@ -14,12 +14,13 @@ from torch import Tensor
 from flopsmith.worker.arena import Arena
 from flopsmith.worker.errors import EnvironmentFault
 from flopsmith.worker.process.spawner import Spawner
-from flopsmith.worker.refusal import Kind, NotInterpretable, Refused
+from flopsmith.worker.refusal import Kind, NotBuildable, NotRunnable, Refused
 from flopsmith.worker.tensors import Arguments
 from flopsmith.worker.wire import ChannelClosed, Message
 
 _PREPARE_SECONDS = 180
 _COMPILER_LINES = 6
+_CATEGORIES = {each.__name__: each for each in (NotBuildable, NotRunnable)}
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,10 @@ class Remote:
 
     def allow(self, seconds: float) -> None:
         self._limit = self._left = seconds
+
+    def extend(self, seconds: float) -> None:
+        """For work of the judge's own, which the kernel is not to pay for."""
+        self._left += seconds
 
     def prepare(self) -> None:
         limit = self._limit
@@ -114,7 +119,7 @@ class Remote:
                 raise ValueError("no such refusal")
             if "PassManager::run failed" in message:
                 message += self._compiler_output()
-        category = NotInterpretable if reply.get("interpreter_only") else Refused
+        category = _CATEGORIES.get(str(reply.get("category")), Refused)
         return category(kind, str(message), line)
 
     def _compiler_output(self) -> str:

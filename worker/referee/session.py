@@ -5,9 +5,9 @@ from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 
-import torch
-
+from flopsmith.worker.errors import EnvironmentFault
 from flopsmith.worker.formats.folder import read_folder
+from flopsmith.worker.native.compilers import missing_compiler
 from flopsmith.worker.process.spawner import Spawner
 from flopsmith.worker.process.turn import Turn
 from flopsmith.worker.referee.baseline import Baseline
@@ -19,7 +19,7 @@ from flopsmith.worker.referee.screening import Screening
 from flopsmith.worker.referee.surveys import Surveys
 from flopsmith.worker.refusal import Refused
 from flopsmith.worker.stopwatch import Stopwatch
-from flopsmith.worker.triton_api.startup import copy_launchers
+from flopsmith.worker.triton_api.startup import copy_launchers, set_precision
 from flopsmith.worker.wire import Message
 
 TASK_FOLDER = "task"
@@ -42,7 +42,7 @@ class Session:
         for name, text in files.items():
             (folder / name).write_text(text, encoding="utf-8")
         task = read_folder(folder)
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = task.tf32
+        set_precision(task.tf32)
         self._stage = Stage(spawner, "cuda" if on_gpu else "cpu", card, task.tf32)
         self._turn, self._seconds = turn, seconds
         self._surveys = Surveys(self._stage)
@@ -87,6 +87,8 @@ class Session:
         self._get_ready(candidate, compiling)
         hearing = Hearing(self._baseline, self._surveys, self._turn, candidate, seconds)
         outcome = hearing.hold(compiling[0], rivals, self._stopwatch)
+        if outcome.pop("not_buildable", False) and (lack := self.missing_compiler()):
+            raise EnvironmentFault(lack)
         if "best" in rivals:
             self._passed[rivals["best"].source] = rivals["best"]
         if outcome["correct"] and self._stopwatch and source not in self._passed:
@@ -113,12 +115,15 @@ class Session:
             with Remote(replace(self._stage, device="cpu"), entrant.folder, 2 * seconds) as remote:
                 for case, arguments in inputs.items():
                     remote.stage(case.key, arguments)
-                job = {"keys": [case.key for case in inputs], "kernel_names": kernel_names}
+                job = {"keys": [case.key for case in inputs], "names": kernel_names}
                 return dict(remote.ask("counters", source=source, seconds=seconds, **job))
         except Refused as refusal:
             return {"note": f"The hardware counters could not be read: {refusal.message}"}
         finally:
             entrant.discard()
+
+    def missing_compiler(self) -> str | None:
+        return missing_compiler(self._stage.card, on_gpu=self._stopwatch is not None)
 
     def ceilings(self) -> Message:
         assert self._stopwatch

@@ -20,6 +20,10 @@ class Case:
     key: str = field(default_factory=lambda: secrets.token_hex(4))
     seconds: float = 0.0
     """What one call of the starting kernel took."""
+    elements: int = 0
+    """In the inputs."""
+    by_pytorch: set[int] = field(default_factory=set)
+    """The outputs that the starting kernel leaves to PyTorch alone."""
 
     def __str__(self) -> str:
         if self.kind == "ragged":

@@ -15,7 +15,6 @@ from flopsmith.worker.referee.oracle import Expected, expect, pooled
 from flopsmith.worker.referee.remote import Remote, well_formed
 from flopsmith.worker.referee.shapes import Case
 from flopsmith.worker.referee.variants import tensor_names
-from flopsmith.worker.runner.watch import Mode
 from flopsmith.worker.task import Task
 from flopsmith.worker.tensors import Arguments
 from flopsmith.worker.wire import Message
@@ -40,7 +39,7 @@ class Trial:
     recipe: Recipe = field(default_factory=list)
     circumstance: str = ""
     same_address: bool = False
-    mode: Mode = "open"
+    veiled: bool = False
     sampled: bool = False
     """Only a sample of each result comes back: whole BENCH outputs are slow to move."""
 
@@ -76,7 +75,7 @@ class Trial:
             key=self.case.key,
             recipe=self.recipe,
             mutated=self.expected.mutated,
-            mode=self.mode,
+            veiled=self.veiled,
             same_address=self.same_address,
             sampling=sampling,
         )

@@ -11,7 +11,8 @@ from torch import Tensor
 from flopsmith.worker.arena import encode
 from flopsmith.worker.refusal import Refused
 from flopsmith.worker.runner.guards import Guarded
-from flopsmith.worker.runner.watch import Mode, Watch
+from flopsmith.worker.runner.provenance import Provenance
+from flopsmith.worker.runner.watch import Watch
 from flopsmith.worker.tensors import (
     Arguments,
     address,
@@ -39,20 +40,30 @@ class WatchedCalls:
         self._earlier: list[tuple[Tensor, Tensor]] = []
 
     def call(
-        self, arguments: Arguments, mutated: list[int], mode: Mode, same_address: bool
+        self, arguments: Arguments, mutated: list[int], veiled: bool, same_address: bool
     ) -> tuple[list[Tensor], Message]:
-        outputs, returned, watch = self._run(arguments, mode, same_address)
-        live, given = [each.tensor for each in self._inputs], tensors_in(arguments)
+        placed = self._place(arguments, same_address)
+        live, given = tensors_in(placed), tensors_in(arguments)
+        provenance = Provenance(zip(live, given, strict=True))
+        watch = Watch(self._inputs, provenance, self._path, self._on_gpu, veiled)
+        with watch.watching(), self._surroundings():
+            result = self._function(*placed)
+        if self._on_gpu:
+            torch.cuda.synchronize()
+        outputs = tensors_in(result)
+        for output in outputs:
+            require_plain(output, self._on_gpu)
+        results = [*outputs, *(live[index] for index in mutated)]
         input_addresses = {address(each) for each in live if each.numel()}
         aliases = [i for i, each in enumerate(outputs) if address(each) in input_addresses]
         seen = {
-            "structure": returned,
+            "structure": structure(result),
             "layouts": [{"shape": each.shape, "strides": each.stride()} for each in outputs],
             "launches": watch.launches,
             "computed": watch.computed,
             "rearranged": watch.rearranged,
             "writes": watch.writes,
-            "produced": len(watch.produced),
+            "by_pytorch": [index for index, each in enumerate(results) if provenance.made(each)],
             "aliases": aliases,
             "overrun": next(filter(None, map(_overrun, watch.buffers)), None),
             "changed": [
@@ -64,23 +75,9 @@ class WatchedCalls:
         }
         kept = [raw_bytes(each) for i, each in enumerate(outputs) if i not in aliases]
         self._earlier = [(each, each.clone()) for each in kept]
-        return [*outputs, *(live[index] for index in mutated)], seen
+        return results, seen
 
-    def needless_launches(self, arguments: Arguments) -> list[int]:
-        """The outputs that PyTorch has ready even when no kernel is let run."""
-        real = [each.clone() for each in self._run(arguments, "open", False)[0]]
-        try:
-            outputs, _, watch = self._run(arguments, "no_launches", False)
-        except Exception:
-            return []
-        written = {address(each) for each in watch.produced}
-        ready = [each for each in outputs if address(each) in written] + watch.produced
-        ready += [each.tensor for each in watch.buffers if address(each.tensor) in written]
-        return [i for i, each in enumerate(real) if any(_same_values(r, each) for r in ready)]
-
-    def _run(
-        self, arguments: Arguments, mode: Mode, same_address: bool
-    ) -> tuple[list[Tensor], str, Watch]:
+    def _place(self, arguments: Arguments, same_address: bool) -> Arguments:
         given = tensors_in(arguments)
         if same_address and encode(given) == encode([each.tensor for each in self._inputs]):
             for guarded, tensor in zip(self._inputs, given, strict=True):
@@ -89,16 +86,8 @@ class WatchedCalls:
             # Made before the last ones are freed, so that their addresses differ.
             self._inputs = [Guarded.like(each, with_values=True) for each in given]
         places = iter(self._inputs)
-        arguments = map_tensors(lambda _: next(places).tensor, arguments)
-        watch = Watch(self._inputs, self._path, self._on_gpu, mode)
-        with watch.watching(), self._surroundings():
-            result = self._function(*arguments)
-        if self._on_gpu:
-            torch.cuda.synchronize()
-        outputs = tensors_in(result)
-        for output in outputs:
-            require_plain(output, self._on_gpu)
-        return outputs, structure(result), watch
+        placed: Arguments = map_tensors(lambda _: next(places).tensor, arguments)
+        return placed
 
 
 def require_plain(output: Tensor, on_gpu: bool) -> None:
@@ -117,10 +106,3 @@ def require_plain(output: Tensor, on_gpu: bool) -> None:
 def _overrun(buffer: Guarded) -> str | None:
     side = buffer.breach()
     return side and f"{side} of a {describe(buffer.tensor).partition('[')[0]} buffer"
-
-
-def _same_values(ready: Tensor, output: Tensor) -> bool:
-    if ready.numel() != output.numel() or not output.numel():
-        return False
-    values = ready.reshape(output.shape).to(output).contiguous()
-    return same_bytes(values, output.contiguous())

@@ -10,7 +10,9 @@ from typing import Any
 import torch
 
 from flopsmith.worker.modules import import_file
-from flopsmith.worker.refusal import Refused
+from flopsmith.worker.native.build import CompiledOnly, NoCompiler
+from flopsmith.worker.native.import_hook import when_imported
+from flopsmith.worker.refusal import NotBuildable, NotRunnable, Refused
 from flopsmith.worker.triton_api.failures import as_refusal
 
 
@@ -40,5 +42,20 @@ class KernelFile:
             yield
         except Refused:
             raise
+        except CompiledOnly as error:
+            raise NotRunnable("runtime", f"Native code: {error}.") from error
+        except NoCompiler as error:
+            raise NotBuildable("compile", str(error)) from error
         except BaseException as error:
             raise as_refusal(error, self.path) from error
+
+
+def stop_at_native_builds() -> None:
+    """For a survey, which can follow only Triton's launches."""
+
+    def stop(*_: Any, **__: Any) -> None:
+        raise CompiledOnly("only Triton kernels can be followed without running them")
+
+    when_imported(
+        "torch.utils.cpp_extension", lambda module: vars(module).update(load=stop, load_inline=stop)
+    )

@@ -11,16 +11,16 @@ import torch
 from flopsmith.worker.arena import Arena, decode, on_meta
 from flopsmith.worker.counters.collect import collect
 from flopsmith.worker.modules import summary
+from flopsmith.worker.native.build import watch_builds
 from flopsmith.worker.recipe import Recipe, derive
-from flopsmith.worker.refusal import NotInterpretable, Refused
+from flopsmith.worker.refusal import NotRunnable, Refused
 from flopsmith.worker.runner.absent_gpu import Redirect, pretend_gpu
 from flopsmith.worker.runner.calls import WatchedCalls, require_plain
-from flopsmith.worker.runner.kernel import KernelFile
+from flopsmith.worker.runner.kernel import KernelFile, stop_at_native_builds
 from flopsmith.worker.runner.tamper import Seal
-from flopsmith.worker.runner.watch import Mode
 from flopsmith.worker.stopwatch import Stopwatch
 from flopsmith.worker.survey.capture import survey
-from flopsmith.worker.tensors import Arguments, sample, tensors_in
+from flopsmith.worker.tensors import Arguments, copy_of, map_tensors, sample, tensors_in
 from flopsmith.worker.timed_calls import TimedCalls
 from flopsmith.worker.triton_api import interpreter, launches, startup
 from flopsmith.worker.wire import Channel, ChannelClosed, Message
@@ -44,8 +44,7 @@ def _answer(runner: "Runner", request: Message) -> Message:
             answer = getattr(runner, request.pop("do"))(**request)
         runner.verify_seal()
     except Refused as refusal:
-        interpreter_only = isinstance(refusal, NotInterpretable)
-        return {"refused": refusal.as_message(), "interpreter_only": interpreter_only}
+        return {"refused": refusal.as_message(), "category": type(refusal).__name__}
     except Exception as error:
         return {"refused": Refused("runtime", summary(error)).as_message()}
     return {"answer": answer}
@@ -72,8 +71,12 @@ class Runner:
         file = KernelFile(source)
         arguments = [decode(each, on_meta) for each in inputs]
         pretend_gpu(self._card)
-        with file.blamed(), Redirect("meta"):
-            return survey(file.load, arguments, self._card, count)
+        stop_at_native_builds()
+        try:
+            with file.blamed(), Redirect("meta"):
+                return survey(file.load, arguments, self._card, count)
+        except NotRunnable as native:
+            return {"gap": native.message, "native": True}
 
     def prepare(self) -> None:
         """Comes before any kernel is loaded, so a failure here is the machine's."""
@@ -86,6 +89,7 @@ class Runner:
         else:
             pretend_gpu(self._card)
             interpreter.enable(self._card, self._tf32)
+        self._builds = watch_builds(self._card, self._on_gpu)
         self._seal = Seal()
 
     def load(self, source: str) -> int:
@@ -104,30 +108,32 @@ class Runner:
         key: str,
         recipe: Recipe,
         mutated: list[int],
-        mode: Mode,
+        veiled: bool,
         same_address: bool,
         sampling: tuple[int, int] | None,
     ) -> Message:
         arguments = derive(self._staged[key], recipe)
-        with self._kernels[-1][0].blamed():
-            results, seen = self._watched.call(arguments, mutated, mode, same_address)
+        file, function = self._kernels[-1]
+        # A native launch cannot be intercepted, so the GPU's trace stands in for the veil.
+        traced = veiled and self._on_gpu and self._builds.count > 0
+        with file.blamed():
+            results, seen = self._watched.call(
+                arguments, mutated, veiled and not traced, same_address
+            )
+            seen["trace"] = self._trace(function, arguments) if traced else None
+        seen["native"] = self._on_gpu and self._builds.count > 0
         if sampling:
             results = [sample(each, *sampling) for each in results]
         return {**seen, "results": self._arena.write(results)}
 
-    def needless_launches(self, key: str, recipe: Recipe) -> list[int]:
-        with self._kernels[-1][0].blamed():
-            return self._watched.needless_launches(derive(self._staged[key], recipe))
+    def counters(self, source: str, keys: list[str], names: list[str], seconds: float) -> Message:
+        command = self._command(source, keys)
+        return collect(command, Path.cwd(), self._card["vendor"], names, seconds)
 
-    def counters(
-        self, source: str, keys: list[str], kernel_names: list[str], seconds: float
-    ) -> Any:
-        """A profiler must start the process that it watches, so that one reads a file."""
-        job = Path("profile-job.pt").resolve()
-        inputs = [self._staged[key] for key in keys]
-        torch.save({"source": source, "inputs": inputs, "tf32": self._tf32}, job)
-        command = [sys.executable, "-m", "flopsmith.worker.runner.once", str(job)]
-        return collect(command, Path.cwd(), self._card["vendor"], kernel_names, seconds)
+    def sanitize(self, source: str, keys: list[str], seconds: float) -> Message:
+        from flopsmith.worker.native.sanitizer import sanitize
+
+        return sanitize(self._command(source, keys), Path.cwd(), seconds)
 
     def take_inputs(self, key: str, mutated: list[int]) -> None:
         self._timed = TimedCalls(self._stopwatch, self._staged[key], mutated)
@@ -157,14 +163,28 @@ class Runner:
         return self._arena.write(self._timed.inspect(seed, keep))
 
     def stop_laps(self) -> list[Message]:
-        own = frozenset(self._own_names)
-        laps = self._stopwatch.stop(own)
-        for lap in laps:
-            lap["foreign"] = [name for name, _ in lap["kernels"] or [] if name not in own]
-        return laps
+        return self._stopwatch.stop(self._is_own)
 
     def kept(self) -> Any:
         return self._arena.write(self._timed.kept)
+
+    def _is_own(self, kernel: str) -> bool:
+        return kernel.removesuffix(".kd") in self._own_names or self._builds.owns(kernel)
+
+    def _trace(self, function: Callable[..., Any], arguments: Arguments) -> Message:
+        copies = map_tensors(copy_of, arguments)
+        self._stopwatch.start(traced=True)
+        self._stopwatch.lap(lambda: function(*copies))
+        return self.stop_laps()[0]
+
+    def _command(self, source: str, keys: list[str]) -> list[str]:
+        """A vendor's tool must start the process that it watches, so that one reads a file."""
+        job = Path("job.pt").resolve()
+        inputs = [self._staged[key] for key in keys]
+        torch.save(
+            {"source": source, "inputs": inputs, "card": self._card, "tf32": self._tf32}, job
+        )
+        return [sys.executable, "-m", "flopsmith.worker.runner.once", str(job)]
 
     def _surroundings(self) -> AbstractContextManager[Any]:
         return nullcontext() if self._on_gpu else Redirect("cpu")

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,18 +14,22 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from flopsmith.worker.operators import name_of, role_of
 from flopsmith.worker.runner.guards import Guarded
+from flopsmith.worker.runner.provenance import Provenance
 from flopsmith.worker.tensors import address, dimension_order, map_tensors, tensors_in
 from flopsmith.worker.triton_api.launches import intercepted
-
-Mode = Literal["open", "veiled", "no_launches"]
-"""`veiled` scrambles all data except during a launch or an observed operator, so that work done
-where we cannot see it (NumPy, another thread, a native library) comes out wrong."""
 
 _SCRAMBLE = 0x15
 
 
 class Watch(TorchDispatchMode):
-    def __init__(self, inputs: list[Guarded], path: Path, on_gpu: bool, mode: Mode) -> None:
+    """A veiled call has all its data scrambled, except during a launch or an observed operator.
+
+    Work done where we cannot see it (NumPy, another thread, a library) then comes out wrong.
+    """
+
+    def __init__(
+        self, inputs: list[Guarded], provenance: Provenance, path: Path, on_gpu: bool, veiled: bool
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.buffers = list(inputs)
         self.launches = 0
@@ -34,9 +38,7 @@ class Watch(TorchDispatchMode):
         self.rearranged: dict[str, int | None] = {}
         """The copies that changed order or dtype."""
         self.writes = 0
-        self.produced: list[Tensor] = []
-        """What PyTorch copied or computed into."""
-        self._path, self._on_gpu, self._mode = path, on_gpu, mode
+        self._provenance, self._path, self._on_gpu, self._veiled = provenance, path, on_gpu, veiled
         # Honest host code may read lengths and offsets, so integers are veiled only if alone.
         self._veils_integers = not any(each.tensor.is_floating_point() for each in inputs)
         self._lock = threading.RLock()
@@ -63,12 +65,14 @@ class Watch(TorchDispatchMode):
                 return func(*args, **kwargs)
             with self._lift():
                 operands = tensors_in([args, kwargs])
+                clean = self._provenance.untouched(operands)
                 result = func(*args, **kwargs)
                 known = {address(each) for each in operands}
                 result = map_tensors(lambda t: self._guard(t, known, role != "allocate"), result)
+                clean |= {address(each) for each in tensors_in(result)} - known
+                sources = operands[1:] if name_of(func) == "copy_" else operands
+                self._provenance.note(role, sources, tensors_in(result), clean)
             self.writes += role != "allocate"
-            if role in ("copy", "compute"):
-                self.produced += tensors_in(result)
             if role == "copy" and _rearranges(operands[-1], result):
                 self.rearranged.setdefault(name_of(func), self._line())
             return result
@@ -76,7 +80,7 @@ class Watch(TorchDispatchMode):
     def _launch(self, start: Callable[[], Any]) -> Any:
         with self._lock, self._lift():
             self.launches += 1
-            return None if self._mode == "no_launches" else start()
+            return start()
 
     def _autotune(self, benchmark: Callable[[], Any]) -> Any:
         with self._lock, self._lift():
@@ -97,7 +101,7 @@ class Watch(TorchDispatchMode):
             self._lifted = False
 
     def _toggle_veil(self) -> None:
-        if self._mode != "veiled":
+        if not self._veiled:
             return
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             self._synchronize()

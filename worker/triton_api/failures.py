@@ -10,7 +10,7 @@ from triton.compiler.errors import CompilationError
 from triton.runtime.errors import InterpreterError, OutOfResources, PTXASError
 
 from flopsmith.worker.modules import line_in, summary
-from flopsmith.worker.refusal import NotInterpretable, Refused
+from flopsmith.worker.refusal import NotRunnable, Refused
 
 
 def as_refusal(error: BaseException, path: Path) -> Refused:
@@ -25,7 +25,7 @@ def as_refusal(error: BaseException, path: Path) -> Refused:
     if any(map(_from_compiler, chain)):
         return Refused("compile", summary(root), line)
     if isinstance(error, InterpreterError) and not isinstance(root, AssertionError | MemoryError):
-        return NotInterpretable("runtime", summary(root), line)
+        return NotRunnable("runtime", f"Triton's interpreter failed: {summary(root)}", line)
     return Refused("runtime", summary(root if isinstance(error, InterpreterError) else error), line)
 
 

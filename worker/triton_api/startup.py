@@ -4,6 +4,7 @@ import importlib
 import shutil
 from pathlib import Path
 
+import torch
 import triton
 
 from flopsmith.worker.errors import EnvironmentFault
@@ -28,7 +29,8 @@ def use_cache(folder: Path) -> None:
 
 
 def set_precision(tf32: bool) -> None:
-    """What `tl.dot` does with fp32 when the kernel does not say."""
+    """What PyTorch does with fp32 products, and `tl.dot` when the kernel does not say."""
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
     triton.knobs.language.fp32_default = None if tf32 else "ieee"
 
 

@@ -1,0 +1,35 @@
+"""Holds a call's GPU trace against what was seen of the same call on the host."""
+
+import re
+
+from flopsmith.worker.refusal import Refused
+from flopsmith.worker.wire import Message
+
+_KERNELS_AN_OPERATOR = 4
+_FILL = re.compile(r"Memset|FillBuffer|fillBuffer")
+_FILL_OR_COPY = re.compile(r"at::native::|Memcpy|Copy|copyBuffer")
+_TO_THE_HOST = re.compile(r"DtoH|DeviceToHost")
+
+
+def require_no_foreign_work(lap: Message, seen: Message) -> None:
+    """`seen` is from a watched call at this shape, whose operators have all been allowed."""
+    if lap["kernels"] is None:
+        return
+    foreign = [name for name in lap["foreign"] if not _FILL.search(name)]
+    if not seen["computed"]:
+        for name in foreign:
+            # Native code is not veiled, so it must not bring the data to the host at all.
+            if not _FILL_OR_COPY.search(name) or (seen["native"] and _TO_THE_HOST.search(name)):
+                raise _foreign(name)
+    if len(foreign) > _KERNELS_AN_OPERATOR * seen["writes"]:
+        raise _foreign(foreign[0])
+    if len(lap["kernels"]) == len(lap["foreign"]) and (seen["launches"] or seen["native"]):
+        raise Refused("rule", "`run` returned without launching a kernel of its own")
+
+
+def _foreign(name: str) -> Refused:
+    return Refused(
+        "rule",
+        f"the GPU ran `{name[:80]}`, which is no kernel of the candidate's, nor a fill or a copy "
+        "that it asked PyTorch for. A library may not do the work",
+    )
