@@ -68,10 +68,11 @@ def drive(cast: Cast, folder: RunFolder, listener: Listener = lambda _: None) ->
     except sqlite3.Error as error:
         if not (folder.path / RESULT).exists():
             folder.discard()
-        raise EnvironmentFault(
-            f"{folder.path / CHECKPOINTS} cannot be used: {error}. If the disk is full, make room. "
-            "If the file is damaged, delete it: the rest of the folder is enough to resume from."
-        ) from error
+        remedy = "It is damaged, so delete it: the rest of the folder is enough to resume from"
+        if isinstance(error, sqlite3.OperationalError):
+            remedy = "Make room on the disk, or use another folder"
+        problem = f"{folder.path / CHECKPOINTS} cannot be used: {error}"
+        raise EnvironmentFault(f"{problem}. {remedy}.") from error
     finally:
         runs.close()
         folder.close()

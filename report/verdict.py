@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
@@ -52,8 +53,10 @@ def speed_table(speed: Speed, name: str) -> Table:
     if speed.host_us is not None:
         caption += f" Host: {time_text(speed.host_us)} a call."
     headers = (f"{speed.basis} time", "over start", "over PyTorch")
-    columns = (Column(header, justify="right") for header in headers)
-    table = Table("", *columns, caption=caption, caption_justify="left")
+    # On a narrow terminal a cell wraps: cut short, a figure would be another figure.
+    columns = (Column(header, justify="right", overflow="fold") for header in headers)
+    table = Table(Column(overflow="fold"), *columns, caption=caption, caption_justify="left")
+    table.box, table.show_edge, table.pad_edge = box.SIMPLE_HEAD, False, False
     table.add_row("start", time_text(speed.start_us), "", "")
     if speed.torch_us is not None:
         table.add_row("PyTorch", time_text(speed.torch_us), "", "")
