@@ -105,6 +105,7 @@ class SandboxedJudge:
             start_source=self._task.start,
             bench=opening.bench,
             signature=opening.needs["signature"],
+            tf32=opening.needs["tf32"],
             work=Work.model_validate(opening.needs),
             card=self.card,
             ceilings=self._ceilings(),
@@ -122,6 +123,7 @@ class SandboxedJudge:
         accuracy = hearing.accuracy if hearing.correct else None
         facts = hearing.model_dump(include={"correct", "language", "sanitized", "unchecked"})
         verdict = Verdict(**facts, accuracy=accuracy)
+        verdict.warnings = _precision_warnings(setup, source, hearing.survey)
         start = self.survey(setup.start_source)
         if self.has_gpu:
             return speeds.with_measured_speed(verdict, setup, hearing.races, start)
@@ -234,6 +236,16 @@ class SandboxedJudge:
             self.versions["torch"],
             lambda: Ceilings(**self._pool.ask("ceilings", 0), measured=True),
         )
+
+
+def _precision_warnings(setup: Setup, source: str, survey: Survey) -> list[str]:
+    has_fp32_dot = any(dot.precision == "f32" for each in survey.launches for dot in each.dots)
+    if setup.tf32 or not has_fp32_dot or "ieee" in source or "allow_tf32" in source:
+        return []
+    return [
+        "Its fp32 `tl.dot` was judged in full precision, as the task asks, but Triton's own "
+        'default is TF32. Pass input_precision="ieee" to get this result elsewhere.'
+    ]
 
 
 def _unfit_source(source: str) -> Failure | None:

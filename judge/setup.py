@@ -24,6 +24,8 @@ class Setup(BaseModel):
     bench: list[dict[str, object]]
     signature: str
     """Such as `run(float16[4096, 4096], float16[4096, 4096]) -> float16[4096, 4096]`."""
+    tf32: bool = False
+    """Whether fp32 products may use it."""
     work: Work
     card: Card
     ceilings: Ceilings

@@ -41,8 +41,7 @@ def with_measured_speed(
     speed = _measured_speed(races)
     if failure := _impossible_time(setup, speed, start):
         return Verdict.refusal(failure)
-    warnings = list(filter(None, [_host_warning(speed)]))
-    return verdict.model_copy(update={"speed": speed, "warnings": warnings})
+    return _completed(verdict, speed, _host_warning(speed))
 
 
 def with_estimated_speed(
@@ -54,11 +53,13 @@ def with_estimated_speed(
         message = "at the BENCH shapes `run` returns without launching a kernel of its own"
         return Verdict.refusal(Failure(kind="rule", message=message))
     if why := survey.gap or start.gap or unwritten_output(setup, survey, start):
-        return verdict.model_copy(
-            update={"warnings": [f"There is no estimate of its speed. {why}"]}
-        )
+        return _completed(verdict, None, f"There is no estimate of its speed. {why}")
     speed = _estimated_speed(setup, survey, start, best)
-    warnings = list(filter(None, [_skipped_work(setup, survey, start)]))
+    return _completed(verdict, speed, _skipped_work(setup, survey, start))
+
+
+def _completed(verdict: Verdict, speed: Speed | None, warning: str | None) -> Verdict:
+    warnings = [*verdict.warnings, *filter(None, [warning])]
     return verdict.model_copy(update={"speed": speed, "warnings": warnings})
 
 

@@ -105,3 +105,17 @@ def test_a_folder_without_a_kernel_says_so(tmp_path):
     (tmp_path / "task.py").write_text(TASK)
     with pytest.raises(UsageError, match=r"has no kernel\.py"):
         read_task(tmp_path)
+
+
+def test_fp32_products_are_exact_unless_the_kernel_asks_for_tf32(tmp_path):
+    task = (CASES / "matmul/task.py").read_text().replace("float16", "float32")
+    task = task.replace('    {"m": 13, "n": 21, "k": 2053},\n', "").replace("4096", "256")
+    start = (CASES / "matmul/kernel.py").read_text()
+    with judge_for(folder_with(tmp_path, task, start)) as judge:
+        verdict = judge.check(start)
+        assert verdict.correct
+        assert 'input_precision="ieee"' in verdict.warnings[0]
+        failure = judge.check(
+            start.replace("dot(a, b)", 'dot(a, b, input_precision="tf32")')
+        ).failure
+        assert failure.kind == "mismatch"

@@ -66,7 +66,7 @@ class Session:
         return {
             "failure": failure,
             "survey": survey,
-            "needs": asdict(baseline.needs),
+            "needs": asdict(baseline.needs) | {"tf32": baseline.task.tf32},
             "bench": [{k: _plain(v) for k, v in case.shape.items()} for case in baseline.benches],
         }
 

@@ -12,6 +12,7 @@ from flopsmith.worker.arena import Arena, decode, on_meta
 from flopsmith.worker.counters.collect import collect
 from flopsmith.worker.modules import summary
 from flopsmith.worker.native.build import watch_builds
+from flopsmith.worker.native.sanitizer import sanitize
 from flopsmith.worker.recipe import Recipe, derive
 from flopsmith.worker.refusal import NotRunnable, Refused
 from flopsmith.worker.runner.absent_gpu import Redirect, pretend_gpu
@@ -131,8 +132,6 @@ class Runner:
         return collect(command, Path.cwd(), self._card["vendor"], names, seconds)
 
     def sanitize(self, source: str, keys: list[str], seconds: float) -> Message:
-        from flopsmith.worker.native.sanitizer import sanitize
-
         return sanitize(self._command(source, keys), Path.cwd(), seconds)
 
     def take_inputs(self, key: str, mutated: list[int]) -> None:
