@@ -10,8 +10,8 @@ from pathlib import Path
 _BYTES_READ = 2**16
 
 
-def find_tool(name: str, usual_folder: str) -> str | None:
-    return shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), usual_folder]))
+def find_tool(name: str, *usual_folders: str) -> str | None:
+    return shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), *usual_folders]))
 
 
 def run_tool(command: list[str], output: Path, timeout: float, **variables: str) -> int | None:

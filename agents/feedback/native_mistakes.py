@@ -19,7 +19,7 @@ NATIVE_KNOWN = (
         message=r"__host__ function.*from a __(device|global)__|__host__ function.*in __(device|g)",
         kinds=("compile",),
         fix="Mark the helper `__host__ __device__`, or compute its value in the launcher and pass "
-        "it in. The template's `cdiv` and `aligned` are for launchers.",
+        "it in.",
         why="A kernel can call only functions that are compiled for the device.",
     ),
     Mistake(

@@ -112,10 +112,14 @@ def search_path() -> str:
     return os.pathsep.join(dict.fromkeys([*os.get_exec_path(), str(Path(sys.executable).parent)]))
 
 
-def _for_nvidia(target: str) -> Compiler | None:
+def cuda_homes() -> list[Path]:
+    """Where parts of NVIDIA's toolkit may be, the likeliest first."""
     from_pip = sorted(Path(sysconfig.get_path("purelib")).glob("nvidia/cu[0-9]*"))
-    homes = [*_homes("nvcc", "CUDA_HOME", "CUDA_PATH"), Path("/usr/local/cuda"), *from_pip]
-    homes = [home for home in homes if shutil.which(home / "bin/nvcc")]
+    return [*_homes("nvcc", "CUDA_HOME", "CUDA_PATH"), Path("/usr/local/cuda"), *from_pip]
+
+
+def _for_nvidia(target: str) -> Compiler | None:
+    homes = [home for home in cuda_homes() if shutil.which(home / "bin/nvcc")]
     # A script on the PATH may only forward to a toolkit, and PyTorch needs the toolkit itself.
     homes.sort(key=lambda home: not any((home / part).exists() for part in _TOOLKIT_PARTS))
     return Compiler("nvcc", homes[0] / "bin/nvcc", target) if homes else None

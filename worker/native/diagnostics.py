@@ -39,7 +39,11 @@ class _Error:
 def refusal(output: str, folder: Path) -> Refused:
     # ninja echoes each command, and PyTorch puts its own words before the first.
     lines = [line for line in output.splitlines() if line.strip() and not _NOISE.match(line)]
-    errors = list(dict.fromkeys(_errors(lines, folder)))
+    # One error a line, since a template repeats its own for each type.
+    firsts: dict[int | str, _Error] = {}
+    for error in _errors(lines, folder):
+        firsts.setdefault(error.line or error.text, error)
+    errors = list(firsts.values())
     shown = [str(error) for error in errors[:_MAX_ERRORS]]
     if len(errors) > _MAX_ERRORS:
         shown.append(f"and {len(errors) - _MAX_ERRORS} more")
@@ -58,7 +62,7 @@ def _errors(lines: list[str], folder: Path) -> Iterator[_Error]:
     rows = [-1, *found, len(lines)]
     for before, row, after in zip(rows, rows[1:], rows[2:], strict=False):
         details = [line.strip() for line in lines[row + 1 : after] if _DETAIL.match(line)]
-        text = "; ".join([found[row][1] or found[row][2], *details[:1]])
+        text = "; ".join([(found[row][1] or found[row][2] or "").rstrip(":"), *details[:1]])
         # An error inside a header is blamed on the line that led there.
         nearby = [*lines[row:after], *reversed(lines[before + 1 : row])]
         line, code = next(_places(nearby, folder), (None, None))

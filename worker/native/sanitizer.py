@@ -1,22 +1,22 @@
 """Runs a command under compute-sanitizer. If that cannot be done there is a note, not an error."""
 
-import os
 import re
 import tempfile
 import time
 from itertools import takewhile
 from pathlib import Path
 
+from flopsmith.worker.native.compilers import cuda_homes
 from flopsmith.worker.native.origin import ORIGIN, locate
 from flopsmith.worker.native.request import BUILDS_FOLDER
 from flopsmith.worker.vendor_tool import find_tool, run_tool, tail
 from flopsmith.worker.wire import Message
 
 _NAME = "compute-sanitizer"
-_CHECKS = {
+_CHECKS: dict[str, list[str]] = {
     # PyTorch provokes API errors on purpose. Padding keeps an overrun out of the next buffer.
     "memcheck": ["--report-api-errors", "no", "--padding", "256"],
-    "racecheck": ["--print-level", "error"],
+    "racecheck": [],
 }
 _OPTIONS = ["--target-processes", "application-only", "--show-backtrace", "device"]
 # The caching allocator hands out parts of large blocks, inside which an overrun is legal.
@@ -53,14 +53,13 @@ def sanitize(command: list[str], folder: Path, timeout: float) -> Message:
 
 
 def _run(check: str, command: list[str], folder: Path, deadline: float) -> list[str]:
-    toolkit = os.environ.get("CUDA_HOME") or "/usr/local/cuda"
-    program = find_tool(_NAME, f"{toolkit}/bin")
+    program = find_tool(_NAME, *(str(home / "bin") for home in cuda_homes()))
     if program is None:
         raise _NotChecked("is not installed")
     with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as name:
         log, output = Path(name, "log.txt"), Path(name, "output.txt")
         log.touch()
-        options = ["--tool", check, *_CHECKS[check], *_OPTIONS, "--print-limit", "4"]
+        options = ["--tool", check, *_CHECKS[check], *_OPTIONS, "--print-limit", "20"]
         status = run_tool(
             [program, *options, "--log-file", str(log), *command],
             output,
@@ -94,7 +93,7 @@ def _first_report(lines: list[str]) -> list[str]:
 
 def _described(check: str, report: list[str], folder: Path) -> Message:
     builds = sorted(folder.glob(f"{BUILDS_FOLDER}/*/{ORIGIN}"), key=lambda p: -p.stat().st_mtime)
-    text, first = [f"{_NAME} ({check}) reports:"], None
+    text, first = [f"{check} reports:"], None
     for line in report:
         place = _PLACE.search(line)
         found = place and next(

@@ -24,8 +24,8 @@ using bf16 = __nv_bfloat16;
 template <typename T, int N>
 struct alignas(sizeof(T) * N) Pack { T at[N]; };
 
-inline bool aligned(const void* address) { return uintptr_t(address) % 16 == 0; }
-inline int64_t cdiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+__host__ __device__ inline bool aligned(const void* p) { return uintptr_t(p) % 16 == 0; }
+__host__ __device__ inline int64_t cdiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 // Calls `launches` with a value of the element type. Returns the launch error, or null.
 template <typename Launches>
