@@ -7,6 +7,7 @@ from langgraph.graph.state import CompiledStateGraph
 from langgraph.types import Checkpointer, Send
 
 from flopsmith.graph.nodes import attempt, rounds
+from flopsmith.graph.own_thread import OnOwnThread
 from flopsmith.graph.runs import Runs
 from flopsmith.graph.settings import MAX_ROUNDS, MAX_WIDTH
 from flopsmith.graph.state import Input, Output, State
@@ -23,7 +24,7 @@ def wire(runs: Runs, checkpointer: Checkpointer = None) -> Graph:
     graph = StateGraph(State, input_schema=Input, output_schema=Output)
 
     def add(name: str, node: Any, destinations: Any = None, defer: bool = False) -> None:
-        graph.add_node(name, node, destinations=destinations, defer=defer)
+        graph.add_node(name, OnOwnThread(node), destinations=destinations, defer=defer)
 
     routes = {node: route for route, node in attempt.NODE_OF_ROUTE.items()}
     add("baseline", runs.first(rounds.baseline))

@@ -9,6 +9,7 @@ from langchain_core.messages import AIMessage
 from langgraph.checkpoint.memory import InMemorySaver
 
 import flopsmith
+from flopsmith.graph.visit import wait_until_left
 from tests.embedding.stand_ins import PATIENCE, TASK, CallingModel, answer, fake_model
 
 THREAD = {"configurable": {"thread_id": "one"}}
@@ -146,14 +147,15 @@ def cancelled(build, parent_of):
     return parent, cancel, gate, asked
 
 
-def test_a_cancelled_run_asks_nothing_more_and_leaves_nothing(cancelled, leftovers):
+def test_a_cancelled_run_asks_nothing_more_and_leaves_nothing(cancelled, leftovers, tmp_path):
     _, cancel, gate, asked = cancelled
 
     async def main():
         await cancel()
         gate.opened.set()
 
-    asyncio.run(main())  # It waits for the threads of the nodes.
+    asyncio.run(main())
+    wait_until_left(next(tmp_path.glob("runs/*")))
     assert len(asked) == 1
     assert not leftovers()
 

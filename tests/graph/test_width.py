@@ -1,8 +1,11 @@
+import asyncio
 import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import flopsmith
 from tests.support.model_server import prompt_of
 from tests.support.toy_judge import ToyJudge, kernel, rewrite
 
@@ -33,6 +36,19 @@ def test_all_calls_of_a_round_are_under_way_at_once_with_different_techniques(to
     assert len(set(filter(None, map(technique_of, toy.prompts)))) == width
     assert ended.column("promoted").count(True) == 1
     assert toy.read("best.py") == kernel(width + 1)
+
+
+def test_asyncio_does_not_cap_the_width_either(toy):
+    together = threading.Barrier(12, timeout=20)
+    toy.serve(lambda _: rewrite(2 + together.wait()))
+    flags = {"base_url": toy.server.url, "sandbox": "process", "evaluator": "builtin"}
+    graph = flopsmith.build_graph("scripted", width=12, rounds=1, tune=False, **flags)
+
+    async def on_a_small_machine():
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(2))
+        return await graph.ainvoke({"task": str(toy.task)})
+
+    assert len(asyncio.run(on_a_small_machine())["result"]["attempts"]) == 12
 
 
 def test_a_kernel_is_judged_while_its_sibling_still_waits_for_the_model(toy, monkeypatch):
