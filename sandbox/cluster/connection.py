@@ -29,14 +29,13 @@ def cluster_address() -> str:
     if (ray := sys.modules.get("ray")) and ray.is_initialized():
         with suppress(Exception):  # Ray Client does not tell.
             return str(ray.get_runtime_context().gcs_address)
-    address = os.environ.get("RAY_ADDRESS", "").strip() or "auto"
-    if known := _last_started() if address == "auto" else address:
-        _knock(known)
-    return address
+    return os.environ.get("RAY_ADDRESS", "").strip() or "auto"
 
 
 def join(address: str) -> tuple[Worker, list[Message]]:
     """A driver, and the nodes that are alive."""
+    if known := _last_started() if address == "auto" else address:
+        _knock(known)
     environment = {name: value for name, value in os.environ.items() if _PASSED_ON.fullmatch(name)}
     environment |= {
         "PYTHONPATH": os.pathsep.join(str(Path(folder).absolute()) for folder in sys.path),

@@ -1,5 +1,6 @@
 """Against a real engine: `export DOCKER_HOST=$(.ci/engine start)`."""
 
+import fcntl
 import io
 import json
 import os
@@ -7,6 +8,7 @@ import signal
 import subprocess
 import sys
 import tarfile
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pytest
@@ -15,7 +17,7 @@ from flopsmith.sandbox.choose import choose_sandbox
 from flopsmith.sandbox.container import gpus
 from flopsmith.sandbox.container.engine import connect_engine, engine_version
 from flopsmith.sandbox.container.options import LABEL
-from flopsmith.sandbox.interface import WorkerLost
+from flopsmith.sandbox.interface import Place, WorkerLost
 from flopsmith.worker.errors import EnvironmentFault, UsageError
 from tests.sandbox.reach import what_a_runner_reaches
 from tests.sandbox.strings import CHECKOUT, WORKERS, Failed, Puppet, eventually, processes_with
@@ -62,6 +64,26 @@ def test_a_runner_in_a_container_reaches_nothing_outside(engine, folder):
     reached = what_a_runner_reaches(sandbox, folder)
     assert reached <= {"rival files", "referee files", "referee signal"}
     assert bool(sandbox.isolation.gaps) == ("rival files" in reached)
+
+
+def test_a_container_gets_its_card_and_takes_turns_on_it(engine, folder, monkeypatch):
+    monkeypatch.setenv("FLOPSMITH_LOCK_DIR", str(folder))
+    worker = choose_sandbox("docker").start("puppet", Place(3, 0, {"CUDA_VISIBLE_DEVICES": "3"}))
+    code = (
+        "import __main__\nfrom flopsmith.worker.process.turn import Turn\n"
+        "turn = Turn(__main__.line)\nturn.use(os.environ['CUDA_VISIBLE_DEVICES'], print)\n"
+        "turn.take('alone')"
+    )
+    try:
+        with (folder / "flopsmith-gpu-3.lock").open("w") as lock, ThreadPoolExecutor() as threads:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            asking = threads.submit(worker.ask, {"code": code}, 60)
+            has_asked = eventually((folder / "flopsmith-gpu-3.next").exists)
+            had_to_wait = not wait([asking], 0.2).done
+            fcntl.flock(lock, fcntl.LOCK_UN)
+            assert (has_asked, had_to_wait, asking.result()) == (True, True, {"value": None})
+    finally:
+        worker.stop()
 
 
 def test_the_container_is_locked_down_and_limited(engine, monkeypatch):

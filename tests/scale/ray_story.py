@@ -164,8 +164,10 @@ def main(folder):
     nodes.add("two", num_cpus=1)
     os.environ.update(RAY_ADDRESS=nodes.address, OPENAI_API_KEY=KEY)
     judge_on_two_nodes(nodes, seen)
-    share_out_gpus(nodes, seen)
-    print(json.dumps(seen), flush=True)
+    with os.fdopen(os.dup(1), "w") as stdout:
+        os.dup2(2, 1)  # From here on this process has a Ray session of its own, which prints.
+        share_out_gpus(nodes, seen)
+        json.dump(seen, stdout)
 
 
 if __name__ == "__main__":
