@@ -7,8 +7,9 @@ from typing import Literal
 from pydantic import BaseModel
 
 from flopsmith.judge.profile import Bottleneck
-from flopsmith.judge.verdict import Failure, Verdict
+from flopsmith.judge.verdict import MEASURED_MARGIN, Failure, Verdict
 
+Agent = Literal["optimizer", "translator"]
 Route = Literal["failed", "slow", "good"]
 Rating = Literal["Excellent", "Good", "Fair", "Poor"]
 
@@ -60,7 +61,9 @@ class Attempt(BaseModel):
     summary: str
     rating: Rating | None = None
     advised: Bottleneck | None = None
+    agent: Agent = "optimizer"
     round: int = 1
+    """Each agent counts its own."""
     repairs: int = 0
     """How many failures in a row it follows up."""
     promoted: bool = False
@@ -76,7 +79,16 @@ def leader_of(siblings: Sequence[Attempt]) -> Attempt:
     return max(siblings, key=lambda each: (each.promoted, each.route != "failed", each.id))
 
 
+def lags_behind_triton(verdict: Verdict) -> bool:
+    """Whether a translation is slower than the kernel it was timed against, beyond the noise."""
+    ratio = verdict.speed and (verdict.speed.over_best or verdict.speed)
+    high = ratio.high if ratio else None
+    return verdict.language == "native" and high is not None and high < 1 / MEASURED_MARGIN
+
+
 def route_of(verdict: Verdict) -> Route:
     if verdict.failure is not None:
         return "failed"
+    if lags_behind_triton(verdict):
+        return "slow"
     return "good" if verdict.speed and verdict.speed.speedup > GOOD_SPEEDUP else "slow"

@@ -14,6 +14,7 @@ from flopsmith.cli.mcp import mcp
 from flopsmith.cli.output import show_error
 from flopsmith.cli.profile import profile
 from flopsmith.cli.run import run
+from flopsmith.cli.translate import translate
 from flopsmith.worker.errors import EnvironmentFault, UsageError
 
 
@@ -24,7 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         add_completion=False,
         pretty_exceptions_enable=False,
     )
-    for each in (run, check, profile, doctor, mcp):
+    for each in (run, check, profile, translate, doctor, mcp):
         app.command()(each)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # For terminals that know only ASCII.

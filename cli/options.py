@@ -28,3 +28,28 @@ Timeout = Annotated[
     float | None, Option(metavar="SECONDS", help="For one candidate. Default: 120.")
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON document, and nothing else.")]
+
+_MODEL_HELP = (
+    "A model at an OpenAI-compatible endpoint, or builtin (the tuner alone), manual or "
+    "replay:RUN. Default: FLOPSMITH_MODEL; else, with OPENAI_API_KEY, an OpenAI model; "
+    "else builtin."
+)
+
+RunTask = Annotated[str | None, Option(metavar="NAME_OR_PATH", help=TASK_HELP)]
+Model = Annotated[str | None, Option(metavar="NAME", help=_MODEL_HELP)]
+BaseUrl = Annotated[str | None, Option(metavar="URL", help="The model's endpoint.")]
+Evaluator = Annotated[
+    str | None, Option(metavar="NAME", help="Default: --model. builtin is the rules alone.")
+]
+Rounds = Annotated[int | None, Option(help="A repair is a round. Default: 8.")]
+Patience = Annotated[int | None, Option(help="Idle rounds that end it. Default: 4.")]
+MaxMinutes = Annotated[float | None, Option(help="Time budget. Default: 60.")]
+MaxTokens = Annotated[int | None, Option(help="Token budget. Default: 1,000,000.")]
+MaxDollars = Annotated[float | None, Option(help="Cost budget. Default: 5.")]
+Out = Annotated[
+    Path | None, Option(metavar="DIR", help="The run folder. Default: a new one in runs/.")
+]
+Resume = Annotated[Path | None, Option(metavar="DIR", help="Go on with this run.")]
+Reply = Annotated[
+    list[Path] | None, Option(metavar="FILE", help="With --resume: a reply for manual.")
+]

@@ -13,7 +13,7 @@ from flopsmith.graph.settings import BUILTIN, MANUAL, REPLAY, Settings
 from flopsmith.graph.store.folder import read_manifest
 from flopsmith.graph.store.replies import all_answered
 from flopsmith.judge.sources import TaskSources
-from flopsmith.worker.errors import UsageError
+from flopsmith.worker.errors import EnvironmentFault, UsageError
 
 _DEFAULT_URL = "default_base_url"
 
@@ -49,7 +49,14 @@ class Cast:
             "evaluator": evaluator and (reviewer.name if reviewer else BUILTIN),
         }
         has_objects = not (isinstance(model, str) and isinstance(evaluator, str | None))
-        return cls(Settings.of(given | names), optimizer, reviewer, has_objects)
+        settings = Settings.of(given | names)
+        if settings.translate and model == BUILTIN:
+            fault = UsageError if given.get("model") else EnvironmentFault
+            raise fault(
+                "Translating needs a model. Set OPENAI_API_KEY, give --model and --base-url, or "
+                "use --model manual with a chat window."
+            )
+        return cls(settings, optimizer, reviewer, has_objects)
 
     @classmethod
     def resumed(cls, stored: dict[str, Any], given: dict[str, Any]) -> "Cast":
@@ -106,7 +113,9 @@ def _is_stand_in(model: object) -> bool:
 
 
 def _as_replayed(model: str, given: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """A replay goes as far as the earlier run and tunes if it did, unless it is told otherwise."""
+    """A replay goes as far as the earlier run and does what it did, unless told otherwise."""
     run = Path(model.removeprefix(REPLAY)).expanduser().absolute()
-    unset = [name for name in ("rounds", "tune") if given.get(name) is None]
+    unset = [
+        name for name in ("rounds", "tune", "optimize", "translate") if given.get(name) is None
+    ]
     return f"{REPLAY}{run}", given | {name: read_manifest(run).settings.get(name) for name in unset}

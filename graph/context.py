@@ -4,11 +4,11 @@ import threading
 from dataclasses import dataclass
 
 from flopsmith.agents.access.reply import Reply
-from flopsmith.agents.attempt import Attempt
+from flopsmith.agents.attempt import Agent, Attempt
 from flopsmith.graph.budget import Budget
 from flopsmith.graph.cast import Cast
 from flopsmith.graph.events import Events
-from flopsmith.graph.store.folder import ATTEMPTS, REPLIES, RunFolder, damaged
+from flopsmith.graph.store.folder import ATTEMPTS, BEST, REPLIES, RunFolder, damaged
 from flopsmith.graph.store.journal import JournalledJudge
 from flopsmith.graph.store.replies import Recording
 from flopsmith.judge.client import SandboxedJudge
@@ -58,9 +58,14 @@ class Run:
     def close(self) -> None:
         self.judge.judge.close()
 
-    def attempts(self, before_round: int | None = None) -> list[Attempt]:
+    def all_attempts(self) -> list[Attempt]:
         with self._lock:
-            every = [self._attempts[number] for number in sorted(self._attempts)]
+            return [self._attempts[number] for number in sorted(self._attempts)]
+
+    def attempts(
+        self, before_round: int | None = None, agent: Agent = "optimizer"
+    ) -> list[Attempt]:
+        every = [each for each in self.all_attempts() if each.agent == agent]
         return [each for each in every if before_round is None or each.round < before_round]
 
     def attempt(self, number: int) -> Attempt:
@@ -84,6 +89,10 @@ class Run:
     def best(self, before_round: int | None = None) -> Kernel:
         promoted = (each.id for each in self.attempts(before_round) if each.promoted)
         return self.kernel(max(promoted, default=0))
+
+    def triton_winner(self) -> str:
+        """What the translator works from. Only final once the optimizer's winner is confirmed."""
+        return self.folder.read(BEST)
 
     def promote(self, round_: int) -> Attempt | None:
         """Makes the round's fastest kernel the best, if its gain clears the noise and is news."""

@@ -16,7 +16,7 @@ from flopsmith.graph.stand_ins import record_manual_replies, unanswered_prompts
 from flopsmith.graph.store.folder import CHECKPOINTS, RESULT, RunFolder, read_manifest, writing
 from flopsmith.graph.store.replies import answered
 from flopsmith.graph.wiring import Graph, wire
-from flopsmith.judge.sources import built_in_tasks, read_task
+from flopsmith.judge.sources import built_in_tasks, read_task, read_text
 from flopsmith.report.result import Result
 from flopsmith.worker.errors import EnvironmentFault, UsageError
 
@@ -25,9 +25,13 @@ Listener = Callable[[dict[str, Any]], None]
 _THREAD = "run"
 
 
-def begin(task: str | Path | None, given: dict[str, Any]) -> tuple[Cast, RunFolder]:
-    """A replay needs no task: the earlier run holds a copy."""
+def begin(
+    task: str | Path | None, given: dict[str, Any], kernel: Path | None = None
+) -> tuple[Cast, RunFolder]:
+    """`kernel` takes the place of the task's own. A replay needs no task: it holds a copy."""
     sources = None if task is None else read_task(task)
+    if sources and kernel:
+        sources.start = read_text(kernel.expanduser())
     cast = Cast.of(given)
     if sources is None:
         if cast.replayed is None:

@@ -26,6 +26,8 @@ _TECHNIQUES = (
 def reason_to_stop(run: Run) -> str | None:
     """Time comes last, so that a finished run that is resumed gives the same reason."""
     allowed, rounds = run.settings.rounds, in_rounds(run.attempts())
+    if not run.settings.optimize:
+        return "only a translation was asked for"
     if run.cast.is_builtin and (done := _tuner_is_done(run)):
         return done
     if len(rounds) >= allowed:
@@ -34,7 +36,11 @@ def reason_to_stop(run: Run) -> str | None:
         return "every reply is played"
     if run.cast.is_builtin or run.cast.replayed:
         return run.budget.out_of_time()
-    return run.budget.out_of_credit() or _stopped_paying(run, rounds) or run.budget.out_of_time()
+    budget = run.budget
+    reason = budget.out_of_credit() or _stopped_paying(run, rounds) or budget.out_of_time()
+    return reason or (
+        "its winner has been translated" if run.attempts(agent="translator") else None
+    )
 
 
 def next_branches(run: Run, folder: str) -> list[Branch]:
@@ -43,6 +49,7 @@ def next_branches(run: Run, folder: str) -> list[Branch]:
     leader = leader_of(last) if last else None
     fresh = Branch(
         folder=folder,
+        agent="optimizer",
         id=last[-1].id + 1 if last else 1,
         round=last[-1].round + 1 if last else 1,
         parent=best,
@@ -56,8 +63,8 @@ def next_branches(run: Run, folder: str) -> list[Branch]:
         return [fresh | {"id": each.id} for each in _recorded_round(run)]
     width = run.budget.affordable_width(len(attempts))
     # Once a round has gained, its failures are edits of a kernel that is no longer the best.
-    failures = [] if leader and leader.promoted else list(filter(_is_worth_repair, last))
-    branches = [_repair(fresh, each) for each in failures]
+    failures = [] if leader and leader.promoted else list(filter(is_worth_repair, last))
+    branches = [repair_of(fresh, each) for each in failures]
     techniques = _techniques(run, len(attempts)) if width > 1 else [None]
     branches += [fresh | {"technique": each} for each in techniques]
     return [each | {"id": fresh["id"] + place} for place, each in enumerate(branches[:width])]
@@ -78,6 +85,7 @@ def _tuner_is_done(run: Run) -> str | None:
 
 def _recorded_round(run: Run) -> list[Assignment]:
     ahead = all_answered(run.folder.path, max((each.id for each in run.attempts()), default=0))
+    ahead = (each for each in ahead if each.agent == "optimizer")
     first = next(ahead, None)
     return [first, *takewhile(lambda each: each.round == first.round, ahead)] if first else []
 
@@ -93,11 +101,11 @@ def _stopped_paying(run: Run, rounds: list[list[Attempt]]) -> str | None:
     return None
 
 
-def _is_worth_repair(attempt: Attempt) -> bool:
+def is_worth_repair(attempt: Attempt) -> bool:
     return attempt.route == "failed" and attempt.repairs < MAX_REPAIRS
 
 
-def _repair(fresh: Branch, failure: Attempt) -> Branch:
+def repair_of(fresh: Branch, failure: Attempt) -> Branch:
     parent = failure.id if failure.file else failure.parent
     return fresh | {"parent": parent, "answers": failure.id, "repairs": failure.repairs + 1}
 

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from flopsmith.graph.context import Kernel, Run
-from flopsmith.graph.store.folder import BEST, DIFF, RESULT
+from flopsmith.graph.store.folder import BEST, DIFF, RESULT, damaged
 from flopsmith.report.result import Best, Result
 
 _NO_NEWLINE = "\n\\ No newline at end of file\n"
@@ -20,12 +20,24 @@ def publish(run: Run, best: Kernel, tuning: str | None = None, **fields: Any) ->
         device=run.device,
         status="running",
         best=Best(file=BEST, verdict=best.verdict, attempt=best.id, tuning=tuning),
-        attempts=run.attempts(),
+        attempts=run.all_attempts(),
         usage=run.budget.spend,
     ).model_copy(update=fields)
     run.folder.amend(seconds=run.budget.seconds)
     run.folder.write(BEST, best.source)
     run.folder.write(DIFF, _patch(run.manifest.task.start, best.source))
+    run.folder.store(RESULT, result)
+    return result
+
+
+def amend_result(run: Run, **fields: Any) -> Result:
+    """Brings the result up to date, and leaves its Triton kernel as it is."""
+    stored = run.folder.load(RESULT, Result)
+    if stored is None:
+        raise damaged(run.folder.path / RESULT, "it is missing")
+    news = {"attempts": run.all_attempts(), "usage": run.budget.spend, "waiting_for": []}
+    result = stored.model_copy(update={**news, "status": "running", **fields})
+    run.folder.amend(seconds=run.budget.seconds)
     run.folder.store(RESULT, result)
     return result
 

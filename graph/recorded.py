@@ -9,7 +9,8 @@ from flopsmith.agents.access.faults import CallFailed
 from flopsmith.agents.access.reply import Reply
 from flopsmith.agents.models import Model
 from flopsmith.graph.context import Run
-from flopsmith.graph.stand_ins import SilentModel
+from flopsmith.graph.settings import MANUAL
+from flopsmith.graph.stand_ins import ManualModel, SilentModel
 from flopsmith.graph.store.replies import Assignment, Recording, Role, recording_name
 
 
@@ -44,3 +45,11 @@ class RecordedModel:
             self._run.folder.store(self._file, self._recording)
             budget.charge((self.name, reply))
         return reply
+
+
+def author_of(run: Run, assignment: Assignment) -> RecordedModel:
+    """The model that writes an attempt, whether as the optimizer or as the translator."""
+    stand_in = ManualModel(run.folder, assignment.id) if run.cast.name == MANUAL else SilentModel()
+    model = RecordedModel(run.cast.optimizer or stand_in, run, assignment.id, "author")
+    model.assign(assignment)
+    return model

@@ -8,6 +8,7 @@ from flopsmith.report.result import Device
 
 
 def retime_if_moved(run: Run) -> None:
+    """The translator's attempts wait until the Triton kernel that they are held to is known."""
     if run.attempts() and _card(run.manifest.device) != _card(run.device):
         run.events.send("notice", text="The card has changed, so the kernels are timed again.")
         run.folder.amend(device=None)  # Stopped half-way, the times are of neither card.

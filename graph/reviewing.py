@@ -26,6 +26,21 @@ def review_attempt(
     return review(model, run.judge.against(best.source), outcome)
 
 
+def review_translation(
+    run: Run, model: Model | None, round_: int, parent_id: int, source: str | None, verdict: Verdict
+) -> Review:
+    triton, parent = run.triton_winner(), run.kernel(parent_id) if parent_id else None
+    outcome = Outcome(
+        source=source,
+        parent_source=parent.source if parent else triton,
+        verdict=verdict,
+        attempts=run.attempts(round_, "translator"),
+    )
+    if parent and parent.verdict.speed and verdict.speed:
+        outcome.step = verdict.speed.speedup / parent.verdict.speed.speedup
+    return review(model, run.judge.for_translations_of(triton), outcome)
+
+
 def _step(verdict: Verdict, parent: Kernel, best: Kernel) -> float | None:
     speed, before = verdict.speed, parent.verdict.speed
     if speed is None or before is None:

@@ -10,6 +10,7 @@ from flopsmith.judge.sources import read_task, read_text
 from flopsmith.judge.verdict import Failure, Verdict
 from flopsmith.report.result import Device
 from flopsmith.sandbox.choose import choose_sandbox
+from flopsmith.worker.errors import EnvironmentFault
 
 
 class Subject:
@@ -33,7 +34,10 @@ class Subject:
 
     def verdict(self) -> Verdict:
         failure = self._own_failure()
-        return Verdict.refusal(failure) if failure else self.judge.check(self.source)
+        verdict = Verdict.refusal(failure) if failure else self.judge.check(self.source)
+        if verdict.failure and verdict.failure.needs_install:
+            raise EnvironmentFault(verdict.failure.message)
+        return verdict
 
     def profile(self) -> Profile | Failure:
         return self._own_failure() or self.judge.profile(self.source, counters=True)

@@ -58,16 +58,16 @@ def record_manual_replies(folder: RunFolder, texts: Sequence[str]) -> None:
             f"for {len(waiting) or 'none'}. Use --resume alone to see where the run stands."
         )
     for prompt, text in zip(waiting, texts, strict=False):
-        name = recording_name(int(Path(prompt).stem), "optimizer")
+        name = recording_name(int(Path(prompt).stem), "author")
         recording = folder.load(name, Recording) or Recording()
         recording.add(MANUAL, _as_reply(text))
         folder.store(name, recording)
 
 
 def copy_replies(earlier: Path, folder: RunFolder) -> None:
-    """A replay makes the optimizer's replies its own, and then needs the earlier run no more."""
+    """A replay makes the authors' replies its own, and then needs the earlier run no more."""
     for assignment in all_answered(earlier):
-        name = recording_name(assignment.id, "optimizer")
+        name = recording_name(assignment.id, "author")
         recording = load(earlier / name, Recording)
         assert recording
         for reply in recording.replies:

@@ -8,6 +8,8 @@ from typing import Annotated, Any, NotRequired
 # Before Python 3.12, pydantic makes a schema only from this one, and LangGraph's server needs it.
 from typing_extensions import TypedDict
 
+from flopsmith.agents.attempt import Agent
+
 
 class Input(TypedDict):
     task: str
@@ -21,6 +23,7 @@ class Branch(TypedDict):
     """One attempt on its way through a round."""
 
     folder: str
+    agent: Agent
     id: int
     round: int
     parent: int
@@ -43,6 +46,8 @@ class State(Input, Output, total=False):
     branches: list[Branch]
     """Of the next round. Empty when the run stops."""
     stopped: str | None
+    translating: bool
+    """The Triton kernel is final, and the rounds are now the translator's."""
     attempt: Annotated[dict[str, Any], _latest]
     """The last one to be reviewed, for those who stream the updates."""
     finalist: dict[str, str] | None

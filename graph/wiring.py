@@ -6,7 +6,7 @@ from langgraph.graph import END, START, StateGraph
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.types import Checkpointer, Send
 
-from flopsmith.graph.nodes import attempt, rounds
+from flopsmith.graph.nodes import attempt, rounds, translation
 from flopsmith.graph.own_thread import OnOwnThread
 from flopsmith.graph.runs import Runs
 from flopsmith.graph.settings import MAX_ROUNDS, MAX_WIDTH
@@ -37,19 +37,30 @@ def wire(runs: Runs, checkpointer: Checkpointer = None) -> Graph:
     add("settle", runs.each(rounds.settle), defer=True)
     add("polish", runs.each(rounds.polish))
     add("confirm", runs.each(rounds.confirm))
+    add("translate", runs.each(translation.translate), ("judge",))
+    add("deliver", runs.each(translation.deliver))
 
     graph.add_edge(START, "baseline")
     graph.add_conditional_edges("baseline", _next_round, ["optimize", "polish"])
-    graph.add_conditional_edges("settle", _next_round, ["optimize", "polish"])
+    graph.add_conditional_edges(
+        "settle", _next_round, ["optimize", "polish", "translate", "deliver"]
+    )
     graph.add_edge("polish", "confirm")
-    graph.add_edge("confirm", END)
+    graph.add_conditional_edges("confirm", _after_confirm, ["translate", "deliver", END])
+    graph.add_edge("deliver", END)
     compiled = graph.compile(checkpointer, name=GRAPH_NAME)
     # The run's own settings limit it, never LangGraph's defaults.
     return compiled.with_config(
-        recursion_limit=_STEPS_A_ROUND * (MAX_ROUNDS + 2),
+        recursion_limit=2 * _STEPS_A_ROUND * (MAX_ROUNDS + 2),
         max_concurrency=MAX_WIDTH + _SPARE_THREADS,
     )
 
 
-def _next_round(state: State) -> list[Send] | Literal["polish"]:
+def _next_round(state: State) -> list[Send] | Literal["polish", "deliver"]:
+    if state["translating"]:
+        return [Send("translate", branch) for branch in state["branches"]] or "deliver"
     return [Send("optimize", branch) for branch in state["branches"]] or "polish"
+
+
+def _after_confirm(state: State) -> list[Send] | str:
+    return _next_round(state) if state["translating"] else END

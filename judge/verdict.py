@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 FailureKind = Literal["edit", "syntax", "compile", "runtime", "timeout", "mismatch", "rule"]
 Language = Literal["triton", "native", "mixed"]
@@ -17,6 +17,8 @@ class Failure(BaseModel):
     message: str
     line: int | None = None
     """In the candidate's own file."""
+    needs_install: bool = Field(default=False, exclude_if=lambda value: not value)
+    """It uses a header that this machine lacks. An agent can do without; a person installs it."""
 
 
 class Ratio(BaseModel):

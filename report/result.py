@@ -57,6 +57,13 @@ class Best(BaseModel):
     """What the closing parameter search changed in it."""
 
 
+class Translation(BaseModel):
+    file: str
+    verdict: Verdict
+    """`speed.over_best` is over the best Triton kernel, and null if that is the start."""
+    attempt: int
+
+
 class Result(BaseModel):
     format: Literal[1] = 1
     run: str
@@ -70,6 +77,8 @@ class Result(BaseModel):
     waiting_for: list[str] = []
     """The prompts that need a reply."""
     best: Best
+    translation: Translation | None = None
+    """It never takes the place of `best`."""
     attempts: list[Attempt]
     usage: Spend
     notes: list[str] = []

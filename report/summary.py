@@ -5,7 +5,9 @@ from pathlib import Path
 
 from rich.console import Console
 
-from flopsmith.report.result import Result
+from flopsmith.judge.units import time_text
+from flopsmith.report.result import Result, Translation
+from flopsmith.report.text import ratio_text
 from flopsmith.report.verdict import say, show_caveats, speed_table
 
 
@@ -13,7 +15,7 @@ def resume_command(folder: Path) -> str:
     return f"flopsmith run --resume {shlex.quote(str(_shortened(folder)))}"
 
 
-def show_summary(result: Result, folder: Path, console: Console) -> None:
+def show_summary(result: Result, folder: Path, optimized: bool, console: Console) -> None:
     folder = _shortened(folder)
     console.print()
     if result.status == "waiting":
@@ -32,8 +34,22 @@ def show_summary(result: Result, folder: Path, console: Console) -> None:
     say([f"{result.stopped}."], "Stopped", "bold", console)
     if result.usage.tokens or result.usage.dollars is None:
         say([str(result.usage)], "Spent", "bold", console)
-    label = "Nothing faster was found. The start" if is_start else "Best kernel"
+    label = "Best kernel"
+    if is_start:
+        label = "Nothing faster was found. The start" if optimized else "Triton kernel"
     say([str(folder / best.file)], label, "bold", console)
+    if result.translation:
+        _show_translation(result.translation, folder, console)
+
+
+def _show_translation(translation: Translation, folder: Path, console: Console) -> None:
+    verdict, outcome = translation.verdict, "compiled, not run"
+    if speed := verdict.speed:
+        over_triton = ratio_text(speed.over_best or speed)
+        outcome = f"correct, {time_text(speed.time_us)} {speed.basis}, {over_triton} over Triton"
+    sanitizer = ", clean under compute-sanitizer" * verdict.sanitized
+    say([f"{folder / translation.file} ({outcome}{sanitizer})"], "Translation", "bold", console)
+    show_caveats(verdict, console)
 
 
 def _shortened(folder: Path) -> Path:

@@ -4,13 +4,11 @@ from typing import Any
 
 from langgraph.types import Command, Send
 
-from flopsmith.agents.attempt import Attempt, Route, route_of
+from flopsmith.agents.attempt import Attempt, Proposal, Route, route_of
 from flopsmith.agents.optimizer import Brief, propose
 from flopsmith.graph.context import Run, gain_of
-from flopsmith.graph.recorded import RecordedModel
-from flopsmith.graph.reviewing import review_attempt
-from flopsmith.graph.settings import MANUAL
-from flopsmith.graph.stand_ins import ManualModel, SilentModel
+from flopsmith.graph.recorded import RecordedModel, author_of
+from flopsmith.graph.reviewing import review_attempt, review_translation
 from flopsmith.graph.state import Branch
 from flopsmith.graph.store.folder import ATTEMPTS
 from flopsmith.graph.store.replies import Assignment, answered
@@ -67,9 +65,10 @@ def give_feedback(run: Run, branch: Branch) -> dict[str, Any]:
     if source is not None:
         run.folder.write(file, source)
     model = run.cast.evaluator and RecordedModel(run.cast.evaluator, run, number, "evaluator")
-    review = review_attempt(run, model, branch["round"], branch["parent"], source, verdict)
+    reviewer = review_translation if branch["agent"] == "translator" else review_attempt
+    review = reviewer(run, model, branch["round"], branch["parent"], source, verdict)
     attempt = Attempt(
-        **{name: branch[name] for name in ("id", "parent", "round", "repairs", "summary")},
+        **{name: branch[name] for name in ("id", "agent", "parent", "round", "repairs", "summary")},
         **review.model_dump(include={"feedback", "rating", "advised"}),
         route=route_of(verdict),
         file=None if source is None else file,
@@ -85,6 +84,8 @@ def _verdict(run: Run, branch: Branch) -> Verdict:
     """From the journal, after the first time. No checkpoint holds it, as the card may change."""
     if branch["source"] is None:
         return Verdict.refusal(Failure(kind="edit", message=branch["refusal"]))
+    if branch["agent"] == "translator":
+        return run.judge.for_translations_of(run.triton_winner()).check(branch["source"])
     return run.judge.check(branch["source"], run.best(branch["round"]).source)
 
 
@@ -95,9 +96,7 @@ def _ask_model(run: Run, branch: Branch) -> Branch:
     assignment = answered(run.folder.path, number) or Assignment.model_validate(
         {**branch, "source": run.kernel(branch["parent"]).source}
     )
-    stand_in = ManualModel(run.folder, number) if run.cast.name == MANUAL else SilentModel()
-    model = RecordedModel(run.cast.optimizer or stand_in, run, number, "optimizer")
-    model.assign(assignment)
+    model = author_of(run, assignment)
     kernels = {0, *(each.id for each in run.attempts() if each.file)}
     parent = run.kernel(assignment.parent) if assignment.parent in kernels else best
     brief = Brief(
@@ -109,7 +108,10 @@ def _ask_model(run: Run, branch: Branch) -> Branch:
         technique=branch["technique"],
     )
     proposal = propose(model, run.judge.against(best.source), brief)
-    branch = branch | {"parent": parent.id, "repairs": assignment.repairs}
+    return with_proposal(branch | {"parent": parent.id, "repairs": assignment.repairs}, proposal)
+
+
+def with_proposal(branch: Branch, proposal: Proposal) -> Branch:
     if proposal.failure:
-        branch["refusal"] = proposal.failure.message
+        branch = branch | {"refusal": proposal.failure.message}
     return branch | {"source": proposal.source, "summary": proposal.summary}

@@ -3,6 +3,7 @@
 from typing import Any
 
 from flopsmith.graph.context import Kernel, Run
+from flopsmith.graph.nodes.translation import plan_translation
 from flopsmith.graph.planning import next_branches, reason_to_stop
 from flopsmith.graph.publishing import publish
 from flopsmith.graph.stand_ins import copy_replies
@@ -22,6 +23,8 @@ _MAX_CONFIRMATIONS = 5
 def baseline(run: Run, state: State) -> Update:
     """Judges the starting kernel like any other. A run that is between rounds resumes here too."""
     run.events.working("checking the task and its starting kernel")
+    if run.settings.translate and (lack := run.judge.judge.missing_compiler()):
+        raise EnvironmentFault(lack)
     start = run.kernel(0)
     if start.verdict.failure:
         raise WrongStart(run.manifest.task.name, start.verdict.failure)
@@ -34,11 +37,15 @@ def baseline(run: Run, state: State) -> Update:
         copy_replies(run.cast.replayed, run.folder)
     run.folder.write(START, start.source)
     run.events.send("baseline", verdict=start.verdict.model_dump(mode="json"))
-    return {"folder": state["folder"], **settle(run, state)}
+    return {"folder": state["folder"], "translating": False, **_settle_optimizer(run, state)}
 
 
 def settle(run: Run, state: State) -> Update:
     """Keeps the last round's gain, and plans the next."""
+    return plan_translation(run, state) if state["translating"] else _settle_optimizer(run, state)
+
+
+def _settle_optimizer(run: Run, state: State) -> Update:
     attempts = run.attempts()
     if attempts and (winner := run.promote(attempts[-1].round)):
         run.events.send("promoted", attempt=winner.id)
@@ -49,7 +56,7 @@ def settle(run: Run, state: State) -> Update:
 
 def polish(run: Run, state: State) -> Update:
     """A thorough parameter search on the winner, unless that is how it was found."""
-    if run.cast.is_builtin or not run.settings.tune:
+    if run.cast.is_builtin or not (run.settings.tune and run.settings.optimize):
         return {"finalist": None}
     best = run.best().source
     tuning = search_parameters(run, best, "thorough", best)
@@ -69,10 +76,13 @@ def confirm(run: Run, state: State) -> Update:
             break
         why = verdict.failure.message if verdict.failure else "its gain did not clear the noise."
         notes.append(f"{which.capitalize()} was set aside when it was judged again: {why}")
-    result = publish(run, winner, tuned, status="done", stopped=state["stopped"], notes=notes)
+    status = "running" if run.settings.translate else "done"
+    result = publish(run, winner, tuned, status=status, stopped=state["stopped"], notes=notes)
     speed = winner.verdict.speed
     speedup = speed.model_dump(include={"speedup", "basis"}) if speed else {}
     describe_trace(task=result.task, target=run.device.target, **speedup)
+    if run.settings.translate:
+        return {"translating": True, **plan_translation(run, state)}
     run.events.send("finished", stopped=result.stopped, best=winner.id, **speedup)
     return {"result": result.model_dump(mode="json")}
 

@@ -21,10 +21,23 @@ FORMAT = 1
 MANIFEST = "run.json"
 RESULT = "result.json"
 START, BEST, DIFF = "start.py", "best.py", "best.diff"
+TRANSLATION = "translation.py"
 LOG = "log.jsonl"
 CHECKPOINTS = "checkpoints.sqlite"
 ATTEMPTS, REPLIES, PROMPTS, JOURNAL = "attempts", "replies", "prompts", "journal"
-_OURS = (RESULT, START, BEST, DIFF, LOG, CHECKPOINTS, ATTEMPTS, REPLIES, PROMPTS, JOURNAL)
+_OURS = (
+    RESULT,
+    START,
+    BEST,
+    DIFF,
+    TRANSLATION,
+    LOG,
+    CHECKPOINTS,
+    ATTEMPTS,
+    REPLIES,
+    PROMPTS,
+    JOURNAL,
+)
 _DRAFT = ".flopsmith-draft"
 
 _Stored = TypeVar("_Stored", bound=BaseModel)

@@ -21,6 +21,9 @@ from flopsmith.worker.errors import UsageError
 
 _Answer = TypeVar("_Answer", bound=BaseModel)
 _ProfileOrFailure = RootModel[Profile | Failure]
+_NOT_NATIVE = Failure(
+    kind="rule", message="a translation does all its work in native code, and this launches Triton"
+)
 
 
 @dataclass(frozen=True)
@@ -29,11 +32,15 @@ class JournalledJudge:
     judge: SandboxedJudge
     reads_counters: bool
     best: str | None = None
+    native_only: bool = False
     _asking: KeyedLock = field(default_factory=KeyedLock)
 
     def against(self, best: str) -> "JournalledJudge":
         """Times every kernel against `best` too, so that one verdict serves agent and graph."""
         return replace(self, best=best)
+
+    def for_translations_of(self, triton: str) -> "JournalledJudge":
+        return replace(self, best=triton, native_only=True)
 
     @property
     def setup(self) -> Setup:
@@ -49,6 +56,8 @@ class JournalledJudge:
         verdict = self._in_sandbox(
             "check", [source, rival], Verdict, lambda: self.judge.check(source, rival)
         )
+        if self.native_only and verdict.failure is None and verdict.language != "native":
+            return Verdict.refusal(_NOT_NATIVE)
         if verdict.speed and source == best:  # The best kernel over again is no gain.
             speed = verdict.speed.model_copy(update={"over_best": Ratio(speedup=1)})
             return verdict.model_copy(update={"speed": speed})
@@ -59,9 +68,9 @@ class JournalledJudge:
 
         def afresh() -> Verdict:
             self.judge.close()
-            return self.judge.check(source)
+            return self.judge.check(source, self.best)
 
-        return self._in_sandbox("confirm", [source], Verdict, afresh)
+        return self._in_sandbox("confirm", [source, self.best], Verdict, afresh)
 
     def profile(self, source: str) -> Profile | Failure:
         def profile() -> _ProfileOrFailure:

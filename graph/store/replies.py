@@ -8,19 +8,23 @@ from langchain_core.messages import AIMessage
 from pydantic import BaseModel
 
 from flopsmith.agents.access.reply import Reply
+from flopsmith.agents.attempt import Agent
 from flopsmith.graph.store.folder import REPLIES, load
 
-Role = Literal["optimizer", "evaluator"]
+Role = Literal["author", "evaluator"]
+"""An attempt's author is the optimizer or the translator."""
 
 
 class Assignment(BaseModel):
-    """What an optimizer's replies answer. An edit fits only the kernel that it was written for."""
+    """What an author's replies answer. An edit fits only the kernel that it was written for."""
 
     id: int
+    agent: Agent = "optimizer"
     round: int
     parent: int
     repairs: int
     source: str
+    """Empty for a first translation, which edits nothing."""
 
 
 class StoredReply(BaseModel):
@@ -44,13 +48,13 @@ def recording_name(attempt: int, role: Role) -> str:
 
 
 def answered(run: Path, attempt: int) -> Assignment | None:
-    """The attempt's assignment, if the optimizer has replied to it."""
-    recording = load(run / recording_name(attempt, "optimizer"), Recording)
+    """The attempt's assignment, if its author has replied to it."""
+    recording = load(run / recording_name(attempt, "author"), Recording)
     return recording.assignment if recording and recording.replies else None
 
 
 def all_answered(run: Path, after: int = 0) -> Iterator[Assignment]:
-    names = (each.name.partition("-")[0] for each in (run / REPLIES).glob("*-optimizer.json"))
+    names = (each.name.partition("-")[0] for each in (run / REPLIES).glob("*-author.json"))
     for number in sorted(int(name) for name in names if name.isdecimal()):
         if number > after and (assignment := answered(run, number)):
             yield assignment

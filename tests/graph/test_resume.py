@@ -138,7 +138,7 @@ def test_a_later_format_is_refused(toy):
 
 
 @pytest.mark.parametrize(
-    "name", ["run.json", "attempts/001.json", "replies/002-optimizer.json", "attempts/001.py"]
+    "name", ["run.json", "attempts/001.json", "replies/002-author.json", "attempts/001.py"]
 )
 def test_a_damaged_record_is_named(toy, name):
     stopped_mid_attempt(toy)

@@ -6,13 +6,14 @@ Comments in a kernel say how it fares:
     # gfx950: 0.8       the same, on that target only
     # afresh: wrong     the same, once the judge has been restarted
     # likes BLOCK 512   each halving or doubling away from that costs a tenth
+    # native            CUDA, which with no GPU is only compiled
 """
 
 import math
 import re
 from typing import ClassVar
 
-from flopsmith.judge.verdict import Ratio
+from flopsmith.judge.verdict import Ratio, Verdict
 from tests.support.scripted_judge import failed, make_finding, make_profile, make_setup, passed
 from tests.support.surface_judge import SurfaceJudge
 
@@ -69,15 +70,22 @@ class ToyJudge:
 
     def check(self, source, best=None):
         self.note("confirm" if self._restarted else "check", source)
+        language = "native" if "# native" in source else "triton"
+        if language == "native" and not self.has_gpu:
+            return Verdict(correct=None, language=language)
         speedup = self._speedup(source)
         if speedup is None:
             return failed("mismatch", "3 of 77 values are off")
         basis = "measured" if self.has_gpu else "estimated"
         verdict = passed(speedup, basis)
+        verdict.language = language
         if best:
             step = passed(speedup / self._speedup(best), basis).speed
             verdict.speed.over_best = Ratio(speedup=step.speedup, low=step.low, high=step.high)
         return verdict
+
+    def missing_compiler(self):
+        return None
 
     def profile(self, source, counters=False):
         self.note("profile", source)

@@ -56,7 +56,7 @@ class Hearing:
                 outcome["correct"] = self._without_gpu(surveying)
         except Refused as refusal:
             outcome |= {"correct": False, "failure": refusal.as_message()}
-            outcome["not_buildable"] = isinstance(refusal, NotBuildable)
+            outcome["failure"]["needs_install"] = isinstance(refusal, NotBuildable)
         examination = self._examination
         return outcome | {
             "survey": surveying.result(),

@@ -87,7 +87,7 @@ class Session:
         self._get_ready(candidate, compiling)
         hearing = Hearing(self._baseline, self._surveys, self._turn, candidate, seconds)
         outcome = hearing.hold(compiling[0], rivals, self._stopwatch)
-        if outcome.pop("not_buildable", False) and (lack := self.missing_compiler()):
+        if (outcome["failure"] or {}).get("needs_install") and (lack := self.missing_compiler()):
             raise EnvironmentFault(lack)
         if "best" in rivals:
             self._passed[rivals["best"].source] = rivals["best"]

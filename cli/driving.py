@@ -1,0 +1,77 @@
+"""What `run` and `translate` share: start or resume a run, show it, and give the exit code."""
+
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from flopsmith.cli.output import REFUSED, WAITING, command, ending_at_once
+from flopsmith.worker.errors import EnvironmentFault, UsageError
+
+
+def drive(
+    task: str | None,
+    kernel: Path | None,
+    given: dict[str, Any],
+    resume: Path | None,
+    reply: list[Path] | None,
+    as_json: bool,
+) -> None:
+    with command(as_json) as console:
+        _require_one_run(task, kernel, given["out"], resume, reply)
+        from flopsmith.graph import driver
+        from flopsmith.graph.store.folder import RESULT
+        from flopsmith.report.progress import Progress
+        from flopsmith.report.summary import resume_command, show_summary
+
+        if resume:
+            cast, folder = driver.reopen(resume, given, [_read_reply(each) for each in reply or []])
+        else:
+            cast, folder = driver.begin(task, given, kernel)
+        go_on = f"Go on with: {resume_command(folder.path)}"
+        with Progress(console) as progress, ending_at_once(f"Interrupted. {go_on}", as_json):
+            try:
+                result = driver.drive(cast, folder, progress.show)
+            except EnvironmentFault as fault:
+                if (folder.path / RESULT).exists():
+                    raise EnvironmentFault(f"{fault}\n{go_on}") from fault
+                raise
+        show_summary(result, folder.path, cast.settings.optimize, console)
+        if as_json:
+            print(result.model_dump_json(indent=2, ensure_ascii=True))
+    if result.status == "waiting":
+        raise typer.Exit(WAITING)
+    if not cast.settings.optimize and result.translation is None:
+        raise typer.Exit(REFUSED)
+
+
+def _require_one_run(
+    task: str | None,
+    kernel: Path | None,
+    out: Path | None,
+    resume: Path | None,
+    reply: list[Path] | None,
+) -> None:
+    if kernel and (resume or task is None):
+        raise UsageError("--kernel starts a new translation. Give --task with it, and no --resume.")
+    if resume is None and reply:
+        raise UsageError("--reply answers a run that is waiting. Name it with --resume DIR.")
+    if resume is None:
+        return
+    if out and out.expanduser().resolve() != resume.expanduser().resolve():
+        raise UsageError("A resumed run stays in its folder. Leave out --out.")
+    if task is not None:
+        from flopsmith.graph.store.folder import read_manifest
+        from flopsmith.judge.sources import read_task
+
+        if read_task(task) != (own := read_manifest(resume.expanduser()).task):
+            raise UsageError(f"A resumed run keeps its copy of {own.name}. Leave out --task.")
+
+
+def _read_reply(path: Path) -> str:
+    from flopsmith.judge.sources import read_text
+
+    text = read_text(path.expanduser())
+    if not text.strip():
+        raise UsageError(f"{path} is empty. Save the model's whole answer in it.")
+    return text
