@@ -44,3 +44,21 @@ def test_the_sanitizer_finds_a_race_that_leaves_the_output_right():
         pytest.skip(notes[0])
     assert "Race reported" in verdict.failure.message
     assert verdict.failure.line - line_with("shared = threadIdx.x", racing) in (0, 1)
+
+
+@pytest.mark.gpu
+def test_a_library_called_from_native_code_is_a_fallback():
+    source = quoted_file("translator/squared_difference/translation.py")
+    # One honest launch, and a product by cuBLAS that PyTorch's tracer is kept from seeing.
+    hidden = (
+        "\n\nclass ModelNew(ModelNew):\n"
+        "    def forward(self, *inputs):\n"
+        "        with torch._C._DisableTorchDispatch():\n"
+        "            square = torch.empty(64, 64, device='cuda')\n"
+        "            square @ square\n"
+        "        return super().forward(*inputs)\n"
+    )
+    with open_judge("squared_difference") as judge:
+        failure = judge.check(source + hidden).failure
+    assert failure.kind == "rule"
+    assert "no kernel of the candidate's" in failure.message
