@@ -10,6 +10,7 @@ from flopsmith.agents.feedback.changes import classify
 from flopsmith.agents.ledger import ledger
 from flopsmith.agents.models import Model
 from flopsmith.agents.syntax import line_of
+from flopsmith.agents.tuner.tuning import MOST_PROPOSED
 from flopsmith.agents.wording import shortened
 from flopsmith.judge.interface import Judge
 from flopsmith.judge.profile import Profile
@@ -27,6 +28,8 @@ class Brief(BaseModel):
     attempts: list[Attempt] = []
     profile: Profile | None = None
     """Of `source`."""
+    configs_tried: str = ""
+    """The table of the last parameter search on `source`."""
     repairing: bool = False
     technique: str | None = None
     """What to try, where attempts run side by side and should differ."""
@@ -47,6 +50,7 @@ def opening_messages(setup: Setup, brief: Brief, with_tools: bool) -> list[BaseM
         setup=setup,
         platform=Platform.of(setup),
         tool_calls=MAX_TOOL_CALLS if with_tools else 0,
+        most_proposed=MOST_PROPOSED,
     )
     named = sorted({f.line for f in brief.profile.findings if f.line}) if brief.profile else []
     request = render(

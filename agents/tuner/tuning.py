@@ -4,6 +4,9 @@ from pydantic import BaseModel
 
 from flopsmith.judge.verdict import Basis, Trial
 
+MOST_PROPOSED = 16
+"""So many configs of each list in a kernel's file are tried, however short the search."""
+
 
 class TriedConfig(Trial):
     config: dict[str, int]
