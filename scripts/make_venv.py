@@ -41,7 +41,7 @@ def borrow(folders: list[str]) -> None:
 
 
 def main(extras: list[str]) -> None:
-    if not output_of(PYTHON, "import pip; print('usable')"):
+    if not (PYTHON.exists() and output_of(PYTHON, "import pip; print(pip)")):
         venv.create(VENV, with_pip=True, symlinks=True)
     if folders := output_of(sys.executable, _FIND_GPU_TORCH):
         print(f"Using the GPU build of torch in {folders[0]}.", flush=True)
