@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import typer
 
+from flopsmith.cli.bench import bench
 from flopsmith.cli.check import check
 from flopsmith.cli.doctor import doctor
 from flopsmith.cli.leaving import leave
@@ -25,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         add_completion=False,
         pretty_exceptions_enable=False,
     )
-    for each in (run, check, profile, translate, doctor, mcp):
+    for each in (run, check, profile, translate, bench, doctor, mcp):
         app.command()(each)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # For terminals that know only ASCII.

@@ -42,6 +42,8 @@ Evaluator = Annotated[
     str | None, Option(metavar="NAME", help="Default: --model. builtin is the rules alone.")
 ]
 Rounds = Annotated[int | None, Option(help="A repair is a round. Default: 8.")]
+Width = Annotated[int | None, Option(help="Attempts side by side. Default: 1.")]
+Tune = Annotated[bool | None, Option(help="Search parameters. Default: yes.")]
 Patience = Annotated[int | None, Option(help="Idle rounds that end it. Default: 4.")]
 MaxMinutes = Annotated[float | None, Option(help="Time budget. Default: 60.")]
 MaxTokens = Annotated[int | None, Option(help="Token budget. Default: 1,000,000.")]

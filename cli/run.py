@@ -14,12 +14,12 @@ def run(
     base_url: options.BaseUrl = None,
     evaluator: options.Evaluator = None,
     rounds: options.Rounds = None,
-    width: Annotated[int | None, Option(help="Attempts side by side. Default: 1.")] = None,
+    width: options.Width = None,
     patience: options.Patience = None,
     max_minutes: options.MaxMinutes = None,
     max_tokens: options.MaxTokens = None,
     max_dollars: options.MaxDollars = None,
-    tune: Annotated[bool | None, Option(help="Search parameters. Default: yes.")] = None,
+    tune: options.Tune = None,
     translate: Annotated[
         bool | None, Option(help="Translate the winner to CUDA and HIP. Default: no.")
     ] = None,

@@ -96,7 +96,7 @@ def _forget_plan(saver: SqliteSaver, folder: RunFolder) -> None:
     """It has cost nothing yet, and the budget, the model or the card may have changed."""
     saver.delete_thread(_THREAD)
     with writing(folder.path):
-        for prompt in unanswered_prompts(folder):
+        for prompt in unanswered_prompts(folder.path):
             (folder.path / prompt).unlink()
 
 
@@ -105,6 +105,6 @@ def _outcome(folder: RunFolder) -> Result:
     if result is None:
         raise UsageError(f"{folder.path / RESULT} is missing. Restore it, or start a new run.")
     if result.status != "done":
-        result.status, result.waiting_for = "waiting", unanswered_prompts(folder)
+        result.status, result.waiting_for = "waiting", unanswered_prompts(folder.path)
         folder.store(RESULT, result)
     return result

@@ -43,15 +43,15 @@ class SilentModel:
         return _as_reply("")
 
 
-def unanswered_prompts(folder: RunFolder) -> list[str]:
-    prompts = (folder.path / PROMPTS).glob("*.md")
+def unanswered_prompts(run: Path) -> list[str]:
+    prompts = (run / PROMPTS).glob("*.md")
     numbered = sorted((int(each.stem), each.name) for each in prompts if each.stem.isdecimal())
-    return [f"{PROMPTS}/{name}" for number, name in numbered if not answered(folder.path, number)]
+    return [f"{PROMPTS}/{name}" for number, name in numbered if not answered(run, number)]
 
 
 def record_manual_replies(folder: RunFolder, texts: Sequence[str]) -> None:
     """They answer the waiting prompts in order."""
-    waiting = unanswered_prompts(folder)
+    waiting = unanswered_prompts(folder.path)
     if len(texts) > len(waiting):
         raise UsageError(
             f"--reply is given {len(texts)} time{'s' * (len(texts) > 1)}, but {folder.path} waits "

@@ -22,6 +22,7 @@ from flopsmith.worker.errors import UsageError
 DEFAULT_TIMEOUT = 120.0
 _SCREEN_COMPILE_SECONDS = 20.0
 _SCREEN_RUN_SECONDS = 25.0
+_PEER_SECONDS = 600.0
 _BAD_SPILLS = 32
 _FORGED = Failure(kind="rule", message="its process sent a reply that the judge did not write")
 
@@ -115,9 +116,21 @@ class SandboxedJudge:
         )
 
     def check(self, source: str, best: str | None = None) -> Verdict:
+        best = None if best == self.setup.start_source else best
+        return self._verdict(source, best, self._hear(source, best if self.has_gpu else None))
+
+    def check_against_peers(self, source: str) -> Verdict:
+        """On a GPU, `torch.compile` is timed in the same race. Compiling it takes a while."""
+        if not self.setup.has_gpu:
+            return self.check(source)
+        lack = self._pool.ask("compile_peers", _PEER_SECONDS)
+        verdict = self._verdict(source, None, self._ask_for_hearing(source, None))
+        if lack:
+            verdict.warnings.append(f"torch.compile failed, so only eager is a peer: {lack}")
+        return verdict
+
+    def _verdict(self, source: str, best: str | None, hearing: _Hearing) -> Verdict:
         setup = self.setup
-        best = None if best == setup.start_source else best
-        hearing = self._hear(source, best if self.has_gpu else None)
         if hearing.failure:
             return Verdict.refusal(hearing.failure)
         accuracy = hearing.accuracy if hearing.correct else None

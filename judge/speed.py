@@ -69,6 +69,8 @@ def _measured_speed(races: Sequence[Race]) -> Speed:
         return [max(sum(lap.us for lap in laps), _TIMER_RESOLUTION_US) for laps in rounds]
 
     mine = totals("candidate")
+    peers = (totals(lane) for lane in races[0].laps if lane.startswith("compiled"))
+    compiled = min(peers, key=statistics.median, default=None)
     return Speed(
         **paired_ratio(totals("start"), mine).model_dump(),
         basis="measured",
@@ -77,6 +79,8 @@ def _measured_speed(races: Sequence[Race]) -> Speed:
         over_best=paired_ratio(totals("best"), mine) if "best" in races[0].laps else None,
         torch_us=statistics.median(totals("torch")),
         over_torch=paired_ratio(totals("torch"), mine),
+        compiled_us=statistics.median(compiled) if compiled else None,
+        over_compiled=paired_ratio(compiled, mine) if compiled else None,
         host_us=sum(race.host_us for race in races),
         kernels=[each for race in races for each in _kernels(race.laps["candidate"])],
         torch_kernels=[each for race in races for each in _kernels(race.laps["torch"])],

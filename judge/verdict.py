@@ -46,6 +46,9 @@ class Speed(Ratio):
     """Over the kernel that was best when this one was judged, if that was not the start."""
     torch_us: float | None = None
     over_torch: Ratio | None = None
+    compiled_us: float | None = None
+    """Of `torch.compile` with max-autotune, the better of two compiles. Only `bench` times it."""
+    over_compiled: Ratio | None = None
     host_us: float | None = None
     kernels: list[TracedKernel] = []
     torch_kernels: list[TracedKernel] = []

@@ -65,3 +65,22 @@ class Progress:
             outcome = f"{failure.kind}: {reason}"
         label = f"Attempt {attempt.id}, {attempt.route}"
         say([f"{outcome}\n  {attempt.summary}"], label, _STYLES[attempt.route], self._console)
+
+
+def show_task_event(task: str, event: dict[str, Any], console: Console) -> None:
+    """For a benchmark, where several runs may speak at once: only the milestones."""
+    match event["event"]:
+        case "started":
+            news = " | ".join(f"{name}: {event[name]}" for name in ("model", "device", "sandbox"))
+        case "attempt":
+            attempt = Attempt.model_validate(event["attempt"])
+            failure = attempt.verdict.failure
+            outcome = failure.kind if failure else speed_text(attempt.verdict.speed)
+            news = f"attempt {attempt.id}, {attempt.route}: {outcome}"
+        case "finished":
+            news = event["stopped"]
+        case "notice":
+            news = event["text"]
+        case _:
+            return
+    say([news], task, "bold", console)

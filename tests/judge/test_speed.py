@@ -76,6 +76,12 @@ def test_a_gain_must_clear_the_noise(basis, speedup, low, promoted):
     assert Verdict(correct=True, speed=speed).beats_best is promoted
 
 
+def test_torch_compile_gets_the_better_of_its_compiles():
+    peers = {"compiled 0": 260, "compiled 1": 220}
+    speed = verdict_on(candidate=200, start=1000, torch=300, **peers).speed
+    assert (speed.compiled_us, speed.over_compiled.speedup) == (220, pytest.approx(1.1))
+
+
 def test_ceilings_are_measured_once(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     measurements = iter([GEMM.ceilings])

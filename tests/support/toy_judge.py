@@ -84,6 +84,21 @@ class ToyJudge:
             verdict.speed.over_best = Ratio(speedup=step.speedup, low=step.low, high=step.high)
         return verdict
 
+    def check_against_peers(self, source):
+        """Eager PyTorch takes as long as the start, and torch.compile half of that."""
+        self.note("peers", source)
+        verdict = self.check(source)
+        if speed := verdict.speed:
+            speed.torch_us, speed.over_torch = 100, Ratio(speedup=speed.speedup)
+            speed.compiled_us, speed.over_compiled = 50, Ratio(speedup=speed.speedup / 2)
+        return verdict
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
     def missing_compiler(self):
         return None
 

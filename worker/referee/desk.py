@@ -24,7 +24,7 @@ from flopsmith.worker.triton_api.startup import warm_up
 from flopsmith.worker.wire import Message
 
 # Any other request shares the GPU from start to end, except where the session says otherwise.
-_TIMINGS = ("time_quickly", "counters", "ceilings")
+_TIMINGS = ("time_quickly", "counters", "ceilings", "compile_peers")
 _BEGIN_BY_COMPILING = ("survey", "check")
 
 

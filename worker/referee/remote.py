@@ -31,6 +31,8 @@ class Stage:
     device: str
     card: Message
     tf32: bool
+    sealed: bool = True
+    """False for PyTorch's own compiler, which replaces functions as no kernel may."""
 
     @staticmethod
     def new_folder() -> Path:
@@ -43,7 +45,7 @@ class Remote:
     def __init__(self, stage: Stage, folder: Path, seconds: float) -> None:
         self.folder = folder
         self.alive = True
-        self._device = stage.device
+        self._device, self._sealed = stage.device, stage.sealed
         self._child = stage.spawner.spawn(folder)
         self._arena = Arena(self._child.arena_fd)
         self._staged: dict[str, Arguments] = {}
@@ -67,7 +69,7 @@ class Remote:
         limit = self._limit
         self.allow(_PREPARE_SECONDS)
         try:
-            self.ask("prepare")
+            self.ask("prepare", sealed=self._sealed)
         except Refused as refusal:
             raise EnvironmentFault(
                 f"A runner could not start, before any kernel was loaded: {refusal.message}\n"

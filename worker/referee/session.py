@@ -14,6 +14,7 @@ from flopsmith.worker.referee.baseline import Baseline
 from flopsmith.worker.referee.ceilings import measure_ceilings
 from flopsmith.worker.referee.entrant import Entrant
 from flopsmith.worker.referee.hearing import Hearing, compile_ahead
+from flopsmith.worker.referee.peers import compile_peers
 from flopsmith.worker.referee.remote import Remote, Stage
 from flopsmith.worker.referee.screening import Screening
 from flopsmith.worker.referee.surveys import Surveys
@@ -44,7 +45,8 @@ class Session:
         task = read_folder(folder)
         set_precision(task.tf32)
         self._stage = Stage(spawner, "cuda" if on_gpu else "cpu", card, task.tf32)
-        self._turn, self._seconds = turn, seconds
+        self._turn, self._seconds, self._files = turn, seconds, files
+        self._peers: dict[str, Entrant] = {}
         self._surveys = Surveys(self._stage)
         self._start = Entrant(self._stage, start, seconds, seed=None)
         self._baseline = Baseline(task, folder / "task.py", self._stage.device, self._start)
@@ -77,7 +79,7 @@ class Session:
             self._passed[best] = cold = self._entrant(best, self._seconds)
             compiling += compile_ahead(self._surveys, self._baseline, cold, self._seconds)
         self._turn.take("shared")
-        rivals = {"start": self._start}
+        rivals = {"start": self._start, **self._peers}
         if best is not None and self._stopwatch:
             rivals["best"] = self._passed.pop(best)
         while self._passed:
@@ -121,6 +123,14 @@ class Session:
             return {"note": f"The hardware counters could not be read: {refusal.message}"}
         finally:
             entrant.discard()
+
+    def compile_peers(self) -> str | None:
+        """They run in every race from now on. Returns why they cannot, if so."""
+        try:
+            self._peers = self._peers or compile_peers(self._stage, self._baseline, self._files)
+        except Refused as refusal:
+            return refusal.message[:300]
+        return None
 
     def missing_compiler(self) -> str | None:
         return missing_compiler(self._stage.card, on_gpu=self._stopwatch is not None)

@@ -79,7 +79,7 @@ class Runner:
         except NotRunnable as native:
             return {"gap": native.message, "native": True}
 
-    def prepare(self) -> None:
+    def prepare(self, sealed: bool) -> None:
         """Comes before any kernel is loaded, so a failure here is the machine's."""
         if self._on_gpu:
             self._stopwatch = Stopwatch(self._card["cache_bytes"])
@@ -91,7 +91,7 @@ class Runner:
             pretend_gpu(self._card)
             interpreter.enable(self._card, self._tf32)
         self._builds = watch_builds(self._card, self._on_gpu)
-        self._seal = Seal()
+        self._seal = Seal() if sealed else None
 
     def load(self, source: str) -> int:
         file = KernelFile(source)

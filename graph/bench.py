@@ -1,0 +1,107 @@
+"""Runs a set of tasks, each in a run folder of its own, and times their winners against peers."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from flopsmith.graph import driver
+from flopsmith.graph.settings import BUILTIN, REPLAY, Settings
+from flopsmith.graph.store.bench_folder import BenchFolder
+from flopsmith.graph.store.folder import MANIFEST, RunFolder, read_manifest
+from flopsmith.graph.store.replies import all_answered
+from flopsmith.judge.client import SandboxedJudge
+from flopsmith.judge.roofline import floor_us
+from flopsmith.report.bench import Row, Table
+from flopsmith.report.result import Result
+from flopsmith.sandbox.choose import choose_sandbox
+from flopsmith.worker.errors import UsageError
+
+Listener = Callable[[str, dict[str, Any]], None]
+"""Gets a task's name with each of its run's events."""
+
+
+def run_bench(folder: BenchFolder, replies: Path | None, jobs: int, listener: Listener) -> Table:
+    """A fault of the environment stops it, and can be resumed from. A bad task is a row."""
+    answers = folder.read_replies(replies) if replies else {}
+
+    def run_task(name: str) -> Row | Result:
+        try:
+            return _run_task(folder, name, answers.get(name, []), listener)
+        except UsageError as error:
+            return Row(task=name, error=str(error))
+
+    pool = ThreadPoolExecutor(jobs)
+    try:
+        outcomes = dict(zip(folder.tasks, pool.map(run_task, folder.tasks), strict=True))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    waiting = {
+        name: each.waiting_for for name, each in outcomes.items() if isinstance(each, Result)
+    }
+    table = Table(
+        model=folder.model,
+        rows=[each for each in outcomes.values() if isinstance(each, Row)],
+        waiting_for=folder.gather_prompts(waiting),
+    )
+    folder.publish(table)
+    return table
+
+
+def _run_task(
+    folder: BenchFolder, name: str, replies: Sequence[str], listener: Listener
+) -> Row | Result:
+    """The result, if it waits for a reply."""
+    place, given = folder.path / name, _settings_for(folder, name)
+    if (place / MANIFEST).exists():
+        cast, run = driver.reopen(place, given, replies)
+    else:
+        cast, run = driver.begin(folder.tasks[name], given | {"out": place})
+    result = driver.drive(cast, run, lambda event: listener(name, event))
+    if result.status == "waiting":
+        return result
+    run = RunFolder.open(place)
+    try:
+        source = run.read(result.best.file)
+        identity = hashlib.sha256((source + result.device.model_dump_json()).encode()).hexdigest()
+        stored = f"journal/peers-{identity[:20]}.json"
+        if (row := run.load(stored, Row)) is None:
+            listener(name, {"event": "notice", "text": "timing it against its peers"})
+            run.store(stored, row := _measure(place, source, result, cast.settings))
+    finally:
+        run.close()
+    rounds = max((each.round for each in result.attempts), default=0)
+    spent = {"rounds": rounds, "usage": result.usage, "seconds": read_manifest(place).seconds}
+    return row.model_copy(update={"task": name, **spent})
+
+
+def _settings_for(folder: BenchFolder, name: str) -> dict[str, Any]:
+    if not folder.model.startswith(REPLAY):
+        return folder.settings
+    earlier = Path(folder.model.removeprefix(REPLAY)) / name
+    is_begun = (folder.path / name / MANIFEST).exists()
+    if is_begun:
+        return folder.settings | {"model": None}
+    return folder.settings | {
+        "model": f"{REPLAY}{earlier}" if any(all_answered(earlier)) else BUILTIN
+    }
+
+
+def _measure(place: Path, source: str, result: Result, settings: Settings) -> Row:
+    task, sandbox = read_manifest(place).task, choose_sandbox(settings.sandbox, settings.python)
+    with SandboxedJudge(task, sandbox, settings.target, settings.timeout) as judge:
+        verdict, notes = judge.check_against_peers(source), []
+        if verdict.failure and source != task.start:
+            notes.append(f"The winner failed here, so the start counts: {verdict.failure.message}")
+            verdict = judge.check_against_peers(task.start)
+        setup = judge.setup
+        floor = floor_us(setup.work, judge.survey(task.start), setup.card, setup.ceilings)
+    return Row(
+        task=task.name,
+        error=verdict.failure.message if verdict.failure else None,
+        device=result.device,
+        speed=verdict.speed,
+        floor_us=floor,
+        notes=[*notes, *verdict.warnings],
+    )

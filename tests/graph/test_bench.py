@@ -1,0 +1,72 @@
+import json
+
+import pytest
+
+from tests.support.model_server import http_error
+from tests.support.toy_judge import START, ToyJudge, rewrite, write_task
+
+
+@pytest.fixture
+def bench(toy, tmp_path, monkeypatch):
+    monkeypatch.setattr("flopsmith.graph.bench.SandboxedJudge", ToyJudge)
+    monkeypatch.setattr(ToyJudge, "has_gpu", True)
+    tasks = ["--task", toy.task, "--task", write_task(tmp_path / "other", f"# other\n{START}")]
+    place = ["--out", toy.out, "--sandbox", "process", "--no-tune", "--rounds", 1, "--json"]
+    return lambda *flags: toy.flopsmith("bench", *tasks, *place, *flags)
+
+
+def resume(toy, *flags):
+    return toy.flopsmith("bench", "--resume", toy.out, "--json", *flags)
+
+
+def speedups(table):
+    return [row["over_peer"]["speedup"] for row in table["rows"]]
+
+
+def test_a_task_that_gains_nothing_stays_in_the_geomean(toy, bench):
+    table = bench(*toy.serve([rewrite(16), rewrite("wrong")])).result
+    assert speedups(table) == [8, 0.5]
+    assert table["geomean"] == pytest.approx(2)
+    assert table == json.loads(toy.read("table.json"))
+    assert "Geomean 2.00x, median 4.25x." in toy.read("table.md")
+    assert all(row["rounds"] == 1 and row["usage"]["input_tokens"] for row in table["rows"])
+
+
+def test_a_task_with_no_time_withholds_the_geomean(toy, bench, tmp_path):
+    broken = write_task(tmp_path / "broken", f"# speed: wrong\n{START}")
+    table = bench("--task", broken).result
+    assert table["geomean"] is None
+    assert "starting kernel" in table["rows"][2]["error"]
+
+
+def test_it_goes_on_after_a_fault_and_repeats_nothing(toy, bench):
+    ended = bench(*toy.serve([rewrite(4), http_error(401), rewrite(2)]))
+    assert ended.status == 4
+    assert "bench --resume" in ended.stderr
+    assert speedups(resume(toy).result) == [2, 1]
+    assert [work for work, _ in toy.work].count("peers") == 2
+
+
+def test_manual_prompts_go_out_together_and_the_replies_can_be_replayed(toy, bench, tmp_path):
+    waiting = bench("--model", "manual", "--jobs", 2)
+    assert waiting.status == 3
+    assert waiting.json["waiting_for"] == ["prompts/toy-001.md", "prompts/other-001.md"]
+    assert "# other" in toy.read("prompts/other-001.md")
+    assert resume(toy, "--replies", toy.out / "prompts").status == 2
+
+    (answers := tmp_path / "answers").mkdir()
+    (answers / "other-001.txt").write_text(rewrite(6))
+    assert resume(toy, "--replies", answers).json["waiting_for"] == ["prompts/toy-001.md"]
+    (answers / "toy-001.md").write_text(rewrite(4))
+    assert speedups(resume(toy, "--replies", answers).result) == [2, 3]
+
+    toy.work.clear()
+    flags = ["--out", tmp_path / "again", "--sandbox", "process", "--json"]
+    again = toy.flopsmith("bench", "--model", f"replay:{toy.out}", *flags).result
+    assert speedups(again) == [2, 3]
+    assert [work for work, _ in toy.work].count("peers") == 2
+
+
+def test_a_folder_that_is_in_use_is_refused(toy, bench):
+    assert bench().status == 0
+    assert "--resume" in bench().stderr

@@ -1,0 +1,29 @@
+"""`torch.compile` of a task's reference, as a kernel to be timed like any other."""
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from flopsmith.worker.modules import import_file
+
+
+def peer_source(files: dict[str, str]) -> str:
+    return f"from {__name__} import compiled_reference\nrun = compiled_reference({files!r})\n"
+
+
+def compiled_reference(files: dict[str, str]) -> Callable[..., Any]:
+    from torch._inductor import config
+
+    folder = Path.cwd()
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
+    if not os.access("/dev/shm", os.W_OK):
+        config.compile_threads = 1  # Its pool of compilers needs shared semaphores.
+    for name, text in files.items():
+        (folder / name).write_text(text, encoding="utf-8")
+    sys.path.append(str(folder))
+    reference: Callable[..., Any] = import_file(folder / "task.py").reference
+    return torch.compile(reference, mode="max-autotune-no-cudagraphs", dynamic=False)
