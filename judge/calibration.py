@@ -1,6 +1,6 @@
-"""Every constant of the time estimate.
+"""The fitted constants of the time estimate.
 
-They are set from datasheets and a few H100 timings. None has been checked on an AMD card.
+They are set from datasheets and a few H100 timings. None has been measured on an AMD card.
 """
 
 LAUNCH_US = 2.0
@@ -38,6 +38,9 @@ FULL_WARP_TILE = 64
 """The side of the smallest tile a warp at which the matrix units are kept fed."""
 DOT_STEP_OVERHEAD = 2
 """A dot of depth K takes as long as K plus this would."""
+EXPOSED_DOT_STALLS = 0.25
+"""Of a plain GEMM's waits, the share that other programs do not hide. It is a guess, which makes
+the estimate agree with both vendors' advice to pipeline such a loop."""
 LEGACY_MATRIX_SHARE = 0.62
 """Of the matrix rate, for `mma.sync` on a card that has `wgmma`."""
 OPERATOR_EFFICIENCY = 0.85

@@ -59,8 +59,10 @@ def launch_us(launch: Launch, buffers: Sequence[Buffer], card: Card, ceilings: C
     vector = vector_us(counts.lane_steps, counts.transcendental_flops, ceilings)
     issue = vector + vector_us(_access_steps(launch), 0, ceilings)
     matrix = sum(_dot_us(dot, launch, card, ceilings) for dot in launch.dots)
-    # Programs that share a unit overlap one's dots with another's vector work; a lone one cannot.
-    arithmetic = _overlap([issue, matrix]) + min(vector, matrix) / resident
+    # Each SIMD has its own matrix unit, so programs of few warps cannot cover for each other there.
+    sharing = max(resident * min(launch.warps / SIMDS_PER_UNIT, 1), 1) if launch.dots else resident
+    # One program's dots overlap with another's vector work; a lone program's cannot.
+    arithmetic = _overlap([issue, matrix]) + min(vector, matrix) / sharing
     compute = imbalance * idle_simds * arithmetic
     starts = queue * c.PROGRAM_CYCLES * cycle_us
 
@@ -69,8 +71,10 @@ def launch_us(launch: Launch, buffers: Sequence[Buffer], card: Card, ceilings: C
     pipeline = rounds * counts.pipelined_waits * latency
     stalls = rounds * (counts.waits * latency + counts.loop_trips * c.LOOP_TRIP_CYCLES * cycle_us)
     busy = _overlap([memory, cache, compute, starts, pipeline, _contention_us(launch, buffers)])
-    # While one program stalls, only the others on its unit can keep the unit busy.
-    time = busy / resident + _overlap([busy * (1 - 1 / resident), stalls])
+    # While one program stalls, only the others can keep the unit busy.
+    exposed = c.EXPOSED_DOT_STALLS if len(launch.dots) == 1 else 0
+    time = busy / sharing + _overlap([busy * (1 - 1 / sharing), stalls * (1 - exposed)])
+    time += stalls * exposed
     time += imbalance * _spills_us(launch, cache_rate, ceilings)
     return repeats * (c.LAUNCH_US + time)
 

@@ -24,7 +24,7 @@ class Access(BaseModel):
     buffer: int | None
     """An index into `Survey.buffers`. None for a pointer that was itself loaded."""
     bytes: float
-    """Masks are honoured, and an address that one tile holds twice counts once."""
+    """Masks are honoured, and an address twice in one tile counts once unless it is atomic."""
     sector_bytes: float
     """With the unused parts of the 32-byte sectors that it touches."""
     tile_bytes: float
@@ -94,6 +94,8 @@ class Launch(BaseModel):
     repeats: int = 1
     """How often a loop on the host makes this launch. Counts are those of one."""
     counts: Counts | None = None
+    digest: str | None = None
+    """Of the instructions and the scalar arguments, whatever text they came from."""
 
     @property
     def programs(self) -> int:

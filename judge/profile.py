@@ -68,7 +68,8 @@ def build_profile(
     trace = measured.kernels if measured else []
     estimate = 0 if survey.gap else roofline.estimate_us(survey, card, ceilings)
     time = measured.time_us if measured else estimate
-    floor = roofline.floor_us(setup.work, survey, card, ceilings)
+    floor_of = roofline.floor_us if measured else roofline.least_estimate_us
+    floor = floor_of(setup.work, survey, card, ceilings)
     torch_us = measured.torch_us if measured else None
     near_floor = 0 < time <= _AT_FLOOR * floor
     needed = roofline.bytes_needed(setup.work, survey)

@@ -40,6 +40,13 @@ def floor_us(work: Work, survey: Survey | None, card: Card, ceilings: Ceilings) 
     return max(floor_parts(work, survey, card, ceilings).values())
 
 
+def least_estimate_us(work: Work, survey: Survey, card: Card, ceilings: Ceilings) -> float:
+    """The floor for an estimate, which charges a launch and a trip to memory whatever the work."""
+    parts = floor_parts(work, survey, card, ceilings)
+    latency = c.MEMORY_LATENCY_US * shape_count(survey)
+    return parts["launch"] + max(parts["memory"], parts["compute"], latency)
+
+
 def floor_parts(
     work: Work, survey: Survey | None, card: Card, ceilings: Ceilings
 ) -> dict[Limit, float]:

@@ -74,9 +74,16 @@ def narrow_loads(scene: Scene) -> tuple[Suspect, Launch] | None:
         f"The {worst.kind} of `{worst.argument}` is narrow: {worst.width_bits} bits a thread, "
         f"where {WIDEST_BITS} are possible."
     )
+
+    def widened(access: Access) -> Access:
+        return access.model_copy(update={"width_bits": WIDEST_BITS}) if access in found else access
+
+    fixed = scene.changed(widened)
     if 8 * worst.tile_bytes / scene.threads <= (worst.width_bits or 0):
         technique = "vectorised loads"
         advice = "Give each thread 16 bytes or more: raise the block size or lower num_warps."
+        if not scene.counts.dots:
+            fixed.options = fixed.options | {"num_warps": _warps_for_wide_accesses(scene)}
     else:
         technique = "alignment"
         advice = (
@@ -84,11 +91,7 @@ def narrow_loads(scene: Scene) -> tuple[Suspect, Launch] | None:
             "Make sizes and strides tl.constexpr or multiples of 16, keep % and // out of the "
             "offsets, or peel the ragged ends and mark the rest with tl.multiple_of."
         )
-
-    def widened(access: Access) -> Access:
-        return access.model_copy(update={"width_bits": WIDEST_BITS}) if access in found else access
-
-    return Suspect("narrow_loads", worst.line, evidence, technique, advice), scene.changed(widened)
+    return Suspect("narrow_loads", worst.line, evidence, technique, advice), fixed
 
 
 def atomics(scene: Scene) -> tuple[Suspect, Launch] | None:
@@ -108,6 +111,12 @@ def atomics(scene: Scene) -> tuple[Suspect, Launch] | None:
     )
     fixed = scene.changed(lambda access: scaled(access, 1 / updates) if access is worst else access)
     return Suspect("atomics", worst.line, evidence, "two-level reduction", advice), fixed
+
+
+def _warps_for_wide_accesses(scene: Scene) -> int:
+    tile_bits = 8 * max(access.tile_bytes for access in scene.counts.accesses)
+    warps = round(tile_bits / WIDEST_BITS / scene.launch.warp_size)
+    return min(max(warps, 1), scene.launch.warps)
 
 
 def _is_narrow(access: Access, scene: Scene) -> bool:

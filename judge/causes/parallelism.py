@@ -2,7 +2,14 @@
 
 import math
 
-from flopsmith.judge.causes.suspect import Scene, Suspect, coalesced, is_strided, regridded
+from flopsmith.judge.causes.suspect import (
+    WIDEST_BITS,
+    Scene,
+    Suspect,
+    coalesced,
+    is_strided,
+    regridded,
+)
 from flopsmith.judge.evidence import Access, Launch
 from flopsmith.judge.occupancy import occupancy
 from flopsmith.judge.units import size_text
@@ -10,6 +17,8 @@ from flopsmith.judge.units import size_text
 _GOOD_TILE_BYTES = 4096
 _SMALL_TILE_BYTES = 1024
 _PROGRAMS_PER_UNIT = 8
+# The smallest tile of a dot whose program keeps a unit busy alone.
+_LONE_TILE_ELEMENTS = 64 * 64
 _LOW_OCCUPANCY = 0.3
 
 
@@ -41,14 +50,11 @@ def small_blocks(scene: Scene) -> tuple[Suspect, Launch] | None:
     fewer_trips = min(growth, max(counts.loop_trips, 1))
     fewer_programs = min(growth / fewer_trips, max(launch.programs / scene.setup.card.units, 1))
     elements = main.tile_bytes / main.element_bytes
+    is_narrow = (main.width_bits or WIDEST_BITS) < WIDEST_BITS
+    width = f", in narrow {main.width_bits}-bit accesses" if is_narrow else ""
     evidence = (
         f"The block size is small: {launch.programs:,} programs of {scene.threads} threads move "
-        f"{size_text(main.tile_bytes)} at a time"
-        + (
-            f", in narrow {main.width_bits}-bit accesses."
-            if (main.width_bits or 128) < 128
-            else "."
-        )
+        f"{size_text(main.tile_bytes)} at a time{width}."
     )
     advice = (
         f"Use a larger block, of about {_GOOD_TILE_BYTES // main.element_bytes:,} elements, so "
@@ -70,7 +76,7 @@ def small_blocks(scene: Scene) -> tuple[Suspect, Launch] | None:
 
 def small_grid(scene: Scene) -> tuple[Suspect, Launch] | None:
     launch, card = scene.launch, scene.setup.card
-    wanted = card.units * (1 if scene.counts.dots else _PROGRAMS_PER_UNIT)
+    wanted = card.units * _programs_per_unit(launch)
     room = card.units * occupancy(launch, card).programs
     if launch.programs >= 0.75 * min(wanted, room):
         return None
@@ -105,3 +111,10 @@ def low_occupancy(scene: Scene) -> tuple[Suspect, Launch] | None:
     lighter = {"registers": launch.registers // 4, "shared_bytes": launch.shared_bytes // 4}
     suspect = Suspect("low_occupancy", launch.line, evidence, "higher occupancy", advice)
     return suspect, launch.model_copy(update=lighter)
+
+
+def _programs_per_unit(launch: Launch) -> int:
+    if not launch.dots:
+        return _PROGRAMS_PER_UNIT
+    elements = max(dot.tile[0] * dot.tile[1] for dot in launch.dots)
+    return min(math.ceil(_LONE_TILE_ELEMENTS / elements), _PROGRAMS_PER_UNIT)

@@ -9,6 +9,7 @@ X = tensor(8192, 8192)
 Y = tensor(8192, 8192)
 ODD = (tensor(8191, 8193), tensor(8191, 8193))
 SQUARES = (tensor(4096, 4096), tensor(4096, 4096))
+SKINNY = (tensor(16, 8192), tensor(8192, 8192))
 FLOATS = tensor(8192, 4096, dtype=torch.float32)
 
 # The kernel, its inputs and options, the planted bottleneck, and the comment on its line.
@@ -17,6 +18,7 @@ PLANTED = [
     ("streaming.add_after_copy", (X.t(), Y), {}, "unfused", "copy"),
     ("streaming.add", (X, Y), {"block": 64}, "small_tiles", "add: launch"),
     ("streaming.add", ODD, {}, "narrow_loads", "add: load"),
+    ("streaming.add", (X, Y), {"block": 512, "num_warps": 16}, "narrow_loads", "add: load"),
     ("streaming.add_by_rows", (X[:256], Y[:256]), {}, "launch_overhead", "row: launch"),
     ("streaming.scale", (X,), {"programs": 16}, "small_grid", "scale: launch"),
     ("streaming.transpose", (X,), {"rows": 1, "cols": 2048}, "strided", "transpose: store"),
@@ -31,6 +33,7 @@ PLANTED = [
     ("products.gemm", SQUARES, {"tile": (64, 64, 16), "how": "fp32"}, "idle_matrix_unit", "upcast"),
     ("products.gemm", SQUARES, {"tile": (32, 32, 32)}, "small_tiles", "by dot"),
     ("products.gemm", (tensor(128, 2**16), tensor(2**16, 256)), {}, "small_grid", "gemm: launch"),
+    ("products.gemm", SKINNY, {"tile": (16, 32, 32)}, "small_grid", "gemm: launch"),
 ]  # fmt: skip
 
 
@@ -57,6 +60,7 @@ def test_first_finding_names_the_planted_bottleneck(
     ("name", "inputs"),
     [
         ("streaming.add", (X, Y)),
+        ("streaming.add", (X[:1024], Y[:1024])),
         ("streaming.gather", (tensor(2**18, 4096), tensor(32768, dtype=torch.int64))),
         ("reductions.norm", (tensor(16384, 4096),)),
         ("reductions.line_max", (tensor(32768, 8192),)),
@@ -82,6 +86,13 @@ def test_a_gemm_without_stages_is_told_to_pipeline():
     options = {"tile": (128, 256, 64), "num_warps": 8, "num_stages": 1}
     profile = profile_of("products.gemm", SQUARES, options, "sm_90")
     assert profile.findings[0].bottleneck == "unpipelined"
+
+
+@pytest.mark.parametrize(("lanes", "updates"), [(1, "32,768"), (1024, "33,554,432")])
+def test_lanes_that_share_an_address_each_make_an_atomic(lanes, updates):
+    first = profile_of("reductions.total", (FLOATS,), {"lanes": lanes}, "sm_90").findings[0]
+    assert first.bottleneck == "atomics"
+    assert f"about {updates} times" in first.evidence
 
 
 def test_many_short_launches_are_launch_bound():

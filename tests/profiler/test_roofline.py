@@ -34,6 +34,15 @@ def test_gemm_estimates_are_near_times_measured_on_an_h100():
     assert large == pytest.approx(202, rel=0.2)
 
 
+def test_a_gemm_on_amd_is_best_with_two_stages_and_a_warp_for_each_simd():
+    def time(**options):
+        return estimate("products.gemm", *SQUARES, target="gfx942", **options)
+
+    usual = time(num_warps=4, num_stages=2)
+    assert 1.01 * usual < time(num_warps=4, num_stages=1)
+    assert 1.01 * usual < time(num_warps=2, num_stages=2)
+
+
 @pytest.mark.parametrize("target", ["gfx942", "sm_90"])
 def test_fusion_fewer_passes_and_larger_blocks_are_gains(target):
     add = estimate("streaming.add", X, Y, target=target)

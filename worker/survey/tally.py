@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from flopsmith.worker.survey.traffic import Sweep, Traffic, active_addresses
+from flopsmith.worker.survey.traffic import Sweep, Traffic, active_addresses, lanes_per_address
 from flopsmith.worker.survey.ttir import Operation
 from flopsmith.worker.survey.values import Descriptor, Value, pointee_bytes, slot_of, tile_of
 
@@ -107,7 +107,10 @@ class Tally:
         key = (operation, slot_of(lowest))
         traffic = self.traffic.setdefault(key, Traffic(pointee_bytes(operation)))
         before = traffic.bytes
-        traffic.add(addresses, pointers.known, self._weight)
+        # Lanes that share an address share a load or a store, but each makes its own atomic.
+        collides = kind == "atomic" and pointers.known
+        sharers = lanes_per_address(addresses, mask, operation.elements) if collides else 1
+        traffic.add(addresses, pointers.known, self._weight * sharers)
         sweep = self._sweeps.setdefault(key, Sweep(kind, self._phase, lowest))
         sweep.lowest = min(sweep.lowest, lowest)
         sweep.bytes += traffic.bytes - before

@@ -59,3 +59,9 @@ def active_addresses(pointers: Value, mask: Value | None) -> Array:
         addresses, active = np.broadcast_arrays(addresses, mask.array)
         addresses = addresses[active != 0]
     return np.sort(addresses, axis=None, kind="stable")
+
+
+def lanes_per_address(addresses: Array, mask: Value | None, lanes: int) -> float:
+    """On average, of the lanes that the mask leaves on."""
+    active = lanes * (1 if mask is None else float(np.mean(mask.array != 0)))
+    return max(active / np.unique(addresses).size, 1)

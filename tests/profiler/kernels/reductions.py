@@ -70,3 +70,16 @@ def column_sum(x):
     out = x.new_zeros(n)
     column_sum_kernel[(m, n // 1024)](x, out, n, 1024)
     return out
+
+
+@triton.jit
+def total_kernel(x_ptr, out_ptr, LANES: tl.constexpr):
+    offs = tl.arange(0, 1024)
+    x = tl.load(x_ptr + tl.program_id(0) * 1024 + offs)
+    tl.atomic_add(out_ptr + 0 * offs, tl.sum(x) if LANES == 1 else x, mask=offs < LANES)
+
+
+def total(x, lanes):
+    out = x.new_zeros(1)
+    total_kernel[(x.numel() // 1024,)](x, out, lanes)
+    return out
