@@ -3,7 +3,8 @@
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
+
+from flopsmith.worker.tensors import dtype_name, tensors_in
 
 
 class Buffers:
@@ -16,7 +17,7 @@ class Buffers:
         storage = tensor.untyped_storage()
         if id(storage) not in self._storages:
             self._storages[id(storage)] = (len(self.described), storage)
-            dtype = str(tensor.dtype).removeprefix("torch.")
+            dtype = dtype_name(tensor.dtype)
             self.described.append(
                 {"role": "intermediate", "bytes": storage.nbytes(), "dtype": dtype}
             )
@@ -28,10 +29,6 @@ class Buffers:
             buffer = self.described[self.index(tensor)]
             if buffer["role"] == "intermediate":
                 buffer["role"] = role
-
-
-def tensors_in(values: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
 
 
 def tensor_behind(argument: Any) -> torch.Tensor | None:

@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from flopsmith.worker.survey.buffers import Buffers, tensors_in
+from flopsmith.worker.operators import name_of, role_of
+from flopsmith.worker.survey.buffers import Buffers
+from flopsmith.worker.tensors import tensors_in
 
-_FREE = ("empty", "new_empty", "_unsafe_view", "set_", "resize_", "lift_fresh")
-# These take a tensor only for its shape or to overwrite it.
-_IGNORE_FIRST = ("fill_", "zero_", "copy_")
 _PRODUCTS = ("mm", "bmm", "mv", "addmm", "baddbmm", "addmv")
 
 
@@ -30,11 +29,11 @@ class OperatorWatch(TorchDispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        name = func.overloadpacket.__name__
-        is_view = func.is_view or torch.Tag.inplace_view in func.tags
+        name, role = name_of(func), role_of(func)
         writes = self._sizes(result)
-        if writes and not is_view and not name.startswith(_FREE):
-            shape_only = name in _IGNORE_FIRST or name.endswith("_like") or name.startswith("new_")
+        if writes and role not in ("view", "allocate"):
+            # These take their first tensor only for its shape, or to overwrite it.
+            shape_only = role == "fill" or name == "copy_" or name.endswith("_like")
             reads = self._sizes(args[1:] if shape_only else args)
             flops = 2 * result.numel() * tensors_in(args)[-2].shape[-1] if name in _PRODUCTS else 0
             self._on_operator(
