@@ -1,4 +1,4 @@
-"""A profile in the terminal. Names come from the candidate, so nothing here is markup."""
+"""A profile in the terminal. Names and notes come from the candidate, so they stay plain text."""
 
 from rich.console import Console
 from rich.padding import Padding
@@ -7,6 +7,7 @@ from rich.text import Text
 
 from flopsmith.judge.profile import Profile
 from flopsmith.judge.profile_text import conclusion, finding_title, headline, pillars
+from flopsmith.report.text import printable
 
 
 def show_profile(profile: Profile, console: Console) -> None:
@@ -15,11 +16,12 @@ def show_profile(profile: Profile, console: Console) -> None:
     table.add_column(style="bold cyan", no_wrap=True)
     table.add_column(overflow="fold")
     for name, facts in pillars(profile).items():
-        table.add_row(name, Text("\n".join(facts)))
+        table.add_row(name, Text(printable("\n".join(facts))))
     table.add_row("Diagnosis", Text(conclusion(profile), "green" if profile.at_floor else ""))
     console.print(table)
     for rank, finding in enumerate(profile.findings, start=1):
         console.print(Text(f"\n{rank}. {finding_title(finding)}", style="bold yellow"))
-        console.print(Padding.indent(Text(f"{finding.evidence}\n{finding.advice}"), 3))
+        explanation = printable(f"{finding.evidence}\n{finding.advice}")
+        console.print(Padding.indent(Text(explanation), 3))
     for note in profile.notes:
-        console.print(Text(f"\nNote: {note}", style="dim"))
+        console.print(Text(f"\nNote: {printable(note)}", style="dim"))

@@ -73,10 +73,10 @@ def test_a_gap_gives_no_time_and_no_claim():
 
 
 def test_the_terminal_view_leaves_names_as_text():
-    speed = measured(("add_kernel", 140), ("[/bold]copy[red]", 100), ("add_kernel", 140))
+    speed = measured(("add_kernel", 140), ("[/bold]copy[red]\x1b[2J", 100), ("add_kernel", 140))
     output = io.StringIO()
     show_profile(
         profile_of("streaming.add_twice", X, Y, speed=speed), Console(file=output, width=200)
     )
-    assert "[/bold]copy[red]" in output.getvalue()
+    assert "[/bold]copy[red]?[2J" in output.getvalue()
     assert "Fuse them" in output.getvalue()
