@@ -45,6 +45,10 @@ Rounds = Annotated[int | None, Option(help="A repair is a round. Default: 8.")]
 Width = Annotated[int | None, Option(help="Attempts side by side. Default: 1.")]
 Tune = Annotated[bool | None, Option(help="Search parameters. Default: yes.")]
 Patience = Annotated[int | None, Option(help="Idle rounds that end it. Default: 4.")]
+Effort = Annotated[
+    str | None,
+    Option(metavar="LEVEL", help="Of the parameter search: quick, normal (the default), thorough."),
+]
 MaxMinutes = Annotated[float | None, Option(help="Time budget. Default: 60.")]
 MaxTokens = Annotated[int | None, Option(help="Token budget. Default: 1,000,000.")]
 MaxDollars = Annotated[float | None, Option(help="Cost budget. Default: 5.")]

@@ -20,6 +20,7 @@ def run(
     max_tokens: options.MaxTokens = None,
     max_dollars: options.MaxDollars = None,
     tune: options.Tune = None,
+    effort: options.Effort = None,
     translate: Annotated[
         bool | None, Option(help="Translate the winner to CUDA and HIP. Default: no.")
     ] = None,
@@ -38,6 +39,6 @@ def run(
         **{"rounds": rounds, "width": width, "patience": patience},
         **{"max_minutes": max_minutes, "max_tokens": max_tokens, "max_dollars": max_dollars},
         **{"target": target, "sandbox": sandbox, "python": python, "timeout": timeout},
-        **{"tune": tune, "translate": translate, "out": out},
+        **{"tune": tune, "effort": effort, "translate": translate, "out": out},
     }
     drive(task, None, given, resume, reply, as_json)

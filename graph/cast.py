@@ -115,7 +115,6 @@ def _is_stand_in(model: object) -> bool:
 def _as_replayed(model: str, given: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """A replay goes as far as the earlier run and does what it did, unless told otherwise."""
     run = Path(model.removeprefix(REPLAY)).expanduser().absolute()
-    unset = [
-        name for name in ("rounds", "tune", "optimize", "translate") if given.get(name) is None
-    ]
+    inherited = ("rounds", "tune", "effort", "optimize", "translate")
+    unset = [name for name in inherited if given.get(name) is None]
     return f"{REPLAY}{run}", given | {name: read_manifest(run).settings.get(name) for name in unset}

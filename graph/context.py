@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from flopsmith.agents.access.reply import Reply
 from flopsmith.agents.attempt import Agent, Attempt
+from flopsmith.agents.tuner.tune import Effort
+from flopsmith.agents.tuner.tuning import Tuning
+from flopsmith.agents.tuner.worth import replaces
 from flopsmith.graph.budget import Budget
 from flopsmith.graph.cast import Cast
 from flopsmith.graph.events import Events
@@ -22,11 +25,13 @@ from flopsmith.worker.errors import EnvironmentFault
 
 @dataclass(frozen=True)
 class Kernel:
-    """An attempt's kernel, or as number 0 the starting one."""
+    """An attempt's kernel, or as number 0 the starting one, tuned if that has paid."""
 
     id: int
     source: str
     verdict: Verdict
+    tuning: str | None = None
+    """What a search that was no part of an attempt changed in it."""
 
 
 class Run:
@@ -78,10 +83,13 @@ class Run:
         with self._lock:
             self._attempts[attempt.id] = attempt
 
+    def start(self) -> Kernel:
+        """As it was given. Every speedup is over this one."""
+        return Kernel(0, self.manifest.task.start, self.judge.check(self.manifest.task.start))
+
     def kernel(self, number: int) -> Kernel:
         if number == 0:
-            start = self.manifest.task.start
-            return Kernel(0, start, self.judge.check(start))
+            return self._tuned_start() or self.start()
         attempt = self.attempt(number)
         assert attempt.file
         return Kernel(number, self.folder.read(attempt.file), attempt.verdict)
@@ -107,6 +115,18 @@ class Run:
     def profile(self, kernel: Kernel) -> Profile | None:
         profile = self.judge.profile(kernel.source) if kernel.verdict.correct else None
         return profile if isinstance(profile, Profile) else None
+
+    def search_key(self, source: str, effort: Effort) -> list[str | None]:
+        """Rounds are built on a brief search, so only a thorough one is redone at a new effort."""
+        return [source, effort, *([self.settings.effort] if effort == "thorough" else [])]
+
+    def _tuned_start(self) -> Kernel | None:
+        start = self.manifest.task.start
+        tuning = self.judge.recall("tune", self.search_key(start, "brief"), Tuning)
+        if tuning is None or tuning.source is None:
+            return None
+        tuned = Kernel(0, tuning.source, self.judge.check(tuning.source), tuning.summary)
+        return tuned if replaces(tuned.verdict, start) else None
 
     def _begin(self, isolation: Isolation) -> None:
         # Only now are new settings known to work, so a mistyped flag does not stay with the run.

@@ -11,7 +11,7 @@ from flopsmith.report.result import Best, Result
 _NO_NEWLINE = "\n\\ No newline at end of file\n"
 
 
-def publish(run: Run, best: Kernel, tuning: str | None = None, **fields: Any) -> Result:
+def publish(run: Run, best: Kernel, **fields: Any) -> Result:
     """`fields` are those of the result."""
     result = Result(
         run=run.manifest.name,
@@ -19,7 +19,7 @@ def publish(run: Run, best: Kernel, tuning: str | None = None, **fields: Any) ->
         model=run.cast.name,
         device=run.device,
         status="running",
-        best=Best(file=BEST, verdict=best.verdict, attempt=best.id, tuning=tuning),
+        best=Best(file=BEST, verdict=best.verdict, attempt=best.id, tuning=best.tuning),
         attempts=run.all_attempts(),
         usage=run.budget.spend,
     ).model_copy(update=fields)

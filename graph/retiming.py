@@ -4,6 +4,7 @@ from flopsmith.agents.attempt import Attempt, in_rounds, route_of
 from flopsmith.graph.context import Run
 from flopsmith.graph.publishing import publish
 from flopsmith.graph.reviewing import review_attempt
+from flopsmith.graph.tuning import tune_start
 from flopsmith.report.result import Device
 
 
@@ -12,6 +13,7 @@ def retime_if_moved(run: Run) -> None:
     if run.attempts() and _card(run.manifest.device) != _card(run.device):
         run.events.send("notice", text="The card has changed, so the kernels are timed again.")
         run.folder.amend(device=None)  # Stopped half-way, the times are of neither card.
+        tune_start(run)
         for siblings in in_rounds(run.attempts()):
             for attempt in siblings:
                 if attempt.file and (attempt.verdict.failure is None or attempt.rating):

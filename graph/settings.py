@@ -29,6 +29,7 @@ class Settings(BaseModel):
     max_tokens: int = Field(default=1_000_000, ge=1)
     max_dollars: _Positive = 5
     tune: bool = True
+    effort: Literal["quick", "normal", "thorough"] = "normal"
     optimize: bool = True
     """False for `flopsmith translate`, which takes the kernel as it is."""
     translate: bool = False

@@ -5,20 +5,48 @@ from flopsmith.agents.tuner.tuning import Tuning
 from flopsmith.graph.context import Run
 from flopsmith.graph.tracing import traced
 
+_SCALE = {"quick": 0.5, "normal": 1, "thorough": 3}
+
+
+def tune_start(run: Run) -> None:
+    """Gives the model a tuned kernel to beat, so that it gets no credit for parameters."""
+    if run.settings.tune and run.settings.optimize and not run.cast.is_builtin:
+        start = run.start()
+        if start.verdict.correct:
+            search_parameters(run, start.source, "brief", start.source)
+
 
 def search_parameters(run: Run, source: str, effort: Effort, best: str) -> Tuning:
     def search() -> Tuning:
-        judge = run.judge.against(best)
-        tuning = tune(judge, source, effort, lambda text: run.events.working(f"tuner: {text}"))
+        earlier = last_search(run, source)
+        tuning = tune(
+            run.judge.against(best),
+            source,
+            effort,
+            lambda text: run.events.working(f"tuner: {text}"),
+            scale=_SCALE[run.settings.effort],
+            known=earlier.trials if earlier else (),
+        )
+        if tuning.source:
+            run.judge.once("origin", [tuning.source], Tuning, lambda: tuning)
         found = tuning.model_dump(mode="json", exclude={"source"})
         run.events.send("tuned", effort=effort, **found)
         return tuning
 
     if spent := run.budget.out_of_time():
         return earlier_search(run, source, effort) or Tuning(summary=spent)
-    inputs = {"kernel": source, "effort": effort}
-    return run.judge.once("tune", [source, effort], Tuning, lambda: traced("tuner", inputs, search))
+    inputs, key = {"kernel": source, "effort": effort}, run.search_key(source, effort)
+    return run.judge.once("tune", key, Tuning, lambda: traced("tuner", inputs, search))
 
 
 def earlier_search(run: Run, source: str, effort: Effort) -> Tuning | None:
-    return run.judge.recall("tune", [source, effort], Tuning)
+    return run.judge.recall("tune", run.search_key(source, effort), Tuning)
+
+
+def last_search(run: Run, source: str) -> Tuning | None:
+    """One that began with this kernel, or else the one that ended in it."""
+    return (
+        earlier_search(run, source, "thorough")
+        or earlier_search(run, source, "brief")
+        or run.judge.recall("origin", [source], Tuning)
+    )

@@ -170,9 +170,12 @@ class SandboxedJudge:
                 readings = self._pool.ask("counters", 2 * seconds, **job)
         return build_profile(setup, self._harmless(survey), speed, readings)
 
+    def survey_variants(self, sources: Sequence[str]) -> list[Survey]:
+        return self._survey_all(sources, min(self._timeout, _SCREEN_COMPILE_SECONDS))
+
     def screen(self, sources: Sequence[str]) -> list[Trial]:
         start = self.survey(self.setup.start_source)
-        surveys = self._survey_all(sources, min(self._timeout, _SCREEN_COMPILE_SECONDS))
+        surveys = self.survey_variants(sources)
         trials = [self._on_paper(each, start) for each in surveys]
         if not self.has_gpu:
             return trials

@@ -26,5 +26,8 @@ class Judge(Protocol):
 
     def survey(self, source: str) -> Survey: ...
 
+    def survey_variants(self, sources: Sequence[str]) -> list[Survey]:
+        """Compiles them side by side, under the short time limit of `screen`."""
+
     def screen(self, sources: Sequence[str]) -> list[Trial]:
         """Cheap times for variants of a correct kernel: measured on a GPU, else estimated."""

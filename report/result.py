@@ -54,7 +54,7 @@ class Best(BaseModel):
     attempt: int
     """Where it comes from; 0 is the starting kernel."""
     tuning: str | None = None
-    """What the closing parameter search changed in it."""
+    """What the searches that are no part of an attempt changed in it."""
 
 
 class Translation(BaseModel):

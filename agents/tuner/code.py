@@ -8,6 +8,20 @@ from libcst import metadata
 from flopsmith.agents.tuner import syntax
 
 _WRAPPERS = ("constexpr", "int", "tuple", "list", "jit", "wrap_triton")
+_MOST_LINES = 5000
+
+
+class Unreadable(Exception):
+    """Says why a file offers nothing to search."""
+
+
+def parse(source: str) -> "Code":
+    if source.count("\n") > _MOST_LINES:
+        raise Unreadable(f"the file has over {_MOST_LINES} lines")
+    try:
+        return Code(source)
+    except (cst.ParserSyntaxError, RecursionError, ValueError) as error:
+        raise Unreadable(f"the file can't be read: {error}") from error
 
 
 class Code:
@@ -65,6 +79,8 @@ class Code:
                 return [value]
             case cst.Call(args=args, func=cst.Name()):
                 return list(args)
+            case cst.Subscript(slice=index) if self._sources(node):
+                return list(index)  # One entry of a table owes nothing to the others.
         return list(syntax.children(node))
 
     def _sources(self, node: cst.CSTNode) -> list[cst.CSTNode]:

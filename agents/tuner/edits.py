@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import libcst as cst
 
 from flopsmith.agents.tuner import syntax
+from flopsmith.agents.tuner.proposals import CONFIG_DEFAULTS
 
 _TIGHT_EQUAL = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
 
@@ -82,8 +83,8 @@ def _append_after(
 
 
 def _set_option(call: cst.Call, name: str, value: int) -> cst.Call:
-    # `triton.Config` takes only these two as keywords, and the others among its constants.
-    if not syntax.is_call(call, "Config") or name in ("num_warps", "num_stages"):
+    # `triton.Config` takes only a few options as keywords, and the others among its constants.
+    if not syntax.is_call(call, "Config") or name in CONFIG_DEFAULTS:
         return add_keywords(call, {name: value})
     table = cst.ensure_type(call.args[0].value, cst.Dict)
     entry = cst.DictElement(cst.SimpleString(f'"{name}"'), cst.Integer(str(value)))
@@ -100,6 +101,8 @@ class _Writer(cst.CSTTransformer):
         node: cst.CSTNode = updated_node
         for place, value in self._edits.get(original_node, []):
             match place:
+                case Number() if syntax.flag(original_node) is not None:
+                    node = cst.Name(str(bool(value)))
                 case Number(offset=offset):
                     node = cst.Integer(str(value + offset))
                 case Cap():

@@ -15,8 +15,6 @@ from flopsmith.agents.tuner.launches import LaunchSite
 from flopsmith.judge.cards import Card
 
 Kind = Literal["size", "count", "group", "warps", "stages", "amd"]
-Hints = dict[str, list[dict[str, int]]]
-"""The configs that a kernel's author listed for `triton.autotune`, by the kernel's name."""
 
 _LARGEST_SIZE = 2**16
 _SMALLEST_DOT = 16
@@ -41,23 +39,21 @@ class Knob:
         return self.kind in ("warps", "stages", "amd")
 
 
-def find_knobs(code: Code, sites: list[LaunchSite], card: Card, hints: Hints) -> list[Knob]:
+def find_knobs(code: Code, sites: list[LaunchSite], card: Card) -> list[Knob]:
     found, fixed = [], set()
     for site in sites:
-        free, whole = _constant_knobs(code, site, hints.get(site.kernel.name.value, []))
+        free, whole = _constant_knobs(code, site)
         found += free
         fixed |= whole
         if site.seen:
             found += [*_grid_knobs(code, site), *_loop_knobs(site), *_options(code, site, card)]
-    knobs = [
+    return [
         knob
         for knob in _merge(found)
         if len(knob.choices) > 1
         and any(site.seen for site, _ in knob.uses)
         and not (knob.kind == "size" and fixed.intersection(knob.places))
     ]
-    _tell_apart(code, knobs)
-    return knobs
 
 
 @dataclass
@@ -73,9 +69,7 @@ class _Origin:
     """Whether the host counts blocks of this size."""
 
 
-def _constant_knobs(
-    code: Code, site: LaunchSite, listed: list[dict[str, int]]
-) -> tuple[list[Knob], set[Place]]:
+def _constant_knobs(code: Code, site: LaunchSite) -> tuple[list[Knob], set[Place]]:
     """The free constants of a launch, and the places of blocks that must stay as they are."""
     origins = [
         origin
@@ -90,12 +84,10 @@ def _constant_knobs(
         kind = _kind(site, origin)
         if kind == "count":
             origin.followers += _equal_axes(code, site, origin.value)
-        # What the author listed is free to try, whatever the kernel does with it.
-        choices = {origin.value, *(row[origin.name] for row in listed if origin.name in row)}
-        choices.update(_choices(site, origin, kind) if kind else [])
-        if kind or len(choices) > 1:
+        if kind:
+            choices = {origin.value, *_choices(site, origin, kind)}
             places, uses = [origin.place, *origin.followers], [(site, origin.name)]
-            knobs.append(Knob(origin.name, kind or "count", origin.value, choices, places, uses))
+            knobs.append(Knob(origin.name, kind, origin.value, choices, places, uses))
         elif origin.name in site.usage.extents:
             whole.add(origin.place)
     return knobs, whole
@@ -262,7 +254,7 @@ def _merge(knobs: list[Knob]) -> list[Knob]:
     return merged
 
 
-def _tell_apart(code: Code, knobs: list[Knob]) -> None:
+def tell_apart(code: Code, knobs: list[Knob]) -> None:
     for knob in _namesakes(knobs):
         knob.label = f"{knob.uses[0][0].kernel.name.value}.{knob.label}"
     for knob in _namesakes(knobs):

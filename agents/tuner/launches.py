@@ -12,6 +12,8 @@ from flopsmith.judge.evidence import Launch, Survey
 Arguments = dict[str, list[cst.CSTNode]]
 """Every expression that may give a name its value."""
 
+_DESCRIPTOR_MAKERS = ("TensorDescriptor", "from_tensor")
+
 
 @dataclass(eq=False)
 class LaunchSite:
@@ -93,6 +95,7 @@ def _site(
         options_call = configs[0]
         passed |= config_arguments(code, options_call)
     usage = read_usage(code.source, kernel.name.value)
+    usage.extents |= _descriptor_sizes(code, passed)
     statement = next(n for n in code.ancestors(call) if isinstance(n, cst.BaseStatement))
     lines = code.lines(statement)
     return LaunchSite(
@@ -109,6 +112,21 @@ def _site(
             if launch.name == kernel.name.value and (launch.line is None or launch.line in lines)
         ],
     )
+
+
+def _descriptor_sizes(code: Code, passed: Arguments) -> set[str]:
+    """The arguments that size a block on the host, where the kernel's body does not show it."""
+    shapes: list[cst.CSTNode | None] = []
+    for node in code.nodes:
+        match node:
+            case cst.Call(args=[_, *_, last]) if syntax.is_call(node, *_DESCRIPTOR_MAKERS):
+                shapes.append(syntax.keywords(node).get("block_shape", last.value))
+            case cst.Assign(targets=[cst.AssignTarget(target=cst.Attribute(attr=attribute))]):
+                shapes.append(node.value if attribute.value == "block_shape" else None)
+    nodes = code.inputs(*filter(None, shapes))
+    by_key = {syntax.text(syntax.index_of(node)) for node in nodes}
+    sizes = {node for node in nodes if syntax.integer(node)}
+    return {k for k, v in passed.items() if k in by_key or sizes.intersection(code.values(*v))}
 
 
 def _unpack(code: Code, tables: list[cst.CSTNode]) -> Arguments:

@@ -7,13 +7,14 @@ from typing import TypeVar
 from flopsmith.agents.tuner.knobs import Kind, Knob
 from flopsmith.agents.tuner.launches import LaunchSite
 from flopsmith.agents.tuner.space import Config, Space
+from flopsmith.agents.tuner.tuning import MOST_PROPOSED
 
 Move = tuple[tuple[Knob, int], ...]
 """How many choices up or down each knob goes."""
 
 _T = TypeVar("_T")
 
-_FIRST_HINTS = 3
+_MOST_PROPOSED_IN_ALL = 4 * MOST_PROPOSED
 # Rows and columns of the accumulator, the depth of a step, and warps.
 _DOT_SEEDS = (
     (128, 128, 64, 4),
@@ -30,6 +31,12 @@ _DOT_SEEDS = (
 )
 # Elements a thread, and warps. Eight 2-byte elements make the widest load.
 _STREAM_SEEDS = ((8, 4), (16, 8), (32, 8), (8, 16), (32, 4), (16, 16), (8, 8), (4, 4), (16, 2))
+
+
+def proposed(space: Space) -> list[Config]:
+    """The author's own configs. They are tried whatever the budget, and the compiler sifts them."""
+    configs = _interleave(rows[:MOST_PROPOSED] for rows in space.proposed)
+    return list(dict.fromkeys(configs))[:_MOST_PROPOSED_IN_ALL]
 
 
 def seeds(space: Space) -> list[Config]:
@@ -65,15 +72,10 @@ def _site_seeds(space: Space, site: LaunchSite) -> list[Config]:
     def usable(configs: Iterable[Config]) -> list[Config]:
         return [c for c in dict.fromkeys(configs) if c != space.start and space.may_fit(c)]
 
-    hinted = usable(_hinted(space, site, space.hints.get(site.kernel.name.value, [])))
     general = usable(_dot_seeds(space, site) if site.has_dot else _stream_seeds(space, site))
-    return usable([*hinted[:_FIRST_HINTS], *_interleave([general, hinted[_FIRST_HINTS:]])])
-
-
-def _hinted(space: Space, site: LaunchSite, rows: list[dict[str, int]]) -> list[Config]:
-    knobs = space.knobs_of(site).items()
-    configs = [space.set(space.start, {k: row[n] for k, n in knobs if n in row}) for row in rows]
-    return sorted(configs, key=lambda config: -space.block_elements(site, config))
+    surplus = usable(config for rows in space.proposed for config in rows[MOST_PROPOSED:])
+    surplus.sort(key=lambda config: -space.block_elements(site, config))
+    return usable(_interleave([general, surplus]))
 
 
 def _dot_seeds(space: Space, site: LaunchSite) -> Iterator[Config]:

@@ -1,14 +1,14 @@
-"""Turns `@triton.autotune` into one fixed config, and its other configs into hints."""
+"""Turns each list of configs into one fixed config, and keeps its rows for the search."""
 
 from dataclasses import dataclass
-from itertools import islice, product
+from functools import lru_cache
 
 import libcst as cst
 
 from flopsmith.agents.tuner import syntax
-from flopsmith.agents.tuner.code import Code
+from flopsmith.agents.tuner.code import Code, Unreadable, parse
 from flopsmith.agents.tuner.edits import add_keywords
-from flopsmith.agents.tuner.knobs import Hints, option_defaults
+from flopsmith.agents.tuner.knobs import option_defaults
 from flopsmith.agents.tuner.launches import (
     LaunchSite,
     autotune_configs,
@@ -16,49 +16,88 @@ from flopsmith.agents.tuner.launches import (
     decorator_argument,
     find_launches,
 )
+from flopsmith.agents.tuner.proposals import (
+    CONFIG_DEFAULTS,
+    ConfigList,
+    autotune_rows,
+    plain_lists,
+    plain_rows,
+)
 from flopsmith.judge.cards import Card
 from flopsmith.judge.evidence import Survey
-
-_MOST_HINTS = 256
 
 
 @dataclass(frozen=True)
 class Pinned:
     source: str
-    hints: Hints
+    lists: list[ConfigList]
 
 
-def pin_autotune(code: Code, survey: Survey, card: Card) -> Pinned:
-    """Fixes each autotuned kernel at the config that the survey saw.
+@lru_cache(maxsize=64)
+def has_config_list(source: str) -> bool:
+    """Whether there is anything to pin."""
+    try:
+        code = parse(source)
+    except Unreadable:
+        return False
+    kernels = (node for node in code.nodes if isinstance(node, cst.FunctionDef))
+    return bool(_long_plain_lists(code)) or any(_unpinned_list(code, each) for each in kernels)
+
+
+def pin_lists(code: Code, survey: Survey, card: Card) -> Pinned:
+    """Fixes a plain list at its first entry, and an autotuned kernel at what the survey saw.
 
     `reset_to_zero` and `restore_value` only undo the autotuner's own trial runs, so they go
-    with it. A config's `pre_hook` runs at every launch, so there one config stays listed.
+    with it. Where the file needs the autotuner itself, it stays with one config.
     """
-    sites = find_launches(code, survey)
-    changes: dict[cst.CSTNode, cst.CSTNode] = {}
+    sites, plain = find_launches(code, survey), _long_plain_lists(code)
+    changes: dict[cst.CSTNode, cst.CSTNode] = {rows: _first_only(rows) for rows in plain.values()}
     removed: set[cst.CSTNode] = set()
-    hints: Hints = {}
+    lists = [ConfigList(name, plain_rows(code, rows)) for name, rows in plain.items()]
     for kernel, site in {site.kernel: site for site in sites if site.seen}.items():
-        listed = decorator_argument(kernel, "autotune", "configs")
+        listed, configs = _unpinned_list(code, kernel), autotune_configs(code, kernel)
         if listed is None:
             continue
-        configs = autotune_configs(code, kernel)
-        rows = [row for config in configs for row in _rows(code, config)]
-        hints[kernel.name.value] = rows[:_MOST_HINTS]
-        values = _seen_config(code, site, configs, card)
-        if hook := _pre_hook(code, configs):
-            changes[listed] = _only_config(code, configs[0], values, hook)
+        lists.append(ConfigList(kernel.name.value, autotune_rows(code, kernel)))
+        if _needs_autotuner(code, configs):
+            values = _seen_config(code, site, configs, option_defaults(card) | CONFIG_DEFAULTS)
+            changes[listed] = _only_config(code, configs, values)
             continue
+        values = _seen_config(code, site, configs, option_defaults(card))
         removed |= {d for d in kernel.decorators if syntax.is_call(d.decorator, "autotune")}
         changes |= {s.call: add_keywords(s.call, values) for s in sites if s.kernel is kernel}
-    if not hints:
-        return Pinned(code.source, hints)
+    if not lists:
+        return Pinned(code.source, lists)
     pinned = code.module.visit(_Editor(changes, removed))
-    return Pinned(_without_orphans(code.module, pinned).code, hints)
+    return Pinned(_without_orphans(code.module, pinned).code, lists)
+
+
+def _long_plain_lists(code: Code) -> dict[str, cst.List | cst.Tuple]:
+    return {name: rows for name, rows in plain_lists(code).items() if len(rows.elements) > 1}
+
+
+def _first_only(rows: cst.List | cst.Tuple) -> cst.List:
+    """Without the list's comments, which speak of values that may not stay."""
+    return cst.List([cst.Element(rows.elements[0].value)])
+
+
+def _unpinned_list(code: Code, kernel: cst.FunctionDef) -> cst.CSTNode | None:
+    listed, configs = (
+        decorator_argument(kernel, "autotune", "configs"),
+        autotune_configs(code, kernel),
+    )
+    is_single = listed is not None and len(configs) == 1 and syntax.items(listed) == configs
+    return None if is_single and _needs_autotuner(code, configs) else listed
+
+
+def _needs_autotuner(code: Code, configs: list[cst.Call]) -> bool:
+    """It calls a config's `pre_hook` at every launch, and tells the host its `best_config`."""
+    asks = any(isinstance(n, cst.Attribute) and n.attr.value == "best_config" for n in code.nodes)
+    return bool(configs) and (asks or _pre_hook(code, configs) is not None)
 
 
 def _seen_config(
-    code: Code, site: LaunchSite, configs: list[cst.Call], card: Card
+    code: Code, site: LaunchSite, configs: list[cst.Call], defaults: dict[str, int]
 ) -> dict[str, object]:
     launch = site.seen[0]
     listed = {name for config in configs for name in config_arguments(code, config)}
@@ -69,25 +108,8 @@ def _seen_config(
         for name, value in launch.constants.items()
         if name in listed or name not in site.constants
     }
-    defaults = option_defaults(card)
     options = {k: v for k, v in launch.options.items() if v != defaults.get(k, v)}
     return {name: value for name, value in (constants | options).items() if name not in by_call}
-
-
-def _rows(code: Code, config: cst.Call) -> list[dict[str, int]]:
-    """The configs that one `triton.Config(...)` stands for, which in a loop is many."""
-    columns: dict[object, list[dict[str, int]]] = {}
-    for name, expressions in config_arguments(code, config).items():
-        nodes = [node for node in code.values(*expressions) if syntax.integer(node) is not None]
-        if not nodes:
-            continue
-        # Names unpacked from one table of tuples vary together.
-        tables = [n for n in code.ancestors(nodes[0])[:4] if isinstance(n, cst.List | cst.Tuple)]
-        rows = columns.setdefault(tables[1] if len(tables) == 2 else name, [{} for _ in nodes])
-        for row, node in zip(rows, nodes, strict=False):
-            row[name] = syntax.integer(node) or 0
-    combined = islice(product(*columns.values()), _MOST_HINTS)
-    return [{name: value for part in parts for name, value in part.items()} for parts in combined]
 
 
 def _pre_hook(code: Code, configs: list[cst.Call]) -> cst.CSTNode | None:
@@ -103,13 +125,14 @@ def _pre_hook(code: Code, configs: list[cst.Call]) -> cst.CSTNode | None:
 
 
 def _only_config(
-    code: Code, example: cst.Call, values: dict[str, object], hook: cst.CSTNode
+    code: Code, configs: list[cst.Call], values: dict[str, object]
 ) -> cst.BaseExpression:
-    named = [name for name in ("num_warps", "num_stages") if name in values]
-    table = ", ".join(f'"{k}": {v!r}' for k, v in values.items() if k not in named)
-    options = "".join(f"{name}={values[name]}, " for name in named)
-    config, function = map(code.module.code_for_node, (example.func, hook))
-    return cst.parse_expression(f"[{config}({{{table}}}, {options}pre_hook={function})]")
+    table = ", ".join(f'"{k}": {v!r}' for k, v in values.items() if k not in CONFIG_DEFAULTS)
+    options = "".join(f", {k}={v}" for k, v in values.items() if k in CONFIG_DEFAULTS)
+    if hook := _pre_hook(code, configs):
+        options += f", pre_hook={code.module.code_for_node(hook)}"
+    config = code.module.code_for_node(configs[0].func)
+    return cst.parse_expression(f"[{config}({{{table}}}{options})]")
 
 
 def _without_orphans(before: cst.Module, after: cst.Module) -> cst.Module:

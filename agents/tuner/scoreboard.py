@@ -1,16 +1,20 @@
 """The times of the configs tried, made comparable across batches."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from math import inf
 from statistics import geometric_mean, median
 
 from flopsmith.agents.tuner.space import Config, Space
+from flopsmith.agents.tuner.tuning import TriedConfig
+from flopsmith.agents.tuner.twins import Twins
 from flopsmith.judge.interface import Judge
 from flopsmith.judge.verdict import ESTIMATED_MARGIN, MEASURED_MARGIN, Trial
 
 _ANCHORS = 3
 _FINALISTS = 5
 _FINAL_ROUNDS = 4
+_OUT_OF_THE_RUNNING = 1.15
 _COST_OF_A_STEP = 1.002
 """Among equals, the config nearest to the input wins."""
 _COST_OF_AN_AMD_OPTION = 1.02
@@ -20,10 +24,12 @@ _NOISE = 0.005
 
 
 class Scoreboard:
-    def __init__(self, judge: Judge, space: Space, source: str) -> None:
+    def __init__(self, judge: Judge, space: Space, known: Sequence[TriedConfig]) -> None:
+        """`known` is from an earlier search on the same kernel."""
         self._judge = judge
         self._space = space
-        self._input = source
+        self._twins = Twins()
+        self._losers = _losers(space, known)
         self._noisy = judge.setup.has_gpu
         self._times: dict[str, list[float]] = defaultdict(list)
         self._levelled: dict[str, list[float]] = defaultdict(list)
@@ -31,30 +37,44 @@ class Scoreboard:
         self.tried: dict[Config, str] = {}
         """With the source of each."""
 
+    def is_open(self, config: Config) -> bool:
+        """False if it has clearly lost an earlier search, or would only repeat a program."""
+        is_settled = config in self._losers or self._twins.is_likely(config)
+        return config == self._space.start or not is_settled
+
     def measure(self, configs: list[Config]) -> None:
         """On a GPU the leaders run again, to show how far this batch has drifted."""
         anchors = self.ranking()[:_ANCHORS] if self._noisy else []
-        self.tried |= {config: self._space.source(config) for config in configs}
-        self._screen([self.tried[config] for config in (*configs, *anchors)])
+        sources = {config: self._space.source(config) for config in configs}
+        self.tried |= sources
+        surveys = self._judge.survey_variants(list(sources.values()))
+        for config, survey in zip(sources, surveys, strict=True):
+            if survey.failure:
+                self.drop(config, survey.failure.message.partition("\n")[0])
+            elif not self._twins.is_news(config, survey):
+                self.drop(config, "compiles to the same program as another config")
+        if news := [source for source in sources.values() if source not in self._dropped]:
+            self._screen([*news, *(self.tried[config] for config in anchors)])
 
     def winners(self, among: list[Config]) -> list[Config]:
-        """Those that beat the input by more than noise, the best first."""
-        if self._noisy:
-            among = among[:_FINALISTS]
-            sources = [self._input, *(self.tried[config] for config in among)]
+        """Those that beat the input by more than noise, the best first.
+
+        If the input had a list of configs, its first is worth pinning too, and comes last.
+        """
+        start = self._space.start
+        rivals = [config for config in among if config != start]
+        if self._noisy and rivals:
+            rivals = rivals[:_FINALISTS]
+            sources = [self.tried[c] for c in (start, *rivals) if self.score(c) < inf]
             # Their times so far made them finalists, luck included, so they start afresh.
             for source in sources:
                 self._levelled.pop(source, None)
             for _ in range(_FINAL_ROUNDS):
                 self._screen(sources)
-        elif self._input not in self._times:
-            self._screen([self._input])
         margin = MEASURED_MARGIN + _NOISE if self._noisy else ESTIMATED_MARGIN
-        was_autotuned = self._input != self.tried[self._space.start]
-        # A pinned config is worth having as long as it is no slower.
-        limit = self._time(self._input) * (margin if was_autotuned else 1 / margin)
-        faster = [config for config in among if self._time(self.tried[config]) < limit]
-        return sorted((c for c in faster if self.tried[c] != self._input), key=self.score)
+        limit = self._time(self.tried[start]) / margin
+        faster = sorted((c for c in rivals if self._time(self.tried[c]) < limit), key=self.score)
+        return [*faster, start] if self._space.proposed and start in among else faster
 
     def ranking(self) -> list[Config]:
         return sorted((c for c in self.tried if self.score(c) < inf), key=self.score)
@@ -94,3 +114,13 @@ class Scoreboard:
         for source, now in times.items():
             self._times[source].append(now)
             self._levelled[source].append(now / drift)
+
+
+def _losers(space: Space, known: Sequence[TriedConfig]) -> set[Config]:
+    labels = [knob.label for knob in space.knobs]
+    limit = _OUT_OF_THE_RUNNING * min((each.time_us or inf for each in known), default=inf)
+    return {
+        tuple(each.config[label] for label in labels)
+        for each in known
+        if each.config.keys() == set(labels) and (each.time_us or inf) > limit
+    }

@@ -2,11 +2,11 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from math import inf
 
-from flopsmith.agents.tuner.moves import Move, apply, moves
+from flopsmith.agents.tuner.moves import Move, apply, moves, proposed
 from flopsmith.agents.tuner.scoreboard import Scoreboard
 from flopsmith.agents.tuner.space import Config, Space
 
@@ -23,6 +23,9 @@ class Budget:
     """A safety net: the count of trials is what normally ends a search."""
     checks: int
 
+    def times(self, scale: float) -> "Budget":
+        return replace(self, trials=round(self.trials * scale), seconds=self.seconds * scale)
+
 
 def search(
     space: Space,
@@ -31,10 +34,17 @@ def search(
     budget: Budget,
     on_batch: Callable[[], None],
 ) -> None:
+    """The budget begins once the configs that the file proposes have been tried."""
+    if own := proposed(space):
+        own = list(dict.fromkeys([space.start, *own]))
+        for first in range(0, len(own), budget.batch):
+            board.measure(own[first : first + budget.batch])
+            on_batch()
     deadline = time.monotonic() + budget.seconds
+    most = budget.trials + len(board.tried)
     waiting = [space.start, *seeds[: max(budget.batch - 1, budget.trials // 4)]]
     ratios = dict.fromkeys(moves(space), 1.0)
-    while (room := min(budget.batch, budget.trials - len(board.tried))) > 0:
+    while (room := min(budget.batch, most - len(board.tried))) > 0:
         origins: dict[Config, tuple[Config, Move]] = {}
         proposals = _proposals(space, board, waiting, seeds, ratios, origins)
         batch = list(islice(_new(space, board, proposals), room))
@@ -88,6 +98,6 @@ def _best_of_each_launch(space: Space, ranking: list[Config]) -> Config:
 def _new(space: Space, board: Scoreboard, configs: Iterable[Config]) -> Iterator[Config]:
     seen = set(board.tried)
     for config in configs:
-        if config not in seen and space.may_fit(config):
+        if config not in seen and board.is_open(config) and space.may_fit(config):
             seen.add(config)
             yield config

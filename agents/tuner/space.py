@@ -5,8 +5,10 @@ from math import prod
 
 from flopsmith.agents.tuner.code import Code
 from flopsmith.agents.tuner.edits import write
-from flopsmith.agents.tuner.knobs import Hints, Knob, find_knobs
+from flopsmith.agents.tuner.knobs import Knob, find_knobs, tell_apart
 from flopsmith.agents.tuner.launches import LaunchSite, find_launches
+from flopsmith.agents.tuner.listed import admit
+from flopsmith.agents.tuner.proposals import ConfigList
 from flopsmith.agents.tuner.usage import Shape
 from flopsmith.judge.cards import Card
 from flopsmith.judge.evidence import Survey
@@ -23,16 +25,19 @@ _SHARED_SLACK = 1.3
 
 
 class Space:
-    def __init__(self, code: Code, survey: Survey, card: Card, hints: Hints) -> None:
+    def __init__(self, code: Code, survey: Survey, card: Card, lists: list[ConfigList]) -> None:
         sites = find_launches(code, survey)
         self._module = code.module
         self.card = card
         self.lanes = _WAVE_LANES[card.vendor]
-        self.knobs = find_knobs(code, sites, card, hints)
-        self.hints = hints
-        self.start: Config = tuple(knob.start for knob in self.knobs)
         # A launch with a dot most likely takes most of the time, so it comes first.
         self.sites = sorted((site for site in sites if site.seen), key=lambda s: not s.has_dot)
+        self.knobs = find_knobs(code, sites, card)
+        listed = [admit(code, self.sites, self.knobs, each) for each in lists if self.sites]
+        tell_apart(code, self.knobs)
+        self.start: Config = tuple(knob.start for knob in self.knobs)
+        self.proposed = [[self.set(self.start, row) for row in rows] for rows in listed]
+        """The configs of each list that the file had before it was pinned."""
 
     def source(self, config: Config) -> str:
         changes = self.changes(config)

@@ -53,6 +53,15 @@ def integer(node: cst.CSTNode) -> int | None:
     return value if value.bit_length() <= _LARGEST_EXPONENT else None
 
 
+def flag(node: cst.CSTNode) -> bool | None:
+    return {"True": True, "False": False}.get(node.value) if isinstance(node, cst.Name) else None
+
+
+def literal(node: cst.CSTNode) -> int | None:
+    """An integer, or a flag as 0 or 1."""
+    return integer(node) if (value := flag(node)) is None else int(value)
+
+
 def index_of(node: cst.CSTNode) -> cst.BaseExpression | None:
     """`i` in `x[i]`."""
     match node:

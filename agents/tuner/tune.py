@@ -1,14 +1,12 @@
 """Searches the parameters of any kernel, and writes the best back as a small edit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import inf
 from typing import Literal
 
-import libcst as cst
-
-from flopsmith.agents.tuner.code import Code
-from flopsmith.agents.tuner.moves import seeds
-from flopsmith.agents.tuner.pinning import pin_autotune
+from flopsmith.agents.tuner.code import Unreadable, parse
+from flopsmith.agents.tuner.moves import proposed, seeds
+from flopsmith.agents.tuner.pinning import has_config_list, pin_lists
 from flopsmith.agents.tuner.proof import Proof, prove
 from flopsmith.agents.tuner.scoreboard import Scoreboard
 from flopsmith.agents.tuner.search import Budget, search
@@ -20,30 +18,45 @@ from flopsmith.judge.verdict import Basis
 
 Effort = Literal["brief", "thorough"]
 
-_MOST_LINES = 5000
 
-
-class _Untunable(Exception):
-    """Says why there is nothing to search."""
+def with_first_config(judge: Judge, source: str) -> str:
+    """Each list of configs pinned at its first, so that a check compiles one and not all."""
+    if not has_config_list(source):
+        return source
+    try:
+        return pin_lists(parse(source), _survey(judge, source), judge.setup.card).source
+    except Unreadable:
+        return source
 
 
 def tune(
-    judge: Judge, source: str, effort: Effort, on_progress: Callable[[str], None] | None = None
+    judge: Judge,
+    source: str,
+    effort: Effort,
+    on_progress: Callable[[str], None] | None = None,
+    *,
+    scale: float = 1,
+    known: Sequence[TriedConfig] = (),
 ) -> Tuning:
-    """`source` is a correct kernel. One that can't be tuned is an answer, never an exception."""
+    """`source` is a correct kernel. One that can't be tuned is an answer, never an exception.
+
+    `scale` multiplies the configs and the time allowed. What clearly lost in `known`, the trials
+    of an earlier search on this kernel, is not tried again.
+    """
     say = on_progress or (lambda _: None)
     try:
         space = _read(judge, source)
-    except _Untunable as reason:
-        return Tuning(summary=f"not tuned: {reason}")
+    except Unreadable as reason:
+        return Tuning(summary=f"not tuned: {_first_line(str(reason))}")
     basis: Basis = "measured" if judge.setup.has_gpu else "estimated"
-    budget = _budget(judge, effort)
-    board = Scoreboard(judge, space, source)
+    budget = _budget(judge, effort).times(scale)
+    most = budget.trials + (len({space.start, *proposed(space)}) if space.proposed else 0)
+    board = Scoreboard(judge, space, known)
 
     def report() -> None:
         times = [board.trial(config).time_us for config in board.ranking()[:1]]
         best = f", best {times[0]:.1f} us ({basis})" if times else ""
-        say(f"tried {len(board.tried)} of at most {budget.trials} configs{best}")
+        say(f"tried {len(board.tried)} of at most {most} configs{best}")
 
     say(f"searching {', '.join(knob.label for knob in space.knobs)}")
     search(space, board, seeds(space), budget, report)
@@ -66,29 +79,20 @@ def _budget(judge: Judge, effort: Effort) -> Budget:
 
 def _read(judge: Judge, source: str) -> Space:
     card = judge.setup.card
-    code, survey = _parse(source), _survey(judge, source)
-    pinned = pin_autotune(code, survey, card)
-    if pinned.hints:
-        code, survey = _parse(pinned.source), _survey(judge, pinned.source)
-    space = Space(code, survey, card, pinned.hints)
+    code, survey = parse(source), _survey(judge, source)
+    pinned = pin_lists(code, survey, card)
+    if pinned.lists:
+        code, survey = parse(pinned.source), _survey(judge, pinned.source)
+    space = Space(code, survey, card, pinned.lists)
     if not space.knobs:
-        raise _Untunable("no launch of the form kernel[grid](...) runs at the BENCH shapes")
+        raise Unreadable("no launch of the form kernel[grid](...) runs at the BENCH shapes")
     return space
-
-
-def _parse(source: str) -> Code:
-    if source.count("\n") > _MOST_LINES:
-        raise _Untunable(f"the file has over {_MOST_LINES} lines")
-    try:
-        return Code(source)
-    except (cst.ParserSyntaxError, RecursionError) as error:
-        raise _Untunable(f"the file can't be read: {_first_line(str(error))}") from error
 
 
 def _survey(judge: Judge, source: str) -> Survey:
     survey = judge.survey(source)
     if not survey.launches and (reason := survey.failure.message if survey.failure else survey.gap):
-        raise _Untunable(_first_line(reason))
+        raise Unreadable(reason)
     return survey
 
 
@@ -110,7 +114,7 @@ def _trials(space: Space, board: Scoreboard, basis: Basis) -> list[TriedConfig]:
 
 def _what_changed(space: Space, proof: Proof, winner: Config) -> str:
     changes = [f"{k.label} {k.start} -> {value}" for k, value in space.changes(winner).items()]
-    summary = ", ".join(["pinned the autotuned config", *changes] if space.hints else changes)
+    summary = ", ".join(["pinned one config", *changes] if space.proposed else changes)
     if proof.left_alone:
         labels = ", ".join(knob.label for knob in proof.left_alone)
         summary += f"; left {labels} alone after a failed check"

@@ -2,10 +2,13 @@
 
 from pydantic import BaseModel
 
+from flopsmith.agents.wording import shortened
 from flopsmith.judge.verdict import Basis, Trial
 
 MOST_PROPOSED = 16
 """So many configs of each list in a kernel's file are tried, however short the search."""
+
+_LONGEST_REASON = 120
 
 
 class TriedConfig(Trial):
@@ -15,7 +18,7 @@ class TriedConfig(Trial):
 
 class Tuning(BaseModel):
     source: str | None = None
-    """It has passed the full check. None when nothing beat the input by more than noise."""
+    """It has passed the full check. None when there was nothing to pin, and no gain."""
     summary: str
     """One line: what was changed, or why nothing was."""
     trials: list[TriedConfig] = []
@@ -23,12 +26,14 @@ class Tuning(BaseModel):
 
     def table(self, rows: int = 20) -> str:
         """The first trials as plain text, for a model or a log."""
-        lines = [
-            ", ".join(f"{name}={value}" for name, value in trial.config.items())
-            + ": "
-            + (trial.dropped or f"{trial.time_us:.1f} us ({trial.basis})")
-            for trial in self.trials[:rows]
-        ]
+        lines = [_row(trial) for trial in self.trials[:rows]]
         if len(self.trials) > rows:
             lines.append(f"and {len(self.trials) - rows} more")
         return "\n".join(lines)
+
+
+def _row(trial: TriedConfig) -> str:
+    values = ", ".join(f"{name}={value}" for name, value in trial.config.items())
+    if trial.dropped:
+        return f"{values}: {shortened(trial.dropped, _LONGEST_REASON)}"
+    return f"{values}: {trial.time_us:.1f} us ({trial.basis})"

@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 
 from flopsmith.agents.tuner import tune as tuner
 from flopsmith.agents.tuner.tuning import TriedConfig
+from flopsmith.agents.tuner.worth import is_no_slower
 from flopsmith.graph.settings import Settings
 from flopsmith.judge.client import SandboxedJudge, WrongStart
 from flopsmith.judge.profile import Profile
@@ -86,6 +87,8 @@ class Desk:
                 tuned = judge.check(tuning.source, best=source)
                 if tuned.failure:
                     answer.summary = f"the fastest config failed a check: {tuned.failure.message}"
+                elif not is_no_slower(tuned):
+                    answer.summary = "the fastest config is slower than the kernel as it is"
                 else:
                     answer.changed, answer.source, answer.verdict = True, tuning.source, tuned
         return answer

@@ -6,14 +6,17 @@ from langgraph.types import Command, Send
 
 from flopsmith.agents.attempt import Attempt, Proposal, Route, route_of
 from flopsmith.agents.optimizer import Brief, propose
+from flopsmith.agents.tuner.tune import with_first_config
 from flopsmith.graph.context import Run, gain_of
 from flopsmith.graph.recorded import RecordedModel, author_of
 from flopsmith.graph.reviewing import review_attempt, review_translation
 from flopsmith.graph.state import Branch
 from flopsmith.graph.store.folder import ATTEMPTS
 from flopsmith.graph.store.replies import Assignment, answered
-from flopsmith.graph.tuning import search_parameters
+from flopsmith.graph.tuning import last_search, search_parameters
 from flopsmith.judge.verdict import Failure, Verdict
+
+_TABLE_ROWS = 32
 
 NODE_OF_ROUTE: dict[Route, str] = {
     "failed": "diagnose",
@@ -43,12 +46,13 @@ def tune(run: Run, branch: Branch) -> Command[Any]:
     source = branch["source"]
     if source is not None and run.settings.tune and not run.cast.is_builtin:
         run.events.working(f"attempt {branch['id']}: checking")
-        if (as_written := _verdict(run, branch)).correct:
+        first = branch | {"source": with_first_config(run.judge, source)}
+        if (as_written := _verdict(run, first)).correct:
             tuning = search_parameters(run, source, "brief", run.best(branch["round"]).source)
             summary = f"{branch['summary']} [tuned: {tuning.summary}]"
             tuned = branch | {"source": tuning.source, "summary": summary}
-            if tuning.source and gain_of(_verdict(run, tuned)) > gain_of(as_written):
-                branch = tuned
+            pays = tuning.source and gain_of(_verdict(run, tuned)) > gain_of(as_written)
+            branch = tuned if pays else first
     return Command(goto=Send("judge", branch))
 
 
@@ -99,11 +103,13 @@ def _ask_model(run: Run, branch: Branch) -> Branch:
     model = author_of(run, assignment)
     kernels = {0, *(each.id for each in run.attempts() if each.file)}
     parent = run.kernel(assignment.parent) if assignment.parent in kernels else best
+    search = last_search(run, assignment.source) or last_search(run, parent.source)
     brief = Brief(
         source=assignment.source,
         feedback=run.attempt(branch["answers"]).feedback if branch["answers"] else "",
         attempts=run.attempts(branch["round"]),
         profile=run.profile(parent),
+        configs_tried=search.table(_TABLE_ROWS) if search else "",
         repairing=assignment.repairs > 0,
         technique=branch["technique"],
     )

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from flopsmith.agents.tuner.worth import replaces
 from flopsmith.graph.context import Kernel, Run
 from flopsmith.graph.nodes.translation import plan_translation
 from flopsmith.graph.planning import next_branches, reason_to_stop
@@ -10,7 +11,7 @@ from flopsmith.graph.stand_ins import copy_replies
 from flopsmith.graph.state import State
 from flopsmith.graph.store.folder import RESULT, START
 from flopsmith.graph.tracing import describe_trace
-from flopsmith.graph.tuning import search_parameters
+from flopsmith.graph.tuning import earlier_search, search_parameters, tune_start
 from flopsmith.judge.client import WrongStart
 from flopsmith.judge.verdict import Verdict
 from flopsmith.worker.errors import EnvironmentFault
@@ -25,7 +26,7 @@ def baseline(run: Run, state: State) -> Update:
     run.events.working("checking the task and its starting kernel")
     if run.settings.translate and (lack := run.judge.judge.missing_compiler()):
         raise EnvironmentFault(lack)
-    start = run.kernel(0)
+    start = run.start()
     if start.verdict.failure:
         raise WrongStart(run.manifest.task.name, start.verdict.failure)
     if start.verdict.correct is None:
@@ -37,6 +38,8 @@ def baseline(run: Run, state: State) -> Update:
         copy_replies(run.cast.replayed, run.folder)
     run.folder.write(START, start.source)
     run.events.send("baseline", verdict=start.verdict.model_dump(mode="json"))
+    if run.best().id == 0:
+        tune_start(run)
     return {"folder": state["folder"], "translating": False, **_settle_optimizer(run, state)}
 
 
@@ -56,28 +59,34 @@ def _settle_optimizer(run: Run, state: State) -> Update:
 
 def polish(run: Run, state: State) -> Update:
     """A thorough parameter search on the winner, unless that is how it was found."""
-    if run.cast.is_builtin or not (run.settings.tune and run.settings.optimize):
+    if not (run.settings.tune and run.settings.optimize):
         return {"finalist": None}
-    best = run.best().source
-    tuning = search_parameters(run, best, "thorough", best)
-    gains = tuning.source is not None and run.judge.check(tuning.source, best).beats_best
-    return {"finalist": tuning.model_dump(include={"source", "summary"}) if gains else None}
+    best = run.best()
+    if run.cast.is_builtin:  # A pinned config that is merely as fast has not been promoted.
+        tuning = earlier_search(run, best.source, "thorough")
+    else:
+        tuning = search_parameters(run, best.source, "thorough", best.source)
+    if not (tuning and tuning.source):
+        return {"finalist": None}
+    summary = "; then ".join(filter(None, [best.tuning, tuning.summary]))
+    pays = replaces(run.judge.check(tuning.source, best.source), best.source)
+    return {"finalist": {"source": tuning.source, "summary": summary} if pays else None}
 
 
 def confirm(run: Run, state: State) -> Update:
     """Reports the best kernel that is still right, and still faster, in a fresh process."""
-    winner, tuned, notes = run.kernel(0), None, []
+    winner, notes = run.start(), []
     for source, (number, tuning) in list(_contenders(run, state).items())[:_MAX_CONFIRMATIONS]:
         which = "the tuned winner" if tuning else f"attempt {number}"
         run.events.working(f"checking and timing {which} again, in a fresh process")
         verdict = run.judge.confirm(source)
-        if verdict.beats_best:
-            winner, tuned = Kernel(number, source, verdict), tuning
+        if replaces(verdict, winner.source) if tuning else verdict.beats_best:
+            winner = Kernel(number, source, verdict, tuning)
             break
         why = verdict.failure.message if verdict.failure else "its gain did not clear the noise."
         notes.append(f"{which.capitalize()} was set aside when it was judged again: {why}")
     status = "running" if run.settings.translate else "done"
-    result = publish(run, winner, tuned, status=status, stopped=state["stopped"], notes=notes)
+    result = publish(run, winner, status=status, stopped=state["stopped"], notes=notes)
     speed = winner.verdict.speed
     speedup = speed.model_dump(include={"speedup", "basis"}) if speed else {}
     describe_trace(task=result.task, target=run.device.target, **speedup)
@@ -92,11 +101,13 @@ def _contenders(run: Run, state: State) -> dict[str, tuple[int, str | None]]:
     best, contenders = run.best(), dict[str, tuple[int, str | None]]()
     if finalist := state["finalist"]:
         contenders[finalist["source"]] = best.id, finalist["summary"]
-    if best.id:
-        contenders[best.source] = best.id, None
-    for each in sorted(run.attempts(), key=lambda each: -_over_start(each.verdict)):
-        if _over_start(each.verdict):
-            contenders.setdefault(run.kernel(each.id).source, (each.id, None))
+    if best.id or best.tuning:
+        contenders[best.source] = best.id, best.tuning
+    verdicts = {0: run.kernel(0).verdict} if run.kernel(0).tuning else {}
+    verdicts |= {each.id: each.verdict for each in run.attempts() if _over_start(each.verdict)}
+    for number in sorted(verdicts, key=lambda number: -_over_start(verdicts[number])):
+        kernel = run.kernel(number)
+        contenders.setdefault(kernel.source, (number, kernel.tuning))
     return contenders
 
 

@@ -81,6 +81,9 @@ class JournalledJudge:
     def survey(self, source: str) -> Survey:
         return self.judge.survey(source)
 
+    def survey_variants(self, sources: Sequence[str]) -> list[Survey]:
+        return self.judge.survey_variants(sources)
+
     def screen(self, sources: Sequence[str]) -> list[Trial]:
         inputs = {"variants": len(sources)}
         return traced("sandbox.screen", inputs, lambda: self.judge.screen(sources))

@@ -44,7 +44,7 @@ def test_the_prompt_holds_the_situation():
 @pytest.mark.parametrize(
     ("target", "triton", "present", "absent"),
     [
-        ("gfx942", "3.9.0", ["waves_per_eu", "kpack", "no block pointers"], ["Descriptor", "TF32"]),
+        ("gfx942", "3.9.0", ["waves_per_eu", "kpack", "no block pointers"], ["Descriptor"]),
         ("gfx950", "3.10.0+git1", ["160 KiB", "enable_fp_fusion"], ["kpack", "NVIDIA"]),
         ("sm_90", "3.6.0", ["TensorDescriptor", "TF32"], ["AMD", "LDS", "no block pointers"]),
         ("sm_90", "3.2.0", ["Split-K"], ["TensorDescriptor", "flatten"]),

@@ -74,7 +74,7 @@ def test_time_ends_tool_calls_searches_and_rounds(toy, monkeypatch):
         return calls(("apply_diff", {"diff": rewrite(2, "likes BLOCK 512")}))
 
     result = toy.run(late, "--max-minutes", 1, "--tune").result
-    assert (len(toy.server.requests), toy.events("tuned")) == (1, [])
+    assert len(toy.server.requests) == len(toy.events("tuned")) == 1  # That of the start.
     assert (result["best"]["attempt"], result["stopped"]) == (1, "the budget of 1 minute is spent")
 
 

@@ -38,6 +38,9 @@ class SurfaceJudge:
     def survey(self, source):
         return Survey(launches=self.launches(source))
 
+    def survey_variants(self, sources):
+        return [self.survey(source) for source in sources]
+
     def screen(self, sources):
         self.batches.append(list(sources))
         drift = self._noise(0.05)
@@ -120,12 +123,12 @@ def _recording_triton(defaults, launches):
         return lambda kernel: vars(kernel).update(attributes) or kernel
 
     def config(values, pre_hook=None, **options):
-        return SimpleNamespace(values=values | options)
+        return SimpleNamespace(values=values | options, kwargs=values)
 
     return SimpleNamespace(
         jit=Kernel,
         Config=config,
-        autotune=lambda configs, **_: decorator(config=configs[0]),
+        autotune=lambda configs, **_: decorator(config=configs[0], best_config=configs[0]),
         heuristics=lambda values: decorator(heuristics=values),
         cdiv=lambda length, size: -(-length // size),
         next_power_of_2=lambda n: 1 << (n - 1).bit_length(),

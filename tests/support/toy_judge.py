@@ -109,6 +109,9 @@ class ToyJudge:
     def survey(self, source):
         return self._surface(source).survey(source)
 
+    def survey_variants(self, sources):
+        return [self.survey(source) for source in sources]
+
     def screen(self, sources):
         self.note("screen", sources[0])
         return self._surface(sources[0]).screen(sources)

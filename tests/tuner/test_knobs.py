@@ -15,7 +15,7 @@ N = 2**20 + 1
 class Reading:
     def __init__(self, source, *inputs, target="sm_90"):
         self.judge = SurfaceJudge(None, *(inputs or [N]), target=target)
-        self.space = Space(Code(source), self.judge.survey(source), self.judge.setup.card, {})
+        self.space = Space(Code(source), self.judge.survey(source), self.judge.setup.card, [])
         self.knobs = {knob.label: knob for knob in self.space.knobs}
         self.free = {label for label, knob in self.knobs.items() if not knob.is_option}
 

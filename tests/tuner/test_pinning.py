@@ -34,7 +34,7 @@ def test_the_listed_configs_seed_the_search_and_one_is_pinned(configs):
     tuning = tune(SurfaceJudge(needle, 2**20), source, "thorough")
     expected = file_of(COPY, LAUNCH.format(", B=16, num_warps=1"))
     assert tuning.source.split() == expected.split()
-    assert tuning.summary == "pinned the autotuned config, B 64 -> 16, num_warps 4 -> 1"
+    assert tuning.summary == "pinned one config, B 64 -> 16, num_warps 4 -> 1"
 
 
 def test_a_config_is_pinned_even_if_none_is_faster():
@@ -69,7 +69,7 @@ def test_a_constant_that_the_author_varied_is_searched_whatever_it_does():
     configs = 'CONFIGS = [triton.Config({"B": 64, "WAY": way}) for way in (1, 3)]'
     judge = SurfaceJudge(lambda launches: 100 / launches[0].constants["WAY"], 2**20)
     tuning = tune(judge, file_of(kernel, LAUNCH.format(""), configs), "brief")
-    assert tuning.summary == "pinned the autotuned config, WAY 1 -> 3"
+    assert tuning.summary == "pinned one config, WAY 1 -> 3"
 
 
 def test_arguments_after_a_star_are_not_taken_for_the_config():

@@ -1,5 +1,7 @@
 from pathlib import Path
 
+import pytest
+
 from flopsmith.agents.tuner.tune import tune
 from flopsmith.judge.client import SandboxedJudge
 from flopsmith.judge.sources import read_task
@@ -17,3 +19,15 @@ def test_a_small_block_grows_together_with_its_grid():
         [launch] = judge.survey(tuning.source).launches
     assert launch.constants["BLOCK"] > 64
     assert launch.grid[0] * launch.constants["BLOCK"] == 4096 * 8192
+
+
+@pytest.mark.parametrize("target", ["gfx942", "sm_90"])
+def test_a_digest_follows_the_program_and_not_its_text(target):
+    task = read_task(RELU)
+    idle = "# Moved down.\n" + task.start.replace("BLOCK=1024", "BLOCK=1024, num_stages=5")
+    other = task.start.replace("BLOCK=1024", "BLOCK=2048")
+    with SandboxedJudge(task, choose_sandbox("local"), target) as judge:
+        assert judge.setup.card.target == target
+        surveys = judge.survey_variants([task.start, idle, other])
+    first, second, third = (survey.launches[0].digest for survey in surveys)
+    assert first == second != third

@@ -9,6 +9,8 @@ _PTX_ACCESS = re.compile(r"\b(ld|st|atom|red)\.global\S*?(?:\.v(\d))?\.[bfsu]+(\
 _PTX_ASYNC_COPY = re.compile(r"\bcp\.async\.c[ag]\.shared\.global.*?\],.*?\], (\w+)")
 _AMD_ACCESS = re.compile(r"\s*(?:global|buffer|flat)_(load|store|atomic)_(\w+)")
 _MATRIX = re.compile(r"\b(v_s?mfma\w+|v_wmma\w+|wgmma\.mma_async|tcgen05\.mma|mma\.sync)")
+_DEBUG_SECTION = re.compile(r"(?s)\.section\s+\.debug.*?(?=\.(?:section|text|entry)\s|\Z)")
+_REMARK = re.compile(r"(?m)^[ \t]*\.(?:loc|file)\s.*|//.*|(?:^|[ \t]);.*")
 _PTX_KINDS = {"ld": "load", "st": "store", "atom": "atomic", "red": "atomic"}
 _AMD_BITS = {"byte": 8, "short": 16, "dwordx2": 64, "dwordx3": 96, "dwordx4": 128}
 
@@ -49,3 +51,9 @@ def _access(line: str) -> tuple[str, int] | None:
     if found := _PTX_ASYNC_COPY.search(line):
         return "load", 8 * int(found[1], 0)
     return None
+
+
+def instructions(assembly: str) -> str:
+    """PTX or AMDGCN without what only points back to the source."""
+    code = _DEBUG_SECTION.sub("", assembly)
+    return " ".join(_REMARK.sub("", code).split())

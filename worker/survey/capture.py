@@ -1,11 +1,12 @@
 """Finds what a candidate would launch, by calling it on tensors that have no data."""
 
+import hashlib
 import inspect
 import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from flopsmith.worker.survey.assembly import matrix_instruction
+from flopsmith.worker.survey.assembly import instructions, matrix_instruction
 from flopsmith.worker.survey.buffers import Buffers, tensor_behind
 from flopsmith.worker.survey.counting import count_launch
 from flopsmith.worker.survey.misfit import misfit
@@ -143,7 +144,16 @@ def _describe(call: Call) -> Json:
         "stored_bytes": 0,
         "warp_size": binary.warp_size,
         "matrix_instruction": matrix_instruction(binary.assembly),
+        "digest": _digest(call),
     }
+
+
+def _digest(call: Call) -> str:
+    binary = call.binary
+    scalars = [value for _, value in call.arguments if isinstance(value, int | float)]
+    resources = (binary.options["num_warps"], binary.shared_bytes)
+    program = (instructions(binary.assembly), resources, scalars)
+    return hashlib.sha256(repr(program).encode()).hexdigest()[:20]
 
 
 def _plain(constant: Any) -> Any:
