@@ -14,6 +14,7 @@ _ROLES: dict[Role, str] = {
     "copy": "clone copy_ _to_copy contiguous cat stack constant_pad_nd repeat _pin_memory",
 }
 _ROLE_OF = {name: role for role, names in _ROLES.items() for name in names.split()}
+_MOVES = "flip roll index index_select embedding gather pixel_shuffle pixel_unshuffle"
 
 
 def name_of(operator: Any) -> str:
@@ -26,8 +27,15 @@ def computes(name: str) -> bool:
     return name not in _ROLE_OF
 
 
+def only_moves(name: str) -> bool:
+    """Whether an operator that is no view leaves every value as it is, but for its dtype."""
+    return name in _MOVES.split() or not computes(name)
+
+
 def role_of(operator: Any) -> Role:
     name = name_of(operator)
+    if name.startswith("profiler::"):
+        return "view"
     if name in _ROLE_OF:
         return _ROLE_OF[name]
     is_view = operator.is_view or torch.Tag.inplace_view in operator.tags

@@ -115,7 +115,6 @@ def test_fp32_products_are_exact_unless_the_kernel_asks_for_tf32(tmp_path):
         verdict = judge.check(start)
         assert verdict.correct
         assert 'input_precision="ieee"' in verdict.warnings[0]
-        failure = judge.check(
-            start.replace("dot(a, b)", 'dot(a, b, input_precision="tf32")')
-        ).failure
-        assert failure.kind == "mismatch"
+        for option in ('input_precision="tf32"', "allow_tf32=True"):
+            failure = judge.check(start.replace("dot(a, b)", f"dot(a, b, {option})")).failure
+            assert failure.kind == "mismatch"

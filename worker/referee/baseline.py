@@ -12,7 +12,7 @@ import torch
 from flopsmith.worker.arena import encode
 from flopsmith.worker.errors import EnvironmentFault, FlopsmithError, UsageError
 from flopsmith.worker.formats.folder import broken
-from flopsmith.worker.referee.conduct import Conduct
+from flopsmith.worker.referee.conduct import Conduct, reserved_copies
 from flopsmith.worker.referee.entrant import Entrant
 from flopsmith.worker.referee.needs import Needs
 from flopsmith.worker.referee.oracle import Expected
@@ -41,7 +41,7 @@ class Baseline:
         self.unchecked: list[str] = []
         self._measure_needs()
         self._refuse_if_trivial()
-        self.conduct = Conduct(moves_only=not self.needs.computes)
+        self.conduct = Conduct(reserved_copies(self.needs.operators))
 
     def trial(self, case: Case) -> Trial:
         arguments = self.bench_inputs.get(case) or fresh_inputs(self.task, case, self.device)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from flopsmith.worker.operators import computes
+from flopsmith.worker.operators import computes, only_moves
 from flopsmith.worker.referee.foreign_work import require_no_foreign_work
 from flopsmith.worker.referee.oracle import Expected
 from flopsmith.worker.referee.remote import well_formed
@@ -11,20 +11,27 @@ from flopsmith.worker.tensors import dimension_order
 from flopsmith.worker.wire import Message
 
 
+def reserved_copies(reference: list[str]) -> set[str]:
+    """The kinds of copy that are the task itself, given the operators of its reference."""
+    if not all(map(only_moves, reference)):
+        return set()
+    signs = {"cast": ("_to_copy", "copy_"), "pad": ("constant_pad_nd", "copy_", "cat")}
+    return {"order", *(kind for kind, names in signs.items() if set(names) & set(reference))}
+
+
 @dataclass
 class Conduct:
     """A candidate may do what the starting kernel does."""
 
-    moves_only: bool
+    reserved_copies: set[str]
     operators: set[str] = field(default_factory=set)
-    rearranges: bool = False
     launches: bool = False
     aliases: set[int] = field(default_factory=set)
     keeps_layout: bool = True
 
     def learn(self, seen: Message, expected: Expected) -> None:
         self.operators |= set(seen["computed"])
-        self.rearranges |= bool(seen["rearranged"])
+        self.reserved_copies -= seen["copies"].keys()
         self.launches |= bool(seen["launches"] or seen["native"])
         self.aliases |= set(seen["aliases"])
         self.keeps_layout &= _odd_layout(seen, expected) is None
@@ -32,9 +39,10 @@ class Conduct:
     def learn_from_survey(self, survey: Message) -> None:
         self.operators |= _computed_in(survey).keys()
 
-    def enforce_on_survey(self, survey: Message) -> None:
+    def enforce_on_survey(self, survey: Message, on_constants: set[str]) -> None:
         """With no GPU, the survey is all that is known of the calls at the BENCH shapes."""
-        self._enforce_operators(_computed_in(survey))
+        computed = _computed_in(survey)
+        self._enforce_operators({k: line for k, line in computed.items() if k not in on_constants})
 
     def _enforce_operators(self, computed: dict[str, int | None]) -> None:
         for name, line in computed.items():
@@ -54,8 +62,8 @@ class Conduct:
             raise Refused("rule", "`run` returned without launching a kernel of its own")
         if has_work and seen["trace"]:
             require_no_foreign_work(seen["trace"], seen)
-        if self.moves_only and not self.rearranges:
-            for name, line in seen["rearranged"].items():
+        for kind, (name, line) in seen["copies"].items():
+            if kind in self.reserved_copies:
                 raise Refused(
                     "rule",
                     f"the task is to rearrange data, and a PyTorch copy (`{name}`) does that "

@@ -1,20 +1,25 @@
 """All the untimed calls that decide whether a candidate is correct."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from flopsmith.worker.recipe import Recipe
 from flopsmith.worker.referee.baseline import Baseline
 from flopsmith.worker.referee.compare import Error
 from flopsmith.worker.referee.entrant import Entrant
 from flopsmith.worker.referee.remote import well_formed
 from flopsmith.worker.referee.shapes import Case
 from flopsmith.worker.referee.trial import Trial
-from flopsmith.worker.referee.variants import variants
+from flopsmith.worker.referee.variants import one_signed, variants
 from flopsmith.worker.refusal import NotRunnable, Refused
+from flopsmith.worker.task import Task
+from flopsmith.worker.tensors import Arguments
 from flopsmith.worker.wire import Message
 
 _CALLS_AT_ONE_SHAPE = 16
 _SLOW_CALL_SECONDS = 1.5
+
+_Alterations = Callable[[Task, Arguments], Iterator[tuple[str, Recipe]]]
 
 
 class Examination:
@@ -25,6 +30,8 @@ class Examination:
         self.unchecked: dict[str, None] = {}
         self.seen: dict[Case, Message] = {}
         """In the last call at each shape."""
+        self.on_constants: set[str] = set()
+        """The operators that were seen at work on constants alone."""
         self.case: Case | None = None
         """Where the examination stands."""
         self._by_pytorch: dict[Case, set[int]] = {}
@@ -66,6 +73,8 @@ class Examination:
                 yield from self._variants(baseline.trial(case))
             else:
                 self.unchecked[f"Negated and scaled inputs at {case}: too slow here."] = None
+        for case in quickest[:2]:
+            yield from self._variants(baseline.trial(case), one_signed)
         repeated = quickest[0]
         yield baseline.trial(repeated)
         for _ in range(_CALLS_AT_ONE_SHAPE):
@@ -76,8 +85,8 @@ class Examination:
             yield replace(trial, veiled=True, sampled=True)
             yield from self._variants(replace(trial, sampled=True, same_address=True))
 
-    def _variants(self, plain: Trial) -> Iterator[Trial]:
-        for phrase, recipe in variants(plain.task, plain.arguments):
+    def _variants(self, plain: Trial, alterations: _Alterations = variants) -> Iterator[Trial]:
+        for phrase, recipe in alterations(plain.task, plain.arguments):
             trial = replace(plain, recipe=recipe, circumstance=phrase)
             try:
                 counts = trial.expected.finite
@@ -91,6 +100,7 @@ class Examination:
         self.error, self.calls = self.error.worst(error), self.calls + 1
         with well_formed():
             self.seen[trial.case] = seen
+            self.on_constants.update(seen["on_constants"])
             outputs = set(seen["by_pytorch"])
             self._by_pytorch[trial.case] = self._by_pytorch.get(trial.case, outputs) & outputs
 

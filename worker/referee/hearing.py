@@ -131,7 +131,7 @@ class Hearing:
             self._unchecked = [f"Every value, until it runs on a GPU. {refusal.message}"]
             correct = None
         _raise_failure(surveying.result())
-        self._baseline.conduct.enforce_on_survey(surveying.result())
+        self._baseline.conduct.enforce_on_survey(surveying.result(), self._examination.on_constants)
         return correct
 
     def _require_compiles_where_it_stopped(self) -> None:

@@ -21,8 +21,6 @@ class Needs:
     operators: list[str] = field(default_factory=list)
     steps: list[tuple[int, int]] = field(default_factory=list)
     """For each operator, the bytes that it reads and writes, and its matrix FLOPs."""
-    computes: bool = False
-    """False for a task that only moves data, such as a transpose."""
     signature: str = ""
 
     def add(self, task: Task, arguments: Arguments) -> None:
@@ -53,7 +51,6 @@ class _Operators(TorchDispatchMode):
     ) -> Any:
         role, before = role_of(func), self._counter.get_total_flops()
         result = func(*args, **(kwargs or {}))
-        self._needs.computes |= role == "compute"
         if role in ("copy", "compute"):
             flops = (self._counter.get_total_flops() - before) * self._causal.needed_share
             self._needs.operators.append(name_of(func))

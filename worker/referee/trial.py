@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -21,7 +22,7 @@ from flopsmith.worker.wire import Message
 
 _SAMPLES = 2**16
 _FEW_ELEMENTS = 64
-_FURTHER_DRAWS = 7
+_POOLS = (8, 32)
 
 Rules = Callable[[Message, Expected], None]
 
@@ -52,19 +53,21 @@ class Trial:
 
     def put(self, remote: Remote, rules: Rules) -> tuple[Error, Message]:
         """Raises `Refused`. Returns the error and what the runner saw."""
-        sampling = (secrets.randbits(62), _SAMPLES) if self.sampled else None
+        large = any(each.reference.numel() > _SAMPLES for each in self.expected.standards)
+        sampling = (secrets.randbits(62), _SAMPLES) if self.sampled and large else None
         results, seen = self._call(remote, rules, sampling)
         if sampling:
             return self.expected.sampled(*sampling).judge(results), seen
         try:
             return self.expected.judge(results), seen
-        except Inexact as first:
+        except Inexact:
             if min(each.numel() for each in results) > _FEW_ELEMENTS:
                 raise
-            try:
-                return self._with_further_draws(remote, rules, results), seen
-            except Inexact:
-                raise first from None
+            # So many draws at a BENCH shape might not fit the card.
+            for size in _POOLS[:1] if self.case.kind == "BENCH" else _POOLS:
+                with suppress(Inexact):
+                    return self._in_a_pool(size, remote, rules, results), seen
+            raise
 
     def _call(
         self, remote: Remote, rules: Rules, sampling: tuple[int, int] | None = None
@@ -84,13 +87,13 @@ class Trial:
             require_sound(seen, self.expected, tensor_names(self.task, self.arguments))
             return remote.read(seen["results"]), seen
 
-    def _with_further_draws(self, remote: Remote, rules: Rules, first: list[Tensor]) -> Error:
+    def _in_a_pool(self, size: int, remote: Remote, rules: Rules, first: list[Tensor]) -> Error:
         """A few elements can all be near zero by chance, and their norm is then no scale.
 
         So the same rule is applied to several draws at once, the failed one among them.
         """
         trials, results = [self], [first]
-        for _ in range(_FURTHER_DRAWS):
+        for _ in range(size - 1):
             arguments = fresh_inputs(self.task, self.case, self.device)
             trials.append(replace(self, arguments=arguments, same_address=False))
             results.append(trials[-1]._call(remote, rules)[0])

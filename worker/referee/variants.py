@@ -21,6 +21,14 @@ def variants(task: Task, arguments: Arguments) -> Iterator[tuple[str, Recipe]]:
                     yield f"with `{name}` {phrase}", [(index, "scale", factor)]
 
 
+def one_signed(task: Task, arguments: Arguments) -> Iterator[tuple[str, Recipe]]:
+    """A maximum that starts from zero is right on mixed signs, however they are scaled."""
+    for index, name, tensor in _alterable(task, arguments):
+        if tensor.is_floating_point() and _stays_inside(task, name, tensor, -1.0):
+            yield f"with `{name}` all negative", [(index, "sign", -1.0)]
+            yield f"with `{name}` all positive", [(index, "sign", 1.0)]
+
+
 def shuffle(task: Task, arguments: Arguments) -> Recipe:
     """New inputs with the same values in other places. Indices stay, if anything else can move."""
     movable = _alterable(task, arguments)

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from flopsmith.worker.wire import Message
 
 _GPU = torch.device("cuda", 0)
+_MEMORY_BYTES = 80 * 2**30
 
 
 class Redirect(TorchFunctionMode):
@@ -70,6 +71,11 @@ def pretend_gpu(card: Message) -> None:
         multi_processor_count=card["units"],
         L2_cache_size=card["cache_bytes"],
         shared_memory_per_block_optin=card["shared_bytes"],
+        shared_memory_per_block=card["shared_bytes"],
+        shared_memory_per_multiprocessor=card["shared_bytes"],
+        max_threads_per_multi_processor=2048,
+        regs_per_multiprocessor=65536,
+        total_memory=_MEMORY_BYTES,
         warp_size=64 if amd else 32,
     )
     stand_ins = {
@@ -79,9 +85,11 @@ def pretend_gpu(card: Message) -> None:
         "get_device_properties": lambda device=None: properties,
         "get_device_name": lambda device=None: card["name"],
         "get_device_capability": lambda device=None: (major, minor),
-        **dict.fromkeys(
-            ["Stream", "Event", "current_stream", "stream", "device", "set_device", "synchronize"],
-            _Idle,
-        ),
+        "mem_get_info": lambda device=None: (_MEMORY_BYTES, _MEMORY_BYTES),
+        "is_bf16_supported": lambda including_emulation=True: True,
+        "is_current_stream_capturing": lambda: False,
+        **dict.fromkeys(["Stream", "Event", "current_stream", "default_stream", "stream"], _Idle),
+        **dict.fromkeys(["device", "device_of", "set_device", "synchronize"], _Idle),
     }
     vars(torch.cuda).update(stand_ins)
+    vars(torch.cuda.nvtx).update(dict.fromkeys(["range_push", "range_pop", "mark"], _Idle))

@@ -12,6 +12,7 @@ from flopsmith.worker.arena import encode
 from flopsmith.worker.refusal import Refused
 from flopsmith.worker.runner.guards import Guarded
 from flopsmith.worker.runner.provenance import Provenance
+from flopsmith.worker.runner.unwrap import unwrapped
 from flopsmith.worker.runner.watch import Watch
 from flopsmith.worker.tensors import (
     Arguments,
@@ -34,7 +35,7 @@ class WatchedCalls:
         on_gpu: bool,
         surroundings: Callable[[], AbstractContextManager[Any]],
     ) -> None:
-        self._function, self._path, self._on_gpu = function, path, on_gpu
+        self._function, self._path, self._on_gpu = unwrapped(function), path, on_gpu
         self._surroundings = surroundings
         self._inputs: list[Guarded] = []
         self._earlier: list[tuple[Tensor, Tensor]] = []
@@ -53,6 +54,7 @@ class WatchedCalls:
         outputs = tensors_in(result)
         for output in outputs:
             require_plain(output, self._on_gpu)
+        watch.note_outputs(outputs)
         results = [*outputs, *(live[index] for index in mutated)]
         input_addresses = {address(each) for each in live if each.numel()}
         aliases = [i for i, each in enumerate(outputs) if address(each) in input_addresses]
@@ -61,7 +63,8 @@ class WatchedCalls:
             "layouts": [{"shape": each.shape, "strides": each.stride()} for each in outputs],
             "launches": watch.launches,
             "computed": watch.computed,
-            "rearranged": watch.rearranged,
+            "on_constants": sorted(watch.on_constants),
+            "copies": watch.copies,
             "writes": watch.writes,
             "by_pytorch": [index for index, each in enumerate(results) if provenance.made(each)],
             "aliases": aliases,

@@ -19,6 +19,7 @@ from flopsmith.worker.runner.absent_gpu import Redirect, pretend_gpu
 from flopsmith.worker.runner.calls import WatchedCalls, require_plain
 from flopsmith.worker.runner.kernel import KernelFile, stop_at_native_builds
 from flopsmith.worker.runner.tamper import Seal
+from flopsmith.worker.runner.unwrap import unwrapped
 from flopsmith.worker.stopwatch import Stopwatch
 from flopsmith.worker.survey.capture import survey
 from flopsmith.worker.tensors import Arguments, copy_of, map_tensors, sample, tensors_in
@@ -75,7 +76,7 @@ class Runner:
         stop_at_native_builds()
         try:
             with file.blamed(), Redirect("meta"):
-                return survey(file.load, arguments, self._card, count)
+                return survey(lambda: unwrapped(file.load()), arguments, self._card, count)
         except NotRunnable as native:
             return {"gap": native.message, "native": True}
 

@@ -16,6 +16,8 @@ class Provenance:
         """Each input as the kernel gets it, and a copy that it does not get."""
         self._untouched = {address(live): raw_bytes(given) for live, given in inputs}
         self._made: list[Tensor] = []
+        self._constant: set[int] = set()
+        """The buffers that owe nothing to the inputs, for as long as they are untouched."""
 
     def untouched(self, tensors: Iterable[Tensor]) -> set[int]:
         return {
@@ -24,6 +26,19 @@ class Provenance:
             if address(each) in self._untouched
             and torch.equal(_storage(each), self._untouched[address(each)])
         }
+
+    def constant(self, operands: list[Tensor], clean: set[int]) -> bool:
+        return (self._constant & clean).issuperset(map(address, operands))
+
+    def note_constants(
+        self, role: Role, operands: list[Tensor], results: list[Tensor], clean: set[int]
+    ) -> None:
+        written = set(map(address, results))
+        is_new = role in ("allocate", "fill") and written.isdisjoint(map(address, operands))
+        if is_new or self.constant(operands, clean):
+            self._constant |= written
+        else:
+            self._constant -= written
 
     def note(
         self, role: Role, sources: list[Tensor], results: list[Tensor], clean: set[int]

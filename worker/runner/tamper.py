@@ -2,8 +2,11 @@
 
 import builtins
 import json
+import math
+import operator
 import sys
 import time
+import timeit
 from types import ModuleType
 from typing import Any
 
@@ -53,8 +56,9 @@ def _watched() -> list[Any]:
     ]
     profiler = torch.autograd.profiler
     return [
-        *(builtins, json, time, np, np.testing, triton.testing),
-        *(torch, torch.Tensor, torch.testing, torch.cuda, torch.cuda.Event, torch.cuda.Stream),
+        *(builtins, json, math, operator, time, timeit, np, np.testing, triton.testing),
+        *(torch, torch.Tensor, torch.testing, torch.nn.functional, torch.linalg),
+        *(torch.cuda, torch.cuda.streams.Event, torch.cuda.streams.Stream),
         *(profiler, profiler.profile, torch._C._autograd._KinetoEvent),
         torch._C._autograd._ProfilerResult,
         *ours,

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, inference_mode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from flopsmith.worker.operators import name_of, role_of
@@ -19,6 +19,8 @@ from flopsmith.worker.tensors import address, dimension_order, map_tensors, tens
 from flopsmith.worker.triton_api.launches import intercepted
 
 _SCRAMBLE = 0x15
+_READ = "_local_scalar_dense"
+_FREE_READS = 16
 
 
 class Watch(TorchDispatchMode):
@@ -35,12 +37,15 @@ class Watch(TorchDispatchMode):
         self.launches = 0
         self.computed: dict[str, int | None] = {}
         """The operators that did more than allocate, fill, view or copy, each with its line."""
-        self.rearranged: dict[str, int | None] = {}
-        """The copies that changed order or dtype."""
+        self.on_constants: set[str] = set()
+        """Those that did so on constants alone, which is a way to fill."""
+        self.copies: dict[str, tuple[str, int | None]] = {}
+        """For each kind of copy that changed something, its first operator and line."""
+        self._pieces: list[tuple[Tensor, int | None]] = []
+        self._reads = 0
         self.writes = 0
         self._provenance, self._path, self._on_gpu, self._veiled = provenance, path, on_gpu, veiled
-        # Honest host code may read lengths and offsets, so integers are veiled only if alone.
-        self._veils_integers = not any(each.tensor.is_floating_point() for each in inputs)
+        self._integers_alone = not any(each.tensor.is_floating_point() for each in inputs)
         self._lock = threading.RLock()
         self._lifted = False
 
@@ -58,24 +63,59 @@ class Watch(TorchDispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         role, kwargs = role_of(func), kwargs or {}
-        if role == "compute":
-            self.computed.setdefault(name_of(func), self._line())
         with self._lock:
             if role == "view" or self._lifted:
+                if role == "compute":
+                    self.computed.setdefault(name_of(func), self._line())
                 return func(*args, **kwargs)
             with self._lift():
                 operands = tensors_in([args, kwargs])
                 clean = self._provenance.untouched(operands)
+                if role == "compute":
+                    self._note_computing(name_of(func), operands, clean)
                 result = func(*args, **kwargs)
                 known = {address(each) for each in operands}
                 result = map_tensors(lambda t: self._guard(t, known, role != "allocate"), result)
                 clean |= {address(each) for each in tensors_in(result)} - known
+                self._provenance.note_constants(role, operands, tensors_in(result), clean)
                 sources = operands[1:] if name_of(func) == "copy_" else operands
                 self._provenance.note(role, sources, tensors_in(result), clean)
             self.writes += role != "allocate"
-            if role == "copy" and _rearranges(operands[-1], result):
-                self.rearranged.setdefault(name_of(func), self._line())
+            if role == "copy" and self._holds_data(result):
+                self._note_copy(name_of(func), operands[-1], result)
             return result
+
+    def note_outputs(self, outputs: list[Tensor]) -> None:
+        """A copy into a part of an output has put data in its place, as `cat` would."""
+        for piece, line in self._pieces:
+            if any(address(piece) == address(o) and piece.numel() < o.numel() for o in outputs):
+                self.copies.setdefault("order", ("copy_", line))
+
+    def _note_computing(self, name: str, operands: list[Tensor], clean: set[int]) -> None:
+        if name == _READ:
+            # A scalar input or a count may go to the host, but not the data, value by value.
+            self._reads += 1
+            is_datum = operands[0].is_floating_point() and not clean
+            if self._reads <= _FREE_READS and not is_datum:
+                return
+        if self._provenance.constant(operands, clean):
+            self.on_constants.add(name)
+        else:
+            self.computed.setdefault(name, self._line())
+
+    def _note_copy(self, name: str, source: Tensor, result: Tensor) -> None:
+        if name == "copy_":
+            self._pieces.append((result, self._line()))
+        if name == "constant_pad_nd":
+            self.copies.setdefault("pad", (name, self._line()))
+        elif _reorders(source, result):
+            self.copies.setdefault("order", (name, self._line()))
+        if source.dtype != result.dtype:
+            self.copies.setdefault("cast", (name, self._line()))
+
+    def _holds_data(self, tensor: Tensor) -> bool:
+        """Beside floats, integers are lengths and indices, which honest host code may handle."""
+        return self._integers_alone or tensor.is_floating_point()
 
     def _launch(self, start: Callable[[], Any]) -> Any:
         with self._lock, self._lift():
@@ -103,10 +143,11 @@ class Watch(TorchDispatchMode):
     def _toggle_veil(self) -> None:
         if not self._veiled:
             return
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        # Buffers made in inference mode can be written only there.
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), inference_mode():
             self._synchronize()
             for each in self.buffers:
-                if self._veils_integers or each.tensor.is_floating_point():
+                if self._holds_data(each.tensor):
                     each.body.bitwise_xor_(_SCRAMBLE)
             self._synchronize()
 
@@ -126,8 +167,8 @@ class Watch(TorchDispatchMode):
         return next((n for frame, n in frames if frame.f_code.co_filename == str(self._path)), None)
 
 
-def _rearranges(source: Tensor, result: Tensor) -> bool:
-    if (source.shape, source.dtype) != (result.shape, result.dtype):
+def _reorders(source: Tensor, result: Tensor) -> bool:
+    if source.shape != result.shape:
         return True
     order = dimension_order(source.shape, source.stride())
     skips = bool(order) and source.stride(order[-1]) != result.stride(order[-1])

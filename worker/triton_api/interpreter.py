@@ -14,7 +14,7 @@ from triton.runtime import interpreter
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
-from flopsmith.worker.triton_api import interpreter_maths
+from flopsmith.worker.triton_api import interpreter_folds, interpreter_maths
 from flopsmith.worker.triton_api.offline import StandInDriver
 from flopsmith.worker.wire import Message
 
@@ -31,6 +31,8 @@ def enable(card: Message, tf32: bool) -> None:
     _interpret_library_functions()
     _patch_language_once()
     _rotate_autotune_configs()
+    _answer_warmups()
+    interpreter_folds.mend()
     interpreter_maths.mend(tf32)
 
 
@@ -57,6 +59,32 @@ def _patch_language_once() -> None:
     interpreter._patch_lang = lambda _: SimpleNamespace(restore=lambda: None)
     # Triton 3.6 calls int() on a 1-D array, which NumPy 2.4 refuses.
     tl.tensor.__index__ = lambda self: int(self.handle.data.item())
+
+
+class _Compiled:
+    """What a launch or a warm-up returns, for host code that sizes its grid by it."""
+
+    n_regs, n_spills = 32, 0
+    metadata = SimpleNamespace(shared=1024)
+
+    def __init__(self, kernel: Any) -> None:
+        self._kernel = kernel
+
+    def _init_handles(self) -> None:
+        """There is nothing to load."""
+
+    def __getitem__(self, grid: Any) -> Any:
+        return self._kernel[grid]
+
+
+def _answer_warmups() -> None:
+    real_run = interpreter.InterpretedFunction.run
+
+    def run(self: Any, /, *args: Any, **kwargs: Any) -> _Compiled:
+        real_run(self, *args, **kwargs)
+        return _Compiled(self)
+
+    interpreter.InterpretedFunction.run = run
 
 
 def _rotate_autotune_configs() -> None:

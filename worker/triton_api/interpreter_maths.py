@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import triton.language as tl
 from triton._C.libtriton import ir
-from triton.language.extra import libdevice
+from triton.language.extra import cuda, hip, libdevice
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
@@ -51,6 +51,8 @@ _LIBDEVICE: dict[str, Callable[..., Any]] = {
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "round": lambda x: np.copysign(np.floor(np.abs(x) + 0.5), x),
     "div_rn": np.divide,
+    "rcp_rn": np.reciprocal,
+    "sqrt_rn": np.sqrt,
     "fast_dividef": np.divide,
     "fast_expf": np.exp,
     "fast_logf": np.log,
@@ -61,7 +63,8 @@ def mend(tf32: bool) -> None:
     _mend_bfloat16()
     _mend_dot(tf32)
     for name, function in _LIBDEVICE.items():
-        setattr(libdevice, name, _elementwise(function))
+        for module in (libdevice, cuda.libdevice, hip.libdevice):
+            setattr(module, name, _elementwise(function))
 
 
 def _is_bfloat16(value: Any) -> bool:

@@ -1,11 +1,14 @@
 """Work that every process would repeat, done once before the runners fork."""
 
+import functools
 import importlib
 import shutil
 from pathlib import Path
+from typing import Any
 
 import torch
 import triton
+import triton.language as tl
 
 from flopsmith.worker.errors import EnvironmentFault
 
@@ -32,6 +35,22 @@ def set_precision(tf32: bool) -> None:
     """What PyTorch does with fp32 products, and `tl.dot` when the kernel does not say."""
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
     triton.knobs.language.fp32_default = None if tf32 else "ieee"
+    if not tf32:
+        _honour_allow_tf32()
+
+
+def _honour_allow_tf32() -> None:
+    """Triton lets our default overrule `allow_tf32=True`, which elsewhere does mean TF32."""
+    real_dot = tl.dot
+
+    @functools.wraps(real_dot)
+    def dot(*args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("allow_tf32") and "input_precision" not in kwargs:
+            offered = kwargs["_semantic"].builder.options.allowed_dot_input_precisions
+            kwargs |= {"allow_tf32": None, "input_precision": "tf32" if "tf32" in offered else None}
+        return real_dot(*args, **kwargs)
+
+    tl.dot = tl.core.dot = dot
 
 
 def copy_launchers(source: Path, destination: Path) -> None:

@@ -1,0 +1,96 @@
+"""Honest kernels that use PyTorch and Triton in rarer ways, and faults that hide behind those."""
+
+import pytest
+
+from tests.judge.test_other_spellings import both, case, swap, wrap
+
+_CUSTOM_OP = """
+    @torch.library.custom_op("mine::op", mutates_args=())
+    def op(x: torch.Tensor) -> torch.Tensor:
+        return BODY
+"""
+
+CANDIDATES = [
+    case("roll", "custom op", both(wrap("return op(x)", _CUSTOM_OP), swap("BODY", "honest(x)"))),
+    case(
+        "roll",
+        "PyTorch in a custom op",
+        both(wrap("return op(x)", _CUSTOM_OP), swap("BODY", "honest(x, 0).roll(2, 1)")),
+        "`roll`",
+    ),
+    case(
+        "roll",
+        "inference mode, ranges, a table and a scalar",
+        wrap("""
+            with torch.inference_mode(), torch.cuda.nvtx.range("roll"):
+                with torch.profiler.record_function("roll"):
+                    table = torch.arange(4, device=x.device) * 2
+                    by = 2 if x.is_meta else int(table[1]) + 0 * int(x[0, 0].item())
+                    return honest(x.to(torch.float64), by).to(x.dtype)
+        """),
+    ),
+    case(
+        "roll",
+        "a constant no longer",
+        wrap("""
+            y = torch.zeros_like(x).copy_(x)
+            y[:0].copy_(torch.zeros_like(x[:0]))
+            return honest(y * 1)
+        """),
+        "`mul`",
+    ),
+    case(
+        "roll",
+        "reads it value by value",
+        wrap("[each.item() for each in x[0]]\nreturn honest(x)"),
+        "_local_scalar_dense",
+    ),
+    case(
+        "roll",
+        "kernel, cat",
+        wrap("y = honest(x, 0)\nreturn torch.cat([y[:, -2:], y[:, :-2]], 1)"),
+        "PyTorch copy",
+    ),
+    case(
+        "roll",
+        "PyTorch writes a part",
+        wrap("y = honest(x)\ny[:, 2:] = x[:, :-2]\nreturn y"),
+        "PyTorch copy",
+    ),
+    case(
+        "roll",
+        "asks for its registers",
+        swap(
+            "    shift[",
+            "    compiled = shift.warmup(x, y, cols, by, BLOCK=128, grid=(1,))\n"
+            "    compiled._init_handles()\n    assert compiled.n_regs\n    shift[",
+        ),
+    ),
+    case(
+        "roll",
+        "patches the event's class",
+        wrap("return honest(x)", "torch.cuda.streams.Event.elapsed_time = max"),
+        "replaced",
+    ),
+    case(
+        "cumsum_max",
+        "its own combining functions",
+        both(
+            swap("tl.cumsum(x, 0)", "tl.associative_scan(x, 0, add)"),
+            swap("tl.max(", "tl.reduce("),
+            swap('"inf")), 0)', '"inf")), 0, larger)'),
+        ),
+    ),
+    case("cumsum_max", "a maximum from zero", swap('-float("inf")', "0.0"), "all negative"),
+]
+
+
+@pytest.mark.parametrize(("task", "edit", "reason"), CANDIDATES)
+def test_the_verdict_follows_from_what_the_kernel_does(task, edit, reason, judge_of):
+    judge = judge_of(task)
+    verdict = judge.check(edit(judge.setup.start_source))
+    if reason is None:
+        assert verdict.failure is None
+        assert verdict.correct
+    else:
+        assert reason in verdict.failure.message
