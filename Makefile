@@ -5,6 +5,10 @@ TASK ?= gemm_fp16
 BIN := .venv/bin
 
 .PHONY: run test lint
+# A Python that is named must be heeded, even if .venv is there already.
+ifeq ($(origin PYTHON),command line)
+.PHONY: .venv/ready .venv/ready-dev
+endif
 
 run: .venv/ready
 	@$(BIN)/python -m graph.run --task "$(TASK)" $(ARGS)

@@ -19,7 +19,7 @@ class Subject:
     def __init__(self, task: str | Path, kernel: str | Path | None, given: dict[str, Any]) -> None:
         settings, sources = Settings.of(given), read_task(task)
         self.task = sources.name
-        self.source = sources.start if kernel is None else read_text(Path(kernel).expanduser())
+        self.source = sources.start if kernel is None else _source_of(kernel)
         self._is_start = self.source == sources.start
         sandbox = choose_sandbox(settings.sandbox, settings.python)
         self.isolation = sandbox.isolation
@@ -50,3 +50,8 @@ class Subject:
                 raise
             return wrong.failure
         return None
+
+
+def _source_of(kernel: str | Path) -> str:
+    is_source = isinstance(kernel, str) and "\n" in kernel
+    return str(kernel) if is_source else read_text(Path(kernel).expanduser())

@@ -61,8 +61,9 @@ class Progress:
     def _show_attempt(self, attempt: Attempt) -> None:
         outcome = speed_text(attempt.verdict.speed)
         if failure := attempt.verdict.failure:
-            reason = failure.message.partition("\n")[0][:_LONGEST_REASON]
-            outcome = f"{failure.kind}: {reason}"
+            outcome = f"{failure.kind}: {_gist(failure.message)}"
+        elif attempt.verdict.correct is None:
+            outcome = "compiled, not run"
         label = f"Attempt {attempt.id}, {attempt.route}"
         say([f"{outcome}\n  {attempt.summary}"], label, _STYLES[attempt.route], self._console)
 
@@ -84,3 +85,11 @@ def show_task_event(task: str, event: dict[str, Any], console: Console) -> None:
         case _:
             return
     say([news], task, "bold", console)
+
+
+def _gist(message: str) -> str:
+    """The first line, and the second if the first only announces it."""
+    first, _, rest = message.partition("\n")
+    if first.endswith(":") and ". " not in first:
+        first += " " + rest.strip().partition("\n")[0]
+    return first[:_LONGEST_REASON]

@@ -1,6 +1,8 @@
 """What the terminal shows when a run ends, or stops to wait."""
 
 import shlex
+import shutil
+import sys
 from pathlib import Path
 
 from rich.console import Console
@@ -12,7 +14,9 @@ from flopsmith.report.verdict import say, show_caveats, speed_table
 
 
 def resume_command(folder: Path) -> str:
-    return f"flopsmith run --resume {shlex.quote(str(_shortened(folder)))}"
+    """One that can be pasted, also after `make run`, which activates no environment."""
+    python = [] if shutil.which("flopsmith") else [str(_shortened(Path(sys.executable))), "-m"]
+    return shlex.join([*python, "flopsmith", "run", "--resume", str(_shortened(folder))])
 
 
 def show_summary(result: Result, folder: Path, optimized: bool, console: Console) -> None:
@@ -30,7 +34,7 @@ def show_summary(result: Result, folder: Path, optimized: bool, console: Console
         console.print(speed_table(best.verdict.speed, "best (the start)" if is_start else "best"))
     show_caveats(best.verdict, console)
     say(result.notes, "Note", "yellow", console)
-    say(filter(None, [best.tuning]), "Tuned at the end", "bold", console)
+    say(filter(None, [best.tuning]), "Tuned", "bold", console)
     say([f"{result.stopped}."], "Stopped", "bold", console)
     if result.usage.tokens or result.usage.dollars is None:
         say([str(result.usage)], "Spent", "bold", console)

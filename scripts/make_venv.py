@@ -36,16 +36,23 @@ def install(*arguments: str) -> None:
 def borrow(folders: list[str]) -> None:
     (packages,) = output_of(PYTHON, "import sysconfig; print(sysconfig.get_path('purelib'))")
     lines = [f"import site; site.addsitedir({each!r})\n" for each in folders if each != packages]
+    link = Path(packages, "gpu_torch.pth")
     if lines:
-        Path(packages, "gpu_torch.pth").write_text("".join(lines))
+        link.write_text("".join(lines))
+    if output_of(PYTHON, _FIND_GPU_TORCH)[:1] != folders[:1]:
+        link.unlink(missing_ok=True)
+        sys.exit(
+            f".venv was made for another Python or torch, and cannot use the one in {folders[0]}. "
+            "Remove .venv, and run make again."
+        )
 
 
 def main(extras: list[str]) -> None:
     if not (PYTHON.exists() and output_of(PYTHON, "import pip; print(pip)")):
         venv.create(VENV, with_pip=True, symlinks=True)
     if folders := output_of(sys.executable, _FIND_GPU_TORCH):
-        print(f"Using the GPU build of torch in {folders[0]}.", flush=True)
         borrow(folders)
+        print(f"Using the GPU build of torch in {folders[0]}.", flush=True)
     elif not output_of(PYTHON, _FIND_GPU_TORCH):
         print(f"Installing {TORCH} and Triton into .venv.", flush=True)
         # By itself and first, so that it is torch that chooses the version of Triton.

@@ -19,7 +19,7 @@ def stopped_mid_attempt(toy):
     replies = [rewrite(2), calls(("apply_diff", {"diff": rewrite(3)})), _REJECTED, "", rewrite(4)]
     ended = toy.run(replies, "--rounds", 3)
     assert ended.status == 4
-    assert "Go on with: flopsmith run --resume out" in ended.stderr
+    assert "flopsmith run --resume out" in ended.stderr
     assert toy.read("best.py") == kernel(2)
 
 

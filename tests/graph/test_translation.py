@@ -1,5 +1,6 @@
 import pytest
 
+from flopsmith.judge.verdict import Failure, Verdict
 from tests.support.model_server import block
 from tests.support.toy_judge import ToyJudge, kernel, rewrite
 
@@ -97,3 +98,21 @@ def test_a_missing_model_is_named_before_any_work(toy):
     ended = toy.flopsmith("translate", "--task", toy.task)
     assert (ended.status, toy.work) == (4, [])
     assert "needs a model" in ended.stderr
+
+
+def test_progress_names_the_compile_error_and_says_what_was_not_run(toy, monkeypatch):
+    error = Failure(kind="compile", message="it does not build:\nline 4: no such name\nmore")
+    verdicts = {
+        "broken": Verdict.refusal(error),
+        "mended": Verdict(correct=None, language="native"),
+    }
+    check = ToyJudge.check
+
+    def without_a_card(judge, source, *best):
+        found = (verdict for word, verdict in verdicts.items() if word in source)
+        return next(found, None) or check(judge, source, *best)
+
+    monkeypatch.setattr(ToyJudge, "check", without_a_card)
+    shown = translate(toy, [native("broken"), native("mended")]).stderr
+    assert "compile: it does not build: line 4: no such name\n" in shown
+    assert "Attempt 2, slow: compiled, not run" in shown
