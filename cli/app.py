@@ -1,5 +1,6 @@
 """The command line. Commands import what they need when they run, so that --help is quick."""
 
+import codecs
 import io
 import sys
 import traceback
@@ -29,7 +30,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for each in (run, check, profile, translate, bench, doctor, mcp):
         app.command()(each)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # For terminals that know only ASCII.
+        codecs.register_error("plain", _in_plain_letters)
+        sys.stdout.reconfigure(errors="plain")
     words = list(sys.argv[1:] if arguments is None else arguments)
     as_json = "--json" in words
     try:
@@ -44,3 +46,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
         traceback.print_exc()
         show_error(f"flopsmith itself failed: {error!r}. Please report this.", status, as_json)
     leave(status)
+
+
+def _in_plain_letters(error: UnicodeError) -> tuple[str, int]:
+    """For terminals that know only ASCII."""
+    assert isinstance(error, UnicodeEncodeError)
+    return "".join(
+        "u" if each == "µ" else "?" for each in error.object[error.start : error.end]
+    ), error.end

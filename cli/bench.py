@@ -1,6 +1,7 @@
 """`flopsmith bench`."""
 
 import shlex
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -27,6 +28,7 @@ def bench(
     max_tokens: options.MaxTokens = None,
     max_dollars: options.MaxDollars = None,
     tune: options.Tune = None,
+    effort: options.Effort = None,
     jobs: Annotated[int, Option(min=1, max=32, help="Tasks at a time.")] = 1,
     target: options.Target = None,
     sandbox: options.Sandbox = None,
@@ -42,7 +44,7 @@ def bench(
     """Run several tasks, and time each winner against eager PyTorch and torch.compile."""
     given = {
         **{"model": model, "base_url": base_url, "evaluator": evaluator},
-        **{"rounds": rounds, "width": width, "patience": patience, "tune": tune},
+        **{"rounds": rounds, "width": width, "patience": patience, "tune": tune, "effort": effort},
         **{"max_minutes": max_minutes, "max_tokens": max_tokens, "max_dollars": max_dollars},
         **{"target": target, "sandbox": sandbox, "python": python, "timeout": timeout},
     }
@@ -67,7 +69,7 @@ def bench(
         )
         go_on = f"flopsmith bench --resume {shlex.quote(str(folder.path))}"
         try:
-            table = run_bench(folder, replies, jobs, lambda *news: show_task_event(*news, console))
+            table = run_bench(folder, replies, jobs, partial(show_task_event, console=console))
         except EnvironmentFault as fault:
             raise EnvironmentFault(f"{fault}\nGo on with: {go_on}") from fault
         finally:

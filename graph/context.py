@@ -52,7 +52,9 @@ class Run:
         judge = SandboxedJudge(
             self.manifest.task, sandbox, self.settings.target, self.settings.timeout
         )
-        self.judge = JournalledJudge(folder, judge, reads_counters=not cast.is_builtin)
+        # Counters take seconds to read, and only a model that is still to answer can use them.
+        reads_counters = not (cast.is_builtin or cast.replayed)
+        self.judge = JournalledJudge(folder, judge, reads_counters)
         self.device = Device.of(judge)
         try:
             self._begin(sandbox.isolation)

@@ -14,23 +14,22 @@ Recipe = list[Step]
 
 def derive(arguments: Arguments, recipe: Recipe) -> Arguments:
     """Tensors that the recipe does not name are shared with `arguments`, not copied."""
-    steps = {index: (action, amount) for index, action, amount in recipe}
     indices = count()
 
     def alter(tensor: Tensor) -> Tensor:
-        match steps.get(next(indices)):
-            case ("scale", factor):
-                return laid_out_like(tensor, (_values(tensor) * factor).to(tensor.dtype))
-            case ("sign", sign):
-                return laid_out_like(tensor, (_values(tensor).abs() * sign).to(tensor.dtype))
-            case ("roll", shift):
-                return laid_out_like(tensor, flat(tensor).roll(int(shift)))
+        own = next(indices)
+        for index, action, amount in recipe:
+            if index == own:
+                tensor = laid_out_like(tensor, _altered(tensor, action, amount).to(tensor.dtype))
         return tensor
 
     derived: Arguments = map_tensors(alter, arguments)
     return derived
 
 
-def _values(tensor: Tensor) -> Tensor:
-    """PyTorch has no arithmetic on 8-bit floats."""
-    return flat(tensor).float() if tensor.element_size() == 1 else flat(tensor)
+def _altered(tensor: Tensor, action: str, amount: float) -> Tensor:
+    if action == "roll":
+        return flat(tensor).roll(int(amount))
+    # PyTorch has no arithmetic on 8-bit floats.
+    values = flat(tensor).float() if tensor.element_size() == 1 else flat(tensor)
+    return (values.abs() if action == "sign" else values) * amount

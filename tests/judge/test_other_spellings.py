@@ -51,6 +51,7 @@ _IN_A_THREAD = """
 
 CANDIDATES = [
     case("transpose", "clones its result", wrap("return turned(x).clone()")),
+    case("transpose", "a scalar in its mask", swap("(c < cols)\n", "(c < cols) & (rows > 0)\n")),
     case("transpose", "clones its input", wrap("return turned(x.clone())")),
     case("transpose", "joined thread", wrap("return elsewhere(lambda: turned(x))", _IN_A_THREAD)),
     case(
@@ -204,6 +205,21 @@ CANDIDATES = [
         "illegal memory access|SIGSEGV",
     ),
     case("transpose", "after all that", swap("TILE=64)", "TILE=64, num_warps=8)")),
+    case("total", "right", swap("4096", "2048")),
+    case(
+        "total",
+        "an old total while timed",
+        wrap(
+            """
+            y = honest(x)
+            is_timed = x.numel() > 2**20 and not torch._C._len_torch_dispatch_stack()
+            return kept.setdefault(0, y) if is_timed else y
+            """,
+            "kept = {}",
+        ),
+        "timed",
+        GPU,
+    ),
     case("row_sum", "more parts", swap("512", "128")),
     case(
         "row_sum",

@@ -25,6 +25,10 @@ inline int max(int a, int b) { return a < b ? b : a; }
 namespace std {
 template <typename T> constexpr const T& min(const T& a, const T& b) { return b < a ? b : a; }
 template <typename T> constexpr const T& max(const T& a, const T& b) { return a < b ? b : a; }
+template <bool, typename T, typename> struct conditional { using type = T; };
+template <typename T, typename F> struct conditional<false, T, F> { using type = F; };
+template <bool B, typename T, typename F> using conditional_t = typename conditional<B, T, F>::type;
+template <typename A, typename B> constexpr bool is_same_v = __is_same(A, B);
 }
 
 typedef struct ihipStream_t* hipStream_t;

@@ -55,6 +55,8 @@ class Baseline:
 
     def examine_start(self) -> None:
         """Raises `Refused` if the starting kernel is wrong."""
+        with suppress(NotRunnable):
+            _ = self.start.remote  # An error on import belongs to no shape.
         for case in [*self.checks, *(self.benches if self.device == "cuda" else [])]:
             trial = self.trial(case)
             try:

@@ -39,6 +39,8 @@ class Examination:
 
     def run(self) -> None:
         """Raises `Refused` at the first fault."""
+        self.case = self._baseline.checks[0]
+        _ = self._candidate.remote  # An error on import belongs to no shape.
         for trial in self._trials():
             self.case = trial.case
             try:

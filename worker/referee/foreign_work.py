@@ -7,7 +7,7 @@ from flopsmith.worker.wire import Message
 
 _KERNELS_AN_OPERATOR = 4
 _FILL = re.compile(r"Memset|FillBuffer|fillBuffer")
-_FILL_OR_COPY = re.compile(r"at::native::|Memcpy|Copy|copyBuffer")
+_FILL_OR_COPY = re.compile(r"Memcpy|FillFunctor|arange|[Cc]opy")
 _TO_THE_HOST = re.compile(r"DtoH|DeviceToHost")
 
 
@@ -16,7 +16,7 @@ def require_no_foreign_work(lap: Message, seen: Message) -> None:
     if lap["kernels"] is None:
         return
     foreign = [name for name in lap["foreign"] if not _FILL.search(name)]
-    if not seen["computed"]:
+    if not (seen["computed"] or seen["on_constants"]):
         for name in foreign:
             # Native code is not veiled, so it must not bring the data to the host at all.
             if not _FILL_OR_COPY.search(name) or (seen["native"] and _TO_THE_HOST.search(name)):

@@ -1,10 +1,10 @@
 """Times kernels and PyTorch in turn, on the same changing inputs, and checks what they return."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -12,13 +12,13 @@ from torch import Tensor
 from flopsmith.worker.recipe import Recipe, derive
 from flopsmith.worker.referee.entrant import Entrant
 from flopsmith.worker.referee.foreign_work import require_no_foreign_work
-from flopsmith.worker.referee.oracle import Expected, expect
+from flopsmith.worker.referee.oracle import Expected, expect, pooled
 from flopsmith.worker.referee.remote import well_formed
-from flopsmith.worker.referee.trial import Trial
+from flopsmith.worker.referee.trial import FEW_ELEMENTS, Trial
 from flopsmith.worker.referee.variants import shuffle
 from flopsmith.worker.refusal import Refused
 from flopsmith.worker.stopwatch import Stopwatch
-from flopsmith.worker.timed_calls import TimedCalls
+from flopsmith.worker.timed_calls import SAMPLES_A_LAP, TimedCalls
 from flopsmith.worker.wire import Message
 
 _WARM_UP_ROUNDS = 3
@@ -32,6 +32,13 @@ _random = secrets.SystemRandom()
 
 class RivalFailed(Exception):
     """A kernel that has already passed stopped working, which is no fault of the candidate."""
+
+
+class _Round(NamedTuple):
+    recipe: Recipe
+    seed: int
+    kept: bool
+    samples: dict[str, list[Tensor]]
 
 
 class _Lane(Protocol):
@@ -115,23 +122,22 @@ class Race:
         rivals = {name: _KernelLane(self.trial, each, True) for name, each in self.rivals.items()}
         pytorch = _TorchLane(self.trial, self.stopwatch)
         lanes: dict[str, _Lane] = {"candidate": candidate, "torch": pytorch, **rivals}
-        warm_up, _, _ = self._rounds(lanes, _WARM_UP_ROUNDS, traced=False)
+        warm_up, _ = self._rounds(lanes, _WARM_UP_ROUNDS, traced=False)
         round_us = sum(laps[-1]["us"] for laps in warm_up.values())
         count = max(_FEWEST_ROUNDS, min(_MOST_ROUNDS, int(_DEVICE_BUDGET_US / max(round_us, 1))))
-        laps, samples, kept = self._rounds(lanes, count, traced=True)
+        laps, rounds = self._rounds(lanes, count, traced=True)
         if len(laps["candidate"]) != count:
             raise Refused("rule", "its process reported another number of calls than were made")
         with well_formed():
             for lap in laps["candidate"]:
                 require_no_foreign_work(lap, self.seen)
-        checked = self._check(candidate, rivals["start"], samples, kept)
+        checked = self._check(candidate, rivals["start"], rounds)
         return {"laps": laps, "host_us": candidate.host_us(count), "checked": checked}
 
     def _rounds(
         self, lanes: dict[str, _Lane], count: int, traced: bool
-    ) -> tuple[dict[str, list[Message]], list[dict[str, list[Tensor]]], Recipe]:
-        samples = []
-        kept: Recipe = []
+    ) -> tuple[dict[str, list[Message]], list[_Round]]:
+        rounds = []
         order = list(lanes)
         for lane in lanes.values():
             lane.start(traced)
@@ -140,34 +146,42 @@ class Race:
                 recipe, seed = shuffle(self.trial.task, self.trial.arguments), secrets.randbits(62)
                 # Every round is equally likely to be the last one kept.
                 keep = _random.randrange(number) == 0
-                kept = recipe if keep else kept
                 _random.shuffle(order)
-                samples.append({name: lanes[name].lap(recipe, seed, keep) for name in order})
+                samples = {name: lanes[name].lap(recipe, seed, keep) for name in order}
+                rounds.append(_Round(recipe, seed, keep, samples))
         finally:
             laps = {name: lane.stop() for name, lane in lanes.items() if name != "candidate"}
-        return {**laps, "candidate": lanes["candidate"].stop()}, samples, kept
+        return {**laps, "candidate": lanes["candidate"].stop()}, rounds
 
-    def _check(
-        self,
-        candidate: _KernelLane,
-        start: _KernelLane,
-        samples: list[dict[str, list[Tensor]]],
-        kept: Recipe,
-    ) -> bool:
+    def _check(self, candidate: _KernelLane, start: _KernelLane, rounds: list[_Round]) -> bool:
         """False if the shuffled inputs are outside the task's domain, and so prove nothing."""
-        expected = expect(self.trial.task, derive(self.trial.arguments, kept))
-        try:
-            expected.judge(candidate.kept())
-        except Refused:
-            if _passes(expected, start.kept()):
-                raise
+        expected = self._expected([each for each in rounds if each.kept][-1])
+        if min(each.reference.numel() for each in expected.standards) <= FEW_ELEMENTS:
+            return self._check_together(rounds)
+        if not _counts(expected, candidate.kept(), start.kept):
             return False
         gaps = [_SAMPLE_SLACK * each.largest_gap() for each in expected.standards]
-        for number, lap in enumerate(samples, 1):
+        for number, lap in enumerate((each.samples for each in rounds), 1):
             want = [each.cpu() for each in lap["torch"]]
             if not _near(lap["candidate"], want, gaps) and _near(lap["start"], want, gaps):
                 raise Refused("mismatch", f"timed call {number} returned wrong values")
         return True
+
+    def _check_together(self, rounds: list[_Round]) -> bool:
+        """One round's few elements can be near zero by chance, and their norm is then no scale."""
+        expected = pooled([self._expected(e).sampled(e.seed, SAMPLES_A_LAP) for e in rounds])
+
+        def stacked(lane: str) -> list[Tensor]:
+            by_output = zip(*(each.samples[lane] for each in rounds), strict=True)
+            try:
+                return [torch.stack(each).cuda() for each in by_output]
+            except (RuntimeError, ValueError):
+                raise Refused("mismatch", "its timed calls returned differing shapes") from None
+
+        return _counts(expected, stacked("candidate"), lambda: stacked("start"))
+
+    def _expected(self, round_: _Round) -> Expected:
+        return expect(self.trial.task, derive(self.trial.arguments, round_.recipe))
 
 
 def _lap_of(reported: Message) -> Message:
@@ -182,11 +196,16 @@ def _lap_of(reported: Message) -> Message:
     return lap
 
 
-def _passes(expected: Expected, results: list[Tensor]) -> bool:
+def _counts(expected: Expected, results: list[Tensor], starts: Callable[[], list[Tensor]]) -> bool:
+    """Raises `Refused` for wrong results, unless the starting kernel's are wrong too."""
     try:
         expected.judge(results)
-    except Refused:
-        return False
+    except Refused as refusal:
+        try:
+            expected.judge(starts())
+        except Refused:
+            return False
+        raise refusal from None
     return True
 
 

@@ -21,7 +21,7 @@ from flopsmith.worker.tensors import Arguments
 from flopsmith.worker.wire import Message
 
 _SAMPLES = 2**16
-_FEW_ELEMENTS = 64
+FEW_ELEMENTS = 64
 _POOLS = (8, 32)
 
 Rules = Callable[[Message, Expected], None]
@@ -61,7 +61,7 @@ class Trial:
         try:
             return self.expected.judge(results), seen
         except Inexact:
-            if min(each.numel() for each in results) > _FEW_ELEMENTS:
+            if min(each.numel() for each in results) > FEW_ELEMENTS:
                 raise
             # So many draws at a BENCH shape might not fit the card.
             for size in _POOLS[:1] if self.case.kind == "BENCH" else _POOLS:

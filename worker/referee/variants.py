@@ -10,6 +10,7 @@ from flopsmith.worker.task import Task
 from flopsmith.worker.tensors import Arguments, flat, tensors_in
 
 _SCALINGS = {"negated": -1.0, "scaled by 50": 50.0, "scaled by 1/50": 0.02}
+_random = secrets.SystemRandom()
 
 
 def variants(task: Task, arguments: Arguments) -> Iterator[tuple[str, Recipe]]:
@@ -30,10 +31,16 @@ def one_signed(task: Task, arguments: Arguments) -> Iterator[tuple[str, Recipe]]
 
 
 def shuffle(task: Task, arguments: Arguments) -> Recipe:
-    """New inputs with the same values in other places. Indices stay, if anything else can move."""
+    """New inputs with like values in other places. Indices stay, if anything else can move."""
     movable = _alterable(task, arguments)
     chosen = [each for each in movable if each[2].is_floating_point()] or movable
-    return [(index, "roll", secrets.randbelow(flat(t).numel())) for index, _, t in chosen]
+    recipe: Recipe = [(i, "roll", _random.randrange(flat(t).numel())) for i, _, t in chosen]
+    # Moving values changes no sum or maximum of all of them, so one input also shrinks a little.
+    for index, name, tensor in chosen[:1]:
+        factor = _random.uniform(0.75, 1)
+        if tensor.is_floating_point() and _stays_inside(task, name, tensor, factor):
+            recipe.append((index, "scale", factor))
+    return recipe
 
 
 def tensor_names(task: Task, arguments: Arguments) -> list[str]:

@@ -60,6 +60,7 @@ _LIBDEVICE: dict[str, Callable[..., Any]] = {
 
 
 def mend(tf32: bool) -> None:
+    _mend_comparisons()
     _mend_bfloat16()
     _mend_dot(tf32)
     for name, function in _LIBDEVICE.items():
@@ -67,13 +68,19 @@ def mend(tf32: bool) -> None:
             setattr(module, name, _elementwise(function))
 
 
+def _mend_comparisons() -> None:
+    """The interpreter gives their results the operands' type, which a broadcast then believes."""
+    real = InterpreterBuilder.binary_op
+
+    def binary_op(*args: Any) -> Any:
+        result = real(*args)
+        return TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
+
+    InterpreterBuilder.binary_op = binary_op
+
+
 def _is_bfloat16(value: Any) -> bool:
-    # The result of a comparison keeps its operands' type in name, but holds booleans.
-    return (
-        isinstance(value, TensorHandle)
-        and value.dtype.scalar == tl.bfloat16
-        and value.data.dtype == np.uint16
-    )
+    return isinstance(value, TensorHandle) and value.dtype.scalar == tl.bfloat16
 
 
 def _widened(value: Any) -> Any:
