@@ -33,8 +33,8 @@ _random = random.SystemRandom()
 class TimedCalls:
     """`mutated` counts the input tensors that the task changes, which are results too.
 
-    Where buffers lie in memory moves a kernel's time by a percent or two. Left alone, that
-    would be a bias that no interval shows, so the buffers move between laps and it is noise.
+    Where buffers lie in memory moves a kernel's time by a few percent. That is a bias which no
+    interval shows, so the buffers move between laps, to turn some of it into noise.
     """
 
     def __init__(self, stopwatch: Stopwatch, base: Arguments, mutated: list[int]) -> None:

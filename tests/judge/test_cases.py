@@ -52,7 +52,7 @@ def neutral(source):
     return ast.unparse(tree)
 
 
-@pytest.mark.parametrize("path", cases())
+@pytest.mark.parametrize("path", list(cases()))
 def test_each_case_gets_its_verdict(path, judge_of):
     task, expectation = path.parts[-3:-1]
     judge = judge_of(task, timeout=5 if path.stem == "endless_loop" else 120)
