@@ -1,0 +1,30 @@
+"""The replies behind the published figures must stay playable."""
+
+import pytest
+
+from flopsmith.agents.edits import apply_reply
+from flopsmith.graph.store.folder import load, read_manifest
+from flopsmith.graph.store.replies import Recording, recording_name
+from flopsmith.judge.sources import built_in_tasks, read_task
+from tests.support.machine import ROOT
+
+
+def first_recording(run):
+    return load(run / recording_name(1, "author"), Recording)
+
+
+@pytest.mark.parametrize("task", built_in_tasks())
+def test_each_benchmark_reply_edits_its_tasks_start(task):
+    run = ROOT / "benchmarks/replies" / task
+    recording, start = first_recording(run), read_task(task).start
+    assert read_manifest(run).task == read_task(task)
+    assert recording.assignment.source == start
+    assert apply_reply(start, recording.replies[0].message.text) != start
+
+
+def test_each_translation_can_be_replayed():
+    runs = sorted((ROOT / "benchmarks/translations").iterdir())
+    assert len(runs) == 5
+    for run in runs:
+        assert read_manifest(run).settings["translate"]
+        assert first_recording(run).assignment.agent == "translator"
