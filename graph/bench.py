@@ -9,7 +9,7 @@ from typing import Any
 from flopsmith.graph import driver
 from flopsmith.graph.settings import BUILTIN, REPLAY, Settings
 from flopsmith.graph.store.bench_folder import BenchFolder
-from flopsmith.graph.store.folder import MANIFEST, RunFolder, read_manifest
+from flopsmith.graph.store.folder import JOURNAL, MANIFEST, RunFolder, read_manifest
 from flopsmith.graph.store.replies import all_answered
 from flopsmith.judge.client import SandboxedJudge
 from flopsmith.judge.roofline import floor_us
@@ -65,7 +65,7 @@ def _run_task(
     try:
         source = run.read(result.best.file)
         identity = hashlib.sha256((source + result.device.model_dump_json()).encode()).hexdigest()
-        stored = f"journal/peers-{identity[:20]}.json"
+        stored = f"{JOURNAL}/peers-{identity[:20]}.json"
         if (row := run.load(stored, Row)) is None:
             listener(name, {"event": "notice", "text": "timing it against its peers"})
             run.store(stored, row := _measure(place, source, result, cast.settings))

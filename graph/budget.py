@@ -1,4 +1,4 @@
-"""What a run has spent of its time, tokens and dollars."""
+"""What a run has spent of its rounds, time, tokens and dollars."""
 
 import math
 import threading
@@ -36,6 +36,12 @@ class Budget:
                     self._events.send("notice", text=_unenforced(model, spend))
             if replies:
                 self._events.send("spent", usage=self.spend.model_dump())
+
+    def out_of_rounds(self, done: int) -> str | None:
+        allowed = self._settings.rounds
+        if done >= allowed:
+            return f"the budget of {allowed} round{'s' * (allowed != 1)} is spent"
+        return None
 
     def out_of_credit(self) -> str | None:
         if self.spend.tokens >= self._settings.max_tokens:

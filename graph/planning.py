@@ -25,18 +25,17 @@ _TECHNIQUES = (
 
 def reason_to_stop(run: Run) -> str | None:
     """Time comes last, so that a finished run that is resumed gives the same reason."""
-    allowed, rounds = run.settings.rounds, in_rounds(run.attempts())
+    budget, rounds = run.budget, in_rounds(run.attempts())
     if not run.settings.optimize:
         return "only a translation was asked for"
     if run.cast.is_builtin and (done := _tuner_is_done(run)):
         return done
-    if len(rounds) >= allowed:
-        return f"the budget of {allowed} round{'s' * (allowed != 1)} is spent"
+    if spent := budget.out_of_rounds(len(rounds)):
+        return spent
     if run.cast.replayed and not _recorded_round(run):
         return "every reply is played"
     if run.cast.is_builtin or run.cast.replayed:
-        return run.budget.out_of_time()
-    budget = run.budget
+        return budget.out_of_time()
     reason = budget.out_of_credit() or _stopped_paying(run, rounds) or budget.out_of_time()
     return reason or (
         "its winner has been translated" if run.attempts(agent="translator") else None

@@ -12,6 +12,11 @@ MAX_MESSAGE_BYTES = 32 * 2**20
 _HEADER = struct.Struct("!I")
 
 
+def plain(value: object) -> object:
+    """As a message can carry it: a scalar as it is, anything else as text."""
+    return value if isinstance(value, int | float | str | None) else str(value)
+
+
 class ChannelClosed(Exception):
     """The other end is gone, or sent something that is not a message."""
 

@@ -102,8 +102,8 @@ def _reason_to_stop(
         return "the translation compiles, and only a GPU can say more"
     if ranking and not lags_behind_triton(ranking[0].verdict):
         return "the translation is as fast as the Triton kernel"
-    if len(attempts) >= (allowed := run.settings.rounds):
-        return f"the budget of {allowed} round{'s' * (allowed != 1)} is spent"
+    if spent := run.budget.out_of_rounds(len(attempts)):
+        return spent
     if run.cast.replayed:
         return run.budget.out_of_time() if has_replies else "every reply is played"
     if ranking and len(attempts) - ranking[0].round >= run.settings.patience:

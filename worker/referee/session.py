@@ -21,7 +21,7 @@ from flopsmith.worker.referee.surveys import Surveys
 from flopsmith.worker.refusal import Refused
 from flopsmith.worker.stopwatch import Stopwatch
 from flopsmith.worker.triton_api.startup import copy_launchers, set_precision
-from flopsmith.worker.wire import Message
+from flopsmith.worker.wire import Message, plain
 
 TASK_FOLDER = "task"
 
@@ -69,7 +69,7 @@ class Session:
             "failure": failure,
             "survey": survey,
             "needs": asdict(baseline.needs) | {"tf32": baseline.task.tf32},
-            "bench": [{k: _plain(v) for k, v in case.shape.items()} for case in baseline.benches],
+            "bench": [{k: plain(v) for k, v in case.shape.items()} for case in baseline.benches],
         }
 
     def check(self, source: str, best: str | None, seconds: float) -> Message:
@@ -160,7 +160,3 @@ class Session:
     def _screening(self) -> Screening:
         trials = [self._baseline.trial(case) for case in self._baseline.benches]
         return Screening(self._stage, self._workshop, trials)
-
-
-def _plain(value: object) -> object:
-    return value if isinstance(value, int | float | str | None) else str(value)

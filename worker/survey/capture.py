@@ -12,6 +12,7 @@ from flopsmith.worker.survey.counting import count_launch
 from flopsmith.worker.survey.misfit import misfit
 from flopsmith.worker.survey.operators import OperatorWatch
 from flopsmith.worker.triton_api.offline import Call, OfflineTriton, register_use
+from flopsmith.worker.wire import plain
 
 MAX_LAUNCHES = 20_000
 MAX_DISTINCT_LAUNCHES = 1024
@@ -135,7 +136,9 @@ def _describe(call: Call) -> Json:
     return {
         "name": binary.name,
         "grid": call.grid,
-        "constants": {name: _plain(value) for name, value in call.constants.items()},
+        "constants": {
+            name: plain(getattr(value, "value", value)) for name, value in call.constants.items()
+        },
         "options": binary.options,
         "registers": registers,
         "spills": spills,
@@ -154,11 +157,6 @@ def _digest(call: Call) -> str:
     resources = (binary.options["num_warps"], binary.shared_bytes)
     program = (instructions(binary.assembly), resources, scalars)
     return hashlib.sha256(repr(program).encode()).hexdigest()[:20]
-
-
-def _plain(constant: Any) -> Any:
-    value = getattr(constant, "value", constant)
-    return value if isinstance(value, int | float | str | None) else str(value)
 
 
 def _needs_data(error: Exception) -> bool:
