@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from flopsmith.judge.origin import Origin
 from flopsmith.worker.errors import UsageError
 
 MAX_SOURCE_BYTES = 256 * 1024
@@ -21,6 +22,8 @@ class TaskSources(BaseModel):
     files: dict[str, str]
     """`task.py`, and the files beside it that it imports."""
     start: str
+    origin: Origin | None = None
+    """None for a built-in task."""
 
 
 def built_in_tasks() -> list[str]:
@@ -36,7 +39,9 @@ def read_task(task: str | Path) -> TaskSources:
                 "make_inputs, BENCH, CHECK) and kernel.py (run)."
             )
     name = folder.resolve().name
-    return TaskSources(name=name, files=_task_files(folder), start=read_text(folder / "kernel.py"))
+    start = read_text(folder / "kernel.py")
+    origin = None if folder.parent == _BUILT_IN else Origin.of("folder", folder / "kernel.py")
+    return TaskSources(name=name, files=_task_files(folder), start=start, origin=origin)
 
 
 def read_text(path: Path) -> str:
