@@ -50,6 +50,8 @@ class Speed(Ratio):
     """Of `torch.compile` with max-autotune, the better of two compiles. Only `bench` times it."""
     over_compiled: Ratio | None = None
     host_us: float | None = None
+    library_share: float | None = None
+    """The share of its time in PyTorch's own kernels, where the task lets those stay."""
     kernels: list[TracedKernel] = []
     torch_kernels: list[TracedKernel] = []
 
