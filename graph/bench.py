@@ -1,15 +1,15 @@
 """Runs a set of tasks, each in a run folder of its own, and times their winners against peers."""
 
-import hashlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from flopsmith.graph import driver
+from flopsmith.graph.reporting import WINNER_FAILED, peers_name, try_to_write_page
 from flopsmith.graph.settings import BUILTIN, REPLAY, Settings
 from flopsmith.graph.store.bench_folder import BenchFolder
-from flopsmith.graph.store.folder import JOURNAL, MANIFEST, RunFolder, read_manifest
+from flopsmith.graph.store.folder import MANIFEST, RunFolder, read_manifest
 from flopsmith.graph.store.replies import all_answered
 from flopsmith.judge.client import SandboxedJudge
 from flopsmith.judge.roofline import floor_us
@@ -64,11 +64,12 @@ def _run_task(
     run = RunFolder.open(place)
     try:
         source = run.read(result.best.file)
-        identity = hashlib.sha256((source + result.device.model_dump_json()).encode()).hexdigest()
-        stored = f"{JOURNAL}/peers-{identity[:20]}.json"
+        stored = peers_name(source, result.device)
         if (row := run.load(stored, Row)) is None:
             listener(name, {"event": "notice", "text": "timing it against its peers"})
             run.store(stored, row := _measure(place, source, result, cast.settings))
+            if fault := try_to_write_page(place):
+                listener(name, {"event": "notice", "text": f"its page was not written: {fault}"})
     finally:
         run.close()
     rounds = max((each.round for each in result.attempts), default=0)
@@ -93,7 +94,7 @@ def _measure(place: Path, source: str, result: Result, settings: Settings) -> Ro
     with SandboxedJudge(task, sandbox, settings.target, settings.timeout) as judge:
         verdict, notes = judge.check_against_peers(source), []
         if verdict.failure and source != task.start:
-            notes.append(f"The winner failed here, so the start counts: {verdict.failure.message}")
+            notes.append(f"{WINNER_FAILED}: {verdict.failure.message}")
             verdict = judge.check_against_peers(task.start)
         setup = judge.setup
         floor = floor_us(setup.work, judge.survey(task.start), setup.card, setup.ceilings)

@@ -1,23 +1,34 @@
-"""Writes what a run has found so far: the best kernel, its diff and the result."""
+"""Writes what a run has found so far: the best kernel, its diff, the result and the page."""
 
 import difflib
 import re
+import time
+from contextlib import suppress
 from typing import Any
 
 from flopsmith.graph.context import Kernel, Run
-from flopsmith.graph.store.folder import BEST, DIFF, RESULT, damaged
-from flopsmith.report.result import Best, Result
+from flopsmith.graph.reporting import try_to_write_page
+from flopsmith.graph.store.folder import BACKGROUND, BEST, DIFF, RESULT, damaged
+from flopsmith.judge.profile import Profile
+from flopsmith.report.page.record import Background
+from flopsmith.report.page.roof import Roof
+from flopsmith.report.result import PAGE, Best, Result
+from flopsmith.worker.errors import FlopsmithError
 
 _NO_NEWLINE = "\n\\ No newline at end of file\n"
+_PAGE_SECONDS_AN_ATTEMPT = 0.2
+"""A page takes longer to write with each attempt, so it is left to stand longer."""
 
 
 def publish(run: Run, best: Kernel, **fields: Any) -> Result:
     """`fields` are those of the result."""
+    origin = run.manifest.task.origin
     result = Result(
         run=run.manifest.name,
         task=run.manifest.task.name,
         model=run.cast.name,
         device=run.device,
+        starts_from_eager=origin is not None and origin.format == "kernelbench",
         status="running",
         best=Best(file=BEST, verdict=best.verdict, attempt=best.id, tuning=best.tuning),
         attempts=run.all_attempts(),
@@ -27,6 +38,9 @@ def publish(run: Run, best: Kernel, **fields: Any) -> Result:
     run.folder.write(BEST, best.source)
     run.folder.write(DIFF, _patch(run.manifest.task.start, best.source))
     run.folder.store(RESULT, result)
+    with suppress(Exception):  # The page can do without it.
+        run.folder.store(BACKGROUND, _background(run, best))
+    _refresh_page(run, result)
     return result
 
 
@@ -39,7 +53,45 @@ def amend_result(run: Run, **fields: Any) -> Result:
     result = stored.model_copy(update={**news, "status": "running", **fields})
     run.folder.amend(seconds=run.budget.seconds)
     run.folder.store(RESULT, result)
+    _refresh_page(run, result)
     return result
+
+
+def write_page_on_leaving(run: Run) -> None:
+    """So that the page is true of a run that stops to wait, or on a fault."""
+    run.folder.before_close = lambda: _write_page(run)
+
+
+def _refresh_page(run: Run, result: Result) -> None:
+    if result.status == "done":
+        run.folder.before_close = None
+        _write_page(run)
+        return
+    write_page_on_leaving(run)
+    with suppress(OSError):
+        age = time.time() - (run.folder.path / PAGE).stat().st_mtime
+        if abs(age) < _PAGE_SECONDS_AN_ATTEMPT * len(result.attempts):
+            return
+    try_to_write_page(run.folder.path)
+
+
+def _write_page(run: Run) -> None:
+    if fault := try_to_write_page(run.folder.path):
+        with suppress(FlopsmithError):
+            run.events.send("notice", text=f"The run is safe, but has no {PAGE}: {fault}")
+
+
+def _background(run: Run, best: Kernel) -> Background:
+    """From what the judge has already found. The page is worth no work in the sandbox."""
+    setup, start = run.judge.setup, run.kernel(0)
+    return Background(
+        device=run.device,
+        signature=setup.signature,
+        shapes=setup.bench,
+        roof=Roof.of(setup, run.judge.survey(setup.start_source)),
+        tuned_start=start.verdict.speed if start.tuning else None,
+        profile=run.judge.recall("profile", [run.kernel(best.id).source], Profile),
+    )
 
 
 def _patch(start: str, best: str) -> str:

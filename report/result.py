@@ -8,6 +8,8 @@ from flopsmith.agents.attempt import Attempt, Usage
 from flopsmith.judge.client import SandboxedJudge
 from flopsmith.judge.verdict import Verdict
 
+PAGE = "report.html"
+
 
 class Spend(Usage):
     dollars: float | None = 0.0
@@ -56,6 +58,10 @@ class Best(BaseModel):
     tuning: str | None = None
     """What the searches that are no part of an attempt changed in it."""
 
+    @property
+    def is_start(self) -> bool:
+        return self.attempt == 0 and self.tuning is None
+
 
 class Translation(BaseModel):
     file: str
@@ -71,6 +77,8 @@ class Result(BaseModel):
     task: str
     model: str
     device: Device
+    starts_from_eager: bool = False
+    """The start is the PyTorch reference itself, so every speedup is over eager PyTorch."""
     status: Literal["running", "waiting", "done"]
     """Only when `done` has the best kernel been confirmed in a fresh process."""
     stopped: str | None = None

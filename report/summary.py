@@ -8,30 +8,29 @@ from pathlib import Path
 from rich.console import Console
 
 from flopsmith.judge.units import time_text
-from flopsmith.report.result import Result, Translation
+from flopsmith.report.result import PAGE, Result, Translation
 from flopsmith.report.text import ratio_text
 from flopsmith.report.verdict import say, show_caveats, speed_table
 
 
 def resume_command(folder: Path) -> str:
-    """One that can be pasted, also after `make run`, which activates no environment."""
-    python = [] if shutil.which("flopsmith") else [str(_shortened(Path(sys.executable))), "-m"]
-    return shlex.join([*python, "flopsmith", "run", "--resume", str(_shortened(folder))])
+    return _command("run", "--resume", str(_shortened(folder)))
 
 
 def show_summary(result: Result, folder: Path, optimized: bool, console: Console) -> None:
     folder = _shortened(folder)
     console.print()
     if result.status == "waiting":
+        show_page(folder, console)
         say((str(folder / each) for each in result.waiting_for), "Prompt", "bold", console)
         count = len(result.waiting_for)
         label = f"Give {'it' if count == 1 else 'each'} to a model, save the answer, and run"
         say([resume_command(folder) + " --reply FILE" * count], label, "bold", console)
         return
     best = result.best
-    is_start = best.attempt == 0 and best.tuning is None
     if best.verdict.speed:
-        console.print(speed_table(best.verdict.speed, "best (the start)" if is_start else "best"))
+        name = "best (the start)" if best.is_start else "best"
+        console.print(speed_table(best.verdict.speed, name, result.starts_from_eager))
     show_caveats(best.verdict, console)
     say(result.notes, "Note", "yellow", console)
     say(filter(None, [best.tuning]), "Tuned", "bold", console)
@@ -39,11 +38,21 @@ def show_summary(result: Result, folder: Path, optimized: bool, console: Console
     if result.usage.tokens or result.usage.dollars is None:
         say([str(result.usage)], "Spent", "bold", console)
     label = "Best kernel"
-    if is_start:
+    if best.is_start:
         label = "Nothing faster was found. The start" if optimized else "Triton kernel"
     say([str(folder / best.file)], label, "bold", console)
     if result.translation:
         _show_translation(result.translation, folder, console)
+    show_page(folder, console)
+
+
+def show_page(folder: Path, console: Console) -> None:
+    folder = _shortened(folder)
+    if (folder / PAGE).is_file():
+        say([str(folder / PAGE)], "Report", "bold", console)
+    else:
+        again = _command("report", str(folder))
+        say([f"{PAGE} could not be written. To try again: {again}"], "Note", "yellow", console)
 
 
 def _show_translation(translation: Translation, folder: Path, console: Console) -> None:
@@ -54,6 +63,12 @@ def _show_translation(translation: Translation, folder: Path, console: Console) 
     sanitizer = ", clean under compute-sanitizer" * verdict.sanitized
     say([f"{folder / translation.file} ({outcome}{sanitizer})"], "Translation", "bold", console)
     show_caveats(verdict, console)
+
+
+def _command(*words: str) -> str:
+    """One that can be pasted, also after `make run`, which activates no environment."""
+    python = [] if shutil.which("flopsmith") else [str(_shortened(Path(sys.executable))), "-m"]
+    return shlex.join([*python, "flopsmith", *words])
 
 
 def _shortened(folder: Path) -> Path:

@@ -8,7 +8,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from flopsmith.judge.units import time_text
-from flopsmith.judge.verdict import Speed, Verdict
+from flopsmith.judge.verdict import Ratio, Speed, Verdict
 from flopsmith.report.result import Device
 from flopsmith.report.text import printable, ratio_text
 from flopsmith.sandbox.interface import Isolation
@@ -23,7 +23,9 @@ def show_first_line(parts: list[str], gaps: Iterable[str], console: Console) -> 
     say(gaps, "Not isolated", "yellow", console)
 
 
-def show_verdict(verdict: Verdict, source: str, console: Console) -> None:
+def show_verdict(
+    verdict: Verdict, source: str, console: Console, starts_from_eager: bool = False
+) -> None:
     if failure := verdict.failure:
         say([failure.message], f"Refused ({failure.kind})", "red", console)
         lines = source.split("\n")
@@ -36,32 +38,39 @@ def show_verdict(verdict: Verdict, source: str, console: Console) -> None:
     else:
         console.print(Text("Compiled, but not run.", style="yellow"))
     if verdict.speed:
-        console.print(speed_table(verdict.speed, "this kernel"))
+        console.print(speed_table(verdict.speed, "this kernel", starts_from_eager))
     show_caveats(verdict, console)
 
 
 def show_caveats(verdict: Verdict, console: Console) -> None:
+    if (speed := verdict.speed) and speed.library_share is not None:
+        share = f"{speed.library_share:.0%} of its {speed.basis} time is spent in PyTorch's."
+        say([share], "Library calls", "bold", console)
     say(verdict.warnings, "Warning", "yellow", console)
     say(verdict.unchecked, "Unchecked", "dim", console)
 
 
-def speed_table(speed: Speed, name: str) -> Table:
+def speed_table(speed: Speed, name: str, starts_from_eager: bool = False) -> Table:
     measured = speed.basis == "measured"
     caption = (
         "Measured device time, with 95% intervals." if measured else "Estimated, not measured."
     )
     if speed.host_us is not None:
         caption += f" Host: {time_text(speed.host_us)} a call."
-    headers = (f"{speed.basis} time", "over start", "over PyTorch")
+    ratios: dict[str, Ratio] = {"over eager" if starts_from_eager else "over start": speed}
+    times = {"eager PyTorch (the start)" if starts_from_eager else "start": speed.start_us}
+    if speed.torch_us is not None and not starts_from_eager:
+        times["PyTorch"] = speed.torch_us
+    if speed.over_torch and not starts_from_eager:
+        ratios["over PyTorch"] = speed.over_torch
+    headers = (f"{speed.basis} time", *ratios)
     # On a narrow terminal a cell wraps: cut short, a figure would be another figure.
     columns = (Column(header, justify="right", overflow="fold") for header in headers)
     table = Table(Column(overflow="fold"), *columns, caption=caption, caption_justify="left")
     table.box, table.show_edge, table.pad_edge = box.SIMPLE_HEAD, False, False
-    table.add_row("start", time_text(speed.start_us), "", "")
-    if speed.torch_us is not None:
-        table.add_row("PyTorch", time_text(speed.torch_us), "", "")
-    figures = (time_text(speed.time_us), ratio_text(speed), ratio_text(speed.over_torch))
-    table.add_row(name, *figures, style="bold")
+    for rival, time_us in times.items():
+        table.add_row(rival, time_text(time_us))
+    table.add_row(name, time_text(speed.time_us), *map(ratio_text, ratios.values()), style="bold")
     return table
 
 

@@ -6,7 +6,7 @@ import os
 import secrets
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -14,7 +14,7 @@ from typing import Any, Self, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from flopsmith.judge.sources import TaskSources
-from flopsmith.report.result import Device
+from flopsmith.report.result import PAGE, Device
 from flopsmith.worker.errors import EnvironmentFault, UsageError
 
 FORMAT = 1
@@ -22,6 +22,7 @@ MANIFEST = "run.json"
 RESULT = "result.json"
 START, BEST, DIFF = "start.py", "best.py", "best.diff"
 TRANSLATION = "translation.py"
+BACKGROUND = "report.json"
 LOG = "log.jsonl"
 CHECKPOINTS = "checkpoints.sqlite"
 ATTEMPTS, REPLIES, PROMPTS, JOURNAL = "attempts", "replies", "prompts", "journal"
@@ -31,6 +32,8 @@ _OURS = (
     BEST,
     DIFF,
     TRANSLATION,
+    PAGE,
+    BACKGROUND,
     LOG,
     CHECKPOINTS,
     ATTEMPTS,
@@ -67,6 +70,8 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.before_close: Callable[[], None] | None = None
+        """Work that was put off. It is done while the lock is still held."""
         self._is_new = False
         self._made: list[Path] = []
         with writing(path):
@@ -120,18 +125,7 @@ class RunFolder:
         self.store(MANIFEST, self.manifest.model_copy(update=changes))
 
     def write(self, name: str, text: str) -> None:
-        path = self.path / name
-        draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}{_DRAFT}")
-        with writing(path):
-            try:
-                path.parent.mkdir(exist_ok=True)
-                with draft.open("w", encoding="utf-8", errors="replace", newline="") as file:
-                    file.write(text)
-                    file.flush()
-                    os.fsync(file.fileno())
-                draft.replace(path)
-            finally:
-                draft.unlink(missing_ok=True)
+        write_whole(self.path / name, text)
 
     def read(self, name: str) -> str:
         try:
@@ -162,9 +156,14 @@ class RunFolder:
                 each.rmdir()
 
     def close(self) -> None:
-        if self._lock is not None:
-            os.close(self._lock)
-            self._lock = None
+        work, self.before_close = self.before_close, None
+        try:
+            if work:
+                work()
+        finally:
+            if self._lock is not None:
+                os.close(self._lock)
+                self._lock = None
 
     def _claim(self, manifest: Manifest) -> None:
         if (self.path / MANIFEST).exists():
@@ -202,6 +201,20 @@ def load(path: Path, kind: type[_Stored]) -> _Stored | None:
         return None
     except (OSError, ValidationError) as error:
         raise damaged(path, error) from error
+
+
+def write_whole(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}{_DRAFT}")
+    with writing(path):
+        try:
+            path.parent.mkdir(exist_ok=True)
+            with draft.open("w", encoding="utf-8", errors="replace", newline="") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 @contextmanager
