@@ -44,7 +44,7 @@ def show_verdict(
 
 def show_caveats(verdict: Verdict, console: Console) -> None:
     if (speed := verdict.speed) and speed.library_share is not None:
-        share = f"{speed.library_share:.0%} of its {speed.basis} time is spent in PyTorch's."
+        share = f"{speed.library_share:.0%} of its {speed.basis} time is in PyTorch's own kernels."
         say([share], "Library calls", "bold", console)
     say(verdict.warnings, "Warning", "yellow", console)
     say(verdict.unchecked, "Unchecked", "dim", console)

@@ -2,15 +2,17 @@
 
 from itertools import pairwise
 
+from flopsmith.agents.attempt import GOOD_SPEEDUP
 from flopsmith.judge.verdict import Speed
 from flopsmith.report.page.axes import Axis
-from flopsmith.report.page.plot import Mark, Plot, Tick
+from flopsmith.report.page.plot import Mark, Plot, Stroke, Tick
 from flopsmith.report.page.record import Record
 from flopsmith.report.text import speed_text
 
 ALLOWED_UNITS = 3
+"""As in the referee, which cannot be imported without torch."""
 _STRIP_DEPTH = 14
-_ROUTES = {"good": "good: over 1.3x", "slow": "slow"}
+_ROUTES = {"good": f"good: over {GOOD_SPEEDUP}x", "slow": "slow"}
 
 
 def speedup_chart(record: Record) -> Plot | None:
@@ -36,15 +38,15 @@ def speedup_chart(record: Record) -> Plot | None:
     _draw_best_so_far(plot, steps, last)
     if tuned:
         _draw_speed(plot, 0, tuned, "tuned", "The tuned start")
-        plot.legend["mark tuned"] = "the tuned start"
+        plot.legend[f"mark tuned {tuned.basis}"] = "the tuned start"
     for attempt, speed in timed:
         kind = "native" if attempt.agent == "translator" else attempt.route
         _draw_speed(plot, attempt.id, speed, kind, f"Attempt {attempt.id}", attempt.id)
-        plot.legend[f"mark {kind}"] = _ROUTES.get(kind, "translation")
+        plot.legend[f"mark {kind} {speed.basis}"] = _ROUTES.get(kind, "translation")
     _draw_untimed(plot, record)
     if final:
         _draw_speed(plot, plot.x.high - _margin(last), final, "best", "The winner, judged again")
-        plot.legend["mark best"] = "the winner, judged again"
+        plot.legend[f"mark best {final.basis}"] = "the winner, judged again"
     return plot
 
 
@@ -108,6 +110,9 @@ def _draw_speed(
 ) -> None:
     if speed.low is not None and speed.high is not None:
         plot.stroke(f"interval {kind}", (x, speed.low), (x, speed.high))
+        for across, down in (plot.place(x, speed.low), plot.place(x, speed.high)):
+            # A short, thick stroke: its width is in pixels, which a place across is not.
+            plot.strokes.append(Stroke(f"cap {kind}", (across, down - 0.5), (across, down + 0.5)))
     title = f"{name}: {speed_text(speed)}"
     plot.marks.append(Mark(f"{kind} {speed.basis}", plot.place(x, speed.speedup), title, attempt))
 

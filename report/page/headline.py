@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from flopsmith.judge.verdict import Ratio
+from flopsmith.judge.verdict import ESTIMATED_MARGIN, MEASURED_MARGIN, Ratio
 from flopsmith.report.page.record import Record
 from flopsmith.report.result import Translation
+
+_PROOF = "It was right in every check, and was judged again in a fresh process."
 
 
 @dataclass(frozen=True)
@@ -22,11 +24,10 @@ def headline_of(record: Record) -> Headline:
     if not record.optimizes:
         return _translated(result.translation)
     if result.best.is_start:
-        kept = f"No kernel beat {record.start_name} by more than the noise, so it stays."
+        kept = f"No kernel proved both right and faster than {record.start_name}, so that stays."
         return Headline("Nothing faster was found", "slow", [kept, *_against_peers(record)])
-    proof = "It was right in every check, and was judged again in a fresh process."
     tone: Literal["good", "slow"] = "good" if result.best.verdict.beats_best else "slow"
-    return Headline(_gain(record), tone, [proof, *_against_peers(record)])
+    return Headline(_gain(record), tone, [_PROOF, *_against_peers(record)])
 
 
 def _unfinished(record: Record) -> Headline:
@@ -51,9 +52,8 @@ def _translated(translation: Translation | None) -> Headline:
     if translation.verdict.correct is None:
         doubt = "Only a GPU can show whether it is right, and how fast it is."
         return Headline("The translation compiles, but has not been run", "open", [doubt])
-    proof = "It was right in every check, and was judged again in a fresh process."
     gain = f", at {(speed.over_best or speed).speedup:.2f}x over Triton" if speed else ""
-    return Headline(f"The translation is correct{gain}", "good", [proof])
+    return Headline(f"The translation is correct{gain}", "good", [_PROOF])
 
 
 def _gain(record: Record) -> str:
@@ -78,6 +78,8 @@ def _against_peers(record: Record) -> list[str]:
 
 
 def _standing(ratio: Ratio) -> str:
-    if round(ratio.low or ratio.speedup, 2) > 1:
+    """By the margin that a kernel needs to become the best."""
+    margin = ESTIMATED_MARGIN if ratio.low is None else MEASURED_MARGIN
+    if (ratio.low or ratio.speedup) > margin:
         return "faster than"
-    return "slower than" if round(ratio.high or ratio.speedup, 2) < 1 else "level with"
+    return "slower than" if (ratio.high or ratio.speedup) < 1 / margin else "level with"

@@ -62,11 +62,12 @@ def roofline_chart(roof: Roof, contenders: list[Contender]) -> Plot | None:
         title = f"{each.name}: {flops_text(rate)}/s, {time_text(each.time_us)}, {each.basis}"
         plot.marks.append(Mark(f"{each.kind} {each.basis}", (across, plot.down(rate)), title))
         plot.labels.append(Label(f"{each.kind} {side}", (across, height), each.name))
+    plot.marks.sort(key=lambda each: each.kind.startswith("best"))  # In a tie it is on top.
     return plot
 
 
 def _rate_text(flops: float) -> str:
-    return flops_text(flops).removesuffix("FLOP").strip()
+    return flops_text(flops).removesuffix("FLOP").replace(".0 ", " ").strip()
 
 
 def _apart(heights: list[float], bottom: int) -> list[float]:

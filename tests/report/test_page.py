@@ -31,7 +31,7 @@ def printed(show, *arguments):
 def test_a_measured_run_has_intervals_its_error_and_its_spend():
     page = render_page(make_record())
     assert headline_in(page) == "3.00x over the start"
-    assert "95% interval: 2.97 to 3.03" in text_of(page, "verdict")
+    assert "3.00x 2.97 to 3.03 (95%)" in text_of(page, "verdict")
     assert "best 44 0.75 of 3 1.25 of 3" in text_of(page, "error")
     assert "Tokens 12,345 of 1,000,000 Cost $0.42 estimated" in text_of(page, "spend")
     assert "line 9: x = tl.load(" in text_of(page, "attempts")
@@ -66,6 +66,13 @@ def test_an_unfinished_run_claims_no_proof():
     assert headline_in(page) == "Not finished"
     assert "has not been confirmed" in text_of(page, "verdict")
     assert "judged again" not in text_of(page)
+
+
+def test_an_error_that_is_not_against_float64_says_so():
+    record = make_record()
+    record.result.best.verdict.unchecked = ["Races.", "Error against float64: it has no such run."]
+    error = text_of(render_page(record), "error")
+    assert ("it has no such run" in error, "Races" in error) == (True, False)
 
 
 def test_a_task_with_no_pytorch_time_has_no_such_peer(tmp_path):
