@@ -8,6 +8,7 @@ from typing import Any
 
 from flopsmith.graph.context import Kernel, Run
 from flopsmith.graph.reporting import try_to_write_page
+from flopsmith.graph.settings import MANUAL
 from flopsmith.graph.store.folder import BACKGROUND, BEST, DIFF, RESULT, damaged
 from flopsmith.judge.profile import Profile
 from flopsmith.report.page.record import Background
@@ -57,22 +58,29 @@ def amend_result(run: Run, **fields: Any) -> Result:
     return result
 
 
-def write_page_on_leaving(run: Run) -> None:
-    """So that the page is true of a run that stops to wait, or on a fault."""
-    run.folder.before_close = lambda: _write_page(run)
+def expect_to_wait(run: Run) -> None:
+    """A manual run stops in the middle of a node, and its page has to name the prompts."""
+    if run.cast.name == MANUAL:
+        _put_off_page(run)
 
 
 def _refresh_page(run: Run, result: Result) -> None:
+    run.folder.before_close = None
     if result.status == "done":
-        run.folder.before_close = None
         _write_page(run)
-        return
-    write_page_on_leaving(run)
+    elif _page_is_recent(run, result) or try_to_write_page(run.folder.path):
+        _put_off_page(run)
+
+
+def _page_is_recent(run: Run, result: Result) -> bool:
     with suppress(OSError):
         age = time.time() - (run.folder.path / PAGE).stat().st_mtime
-        if abs(age) < _PAGE_SECONDS_AN_ATTEMPT * len(result.attempts):
-            return
-    try_to_write_page(run.folder.path)
+        return abs(age) < _PAGE_SECONDS_AN_ATTEMPT * len(result.attempts)
+    return False
+
+
+def _put_off_page(run: Run) -> None:
+    run.folder.before_close = lambda: _write_page(run)
 
 
 def _write_page(run: Run) -> None:

@@ -37,13 +37,13 @@ def show_summary(result: Result, folder: Path, optimized: bool, console: Console
     say([f"{result.stopped}."], "Stopped", "bold", console)
     if result.usage.tokens or result.usage.dollars is None:
         say([str(result.usage)], "Spent", "bold", console)
+    show_page(folder, console)
     label = "Best kernel"
     if best.is_start:
         label = "Nothing faster was found. The start" if optimized else "Triton kernel"
     say([str(folder / best.file)], label, "bold", console)
     if result.translation:
         _show_translation(result.translation, folder, console)
-    show_page(folder, console)
 
 
 def show_page(folder: Path, console: Console) -> None:

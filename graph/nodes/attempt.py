@@ -8,7 +8,7 @@ from flopsmith.agents.attempt import Attempt, Proposal, Route, route_of
 from flopsmith.agents.optimizer import Brief, propose
 from flopsmith.agents.tuner.tune import with_first_config
 from flopsmith.graph.context import Run, gain_of
-from flopsmith.graph.publishing import write_page_on_leaving
+from flopsmith.graph.publishing import expect_to_wait
 from flopsmith.graph.recorded import RecordedModel, author_of
 from flopsmith.graph.reviewing import review_attempt, review_translation
 from flopsmith.graph.state import Branch
@@ -27,7 +27,7 @@ NODE_OF_ROUTE: dict[Route, str] = {
 
 
 def optimize(run: Run, branch: Branch) -> Command[Any]:
-    write_page_on_leaving(run)  # A round that is resumed may wait again before it publishes.
+    expect_to_wait(run)
     if not run.cast.is_builtin or answered(run.folder.path, branch["id"]):
         branch = _ask_model(run, branch)
         if run.settings.width > 1:

@@ -9,7 +9,7 @@ from flopsmith.agents.attempt import Attempt, lags_behind_triton, route_of
 from flopsmith.graph.context import Run, gain_of
 from flopsmith.graph.nodes.attempt import with_proposal
 from flopsmith.graph.planning import is_worth_repair, repair_of
-from flopsmith.graph.publishing import amend_result
+from flopsmith.graph.publishing import amend_result, expect_to_wait
 from flopsmith.graph.recorded import author_of
 from flopsmith.graph.reviewing import review_translation
 from flopsmith.graph.state import Branch, State
@@ -21,6 +21,7 @@ _MAX_CONFIRMATIONS = 3
 
 
 def translate(run: Run, branch: Branch) -> Command[Any]:
+    expect_to_wait(run)
     run.events.working(f"attempt {branch['id']}: asking {run.cast.name} to translate")
     parent = run.kernel(branch["parent"]).source if branch["parent"] else ""
     assignment = answered(run.folder.path, branch["id"]) or Assignment.model_validate(

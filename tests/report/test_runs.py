@@ -64,6 +64,12 @@ def test_a_waiting_run_names_the_prompts_that_are_left(toy, tmp_path):
     assert headline_in(page_of(toy)).startswith("2.00x")
 
 
+def test_a_translation_that_waits_says_so(toy):
+    flags = ["--task", toy.task, "--out", toy.out, "--sandbox", "process", "--model", "manual"]
+    assert toy.flopsmith("translate", *flags).status == 3
+    assert "Give prompts/001.md to" in text_of(page_of(toy), "verdict")
+
+
 def test_a_graph_that_is_embedded_writes_it_too(toy):
     settings = {"model": "manual", "sandbox": "process", "tune": False, "out": toy.out}
     assert "__interrupt__" in flopsmith.build_graph(**settings).invoke({"task": str(toy.task)})
