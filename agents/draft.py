@@ -10,6 +10,7 @@ from flopsmith.agents.edits import EditRefused, apply_blocks, apply_reply
 from flopsmith.agents.feedback.failures import diagnose
 from flopsmith.agents.syntax import line_of
 from flopsmith.agents.wording import describe_failure, describe_profile, describe_verdict
+from flopsmith.judge.fences import trespass
 from flopsmith.judge.interface import Judge
 from flopsmith.judge.verdict import Verdict
 
@@ -37,7 +38,7 @@ class Draft:
     def apply_diff(self, diff: str) -> str:
         """Edit the draft. `diff` is SEARCH/REPLACE blocks, or the whole file in a python fence."""
         try:
-            self.source = apply_reply(self.source, diff)
+            self.source = self._within_bounds(apply_reply(self.source, diff))
         except EditRefused as refusal:
             return f"Refused. {refusal}"
         self._applied += find_blocks(answer_lines(diff))
@@ -62,7 +63,16 @@ class Draft:
         return describe_profile(self._judge.profile(self.source))
 
     def finished(self, answer: str) -> str:
-        """The draft plus the final answer's edit. Models often restate what they have applied."""
+        """The draft plus the final answer's edit."""
+        return self._within_bounds(self._with_answer(answer))
+
+    def _within_bounds(self, source: str) -> str:
+        if problem := trespass(self._original, source):
+            raise EditRefused(f"The edit is refused: {problem}. Nothing was applied.")
+        return source
+
+    def _with_answer(self, answer: str) -> str:
+        """Models often restate what they have applied."""
         if not self.changed:
             return apply_reply(self.source, answer)
         with contextlib.suppress(EditRefused):

@@ -11,10 +11,13 @@ import typer
 from flopsmith.cli.bench import bench
 from flopsmith.cli.check import check
 from flopsmith.cli.doctor import doctor
+from flopsmith.cli.export import export
+from flopsmith.cli.init import init
 from flopsmith.cli.leaving import leave
 from flopsmith.cli.mcp import mcp
 from flopsmith.cli.output import show_error
 from flopsmith.cli.profile import profile
+from flopsmith.cli.report import report
 from flopsmith.cli.run import run
 from flopsmith.cli.translate import translate
 from flopsmith.worker.errors import EnvironmentFault, UsageError
@@ -27,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         add_completion=False,
         pretty_exceptions_enable=False,
     )
-    for each in (run, check, profile, translate, bench, doctor, mcp):
+    for each in (run, check, profile, translate, bench, export, report, init, doctor, mcp):
         app.command()(each)
     if isinstance(sys.stdout, io.TextIOWrapper):
         codecs.register_error("plain", _in_plain_letters)

@@ -9,6 +9,8 @@ from flopsmith.cli.output import REFUSED, command
 def check(
     task: options.Task,
     kernel: options.Kernel = None,
+    example: options.Example = None,
+    shape: options.Shape = None,
     target: options.Target = None,
     sandbox: options.Sandbox = None,
     python: options.Python = None,
@@ -19,7 +21,10 @@ def check(
     from flopsmith.graph.single import Subject
     from flopsmith.report.verdict import show_subject, show_verdict
 
-    settings = {"target": target, "sandbox": sandbox, "python": python, "timeout": timeout}
+    settings = {
+        **{"example": example, "shape": shape},
+        **{"target": target, "sandbox": sandbox, "python": python, "timeout": timeout},
+    }
     with command(as_json) as console, Subject(task, kernel, settings) as subject:
         show_subject(subject.task, subject.device, subject.isolation, console)
         verdict = subject.verdict()

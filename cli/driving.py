@@ -18,7 +18,7 @@ def drive(
     as_json: bool,
 ) -> None:
     with command(as_json) as console:
-        _require_one_run(task, kernel, given["out"], resume, reply)
+        _require_one_run(task, kernel, given, resume, reply)
         from flopsmith.graph import driver
         from flopsmith.graph.store.folder import RESULT
         from flopsmith.report.progress import Progress
@@ -48,7 +48,7 @@ def drive(
 def _require_one_run(
     task: str | None,
     kernel: Path | None,
-    out: Path | None,
+    given: dict[str, Any],
     resume: Path | None,
     reply: list[Path] | None,
 ) -> None:
@@ -58,13 +58,16 @@ def _require_one_run(
         raise UsageError("--reply answers a run that is waiting. Name it with --resume DIR.")
     if resume is None:
         return
-    if out and out.expanduser().resolve() != resume.expanduser().resolve():
+    if (out := given["out"]) and out.expanduser().resolve() != resume.expanduser().resolve():
         raise UsageError("A resumed run stays in its folder. Leave out --out.")
+    if given["shape"] or (given["example"] and task is None):
+        raise UsageError("A resumed run keeps its shapes. Leave out --example and --shape.")
     if task is not None:
         from flopsmith.graph.store.folder import read_manifest
         from flopsmith.judge.sources import read_task
 
-        if read_task(task) != (own := read_manifest(resume.expanduser()).task):
+        named, own = read_task(task, given["example"]), read_manifest(resume.expanduser()).task
+        if named.start != own.start or not named.files.items() <= own.files.items():
             raise UsageError(f"A resumed run keeps its copy of {own.name}. Leave out --task.")
 
 

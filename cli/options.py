@@ -5,11 +5,21 @@ from typing import Annotated
 
 from typer import Option
 
-TASK_HELP = "A built-in task, or a folder with task.py and kernel.py."
+TASK_HELP = (
+    "A built-in task, a task folder, FILE.py:FUNCTION, or a TritonBench, GEAK or KernelBench file."
+)
 
 Task = Annotated[str, Option(metavar="NAME_OR_PATH", help=TASK_HELP)]
 Kernel = Annotated[
     Path | None, Option(metavar="FILE", help="The kernel to judge. Default: the task's own.")
+]
+Example = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="A script or pytest file that calls the task's function."),
+]
+Shape = Annotated[
+    list[str] | None,
+    Option(metavar="NAME=VALUE,...", help="A shape to time, in place of the task's. May repeat."),
 ]
 Target = Annotated[
     str | None,

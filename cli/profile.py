@@ -9,6 +9,8 @@ from flopsmith.cli.output import REFUSED, command
 def profile(
     task: options.Task,
     kernel: options.Kernel = None,
+    example: options.Example = None,
+    shape: options.Shape = None,
     target: options.Target = None,
     sandbox: options.Sandbox = None,
     python: options.Python = None,
@@ -21,7 +23,10 @@ def profile(
     from flopsmith.report.profile import show_profile
     from flopsmith.report.verdict import show_subject, show_verdict
 
-    settings = {"target": target, "sandbox": sandbox, "python": python, "timeout": timeout}
+    settings = {
+        **{"example": example, "shape": shape},
+        **{"target": target, "sandbox": sandbox, "python": python, "timeout": timeout},
+    }
     with command(as_json) as console, Subject(task, kernel, settings) as subject:
         show_subject(subject.task, subject.device, subject.isolation, console)
         found = subject.profile()

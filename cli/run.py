@@ -10,6 +10,8 @@ from flopsmith.cli.driving import drive
 
 def run(
     task: options.RunTask = None,
+    example: options.Example = None,
+    shape: options.Shape = None,
     model: options.Model = None,
     base_url: options.BaseUrl = None,
     evaluator: options.Evaluator = None,
@@ -35,6 +37,7 @@ def run(
 ) -> None:
     """Make a task's kernel faster, and prove it."""
     given = {
+        **{"example": example, "shape": shape},
         **{"model": model, "base_url": base_url, "evaluator": evaluator},
         **{"rounds": rounds, "width": width, "patience": patience},
         **{"max_minutes": max_minutes, "max_tokens": max_tokens, "max_dollars": max_dollars},

@@ -14,6 +14,8 @@ def translate(
     kernel: Annotated[
         Path | None, Option(metavar="FILE", help="The Triton kernel. Default: the task's own.")
     ] = None,
+    example: options.Example = None,
+    shape: options.Shape = None,
     model: options.Model = None,
     base_url: options.BaseUrl = None,
     evaluator: options.Evaluator = None,
@@ -33,6 +35,7 @@ def translate(
 ) -> None:
     """Turn a Triton kernel into one file of CUDA that also builds as HIP."""
     given = {
+        **{"example": example, "shape": shape},
         **{"model": model, "base_url": base_url, "evaluator": evaluator},
         **{"rounds": rounds, "patience": patience, "optimize": False, "translate": True},
         **{"max_minutes": max_minutes, "max_tokens": max_tokens, "max_dollars": max_dollars},

@@ -38,7 +38,7 @@ def optimize(
 def check(task: str | Path, kernel: str | Path | None = None, **settings: Any) -> dict[str, Any]:
     """The verdict on `kernel` (a path, or source of several lines), or on the task's own kernel.
 
-    `settings` are `target`, `sandbox`, `python` and `timeout`.
+    `settings` are `example`, `shape`, `target`, `sandbox`, `python` and `timeout`.
     """
     from flopsmith.graph.single import Subject
 

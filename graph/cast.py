@@ -87,7 +87,7 @@ class Cast:
 
     def stored(self) -> dict[str, Any]:
         """The settings as the run folder keeps them: nothing secret, and not its own path."""
-        stored = self.settings.model_dump(mode="json", exclude={"out"})
+        stored = self.settings.model_dump(mode="json", exclude={"out", "example", "shape"})
         if url := self.settings.base_url or default_base_url():
             key = os.environ.get("OPENAI_API_KEY", "").strip()
             name = "base_url" if self.settings.base_url else _DEFAULT_URL

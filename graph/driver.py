@@ -11,12 +11,14 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.sqlite import SqliteSaver
 
 from flopsmith.graph.cast import Cast
+from flopsmith.graph.intake import find_task, lowered
 from flopsmith.graph.runs import Runs
+from flopsmith.graph.settings import Settings
 from flopsmith.graph.stand_ins import record_manual_replies, unanswered_prompts
 from flopsmith.graph.store.folder import CHECKPOINTS, RESULT, RunFolder, read_manifest, writing
 from flopsmith.graph.store.replies import answered
 from flopsmith.graph.wiring import Graph, wire
-from flopsmith.judge.sources import built_in_tasks, read_task, read_text
+from flopsmith.judge.sources import built_in_tasks, read_text
 from flopsmith.report.result import Result
 from flopsmith.worker.errors import EnvironmentFault, UsageError
 
@@ -29,15 +31,18 @@ def begin(
     task: str | Path | None, given: dict[str, Any], kernel: Path | None = None
 ) -> tuple[Cast, RunFolder]:
     """`kernel` takes the place of the task's own. A replay needs no task: it holds a copy."""
-    sources = None if task is None else read_task(task)
-    if sources and kernel:
-        sources.start = read_text(kernel.expanduser())
+    settings = Settings.of(given | {"model": None, "evaluator": None})
+    sources = None if task is None else find_task(task, settings)
+    own_kernel = sources.as_kernel(read_text(kernel.expanduser())) if sources and kernel else None
     cast = Cast.of(given)
-    if sources is None:
-        if cast.replayed is None:
-            known = ", ".join(built_in_tasks())
-            raise UsageError(f"Give --task (a folder, or one of: {known}), or --resume DIR.")
+    if sources:
+        sources = lowered(sources, cast.settings)
+        sources.start = own_kernel or sources.start
+    elif cast.replayed:
         sources = read_manifest(cast.replayed).task
+    else:
+        known = ", ".join(built_in_tasks())
+        raise UsageError(f"Give --task (a path, or one of: {known}), or --resume DIR.")
     cast.require_fits(sources)
     return cast, RunFolder.create(cast.settings.out, sources, cast.stored(), uuid.uuid4().hex)
 

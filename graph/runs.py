@@ -11,9 +11,9 @@ from langgraph.config import get_config, get_stream_writer
 
 from flopsmith.graph.cast import Cast
 from flopsmith.graph.context import Run
+from flopsmith.graph.intake import find_task, lowered
 from flopsmith.graph.store.folder import MANIFEST, RESULT, RunFolder, read_manifest
 from flopsmith.graph.visit import Visit, current_visit, wait_until_left
-from flopsmith.judge.sources import read_task
 from flopsmith.worker.errors import FlopsmithError, UsageError
 
 Node = Callable[[Run, Any], Any]
@@ -64,7 +64,7 @@ class Runs:
     def _new_folder(self, name: object) -> RunFolder:
         if not isinstance(name, str | Path):
             raise UsageError('The input must be {"task": name_or_path}.')
-        task = read_task(name)
+        task = lowered(find_task(name, self._cast.settings), self._cast.settings)
         self._cast.require_fits(task)
         # The same when this node is resumed, and different for every other run.
         owner = get_config()["metadata"]["langgraph_checkpoint_ns"]

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from flopsmith.judge.client import DEFAULT_TIMEOUT
 from flopsmith.worker.errors import UsageError
 
 BUILTIN = "builtin"
@@ -13,6 +14,7 @@ REPLAY = "replay:"
 MAX_ROUNDS = 10_000
 MAX_WIDTH = 32
 
+_Shape = dict[str, int | float | str]
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
@@ -36,8 +38,11 @@ class Settings(BaseModel):
     target: str | None = None
     sandbox: Literal["auto", "local", "docker", "ray", "process"] = "auto"
     python: Path | None = None
-    timeout: float = Field(default=120, gt=0, le=86_400)
+    timeout: float = Field(default=DEFAULT_TIMEOUT, gt=0, le=86_400)
     out: Path | None = None
+    example: Path | None = None
+    shape: str | _Shape | list[str | _Shape] = []
+    """Each is a dict, or text such as `rows=4096,cols=1024`."""
 
     @classmethod
     def of(cls, given: dict[str, Any]) -> Self:

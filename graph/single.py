@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import Any, Self
 
+from flopsmith.graph.intake import find_task
 from flopsmith.graph.settings import Settings
 from flopsmith.judge.client import SandboxedJudge, WrongStart
 from flopsmith.judge.profile import Profile
-from flopsmith.judge.sources import read_task, read_text
+from flopsmith.judge.sources import read_text
 from flopsmith.judge.verdict import Failure, Verdict
 from flopsmith.report.result import Device
 from flopsmith.sandbox.choose import choose_sandbox
@@ -17,9 +18,10 @@ class Subject:
     """Without `kernel`, the task's own, whose faults are then an answer and not an error."""
 
     def __init__(self, task: str | Path, kernel: str | Path | None, given: dict[str, Any]) -> None:
-        settings, sources = Settings.of(given), read_task(task)
+        settings = Settings.of(given)
+        sources = find_task(task, settings)
         self.task = sources.name
-        self.source = sources.start if kernel is None else _source_of(kernel)
+        self.source = sources.start if kernel is None else sources.as_kernel(_source_of(kernel))
         self._is_start = self.source == sources.start
         sandbox = choose_sandbox(settings.sandbox, settings.python)
         self.isolation = sandbox.isolation

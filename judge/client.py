@@ -7,12 +7,15 @@ from pydantic import BaseModel, ValidationError
 
 from flopsmith.judge import speed as speeds
 from flopsmith.judge.cards import Ceilings, datasheet_ceilings
+from flopsmith.judge.cautions import precision_warnings, size_warnings
 from flopsmith.judge.ceilings import cached_ceilings
 from flopsmith.judge.evidence import Survey
+from flopsmith.judge.fences import trespass
 from flopsmith.judge.keyed_lock import KeyedLock
 from flopsmith.judge.pool import Pool
 from flopsmith.judge.profile import Profile, build_profile
 from flopsmith.judge.referee import Disturbed
+from flopsmith.judge.roofline import as_surveyed
 from flopsmith.judge.setup import Setup, Work
 from flopsmith.judge.sources import MAX_SOURCE_BYTES, TaskSources
 from flopsmith.judge.verdict import Accuracy, Failure, Language, Trial, Verdict
@@ -31,8 +34,8 @@ class WrongStart(UsageError):
     def __init__(self, task: str, failure: Failure) -> None:
         where = f", line {failure.line}" if failure.line else ""
         super().__init__(
-            f"The starting kernel of {task} fails the judge ({failure.kind}, kernel.py{where}): "
-            f"{failure.message}\nMend kernel.py or the reference: a run needs a correct start."
+            f"The starting kernel of {task} fails the judge ({failure.kind}{where}): "
+            f"{failure.message}\nMend it or the reference: a run needs a correct start."
         )
         self.failure = failure
 
@@ -60,8 +63,8 @@ class SandboxedJudge:
         target: str | None = None,
         timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
-        self._task, self._timeout = task, timeout
         self._pool = Pool(sandbox, task, target, timeout)
+        self.task, self._timeout = self._pool.task, timeout
         self._asking = KeyedLock()
         self._setup: Setup | None = None
         self._hearings: dict[tuple[str, str | None], _Hearing] = {}
@@ -96,18 +99,21 @@ class SandboxedJudge:
         on_paper = opening.survey.failure
         # On a GPU the real calls decide. Without one, the compiler explains errors best.
         if on_paper and not self.has_gpu and (on_paper.kind == "compile" or not opening.failure):
-            raise WrongStart(self._task.name, on_paper)
+            raise WrongStart(self.task.name, on_paper)
         if opening.failure:
-            raise WrongStart(self._task.name, opening.failure)
-        self._surveys[self._task.start] = self._harmless(opening.survey)
+            raise WrongStart(self.task.name, opening.failure)
+        self._surveys[self.task.start] = self._harmless(opening.survey)
+        work = Work.model_validate(opening.needs)
         return Setup(
-            task=self._task.name,
-            task_source=self._task.files["task.py"],
-            start_source=self._task.start,
+            task=self.task.name,
+            task_source=self.task.files["task.py"],
+            start_source=self.task.start,
             bench=opening.bench,
             signature=opening.needs["signature"],
             tf32=opening.needs["tf32"],
-            work=Work.model_validate(opening.needs),
+            functions=list(dict.fromkeys(opening.needs["functions"])),
+            library_calls=opening.library_calls,
+            work=work if opening.has_reference else as_surveyed(work, opening.survey),
             card=self.card,
             ceilings=self._ceilings(),
             has_gpu=self.has_gpu,
@@ -133,10 +139,16 @@ class SandboxedJudge:
         setup = self.setup
         if hearing.failure:
             return Verdict.refusal(hearing.failure)
+        if hearing.language != "native" and (failure := self._trespass(source)):
+            return Verdict.refusal(failure)
         accuracy = hearing.accuracy if hearing.correct else None
         facts = hearing.model_dump(include={"correct", "language", "sanitized", "unchecked"})
         verdict = Verdict(**facts, accuracy=accuracy)
-        verdict.warnings = _precision_warnings(setup, source, hearing.survey)
+        verdict.warnings = [
+            *self.task.notes,
+            *precision_warnings(setup, source, hearing.survey),
+            *size_warnings(setup),
+        ]
         start = self.survey(setup.start_source)
         if self.has_gpu:
             return speeds.with_measured_speed(verdict, setup, hearing.races, start)
@@ -205,12 +217,19 @@ class SandboxedJudge:
     def _hear(self, source: str, best: str | None) -> _Hearing:
         if failure := _unfit_source(source):
             return _Hearing(correct=False, failure=failure)
+        # A translation is a new file, and only its hearing shows that it is one.
+        if "cpp_extension" not in source and (failure := self._trespass(source)):
+            return _Hearing(correct=False, failure=failure)
         with self._asking.on("check", source, best):
             if (hearing := self._hearings.get((source, best))) is None:
                 self._hearings[source, best] = hearing = self._ask_for_hearing(source, best)
                 if hearing.failure is None:
                     self._surveys[source] = hearing.survey = self._harmless(hearing.survey)
             return hearing
+
+    def _trespass(self, source: str) -> Failure | None:
+        problem = trespass(self.task.start, source, self.setup.functions)
+        return Failure(kind="rule", message=problem) if problem else None
 
     def _ask_for_hearing(self, source: str, best: str | None) -> _Hearing:
         seconds = self._timeout
@@ -252,16 +271,6 @@ class SandboxedJudge:
             self.versions["torch"],
             lambda: Ceilings(**self._pool.ask("ceilings", 0), measured=True),
         )
-
-
-def _precision_warnings(setup: Setup, source: str, survey: Survey) -> list[str]:
-    has_fp32_dot = any(dot.precision == "f32" for each in survey.launches for dot in each.dots)
-    if setup.tf32 or not has_fp32_dot or "ieee" in source or "allow_tf32" in source:
-        return []
-    return [
-        "Its fp32 `tl.dot` was judged in full precision, as the task asks, but Triton's own "
-        'default is TF32. Pass input_precision="ieee" to get this result elsewhere.'
-    ]
 
 
 def _unfit_source(source: str) -> Failure | None:

@@ -49,9 +49,12 @@ class Pool:
         """None until the task has opened well, and until then there is only one referee."""
         try:
             self.machine = self._serve(_Request("machine", {}), Referee.start)
+            if task.pending:
+                self._serve(_Request("lower", {}), Referee.lower)
         except BaseException:
             self.stop()
             raise
+        self.task = self._terms.task
         self.card, self.on_gpu = self._terms.card_of(self.machine)
 
     def open(self) -> Opening:

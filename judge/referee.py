@@ -30,6 +30,8 @@ class Opening(BaseModel):
     survey: Survey
     needs: Message
     bench: list[dict[str, object]]
+    library_calls: bool = False
+    has_reference: bool = True
     card_use: float = 0
     """The share of the GPU's memory that is taken, now that the task is open."""
 
@@ -100,6 +102,25 @@ class Referee:
         if opening is None:
             self._opening = opening = Opening.model_validate(self._open_task())
         return opening
+
+    def lower(self) -> None:
+        """Gives the task of all referees its task.py."""
+        task, seconds = self._terms.task, self._terms.start_seconds
+        assert task.pending
+        card, on_gpu = self._terms.card_of(self.start())
+        job = {"files": task.files, "job": task.pending.model_dump(), "seconds": seconds}
+        try:
+            answer = self._request(
+                "lower", 4 * seconds, job | {"card": card.model_dump(), "on_gpu": on_gpu}
+            )
+        except (WorkerLost, Disturbed) as error:
+            self._stop()
+            raise UsageError(
+                f"{task.pending.name} could not be read. Check that it neither hangs nor crashes, "
+                f"and that its tensors fit in memory.\n{error}"
+            ) from error
+        changes = {"files": task.files | answer["files"], "notes": answer["notes"], "pending": None}
+        self._terms.task = task.model_copy(update=changes)
 
     def ask(self, do: str, kernel_seconds: float, **arguments: Any) -> Any:
         """The second try has a new worker, so that only the request can have taken both down."""

@@ -58,6 +58,18 @@ def floor_parts(
     }
 
 
+def as_surveyed(work: Work, start: Survey) -> Work:
+    """With no reference in PyTorch, the task's outputs and products are the starting kernel's."""
+    written = {a.buffer for each in start.launches for a in each.accesses if a.kind != "load"}
+    outputs = (
+        each.bytes
+        for index, each in enumerate(start.buffers)
+        if each.role == "output" or (each.role == "input" and index in written)
+    )
+    counted = {"output_bytes": sum(outputs), "matrix_flops": round(matrix_flops(start))}
+    return work.model_copy(update=counted)
+
+
 def bytes_needed(work: Work, survey: Survey | None) -> int:
     """The inputs and outputs, less what a correct kernel shows can be left untouched."""
     if survey is None or not _is_exact(survey):

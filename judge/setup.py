@@ -26,6 +26,10 @@ class Setup(BaseModel):
     """Such as `run(float16[4096, 4096], float16[4096, 4096]) -> float16[4096, 4096]`."""
     tf32: bool = False
     """Whether fp32 products may use it."""
+    functions: list[str] = []
+    """Those that the task calls, if not `run`."""
+    library_calls: bool = False
+    """Whether PyTorch's operators may stay beside a candidate's kernels."""
     work: Work
     card: Card
     ceilings: Ceilings

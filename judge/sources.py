@@ -1,109 +1,98 @@
-"""Reads tasks and kernels from disk, as text. They are only ever run inside a sandbox."""
+"""Recognises a task's format, and reads it as text. It is only ever run inside a sandbox."""
 
-import codecs
 import difflib
 import re
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib.machinery import PathFinder
 from pathlib import Path
 
-from pydantic import BaseModel
-
-from flopsmith.judge.origin import Origin
+from flopsmith.judge.fences import require_paired_markers
+from flopsmith.judge.formats.folder import read_folder
+from flopsmith.judge.formats.function import read_function
+from flopsmith.judge.formats.imports import parsed
+from flopsmith.judge.formats.kernelbench import read_kernelbench
+from flopsmith.judge.formats.tritonbench import read_tritonbench
+from flopsmith.judge.task_sources import Pending, Shape, TaskSources
+from flopsmith.judge.text_files import MAX_SOURCE_BYTES, read_text
 from flopsmith.worker.errors import UsageError
 
-MAX_SOURCE_BYTES = 256 * 1024
-MAX_TASK_FILES = 32
+__all__ = ["MAX_SOURCE_BYTES", "TaskSources", "built_in_tasks", "read_task", "read_text"]
 
 _BUILT_IN = Path(__file__).parent.parent / "tasks"
-_COOKIE = re.compile(rb"\A((?:[ \t]*(?:#.*)?\r?\n)??[ \t]*#.*?coding[:=][ \t]*)([-\w.]+)")
-
-
-class TaskSources(BaseModel):
-    name: str
-    files: dict[str, str]
-    """`task.py`, and the files beside it that it imports."""
-    start: str
-    origin: Origin | None = None
-    """None for a built-in task."""
+_FILE_READERS = (read_kernelbench, read_tritonbench)
 
 
 def built_in_tasks() -> list[str]:
     return sorted(path.parent.name for path in _BUILT_IN.glob("*/task.py"))
 
 
-def read_task(task: str | Path) -> TaskSources:
-    folder = _find(str(task))
-    for name in ("task.py", "kernel.py"):
-        if not (folder / name).is_file():
-            raise UsageError(
-                f"{folder} has no {name}. A task is a folder with task.py (reference, "
-                "make_inputs, BENCH, CHECK) and kernel.py (run)."
-            )
-    name = folder.resolve().name
-    start = read_text(folder / "kernel.py")
-    origin = None if folder.parent == _BUILT_IN else Origin.of("folder", folder / "kernel.py")
-    return TaskSources(name=name, files=_task_files(folder), start=start, origin=origin)
-
-
-def read_text(path: Path) -> str:
-    """With LF line ends and no byte order mark, however it was saved."""
+def read_task(
+    task: str | Path, example: Path | None = None, shapes: Sequence[Shape] = ()
+) -> TaskSources:
+    """What is `pending` in the result, a judge completes when it is made."""
     try:
-        if path.exists() and not path.is_file():
-            raise UsageError(f"{path} is not a file. Name a text file.")
-        with path.open("rb") as file:
-            data = file.read(MAX_SOURCE_BYTES + 1)
+        sources = _read(str(task), example)
     except OSError as error:
-        raise UsageError(f"{path} cannot be read: {error.strerror}.") from error
-    if len(data) > MAX_SOURCE_BYTES:
-        raise UsageError(f"{path} is too large: the limit is {MAX_SOURCE_BYTES // 1024} KB.")
-    text = _decode(data)
-    if "\0" in text:
-        raise UsageError(f"{path} is not a text file: it holds null bytes.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        raise UsageError(f"The task cannot be read: {error.strerror}.") from error
+    require_paired_markers(sources.start, sources.name)
+    if shapes:
+        sources.pending = sources.pending or Pending(format="folder", name="task.py")
+        sources.pending.shapes = list(shapes)
+    return sources
 
 
-def _find(task: str) -> Path:
-    if task in built_in_tasks() and not (Path(task) / "task.py").is_file():
-        return _BUILT_IN / task
-    path = Path(task).expanduser()
-    try:
-        if task and path.is_dir():
-            return path
-        if path.is_file() and path.name in ("task.py", "kernel.py"):
-            return path.parent
-        problem = f"{task} is not a task folder." if path.is_file() else f"Unknown task {task!r}."
-    except OSError as error:
-        problem = f"The task cannot be read: {error.strerror}."
-    known = built_in_tasks()
-    guess = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(task, known, 1))
+def _read(task: str, example: Path | None) -> TaskSources:
+    path, function = _located(task)
+    if path.is_file() and not (function or example) and _is_part_of_a_folder(path):
+        path = path.parent
+    if path.is_dir():
+        if example:
+            raise UsageError("--example goes with --task FILE.py:FUNCTION, and this is a folder.")
+        return read_folder(path, is_built_in=path.parent == _BUILT_IN)
+    text = read_text(path)
+    parsed(path, text)
+    if function or example:
+        return read_function(path, text, function, example)
+    for reader in _FILE_READERS:
+        if sources := reader(path, text):
+            return sources
     raise UsageError(
-        f"{problem}{guess} Give a folder with task.py and kernel.py, or one of: {', '.join(known)}."
+        f"{path} is not a task: it has no `Model` and `get_inputs`, as a KernelBench file has, "
+        "and no tests below a line of `#`, as a TritonBench file has. For your own code, give "
+        f"--task {path.name}:FUNCTION --example SCRIPT."
     )
 
 
-def _task_files(folder: Path) -> dict[str, str]:
-    siblings = {path.stem: path for path in folder.glob("*.py") if path.is_file()}
-    files: dict[str, str] = {}
-    wanted = {"task"}
-    while wanted:
-        path = siblings.pop(wanted.pop())
-        files[path.name] = read_text(path)
-        imports = re.findall(r"^\s*(?:from|import)\s.*", files[path.name], re.MULTILINE)
-        wanted |= siblings.keys() & set(re.findall(r"\w+", " ".join(imports)))
-        if len(files) > MAX_TASK_FILES:
-            raise UsageError(f"task.py imports over {MAX_TASK_FILES} files from its folder.")
-    return files
+def _located(task: str) -> tuple[Path, str | None]:
+    if task in built_in_tasks() and not (Path(task) / "task.py").is_file():
+        return _BUILT_IN / task, None
+    if task and Path(task).expanduser().exists():
+        return Path(task).expanduser(), None
+    if named := re.fullmatch(r"(.+?)::?([^\W\d][\w.]*)", task):
+        path = Path(named[1]).expanduser()
+        if found := path if path.is_file() else _installed(named[1]):
+            return found, named[2]
+        raise UsageError(f"There is no file or installed module {named[1]}.")
+    known = built_in_tasks()
+    guess = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(task, known, 1))
+    raise UsageError(
+        f"Unknown task {task!r}.{guess} Give the path of a task folder or file, FILE.py:FUNCTION, "
+        f"or one of: {', '.join(known)}."
+    )
 
 
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    data = data.removeprefix(codecs.BOM_UTF8)
-    declared = _COOKIE.match(data)
-    # From here on the text is UTF-8, and must not say otherwise.
-    data = _COOKIE.sub(rb"\1utf-8", data)
-    for encoding in (declared[2].decode() if declared else "utf-8", "utf-8"):
-        try:
-            return data.decode(encoding)
-        except (UnicodeError, LookupError):
-            continue
-    return data.decode("cp1252", errors="replace")
+def _is_part_of_a_folder(path: Path) -> bool:
+    names = ("task.py", "kernel.py")
+    return path.name in names and all(path.with_name(each).is_file() for each in names)
+
+
+def _installed(module: str) -> Path | None:
+    """Found without importing the packages above it."""
+    spec, folders = None, None
+    with suppress(KeyError, ValueError):
+        for part in module.split("."):
+            if (spec := PathFinder.find_spec(part, folders)) is None:
+                return None
+            folders = list(spec.submodule_search_locations or [])
+    return Path(spec.origin) if spec and spec.origin and spec.origin.endswith(".py") else None

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from pydantic import BaseModel
 
 from flopsmith.judge.calibration import LAUNCH_US
+from flopsmith.judge.cost import operator_us
 from flopsmith.judge.evidence import Survey
 from flopsmith.judge.intervals import paired_ratio
 from flopsmith.judge.roofline import (
     bytes_needed,
+    device_us,
     estimate_us,
     floor_us,
     flops_needed,
@@ -26,6 +28,8 @@ _TIMER_RESOLUTION_US = 0.01
 class Lap(BaseModel):
     us: float
     kernels: list[tuple[str, float]] | None
+    foreign: list[str] = []
+    """The names of those that are not the candidate's own."""
 
 
 class Race(BaseModel):
@@ -39,6 +43,8 @@ def with_measured_speed(
     verdict: Verdict, setup: Setup, races: Sequence[Race], start: Survey
 ) -> Verdict:
     speed = _measured_speed(races)
+    if setup.library_calls:
+        speed.library_share = _traced_library_share(races)
     if failure := _impossible_time(setup, speed, start):
         return Verdict.refusal(failure)
     return _completed(verdict, speed, _host_warning(speed))
@@ -49,8 +55,9 @@ def with_estimated_speed(
 ) -> Verdict:
     if not verdict.correct:
         return verdict
-    if start.launches and not (survey.launches or survey.gap):
-        message = "at the BENCH shapes `run` returns without launching a kernel of its own"
+    must_launch = start.launches or (setup.library_calls and survey != start)
+    if must_launch and not (survey.launches or survey.gap):
+        message = "at the BENCH shapes it returns without launching a kernel of its own"
         return Verdict.refusal(Failure(kind="rule", message=message))
     if why := survey.gap or start.gap or unwritten_output(setup, survey, start):
         return _completed(verdict, None, f"There is no estimate of its speed. {why}")
@@ -70,6 +77,7 @@ def _measured_speed(races: Sequence[Race]) -> Speed:
 
     mine = totals("candidate")
     peers = (totals(lane) for lane in races[0].laps if lane.startswith("compiled"))
+    eager = totals("torch") if "torch" in races[0].laps else None
     compiled = min(peers, key=statistics.median, default=None)
     return Speed(
         **paired_ratio(totals("start"), mine).model_dump(),
@@ -77,14 +85,26 @@ def _measured_speed(races: Sequence[Race]) -> Speed:
         time_us=statistics.median(mine),
         start_us=statistics.median(totals("start")),
         over_best=paired_ratio(totals("best"), mine) if "best" in races[0].laps else None,
-        torch_us=statistics.median(totals("torch")),
-        over_torch=paired_ratio(totals("torch"), mine),
+        torch_us=statistics.median(eager) if eager else None,
+        over_torch=paired_ratio(eager, mine) if eager else None,
         compiled_us=statistics.median(compiled) if compiled else None,
         over_compiled=paired_ratio(compiled, mine) if compiled else None,
         host_us=sum(race.host_us for race in races),
         kernels=[each for race in races for each in _kernels(race.laps["candidate"])],
-        torch_kernels=[each for race in races for each in _kernels(race.laps["torch"])],
+        torch_kernels=[each for race in races for each in _kernels(race.laps.get("torch", []))],
     )
+
+
+def _traced_library_share(races: Sequence[Race]) -> float | None:
+    laps = [lap for race in races for lap in race.laps["candidate"]]
+    times = [(us, name in lap.foreign) for lap in laps for name, us in lap.kernels or []]
+    total = sum(us for us, _ in times)
+    return sum(us for us, is_foreign in times if is_foreign) / total if total else None
+
+
+def _estimated_library_share(setup: Setup, survey: Survey) -> float:
+    library = sum(operator_us(each, setup.ceilings) for each in survey.operators)
+    return library / device_us(survey, setup.card, setup.ceilings)
 
 
 def _estimated_speed(
@@ -103,6 +123,8 @@ def _estimated_speed(
         for name, (size, flops) in zip(setup.work.operators, setup.work.steps, strict=True)
     ]
     torch_us = sum(each.time_us for each in torch_kernels) or None
+    if setup.library_calls and not start.launches:  # The start is PyTorch, and has one time.
+        torch_us = start_us
     return Speed(
         basis="estimated",
         speedup=start_us / time_us,
@@ -112,6 +134,7 @@ def _estimated_speed(
         torch_us=torch_us,
         over_torch=Ratio(speedup=torch_us / time_us) if torch_us else None,
         torch_kernels=torch_kernels,
+        library_share=_estimated_library_share(setup, mine) if setup.library_calls else None,
     )
 
 
@@ -125,6 +148,8 @@ def estimated_us(setup: Setup, survey: Survey, start: Survey) -> float | None:
 
 def unwritten_output(setup: Setup, survey: Survey, start: Survey) -> str | None:
     """Stores are counted on a sample of the programs, so this is a doubt and no proof."""
+    if setup.library_calls:
+        return None
     if survey.gap or start.gap or any(e.counts and e.counts.guessed for e in survey.launches):
         return None
     stored, needed = _stored(survey), min(setup.work.output_bytes, _stored(start))

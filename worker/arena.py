@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from flopsmith.worker.tensors import dtype_name, raw_bytes, span, tensors_in
@@ -69,6 +70,8 @@ def encode(value: Any, place: Callable[[Tensor], int] = lambda _: 0) -> Any:
         return {"dict": {key: encode(item, place) for key, item in value.items()}}
     if isinstance(value, torch.dtype):
         return {"dtype": dtype_name(value)}
+    if isinstance(value, tl.dtype):
+        return {"triton_dtype": value.name}
     if value is None or isinstance(value, bool | int | float | str):
         return value
     raise TypeError(f"a {type(value).__name__} cannot be passed to a kernel")
@@ -86,6 +89,8 @@ def decode(description: Any, fetch: Callable[[Message], Tensor]) -> Any:
             return {key: decode(item, fetch) for key, item in items.items()}
         case {"dtype": name}:
             return _dtype(name)
+        case {"triton_dtype": name}:
+            return tl.dtype(name)
     return description
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from flopsmith.worker.tensors import Arguments, flat, laid_out_like, map_tensors
 
-Step = tuple[int, Literal["scale", "sign", "roll"], float]
+Step = tuple[int, Literal["scale", "sign", "centre", "roll"], float]
 """Which tensor, counted as `tensors_in` does; what to do to it; by how much."""
 Recipe = list[Step]
 
@@ -32,4 +32,6 @@ def _altered(tensor: Tensor, action: str, amount: float) -> Tensor:
         return flat(tensor).roll(int(amount))
     # PyTorch has no arithmetic on 8-bit floats.
     values = flat(tensor).float() if tensor.element_size() == 1 else flat(tensor)
+    if action == "centre":
+        return values - values.max() / 2
     return (values.abs() if action == "sign" else values) * amount

@@ -3,12 +3,15 @@
 import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 from unittest.mock import patch
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from flopsmith.worker.described import names_in
+from flopsmith.worker.redirect import Redirect
 from flopsmith.worker.tensors import Arguments, copy_of, map_tensors
 
 Shape = dict[str, Any]
@@ -21,9 +24,26 @@ class Tolerance:
     rtol: float
 
 
+class Outcome(NamedTuple):
+    """Of a reference: its outputs, followed by the input tensors that it changed."""
+
+    structure: str
+    results: list[Tensor]
+    mutated: list[int]
+
+
+@dataclass(frozen=True)
+class Original:
+    """The user's own module, for a task whose calls are described."""
+
+    source: str
+    module: str | None
+
+
 @dataclass(frozen=True)
 class Task:
-    reference: Callable[..., Any]
+    reference: Callable[..., Any] | None
+    """None if the original is Triton code, which runs in a runner, through `run_original`."""
     make_inputs: Callable[..., Arguments]
     bench: list[Shape]
     check: list[Shape]
@@ -32,6 +52,10 @@ class Task:
     tf32: bool = False
     tolerance: Tolerance | None = None
     domains: Mapping[str, Domain] = field(default_factory=dict)
+    library_calls: bool = False
+    """PyTorch's operators may stay beside a candidate's kernels."""
+    original: Original | None = None
+    run_original: Callable[[Arguments], Outcome] | None = None
 
     def draw(self, shape: Shape, seed: int, device: str) -> Arguments:
         random.seed(seed)
@@ -46,13 +70,14 @@ class Task:
 
     def _make(self, shape: Shape, device: str) -> Arguments:
         try:
-            with torch.device(device):
+            with torch.device(device), Redirect(device, pretending=False):
                 return self.make_inputs(**shape)
         except Exception:
             # Code that reads its own values, or goes through NumPy, may need the CPU.
             if device == "cpu":
                 raise
-            return self.make_inputs(**shape)
+            return self._make(shape, "cpu")
 
-    def name_of(self, position: int) -> str:
-        return self.names[position] if position < len(self.names) else f"argument {position}"
+    def names_of(self, arguments: Arguments) -> list[str]:
+        known = names_in(arguments) if self.original else self.names
+        return [*known, *(f"argument {at}" for at in range(len(known), len(arguments)))]

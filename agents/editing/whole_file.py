@@ -56,8 +56,8 @@ def _lack(source: str, code: str) -> str | None:
     if before & _ENTRY_POINTS:
         if not after & _ENTRY_POINTS:
             return f"it does not define `{max(before & _ENTRY_POINTS)}`"
-    elif before - after:
-        return f"it does not define `{min(before - after)}`"
+    elif lost := _public(source) - after:
+        return f"it does not define `{min(lost)}`"
     if not _IMPORT.search(code):
         return "it has no imports"
     if len(_ELISION.findall(code)) > len(_ELISION.findall(source)):
@@ -70,6 +70,17 @@ def _lack(source: str, code: str) -> str | None:
 def _defined(code: str) -> set[str]:
     # Not from the syntax tree: a whole file with a syntax error deserves the judge's message.
     return {function or constant for function, constant in _DEFINITION.findall(code)}
+
+
+def _public(code: str) -> set[str]:
+    """What other modules may call. Kernels, constants and helpers are the file's own affair."""
+    tree = parse(code)
+    if tree is None:
+        return _defined(code)
+    definitions = [each for each in tree.body if isinstance(each, ast.FunctionDef | ast.ClassDef)]
+    used = {each.id for d in definitions for each in ast.walk(d) if isinstance(each, ast.Name)}
+    plain = (d for d in definitions if "jit" not in "".join(map(ast.unparse, d.decorator_list)))
+    return {d.name for d in plain if not d.name.startswith(("_", "test"))} - used
 
 
 def _unbound(code: str) -> set[str]:

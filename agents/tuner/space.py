@@ -12,6 +12,7 @@ from flopsmith.agents.tuner.proposals import ConfigList
 from flopsmith.agents.tuner.usage import Shape
 from flopsmith.judge.cards import Card
 from flopsmith.judge.evidence import Survey
+from flopsmith.judge.fences import has_fences, trespass
 
 Config = tuple[int, ...]
 """A value for each knob of a space, in order."""
@@ -35,6 +36,7 @@ class Space:
         self.knobs = find_knobs(code, sites, card)
         listed = [admit(code, self.sites, self.knobs, each) for each in lists if self.sites]
         tell_apart(code, self.knobs)
+        self.knobs = [knob for knob in self.knobs if _may_edit(code, knob)]
         self.start: Config = tuple(knob.start for knob in self.knobs)
         self.proposed = [[self.set(self.start, row) for row in rows] for rows in listed]
         """The configs of each list that the file had before it was pinned."""
@@ -105,6 +107,14 @@ class Space:
         values = self.values(config).items()
         tuned = {name: value for knob, value in values for user, name in knob.uses if user is site}
         return seen | launch.options | tuned
+
+
+def _may_edit(code: Code, knob: Knob) -> bool:
+    source = code.module.code
+    if not has_fences(source):
+        return True
+    other = max(knob.choices - {knob.start}, default=knob.start)
+    return trespass(source, write(code.module, dict.fromkeys(knob.places, other))) is None
 
 
 def _elements(shape: Shape, sizes: Mapping[str, int]) -> int:

@@ -13,6 +13,7 @@ from flopsmith.agents.tuner.search import Budget, search
 from flopsmith.agents.tuner.space import Config, Space
 from flopsmith.agents.tuner.tuning import TriedConfig, Tuning
 from flopsmith.judge.evidence import Survey
+from flopsmith.judge.fences import trespass
 from flopsmith.judge.interface import Judge
 from flopsmith.judge.verdict import Basis
 
@@ -24,9 +25,10 @@ def with_first_config(judge: Judge, source: str) -> str:
     if not has_config_list(source):
         return source
     try:
-        return pin_lists(parse(source), _survey(judge, source), judge.setup.card).source
+        pinned = pin_lists(parse(source), _survey(judge, source), judge.setup.card).source
     except Unreadable:
         return source
+    return source if trespass(source, pinned) else pinned
 
 
 def tune(
@@ -81,6 +83,8 @@ def _read(judge: Judge, source: str) -> Space:
     card = judge.setup.card
     code, survey = parse(source), _survey(judge, source)
     pinned = pin_lists(code, survey, card)
+    if trespass(source, pinned.source):
+        raise Unreadable("its list of configs lies outside the EVOLVE-BLOCK markers")
     if pinned.lists:
         code, survey = parse(pinned.source), _survey(judge, pinned.source)
     space = Space(code, survey, card, pinned.lists)

@@ -44,6 +44,7 @@ class Question(BaseModel):
     task: str
     kernel: str | None
     source: str | None
+    example: str | None = None
 
 
 class Desk:
@@ -100,8 +101,8 @@ class Desk:
 
     def _hear(self, question: Question, say: Say) -> tuple[SandboxedJudge, str, Failure | None]:
         """A fault of the task's own kernel is an answer only if that kernel is asked about."""
-        task = read_task(question.task)
-        source = _source_of(question, task)
+        task = read_task(question.task, Path(question.example) if question.example else None)
+        source = task.as_kernel(_source_of(question, task))
         if self._warm is None or self._warm[0] != task:
             say(f"opening {task.name}")
             self.close()

@@ -18,6 +18,7 @@ from mcp.types import ToolAnnotations
 from pydantic import Field
 
 from flopsmith.agents.tuner.tune import Effort
+from flopsmith.cli.options import TASK_HELP
 from flopsmith.cli.serving.desk import Checked, Desk, Profiled, Question, Say, Tuned
 from flopsmith.graph.settings import Settings
 from flopsmith.judge.sources import built_in_tasks
@@ -33,7 +34,10 @@ arithmetic in Triton. Profile first, change the algorithm, check, then tune the 
 your kernel apart from the task's kernel.py, since speedups are over that file. Where `basis` is \
 "estimated", no GPU ran the kernel: never report such a figure as measured. Built-in tasks: """
 
-_Task = Annotated[str, Field(description="A built-in task's name, or the path of a task folder.")]
+_Task = Annotated[str, Field(description=TASK_HELP)]
+_Example = Annotated[
+    str | None, Field(description="For FILE.py:FUNCTION, a script or pytest file that calls it.")
+]
 _Kernel = Annotated[
     str | None,
     Field(description="The path of a kernel's .py file. Without it or `source`: the task's own."),
@@ -64,7 +68,12 @@ class _Tools:
         self._turn = threading.Lock()
 
     async def check(
-        self, context: Context, task: _Task, kernel: _Kernel = None, source: _Source = None
+        self,
+        context: Context,
+        task: _Task,
+        kernel: _Kernel = None,
+        source: _Source = None,
+        example: _Example = None,
     ) -> Checked:
         """Judge a Triton kernel in a sandbox: is it right, and how fast is it?
 
@@ -74,11 +83,16 @@ class _Tools:
         cannot run on this machine. `speed.basis` is "measured" (with a 95% interval from `low`
         to `high`) or, with no GPU, "estimated".
         """
-        question = Question(task=task, kernel=kernel, source=source)
+        question = Question(task=task, kernel=kernel, source=source, example=example)
         return await self._answer(context, partial(self._desk.check, question))
 
     async def profile(
-        self, context: Context, task: _Task, kernel: _Kernel = None, source: _Source = None
+        self,
+        context: Context,
+        task: _Task,
+        kernel: _Kernel = None,
+        source: _Source = None,
+        example: _Example = None,
     ) -> Profiled:
         """Say where a Triton kernel's time goes, and what would make it faster.
 
@@ -86,7 +100,7 @@ class _Tools:
         floor, and findings ranked by expected gain, each with a line and a technique. `at_floor`
         means that little is left to gain. A profile is no proof of correctness: use check.
         """
-        question = Question(task=task, kernel=kernel, source=source)
+        question = Question(task=task, kernel=kernel, source=source, example=example)
         return await self._answer(context, partial(self._desk.profile, question))
 
     async def tune(
@@ -96,6 +110,7 @@ class _Tools:
         kernel: _Kernel = None,
         source: _Source = None,
         effort: _Effort = "brief",
+        example: _Example = None,
     ) -> Tuned:
         """Search a correct Triton kernel's block sizes, warps and stages.
 
@@ -103,7 +118,7 @@ class _Tools:
         save `source` yourself if `changed` is true. Tune a new algorithm before you compare it
         with another. It can take a minute or more.
         """
-        question = Question(task=task, kernel=kernel, source=source)
+        question = Question(task=task, kernel=kernel, source=source, example=example)
         return await self._answer(context, partial(self._desk.tune, question, effort))
 
     async def _answer(self, context: Context, work: Callable[[Say], _Answer]) -> _Answer:

@@ -50,7 +50,8 @@ def _main(sources, card, on_gpu, traced):
 
     from flopsmith.worker.modules import import_file
     from flopsmith.worker.native.build import watch_builds
-    from flopsmith.worker.runner.absent_gpu import Redirect, pretend_gpu
+    from flopsmith.worker.redirect import Redirect
+    from flopsmith.worker.runner.absent_gpu import pretend_gpu
 
     os.chdir(sys.argv[1])
     pretend_gpu(card)

@@ -3,13 +3,21 @@
 import inspect
 import math
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
+
+from flopsmith.worker.described import Caller, flatten
 from flopsmith.worker.errors import UsageError
 from flopsmith.worker.modules import import_file, line_in, summary
-from flopsmith.worker.task import Domain, Shape, Task, Tolerance
+from flopsmith.worker.project import import_as
+from flopsmith.worker.redirect import Redirect
+from flopsmith.worker.task import Domain, Original, Shape, Task, Tolerance
+from flopsmith.worker.tensors import tensors_in
 
 MAX_SHAPES = 32
 
@@ -17,34 +25,73 @@ MAX_SHAPES = 32
 def read_folder(folder: Path) -> Task:
     path = folder / "task.py"
     sys.path.append(str(folder))
-    try:
+    with importing(path):
         module = import_file(path)
-    except ModuleNotFoundError as error:
-        raise UsageError(
-            f"task.py needs the package {error.name!r}. Install it beside torch."
-        ) from error
-    except (Exception, SystemExit) as error:
-        raise broken(path, "cannot be imported", error) from error
-    for name in ("reference", "make_inputs"):
+    reference, original = getattr(module, "reference", None), _original(module, folder)
+    for name in ("make_inputs",) if original else ("reference", "make_inputs"):
         if not callable(getattr(module, name, None)):
             raise UsageError(f"task.py defines no function `{name}`. Add it.")
-    names = _parameter_names(module.reference)
+    make_inputs, names = module.make_inputs, [] if original else _parameter_names(reference)
+    library_calls = bool(getattr(module, "LIBRARY_CALLS", False))
+    if original:
+        reference = None
+        if library_calls:
+            with importing(folder / module.reference):
+                reference = Caller(import_as(folder / module.reference, original.module))
     return Task(
-        reference=module.reference,
-        make_inputs=module.make_inputs,
+        reference=reference and _where_its_inputs_are(reference),
+        make_inputs=(lambda **shape: flatten(make_inputs(**shape))) if original else make_inputs,
         bench=_shapes(module, "BENCH"),
         check=_shapes(module, "CHECK"),
         names=names,
         tf32=bool(getattr(module, "TF32", False)),
         tolerance=_tolerance(getattr(module, "TOLERANCE", None)),
-        domains=_domains(getattr(module, "DOMAIN", {}), names),
+        domains=_domains(getattr(module, "DOMAIN", {}), None if original else names),
+        library_calls=library_calls,
+        original=original,
     )
 
 
-def broken(path: Path, what: str, error: BaseException) -> UsageError:
-    line = line_in(path, error)
-    where = f"{path.name}, line {line}," if line else path.name
+@contextmanager
+def importing(path: Path, name: str | None = None) -> Iterator[None]:
+    """`name` is what the user calls the file."""
+    try:
+        with Redirect("cuda" if torch.cuda.is_available() else "cpu", pretending=False):
+            yield
+    except ModuleNotFoundError as error:
+        raise UsageError(
+            f"{name or path.name} needs the package {error.name!r}. Install it beside torch."
+        ) from error
+    except (Exception, SystemExit) as error:
+        raise broken(path, "cannot be imported", error, name) from error
+
+
+def broken(path: Path, what: str, error: BaseException, name: str | None = None) -> UsageError:
+    line, name = line_in(path, error), name or path.name
+    where = f"{name}, line {line}," if line else name
     return UsageError(f"{where} {what}: {summary(error)[:600]}. Mend the task and run again.")
+
+
+def _original(module: ModuleType, folder: Path) -> Original | None:
+    name = getattr(module, "reference", None)
+    if not isinstance(name, str):
+        return None
+    if not (folder / name).is_file():
+        raise UsageError(f"task.py names {name!r} as its reference, and no such file is beside it.")
+    return Original((folder / name).read_text(encoding="utf-8"), getattr(module, "MODULE", None))
+
+
+def _where_its_inputs_are(reference: Callable[..., Any]) -> Callable[..., Any]:
+    """Off the GPU, a reference that names "cuda" gets its inputs' device."""
+
+    def call(*arguments: Any) -> Any:
+        device = next((each.device.type for each in tensors_in(arguments)), "cuda")
+        if device == "cuda":
+            return reference(*arguments)
+        with Redirect(device, pretending=False):
+            return reference(*arguments)
+
+    return call
 
 
 def _parameter_names(function: Any) -> list[str]:
@@ -76,16 +123,17 @@ def _tolerance(declared: Any) -> Tolerance | None:
     raise UsageError('TOLERANCE in task.py must look like {"atol": 1e-3, "rtol": 1e-3}.')
 
 
-def _domains(declared: Any, names: list[str]) -> dict[str, Domain]:
+def _domains(declared: Any, names: list[str] | None) -> dict[str, Domain]:
     form = 'DOMAIN in task.py must map parameters of `reference` to (low, high) or "fixed"'
     if not isinstance(declared, dict):
         raise UsageError(f"{form}.")
     domains: dict[str, Domain] = {}
     for name, domain in declared.items():
+        is_known = names is None or name in names
         match domain:
-            case "fixed" if name in names:
+            case "fixed" if is_known:
                 domains[name] = "fixed"
-            case (float() | int() | None as low, float() | int() | None as high) if name in names:
+            case (float() | int() | None as low, float() | int() | None as high) if is_known:
                 domains[name] = (
                     -math.inf if low is None else low,
                     math.inf if high is None else high,

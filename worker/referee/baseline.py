@@ -1,5 +1,6 @@
 """Opens a task: makes sure that it and its starting kernel are sound, and learns from both."""
 
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +17,7 @@ from flopsmith.worker.referee.conduct import Conduct, reserved_copies
 from flopsmith.worker.referee.entrant import Entrant
 from flopsmith.worker.referee.needs import Needs
 from flopsmith.worker.referee.oracle import Expected
+from flopsmith.worker.referee.original import OriginalFailed
 from flopsmith.worker.referee.shapes import Case, Hidden, hidden_shape
 from flopsmith.worker.referee.trial import Trial, fresh_inputs
 from flopsmith.worker.refusal import NotRunnable, Refused
@@ -24,6 +26,7 @@ from flopsmith.worker.tensors import Arguments, copy_of, map_tensors, tensors_in
 
 MAX_CHECK_BYTES = 256 * 2**20
 _TRIES_FOR_A_HIDDEN_SHAPE = 3
+_SMALLER = "Give a smaller one with --shape NAME=VALUE"
 
 
 class Baseline:
@@ -41,7 +44,8 @@ class Baseline:
         self.unchecked: list[str] = []
         self._measure_needs()
         self._refuse_if_trivial()
-        self.conduct = Conduct(reserved_copies(self.needs.operators))
+        reserved = reserved_copies(self.needs.operators) if task.reference else set()
+        self.conduct = Conduct(reserved, task.library_calls)
 
     def trial(self, case: Case) -> Trial:
         arguments = self.bench_inputs.get(case) or fresh_inputs(self.task, case, self.device)
@@ -85,12 +89,17 @@ class Baseline:
         _, seen = trial.put(remote, self.conduct.learn)
         trial.case.seconds = time.monotonic() - began
         trial.case.elements = sum(each.numel() for each in tensors_in(trial.arguments))
-        trial.case.by_pytorch = set(seen["by_pytorch"])
+        if seen["launches"] or not self.task.library_calls:
+            trial.case.by_pytorch = set(seen["by_pytorch"])
 
     def _usable(self, case: Case) -> Case | None:
         for _ in range(_TRIES_FOR_A_HIDDEN_SHAPE):
             try:
-                self._learn_from(self.trial(case))
+                trial = self.trial(case)
+                # At a shape that it was not written for, an original reads or leaves poison.
+                if self.task.run_original and not trial.expected.finite:
+                    raise OriginalFailed("its result is not finite")
+                self._learn_from(trial)
             except FlopsmithError:
                 raise
             except Exception as error:
@@ -109,25 +118,29 @@ class Baseline:
         for case in self.benches:
             with self._blame_task(case):
                 if self.device == "cuda":
+                    self._refuse_if_large(case, torch.cuda.mem_get_info()[1] // 8, "this GPU")
                     self.bench_inputs[case] = fresh_inputs(self.task, case, "cuda")
                     self.needs.add(self.task, map_tensors(copy_of, self.bench_inputs[case]))
                     continue
                 try:
                     self.needs.add(self.task, self._without_values(case))
                 except (NotImplementedError, RuntimeError):  # It depends on its inputs' values.
+                    self._refuse_if_large(case, _memory_bytes() // 8, "this machine's memory")
                     self.needs.add(self.task, fresh_inputs(self.task, case, "cpu"))
 
     def _refuse_if_trivial(self) -> None:
         shortcuts = []
         for case in self.checks:
             with self._blame_task(case):
-                self._refuse_if_large(case)
+                self._refuse_if_large(case, MAX_CHECK_BYTES, "a shape that is only checked")
                 one, other = self.trial(case), self.trial(case)
                 encode(one.arguments)
+                if self.task.original:
+                    self.needs.functions.append(one.arguments[-1]["function"])
                 if not one.expected.standards:
                     raise UsageError("`reference` returns no tensor and changes none. Return one.")
                 shortcuts.append(_shortcuts(one.expected, other.expected))
-                if not one.expected.has_float64:
+                if not (self.task.reference and one.expected.has_float64):
                     self.unchecked = [_without_float64(self.task)]
         if common := [name for name in shortcuts[0] if all(name in each for each in shortcuts)]:
             raise UsageError(
@@ -136,14 +149,15 @@ class Baseline:
                 "TOLERANCE."
             )
 
-    def _refuse_if_large(self, case: Case) -> None:
+    def _refuse_if_large(self, case: Case, limit: int, limited: str) -> None:
         size = 0
         with suppress(Exception):
             size = sum(each.nbytes for each in tensors_in(self._without_values(case)))
-        if size > MAX_CHECK_BYTES:
+        if size > limit:
+            remedy = "Large shapes belong in BENCH" if case.kind == "CHECK" else _SMALLER
             raise UsageError(
-                f"The CHECK shape {case} has {size >> 20} MB of inputs; the limit is "
-                f"{MAX_CHECK_BYTES >> 20} MB. Large shapes belong in BENCH."
+                f"The {case.kind} shape {case} is too large for {limited}: it has {size >> 20} MB "
+                f"of inputs, and the limit is {limit >> 20} MB. {remedy}."
             )
 
     @contextmanager
@@ -152,9 +166,11 @@ class Baseline:
             yield
         except FlopsmithError:
             raise
+        except OriginalFailed as error:
+            raise UsageError(f"The original fails at {case}: {error}.") from error
         except torch.OutOfMemoryError as error:
             raise EnvironmentFault(
-                f"The GPU has too little free memory for {case}. Free some, or use a smaller shape."
+                f"The GPU has too little free memory for {case}. {_SMALLER}."
             ) from error
         except (Exception, SystemExit) as error:
             raise broken(self._path, f"fails at {case}", error) from error
@@ -178,6 +194,12 @@ def _shortcuts(expected: Expected, other: Expected) -> list[str]:
     return passing
 
 
+def _memory_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def _without_float64(task: Task) -> str:
+    if task.reference is None:
+        return "Error against float64: the original is Triton code, so errors are against itself."
     standard = "the task's TOLERANCE" if task.tolerance else "3 rounding units of its own result"
     return f"Error against float64: the reference does not run in it, so {standard} applied."

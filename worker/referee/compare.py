@@ -42,6 +42,7 @@ class Standard:
     """The reference's result in float64, where it can be had."""
     tolerance: Tolerance | None
     tf32: bool
+    least_eps: float = 0.0
 
     def judge(self, got: Tensor, name: str) -> Error:
         """Raises `Refused` unless `got` meets the standard."""
@@ -98,6 +99,7 @@ class Standard:
         dtype = self.reference.dtype
         eps = _TF32_EPS if self.tf32 and dtype == torch.float32 else torch.finfo(dtype).eps
         eps *= _WIDE_FLOAT_FACTOR if dtype.itemsize >= 4 else 1.0
+        eps = max(eps, self.least_eps if dtype == torch.float32 else 0.0)
         (own_max, own_l2), (size_max, size_l2) = norms["reference"], norms["size"]
         return max(own_max, eps * size_max), max(own_l2, _L2_SHARE * eps * size_l2)
 

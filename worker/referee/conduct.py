@@ -24,6 +24,8 @@ class Conduct:
     """A candidate may do what the starting kernel does."""
 
     reserved_copies: set[str]
+    library_calls: bool = False
+    """Any operator is allowed, beside a kernel of the candidate's own."""
     operators: set[str] = field(default_factory=set)
     launches: bool = False
     aliases: set[int] = field(default_factory=set)
@@ -46,7 +48,7 @@ class Conduct:
 
     def _enforce_operators(self, computed: dict[str, int | None]) -> None:
         for name, line in computed.items():
-            if name not in self.operators:
+            if not (self.library_calls or name in self.operators):
                 raise Refused(
                     "rule",
                     f"PyTorch does work that the candidate's own kernels must do: it ran `{name}`. "
@@ -58,10 +60,11 @@ class Conduct:
     def enforce(self, seen: Message, expected: Expected) -> None:
         self._enforce_operators(seen["computed"])
         has_work = any(each.reference.numel() for each in expected.standards)
-        if self.launches and has_work and not (seen["launches"] or seen["native"]):
-            raise Refused("rule", "`run` returned without launching a kernel of its own")
+        must_launch = has_work and (self.launches or self.library_calls)
+        if must_launch and not (seen["launches"] or seen["native"]):
+            raise Refused("rule", "it returned without launching a kernel of its own")
         if has_work and seen["trace"]:
-            require_no_foreign_work(seen["trace"], seen)
+            require_no_foreign_work(seen["trace"], seen, self.library_calls)
         for kind, (name, line) in seen["copies"].items():
             if kind in self.reserved_copies:
                 raise Refused(
@@ -85,7 +88,7 @@ def require_sound(seen: Message, expected: Expected, names: list[str]) -> None:
     if seen["structure"] != expected.structure:
         raise Refused(
             "mismatch",
-            f"`run` returned {seen['structure']}, but the reference returns {expected.structure}",
+            f"it returned {seen['structure']}, but the reference returns {expected.structure}",
         )
     for layout, standard in zip(seen["layouts"], expected.standards, strict=False):
         if layout["shape"] != (wanted := list(standard.reference.shape)):

@@ -10,13 +10,16 @@ from typing import Any
 import torch
 import triton
 
-from flopsmith.worker.errors import EnvironmentFault, FlopsmithError
+from flopsmith.worker.errors import EnvironmentFault, FlopsmithError, UsageError
 from flopsmith.worker.formats.folder import broken
 from flopsmith.worker.modules import line_in
 from flopsmith.worker.process.spawner import Spawner
 from flopsmith.worker.process.turn import Turn
 from flopsmith.worker.referee import devices
+from flopsmith.worker.referee.lowering import lower
+from flopsmith.worker.referee.original import OriginalFailed
 from flopsmith.worker.referee.race import RivalFailed
+from flopsmith.worker.referee.remote import Stage
 from flopsmith.worker.referee.session import TASK_FOLDER, Session
 from flopsmith.worker.referee.surveys import parallelism
 from flopsmith.worker.runner.main import serve
@@ -40,6 +43,7 @@ class Desk:
         gc.enable()
         self._spawner, self._turn = Spawner(serve), turn
         self._session: Session | None = None
+        self._has_card = False
 
     def answer(self, request: Message) -> Message:
         try:
@@ -56,6 +60,8 @@ class Desk:
             return _machine()
         if what == "open":
             return self._open(arguments)
+        if what == "lower":
+            return self._lower(arguments)
         if what in _TIMINGS:
             self._turn.take("alone")
         elif what not in _BEGIN_BY_COMPILING:
@@ -63,11 +69,20 @@ class Desk:
         return getattr(self._session, what)(**arguments)
 
     def _open(self, arguments: Message) -> Message:
-        if on_gpu := arguments["on_gpu"]:
-            self._turn.use(devices.card_id(), settle=torch.cuda.synchronize)
-        self._turn.take("shared")
+        self._share_card(on_gpu := arguments["on_gpu"])
         self._session = Session(self._spawner, self._turn, **arguments)
         return self._session.open() | {"card_use": devices.memory_in_use() if on_gpu else 0}
+
+    def _lower(self, arguments: Message) -> Message:
+        self._share_card(on_gpu := arguments["on_gpu"])
+        stage = Stage(self._spawner, "cuda" if on_gpu else "cpu", arguments["card"], tf32=True)
+        return lower(stage, arguments["files"], arguments["job"], arguments["seconds"])
+
+    def _share_card(self, on_gpu: bool) -> None:
+        if on_gpu and not self._has_card:
+            self._turn.use(devices.card_id(), settle=torch.cuda.synchronize)
+            self._has_card = True
+        self._turn.take("shared")
 
 
 def _machine() -> Message:
@@ -95,6 +110,8 @@ def _machine() -> Message:
 def _as_fault(error: Exception) -> FlopsmithError:
     if isinstance(error, FlopsmithError):
         return error
+    if isinstance(error, OriginalFailed):
+        return UsageError(f"The original fails on some of the task's inputs: {error}.")
     task = Path(TASK_FOLDER, "task.py").resolve()
     if line_in(task, error) and not isinstance(error, torch.AcceleratorError):
         return broken(task, "fails", error)

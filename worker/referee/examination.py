@@ -25,6 +25,8 @@ _Alterations = Callable[[Task, Arguments], Iterator[tuple[str, Recipe]]]
 class Examination:
     def __init__(self, baseline: Baseline, candidate: Entrant) -> None:
         self._baseline, self._candidate = baseline, candidate
+        self._is_eager = baseline.task.library_calls and candidate.source == baseline.start.source
+        """The start of such a task may leave everything to PyTorch, as no candidate may."""
         self.error = Error()
         self.calls = 0
         self.unchecked: dict[str, None] = {}
@@ -47,7 +49,8 @@ class Examination:
                 self._put(trial)
             except Refused as refusal:
                 self._excuse_or_raise(trial, refusal)
-        self._require_own_work()
+        if not self._is_eager:
+            self._require_own_work()
 
     def _require_own_work(self) -> None:
         baseline = self._baseline
@@ -98,7 +101,9 @@ class Examination:
                 yield trial
 
     def _put(self, trial: Trial) -> None:
-        error, seen = trial.put(self._candidate.remote, self._baseline.conduct.enforce)
+        conduct = self._baseline.conduct
+        rules = conduct.learn if self._is_eager else conduct.enforce
+        error, seen = trial.put(self._candidate.remote, rules)
         self.error, self.calls = self.error.worst(error), self.calls + 1
         with well_formed():
             self.seen[trial.case] = seen

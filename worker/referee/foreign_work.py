@@ -11,7 +11,7 @@ _FILL_OR_COPY = re.compile(r"Memcpy|FillFunctor|arange|[Cc]opy")
 _TO_THE_HOST = re.compile(r"DtoH|DeviceToHost")
 
 
-def require_no_foreign_work(lap: Message, seen: Message) -> None:
+def require_no_foreign_work(lap: Message, seen: Message, library_calls: bool) -> None:
     """`seen` is from a watched call at this shape, whose operators have all been allowed."""
     if lap["kernels"] is None:
         return
@@ -21,7 +21,8 @@ def require_no_foreign_work(lap: Message, seen: Message) -> None:
             # Native code is not veiled, so it must not bring the data to the host at all.
             if not _FILL_OR_COPY.search(name) or (seen["native"] and _TO_THE_HOST.search(name)):
                 raise _foreign(name)
-    if len(foreign) > _KERNELS_AN_OPERATOR * seen["writes"]:
+    # A convolution alone may run a dozen kernels.
+    if not library_calls and len(foreign) > _KERNELS_AN_OPERATOR * seen["writes"]:
         raise _foreign(foreign[0])
     if len(lap["kernels"]) == len(lap["foreign"]) and (seen["launches"] or seen["native"]):
         raise Refused("rule", "`run` returned without launching a kernel of its own")

@@ -8,6 +8,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
+from flopsmith.worker.described import signature_of
 from flopsmith.worker.operators import name_of, role_of
 from flopsmith.worker.task import Task
 from flopsmith.worker.tensors import Arguments, describe, span, tensors_in
@@ -22,16 +23,22 @@ class Needs:
     steps: list[tuple[int, int]] = field(default_factory=list)
     """For each operator, the bytes that it reads and writes, and its matrix FLOPs."""
     signature: str = ""
+    functions: list[str] = field(default_factory=list)
+    """Those that described calls name."""
 
     def add(self, task: Task, arguments: Arguments) -> None:
-        """The reference may change `arguments`."""
+        """The reference may change `arguments`. Of a Triton original, a survey tells the rest."""
         inputs = tensors_in(arguments)
+        self.input_bytes += sum(map(_bytes, inputs))
+        if task.original:
+            self.signature = self.signature or signature_of(arguments)
+        if task.reference is None:
+            return
         versions = [each._version for each in inputs]
         counter = FlopCounterMode(display=False)
         with _CausalAttention() as causal, counter, _Operators(self, counter, causal):
             result = task.reference(*arguments)
         mutated = [t for t, version in zip(inputs, versions, strict=True) if t._version != version]
-        self.input_bytes += sum(map(_bytes, inputs))
         self.output_bytes += sum(map(_bytes, tensors_in([result, mutated])))
         self.matrix_flops = sum(flops for _, flops in self.steps)
         self.signature = self.signature or f"run{describe(arguments)} -> {describe(result)}"

@@ -1,5 +1,6 @@
 """Runs the task's reference, as written and in float64. Only the referee ever holds the results."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,15 +10,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from flopsmith.worker.referee.compare import Error, Standard
 from flopsmith.worker.refusal import Refused
-from flopsmith.worker.task import Task
+from flopsmith.worker.task import Outcome, Task
 from flopsmith.worker.tensors import (
     Arguments,
     copy_of,
+    flat,
     map_tensors,
     sample,
     structure,
     tensors_in,
 )
+
+_ORIGINALS_FP32_EPS = 2.0**-18
+"""An original's own error is unknown, and fp32 sums in another order differ by this much."""
+_NUDGED_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -61,21 +67,22 @@ class Expected:
         return "the output" if outputs == 1 else f"output {index}"
 
 
-def expect(task: Task, arguments: Arguments) -> Expected:
-    """Lets the reference's own exceptions through."""
-    inputs = map_tensors(copy_of, arguments)
-    before = [(each._version, each) for each in tensors_in(inputs)]
-    result = task.reference(*inputs)
-    mutated = [index for index, (version, each) in enumerate(before) if each._version != version]
-    references = _results(result, inputs, mutated)
-    exact = _in_float64(task, arguments, mutated)
-    if [each.shape for each in exact] != [each.shape for each in references]:
+def expect(task: Task, arguments: Arguments, nudged: bool = True) -> Expected:
+    """Lets the reference's own exceptions through. `nudged` is for an original in Triton."""
+    if task.reference:
+        outcome = _as_written(task.reference, arguments)
+        exact, least_eps = _in_float64(task.reference, arguments, outcome.mutated), 0.0
+    else:
+        assert task.run_original
+        outcome, least_eps = task.run_original(arguments), _ORIGINALS_FP32_EPS
+        exact = _on_nudged(task, arguments) if nudged and not task.tolerance else []
+    if [each.shape for each in exact] != [each.shape for each in outcome.results]:
         exact = []
     standards = [
-        Standard(each, exact[index] if exact else None, task.tolerance, task.tf32)
-        for index, each in enumerate(references)
+        Standard(each, exact[index] if exact else None, task.tolerance, task.tf32, least_eps)
+        for index, each in enumerate(outcome.results)
     ]
-    return Expected(structure(result), standards, mutated)
+    return Expected(outcome.structure, standards, outcome.mutated)
 
 
 def pooled(draws: list[Expected]) -> Expected:
@@ -97,14 +104,45 @@ def _results(result: Any, inputs: Arguments, mutated: list[int]) -> list[Tensor]
     return [*tensors_in(result), *(tensors_in(inputs)[index] for index in mutated)]
 
 
-def _in_float64(task: Task, arguments: Arguments, mutated: list[int]) -> list[Tensor]:
+def _as_written(reference: Callable[..., Any], arguments: Arguments) -> Outcome:
+    inputs = map_tensors(copy_of, arguments)
+    before = [(each._version, each) for each in tensors_in(inputs)]
+    result = reference(*inputs)
+    mutated = [index for index, (version, each) in enumerate(before) if each._version != version]
+    return Outcome(structure(result), _results(result, inputs, mutated), mutated)
+
+
+def _on_nudged(task: Task, arguments: Arguments) -> list[Tensor]:
+    """Triton code cannot be run in float64. What a rounding of its inputs does to it stands in."""
+
+    def nudge(tensor: Tensor) -> Tensor:
+        nudged = copy_of(tensor)
+        if tensor.is_floating_point() and tensor.element_size() > 1:
+            values = flat(nudged)
+            chosen = torch.rand_like(values, dtype=torch.float32) < _NUDGED_SHARE
+            towards = torch.where(torch.rand_like(values) < 0.5, values * 2, values / 2)
+            # Whole numbers may be counts or flags, and were not rounded.
+            chosen &= values != values.round()
+            values.copy_(torch.where(chosen, values.nextafter(towards), values))
+        return nudged
+
+    assert task.run_original
+    try:
+        return task.run_original(map_tensors(nudge, arguments)).results
+    except Exception:
+        return []
+
+
+def _in_float64(
+    reference: Callable[..., Any], arguments: Arguments, mutated: list[int]
+) -> list[Tensor]:
     def widen(tensor: Tensor) -> Tensor:
         return tensor.to(torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=True)
 
     try:
         inputs = map_tensors(widen, arguments)
         with _KeepFloat64():  # type: ignore[no-untyped-call]
-            return _results(task.reference(*inputs), inputs, mutated)
+            return _results(reference(*inputs), inputs, mutated)
     except Exception:
         return []
 

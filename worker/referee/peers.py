@@ -15,7 +15,7 @@ _SECONDS_A_COMPILE = 300
 
 def compile_peers(stage: Stage, baseline: Baseline, files: dict[str, str]) -> dict[str, Entrant]:
     """Each has its own cache. They tune themselves, and so need the card alone. May raise."""
-    trusted, peers = replace(stage, sealed=False), {}
+    trusted, peers = replace(stage, sealed=False, files={}), {}
     try:
         for number in range(_COMPILES):
             peer = Entrant(trusted, peer_source(files), _SECONDS_A_COMPILE, baseline.start.folder)

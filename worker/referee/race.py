@@ -48,8 +48,8 @@ class _Lane(Protocol):
 
 
 class _TorchLane:
-    def __init__(self, trial: Trial, stopwatch: Stopwatch) -> None:
-        self._reference, self._stopwatch = trial.task.reference, stopwatch
+    def __init__(self, reference: Callable[..., Any], trial: Trial, stopwatch: Stopwatch) -> None:
+        self._reference, self._stopwatch = reference, stopwatch
         self._calls = TimedCalls(stopwatch, trial.arguments, trial.expected.mutated)
 
     def start(self, traced: bool) -> None:
@@ -120,8 +120,9 @@ class Race:
     def run(self) -> Message:
         candidate = _KernelLane(self.trial, self.candidate, is_rival=False)
         rivals = {name: _KernelLane(self.trial, each, True) for name, each in self.rivals.items()}
-        pytorch = _TorchLane(self.trial, self.stopwatch)
-        lanes: dict[str, _Lane] = {"candidate": candidate, "torch": pytorch, **rivals}
+        lanes: dict[str, _Lane] = {"candidate": candidate, **rivals}
+        if reference := self.trial.task.reference:
+            lanes["torch"] = _TorchLane(reference, self.trial, self.stopwatch)
         warm_up, _ = self._rounds(lanes, _WARM_UP_ROUNDS, traced=False)
         round_us = sum(laps[-1]["us"] for laps in warm_up.values())
         count = max(_FEWEST_ROUNDS, min(_MOST_ROUNDS, int(_DEVICE_BUDGET_US / max(round_us, 1))))
@@ -130,7 +131,7 @@ class Race:
             raise Refused("rule", "its process reported another number of calls than were made")
         with well_formed():
             for lap in laps["candidate"]:
-                require_no_foreign_work(lap, self.seen)
+                require_no_foreign_work(lap, self.seen, self.trial.task.library_calls)
         checked = self._check(candidate, rivals["start"], rounds)
         return {"laps": laps, "host_us": candidate.host_us(count), "checked": checked}
 
@@ -162,7 +163,7 @@ class Race:
             return False
         gaps = [_SAMPLE_SLACK * each.largest_gap() for each in expected.standards]
         for number, lap in enumerate((each.samples for each in rounds), 1):
-            want = [each.cpu() for each in lap["torch"]]
+            want = [each.cpu() for each in lap.get("torch", lap["start"])]
             if not _near(lap["candidate"], want, gaps) and _near(lap["start"], want, gaps):
                 raise Refused("mismatch", f"timed call {number} returned wrong values")
         return True

@@ -5,7 +5,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args
 
@@ -14,6 +14,7 @@ from torch import Tensor
 from flopsmith.worker.arena import Arena
 from flopsmith.worker.errors import EnvironmentFault
 from flopsmith.worker.process.spawner import Spawner
+from flopsmith.worker.project import write_files
 from flopsmith.worker.refusal import Kind, NotBuildable, NotRunnable, Refused
 from flopsmith.worker.tensors import Arguments
 from flopsmith.worker.wire import ChannelClosed, Message
@@ -33,10 +34,13 @@ class Stage:
     tf32: bool
     sealed: bool = True
     """False for PyTorch's own compiler, which replaces functions as no kernel may."""
+    files: dict[str, str] = field(default_factory=dict)
+    """For each runner's folder."""
 
-    @staticmethod
-    def new_folder() -> Path:
-        return Path(tempfile.mkdtemp(prefix="runner-", dir=Path.cwd())).resolve()
+    def new_folder(self) -> Path:
+        folder = Path(tempfile.mkdtemp(prefix="runner-", dir=Path.cwd())).resolve()
+        write_files(folder, self.files)
+        return folder
 
 
 class Remote:

@@ -10,10 +10,12 @@ from flopsmith.worker.formats.folder import read_folder
 from flopsmith.worker.native.compilers import missing_compiler
 from flopsmith.worker.process.spawner import Spawner
 from flopsmith.worker.process.turn import Turn
+from flopsmith.worker.project import runner_files, write_files
 from flopsmith.worker.referee.baseline import Baseline
 from flopsmith.worker.referee.ceilings import measure_ceilings
 from flopsmith.worker.referee.entrant import Entrant
 from flopsmith.worker.referee.hearing import Hearing, compile_ahead
+from flopsmith.worker.referee.original import OriginalRunner
 from flopsmith.worker.referee.peers import compile_peers
 from flopsmith.worker.referee.remote import Remote, Stage
 from flopsmith.worker.referee.screening import Screening
@@ -39,12 +41,14 @@ class Session:
     ) -> None:
         """`seconds` is the starting kernel's time limit."""
         folder = Path(TASK_FOLDER).resolve()
-        folder.mkdir()
-        for name, text in files.items():
-            (folder / name).write_text(text, encoding="utf-8")
+        write_files(folder, files)
         task = read_folder(folder)
         set_precision(task.tf32)
-        self._stage = Stage(spawner, "cuda" if on_gpu else "cpu", card, task.tf32)
+        support = runner_files(files, task.original.module) if task.original else {}
+        self._stage = Stage(spawner, "cuda" if on_gpu else "cpu", card, task.tf32, files=support)
+        if task.original and not task.reference:
+            original = OriginalRunner(self._stage, task.original.source, seconds)
+            task = replace(task, run_original=original.run)
         self._turn, self._seconds, self._files = turn, seconds, files
         self._peers: dict[str, Entrant] = {}
         self._surveys = Surveys(self._stage)
@@ -69,6 +73,8 @@ class Session:
             "failure": failure,
             "survey": survey,
             "needs": asdict(baseline.needs) | {"tf32": baseline.task.tf32},
+            "library_calls": baseline.task.library_calls,
+            "has_reference": baseline.task.reference is not None,
             "bench": [{k: plain(v) for k, v in case.shape.items()} for case in baseline.benches],
         }
 
@@ -126,6 +132,8 @@ class Session:
 
     def compile_peers(self) -> str | None:
         """They run in every race from now on. Returns why they cannot, if so."""
+        if self._baseline.task.reference is None:
+            return "the original is Triton code, and there is no PyTorch to compile"
         try:
             self._peers = self._peers or compile_peers(self._stage, self._baseline, self._files)
         except Refused as refusal:

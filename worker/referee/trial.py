@@ -43,13 +43,16 @@ class Trial:
     veiled: bool = False
     sampled: bool = False
     """Only a sample of each result comes back: whole BENCH outputs are slow to move."""
+    nudged: bool = False
+    """Interpreting an original twice is slow, so with no GPU that waits until it is needed."""
 
     def __str__(self) -> str:
         return f"At {self.case}" + (f", {self.circumstance}" if self.circumstance else "")
 
     @cached_property
     def expected(self) -> Expected:
-        return expect(self.task, derive(self.arguments, self.recipe))
+        nudged = self.nudged or self.device == "cuda"
+        return expect(self.task, derive(self.arguments, self.recipe), nudged)
 
     def put(self, remote: Remote, rules: Rules) -> tuple[Error, Message]:
         """Raises `Refused`. Returns the error and what the runner saw."""
@@ -61,6 +64,8 @@ class Trial:
         try:
             return self.expected.judge(results), seen
         except Inexact:
+            if self.task.run_original and not (self.nudged or self.device == "cuda"):
+                return replace(self, nudged=True).put(remote, rules)
             if min(each.numel() for each in results) > FEW_ELEMENTS:
                 raise
             # So many draws at a BENCH shape might not fit the card.

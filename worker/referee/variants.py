@@ -20,6 +20,8 @@ def variants(task: Task, arguments: Arguments) -> Iterator[tuple[str, Recipe]]:
             for phrase, factor in _SCALINGS.items():
                 if _stays_inside(task, name, tensor, factor):
                     yield f"with `{name}` {phrase}", [(index, "scale", factor)]
+            if _is_positive(tensor) and _stays_inside(task, name, tensor, -1.0):
+                yield f"with `{name}` centred on zero", [(index, "centre", 0.0)]
 
 
 def one_signed(task: Task, arguments: Arguments) -> Iterator[tuple[str, Recipe]]:
@@ -44,7 +46,8 @@ def shuffle(task: Task, arguments: Arguments) -> Recipe:
 
 
 def tensor_names(task: Task, arguments: Arguments) -> list[str]:
-    return [task.name_of(at) for at, value in enumerate(arguments) for _ in tensors_in(value)]
+    named = zip(task.names_of(arguments), arguments, strict=False)
+    return [name for name, value in named for _ in tensors_in(value)]
 
 
 def _alterable(task: Task, arguments: Arguments) -> list[tuple[int, str, Tensor]]:
@@ -52,6 +55,11 @@ def _alterable(task: Task, arguments: Arguments) -> list[tuple[int, str, Tensor]
     return [
         (i, name, t) for i, (name, t) in named if t.numel() and task.domains.get(name) != "fixed"
     ]
+
+
+def _is_positive(tensor: Tensor) -> bool:
+    """As from `torch.rand`. No scaling gives such a tensor mixed signs."""
+    return tensor.numel() > 1 and bool(tensor.float().min() >= 0)
 
 
 def _stays_inside(task: Task, name: str, tensor: Tensor, factor: float) -> bool:

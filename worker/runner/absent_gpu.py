@@ -1,44 +1,14 @@
-"""Lets code that was written for a GPU run on `cpu` or `meta` tensors, unchanged."""
+"""Makes `torch.cuda` answer on a machine that has no GPU."""
 
 from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from flopsmith.worker.wire import Message
 
-_GPU = torch.device("cuda", 0)
 _MEMORY_BYTES = 80 * 2**30
-
-
-class Redirect(TorchFunctionMode):
-    """Sends what is meant for "cuda" to `device`, and says that it got there."""
-
-    def __init__(self, device: str) -> None:
-        super().__init__()
-        self._device = device
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if func is Tensor.cuda:
-            return args[0].to(self._device)
-        attribute = getattr(func, "__self__", None)
-        if attribute is Tensor.is_cuda:
-            return True
-        if attribute is Tensor.device:
-            return _GPU
-        if func is not torch.device:
-            args = [self._redirected(each) for each in args]
-            kwargs = {name: self._redirected(each) for name, each in (kwargs or {}).items()}
-        return func(*args, **(kwargs or {}))
-
-    def _redirected(self, value: Any) -> Any:
-        names_gpu = isinstance(value, str | torch.device) and str(value).split(":")[0] == "cuda"
-        return self._device if names_gpu else value
 
 
 class _Idle(nullcontext[None]):
@@ -90,6 +60,7 @@ def pretend_gpu(card: Message) -> None:
         "is_current_stream_capturing": lambda: False,
         **dict.fromkeys(["Stream", "Event", "current_stream", "default_stream", "stream"], _Idle),
         **dict.fromkeys(["device", "device_of", "set_device", "synchronize"], _Idle),
+        **dict.fromkeys(["_DeviceGuard", "empty_cache", "reset_peak_memory_stats"], _Idle),
     }
     vars(torch.cuda).update(stand_ins)
     vars(torch.cuda.nvtx).update(dict.fromkeys(["range_push", "range_pop", "mark"], _Idle))

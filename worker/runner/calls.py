@@ -41,8 +41,9 @@ class WatchedCalls:
         self._earlier: list[tuple[Tensor, Tensor]] = []
 
     def call(
-        self, arguments: Arguments, mutated: list[int], veiled: bool, same_address: bool
+        self, arguments: Arguments, mutated: list[int] | None, veiled: bool, same_address: bool
     ) -> tuple[list[Tensor], Message]:
+        """Without `mutated`, any input that the call changes is a result."""
         placed = self._place(arguments, same_address)
         live, given = tensors_in(placed), tensors_in(arguments)
         provenance = Provenance(zip(live, given, strict=True))
@@ -55,6 +56,9 @@ class WatchedCalls:
         for output in outputs:
             require_plain(output, self._on_gpu)
         watch.note_outputs(outputs)
+        pairs = enumerate(zip(live, given, strict=True))
+        changed = [index for index, pair in pairs if not same_bytes(*pair)]
+        mutated = changed if mutated is None else mutated
         results = [*outputs, *(live[index] for index in mutated)]
         input_addresses = {address(each) for each in live if each.numel()}
         aliases = [i for i, each in enumerate(outputs) if address(each) in input_addresses]
@@ -69,11 +73,8 @@ class WatchedCalls:
             "by_pytorch": [index for index, each in enumerate(results) if provenance.made(each)],
             "aliases": aliases,
             "overrun": next(filter(None, map(_overrun, watch.buffers)), None),
-            "changed": [
-                index
-                for index, pair in enumerate(zip(live, given, strict=True))
-                if index not in mutated and not same_bytes(*pair)
-            ],
+            "mutated": mutated,
+            "changed": [index for index in changed if index not in mutated],
             "clobbered": not all(torch.equal(now, then) for now, then in self._earlier),
         }
         kept = [raw_bytes(each) for i, each in enumerate(outputs) if i not in aliases]

@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 
+from flopsmith.worker.described import Caller
 from flopsmith.worker.modules import import_file
 from flopsmith.worker.native.build import CompiledOnly, NoCompiler
 from flopsmith.worker.native.import_hook import when_imported
+from flopsmith.worker.project import import_bound, is_bound
 from flopsmith.worker.refusal import NotBuildable, NotRunnable, Refused
 from flopsmith.worker.triton_api.failures import as_refusal
 
@@ -26,6 +28,8 @@ class KernelFile:
         draft.replace(self.path)
 
     def load(self) -> Callable[..., Any]:
+        if is_bound(self.path.parent):
+            return Caller(import_bound(self.path))
         module = import_file(self.path)
         if callable(run := getattr(module, "run", None)):
             return run  # type: ignore[no-any-return]

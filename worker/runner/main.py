@@ -14,8 +14,10 @@ from flopsmith.worker.modules import summary
 from flopsmith.worker.native.build import watch_builds
 from flopsmith.worker.native.sanitizer import sanitize
 from flopsmith.worker.recipe import Recipe, derive
+from flopsmith.worker.recording.example import record
+from flopsmith.worker.redirect import Redirect
 from flopsmith.worker.refusal import NotRunnable, Refused
-from flopsmith.worker.runner.absent_gpu import Redirect, pretend_gpu
+from flopsmith.worker.runner.absent_gpu import pretend_gpu
 from flopsmith.worker.runner.calls import WatchedCalls, require_plain
 from flopsmith.worker.runner.kernel import KernelFile, stop_at_native_builds
 from flopsmith.worker.runner.tamper import Seal
@@ -102,6 +104,10 @@ class Runner:
         self._watched = WatchedCalls(function, file.path, self._on_gpu, self._surroundings)
         return len(self._kernels) - 1
 
+    def record(self, source: str, job: Message) -> Message:
+        with torch.enable_grad(), self._surroundings():
+            return record(KernelFile(source).path, job, self._on_gpu)
+
     def stage(self, key: str, arguments: Any) -> None:
         self._staged[key] = self._arena.read(arguments, self._device)
 
@@ -109,7 +115,7 @@ class Runner:
         self,
         key: str,
         recipe: Recipe,
-        mutated: list[int],
+        mutated: list[int] | None,
         veiled: bool,
         same_address: bool,
         sampling: tuple[int, int] | None,

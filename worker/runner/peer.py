@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 
+from flopsmith.worker.described import Caller
 from flopsmith.worker.modules import import_file
+from flopsmith.worker.project import import_as, write_files
 
 
 def peer_source(files: dict[str, str]) -> str:
@@ -22,8 +24,13 @@ def compiled_reference(files: dict[str, str]) -> Callable[..., Any]:
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
     if not os.access("/dev/shm", os.W_OK):
         config.compile_threads = 1  # Its pool of compilers needs shared semaphores.
-    for name, text in files.items():
-        (folder / name).write_text(text, encoding="utf-8")
+    write_files(folder, files)
     sys.path.append(str(folder))
-    reference: Callable[..., Any] = import_file(folder / "task.py").reference
-    return torch.compile(reference, mode="max-autotune-no-cudagraphs", dynamic=False)
+    task = import_file(folder / "task.py")
+
+    def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+        return torch.compile(function, mode="max-autotune-no-cudagraphs", dynamic=False)
+
+    if isinstance(task.reference, str):
+        return Caller(import_as(folder / task.reference, getattr(task, "MODULE", None)), compiled)
+    return compiled(task.reference)

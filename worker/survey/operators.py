@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
 
 from flopsmith.worker.operators import name_of, role_of
 from flopsmith.worker.survey.buffers import Buffers
 from flopsmith.worker.tensors import tensors_in
 
-_PRODUCTS = ("mm", "bmm", "mv", "addmm", "baddbmm", "addmv")
+_PRODUCTS_WITH_A_VECTOR = ("mv", "addmv")
 
 
 class OperatorWatch(TorchDispatchMode):
@@ -35,7 +36,10 @@ class OperatorWatch(TorchDispatchMode):
             # These take their first tensor only for its shape, or to overwrite it.
             shape_only = role == "fill" or name == "copy_" or name.endswith("_like")
             reads = self._sizes(args[1:] if shape_only else args)
-            flops = 2 * result.numel() * tensors_in(args)[-2].shape[-1] if name in _PRODUCTS else 0
+            count = flop_registry.get(func.overloadpacket)
+            flops = count(*args, **(kwargs or {}), out_val=result) if count else 0
+            if name in _PRODUCTS_WITH_A_VECTOR:
+                flops = 2 * tensors_in(args)[-2].numel()
             self._on_operator(
                 {"name": name, "reads": reads, "writes": writes, "matrix_flops": flops}
             )

@@ -1,0 +1,69 @@
+"""Counts how many files of a public benchmark flopsmith takes as they are.
+
+    python benchmarks/public_tasks.py RESULTS.jsonl FOLDER_OR_FILE... [--jobs 2]
+
+Each file's own kernel is judged, and then a copy in which every stored value is one too large.
+Files that RESULTS.jsonl already holds are not judged again.
+"""
+
+import argparse
+import ast
+import json
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+from typing import Any
+
+from flopsmith.graph.single import Subject
+from flopsmith.worker.errors import FlopsmithError
+
+_STORES = ("store", "atomic_add", "atomic_max", "atomic_min")
+
+
+def with_wrong_stores(source: str) -> str:
+    tree = ast.parse(source)
+    for call in (each for each in ast.walk(tree) if isinstance(each, ast.Call)):
+        if isinstance(call.func, ast.Attribute) and call.func.attr in _STORES:
+            call.args[1:2] = [ast.BinOp(e, ast.Add(), ast.Constant(1)) for e in call.args[1:2]]
+            for keyword in (each for each in call.keywords if each.arg in ("value", "val")):
+                keyword.value = ast.BinOp(keyword.value, ast.Add(), ast.Constant(1))
+    return ast.unparse(tree) + "\n"
+
+
+def judged(path: Path, target: str | None) -> dict[str, Any]:
+    began, row = time.monotonic(), dict[str, Any](file=f"{path.parent.name}/{path.name}")
+    try:
+        with Subject(path, None, {"target": target}) as subject:
+            verdict = subject.verdict()
+            row["outcome"] = {True: "passes", False: "refused", None: "not run"}[verdict.correct]
+            row["why"] = verdict.failure.message if verdict.failure else subject.judge.task.notes
+            if verdict.correct and not subject.judge.setup.library_calls:
+                wrong = subject.judge.check(with_wrong_stores(subject.source))
+                row["wrong_copy"] = wrong.failure.kind if wrong.failure else "not refused"
+    except FlopsmithError as error:
+        row |= {"outcome": f"exit {error.exit_code}", "why": str(error)}
+    return row | {"seconds": round(time.monotonic() - began)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("paths", type=Path, nargs="+")
+    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--target")
+    given = parser.parse_args()
+    given.results.touch()
+    rows = [json.loads(line) for line in given.results.read_text().splitlines()]
+    files = [f for p in given.paths for f in (sorted(p.glob("*.py")) if p.is_dir() else [p])]
+    files = [f for f in files if f"{f.parent.name}/{f.name}" not in {row["file"] for row in rows}]
+    with ThreadPoolExecutor(given.jobs) as pool, given.results.open("a") as results:
+        for job in as_completed([pool.submit(judged, each, given.target) for each in files]):
+            rows.append(job.result())
+            print(json.dumps(rows[-1]), file=results, flush=True)
+    print(Counter(row["outcome"] for row in rows))
+    print("Wrong copies:", Counter(row["wrong_copy"] for row in rows if "wrong_copy" in row))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,43 @@
+"""From `--task`, `--example` and `--shape` to a task that a run folder can keep."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+
+from flopsmith.graph.settings import Settings
+from flopsmith.judge.client import SandboxedJudge
+from flopsmith.judge.sources import TaskSources, read_task
+from flopsmith.judge.task_sources import Shape
+from flopsmith.sandbox.choose import choose_sandbox
+from flopsmith.worker.errors import UsageError
+
+
+def find_task(task: str | Path, settings: Settings) -> TaskSources:
+    given = settings.shape if isinstance(settings.shape, list) else [settings.shape]
+    shapes = [_parse_shape(each) if isinstance(each, str) else each for each in given]
+    return read_task(task, settings.example, shapes)
+
+
+def lowered(task: TaskSources, settings: Settings) -> TaskSources:
+    """With its task.py, which for most formats takes a sandbox to write."""
+    if task.pending is None:
+        return task
+    sandbox = choose_sandbox(settings.sandbox, settings.python)
+    with SandboxedJudge(task, sandbox, settings.target, settings.timeout) as judge:
+        return judge.task
+
+
+def _parse_shape(text: str) -> Shape:
+    shape: Shape = {}
+    for pair in text.split(","):
+        name, _, value = (each.strip() for each in pair.partition("="))
+        if not (name.isidentifier() and value):
+            raise UsageError(f"--shape is {text!r}. Write it like rows=4096,cols=1024.")
+        shape[name] = value
+        with suppress(ValueError):
+            shape[name] = json.loads(value)
+        if not isinstance(found := shape[name], int | float | str) or (
+            type(found) is int and found < 0
+        ):
+            raise UsageError(f"--shape sets {name} to {value}. Give a size, a float or a word.")
+    return shape

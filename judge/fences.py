@@ -1,0 +1,77 @@
+"""The parts of a user's file that no candidate may change."""
+
+import ast
+import re
+from collections.abc import Sequence
+from itertools import zip_longest
+
+from flopsmith.worker.errors import UsageError
+
+_MARKER = re.compile(r"^[ \t]*#+[ \t]*EVOLVE-BLOCK-(START|END)\b", re.MULTILINE)
+_TESTS = re.compile(r"^#{100,}[ \t]*\n(?=(?s:.*?)^(?:def test|result_gold))", re.MULTILINE)
+
+
+def trespass(before: str, after: str, functions: Sequence[str] = ()) -> str | None:
+    """What is wrong with changing `before` into `after`. `functions` keep their parameters."""
+    if split_tests(after)[1] and not split_tests(before)[1]:
+        return "it has tests below a line of `#` that are not the task's: tests cannot be edited"
+    if has_fences(before):
+        for old, new in zip_longest(_outside_fences(before), _outside_fences(after)):
+            if old != new:
+                what = f"changes `{old.strip()}`" if old else f"adds `{new.strip()}`"
+                return f"it {what[:200]} outside the EVOLVE-BLOCK markers, or moves a marker"
+    theirs, ours = _functions(before), _functions(after)
+    for name in theirs.keys() & ours.keys():
+        if name.startswith("test_") and ast.dump(theirs[name]) != ast.dump(ours[name]):
+            return f"it changes `{name}`, and a file's tests cannot be edited"
+        if name in functions and not _takes_the_same(theirs[name].args, ours[name].args):
+            return f"it changes the signature of `{name}({ast.unparse(theirs[name].args)})`"
+    return None
+
+
+def split_tests(text: str) -> tuple[str, str]:
+    """Of a TritonBench file: the kernel, and the rest from the line of `#` on."""
+    found = _TESTS.search(text)
+    return (text[: found.start()], text[found.start() :]) if found else (text, "")
+
+
+def has_fences(source: str) -> bool:
+    return bool(_MARKER.search(source))
+
+
+def require_paired_markers(source: str, name: str) -> None:
+    kinds = _MARKER.findall(source)
+    if kinds != ["START", "END"] * (len(kinds) // 2):
+        raise UsageError(
+            f"The EVOLVE-BLOCK markers in {name} do not pair up. Follow each START by one END."
+        )
+
+
+def _outside_fences(source: str) -> list[str]:
+    lines, is_inside = [], False
+    for line in source.split("\n"):
+        if marker := _MARKER.match(line):
+            is_inside = marker[1] == "START"
+            lines.append(f"# EVOLVE-BLOCK-{marker[1]}")
+        elif line.strip() and not is_inside:
+            lines.append(line.rstrip())
+    return lines
+
+
+def _functions(source: str) -> dict[str, ast.FunctionDef]:
+    try:
+        body = ast.parse(source).body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return {}
+    return {each.name: each for each in body if isinstance(each, ast.FunctionDef)}
+
+
+def _takes_the_same(old: ast.arguments, new: ast.arguments) -> bool:
+    """Every call of `old` must be a call of `new`, which may have more parameters, last."""
+
+    def required(arguments: ast.arguments) -> int:
+        return len(arguments.posonlyargs + arguments.args) - len(arguments.defaults)
+
+    before, after = ([p.arg for p in each.posonlyargs + each.args] for each in (old, new))
+    keywords = {p.arg for p in old.kwonlyargs} <= {p.arg for p in new.kwonlyargs + new.args}
+    return after[: len(before)] == before and required(new) <= required(old) and keywords

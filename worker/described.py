@@ -1,0 +1,168 @@
+"""Calls that name their function, its keywords and its weights, for code that has no `run`.
+
+`make_inputs` describes such a call in a dict. Between processes it is a tuple like any other
+task's inputs: the values, and last a dict that says how to pass them.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from functools import reduce
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
+
+from flopsmith.worker.redirect import Redirect, real_device
+from flopsmith.worker.refusal import Refused
+from flopsmith.worker.tensors import Arguments, describe, map_tensors, tensors_in
+from flopsmith.worker.wire import Message
+
+_GROUPS = ("args", "kwargs", "weights")
+_OPTIONS = ("init", "grid", "wrt")
+
+_Slot = tuple[dict[str, Any], str]
+"""Where a module keeps a tensor."""
+
+
+def flatten(call: Any) -> Arguments:
+    if not (isinstance(call, dict) and isinstance(call.get("function"), str)):
+        raise TypeError('make_inputs must return a dict such as {"function": "f", "args": {...}}')
+    if unknown := call.keys() - {"function", *_GROUPS, *_OPTIONS}:
+        raise TypeError(f"make_inputs returns the unknown key {min(unknown)!r}")
+    how = {**call, **{group: list(call.get(group, {})) for group in _GROUPS}}
+    return (*(value for group in _GROUPS for value in call.get(group, {}).values()), how)
+
+
+def names_in(arguments: Arguments) -> list[str]:
+    return [name for group in _GROUPS for name in arguments[-1][group]]
+
+
+def signature_of(arguments: Arguments) -> str:
+    how, (args, kwargs, _) = arguments[-1], _grouped(arguments)
+    given = [f"{name}: {describe(value)}" for name, value in args.items()]
+    given += [f"{name}={describe(value)}" for name, value in kwargs.items()]
+    target = how["function"]
+    if "init" in how:
+        init = [*map(repr, how["init"]["args"])]
+        init += [f"{name}={value!r}" for name, value in how["init"]["kwargs"].items()]
+        target += f"({', '.join(init)})"
+    if "grid" in how:
+        target += f"[{how['grid']}]"
+    return f"{target}({', '.join(given)})"
+
+
+class Caller:
+    """Makes described calls on one module. `prepare` may wrap each function, once."""
+
+    def __init__(self, module: ModuleType, prepare: Callable[[Any], Any] = lambda f: f) -> None:
+        self._module, self._prepare = module, prepare
+        self._targets: dict[str, tuple[Callable[..., Any], list[list[_Slot]]]] = {}
+
+    def __call__(self, *arguments: Any) -> Any:
+        if wrt := arguments[-1].get("wrt"):
+            return self._with_gradients(arguments, wrt)
+        return self._forward(arguments)
+
+    def _forward(self, arguments: Arguments) -> Any:
+        how, (args, kwargs, weights) = arguments[-1], _grouped(arguments)
+        device = next(map(real_device, tensors_in(arguments)), torch.device("cpu"))
+        key = repr((how["function"], how.get("init"), how.get("grid"), how["weights"], device))
+        if key not in self._targets:
+            self._targets[key] = self._target(how, weights, device)
+        function, slots = self._targets[key]
+        _fill(slots, list(weights.values()))
+        try:
+            result = function(*args.values(), **kwargs)
+        finally:
+            _fill(slots, [None] * len(slots))
+        return None if "grid" in how else result
+
+    def _with_gradients(self, arguments: Arguments, wrt: list[str]) -> Any:
+        values = dict(zip(names_in(arguments), arguments, strict=False))
+        leaves = {name: map_tensors(_as_leaf, values[name]) for name in wrt}
+        with torch.enable_grad():
+            result = self._forward((*(values | leaves).values(), arguments[-1]))
+        outputs = [each for each in tensors_in(result) if each.requires_grad]
+        if not outputs:
+            raise Refused("mismatch", f"its result has no gradient with respect to `{wrt[0]}`")
+        inputs = [each for each in tensors_in(list(leaves.values())) if each.requires_grad]
+        upstream = [_pattern(each) for each in outputs]
+        gradients = torch.autograd.grad(outputs, inputs, upstream, allow_unused=True)
+        return map_tensors(Tensor.detach, result), gradients
+
+    def _target(
+        self, how: Message, weights: dict[str, Tensor], device: torch.device
+    ) -> tuple[Callable[..., Any], list[list[_Slot]]]:
+        name = how["function"]
+        try:
+            found: Any = reduce(getattr, name.split("."), self._module)
+        except AttributeError:
+            return self._entry_point(how), []
+        if "grid" in how:
+            return found[how["grid"]], []
+        if "init" not in how:
+            return self._prepare(found), []
+        # Building a module is no part of a call, and must not be counted or timed as one.
+        with _disable_current_modes(), Redirect(str(device), pretending=False), device:
+            model = found(*how["init"]["args"], **how["init"]["kwargs"]).eval()
+        return self._prepare(model), _slots(model, weights)
+
+    def _entry_point(self, how: Message) -> Callable[..., Any]:
+        """A translation, or any file in flopsmith's own form, takes the values in order."""
+        run = getattr(self._module, "run", None)
+        if run is None and hasattr(self._module, "ModelNew") and not how["weights"]:
+            run = self._module.ModelNew()
+        if not callable(run) or how["weights"]:
+            raise Refused("rule", f"the file does not define `{how['function']}`")
+        return lambda *args, **kwargs: run(*args, *kwargs.values())
+
+
+def _grouped(arguments: Arguments) -> list[dict[str, Any]]:
+    values = iter(arguments)
+    return [{name: next(values) for name in arguments[-1][group]} for group in _GROUPS]
+
+
+def _as_leaf(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_(tensor.is_floating_point())
+
+
+def _pattern(output: Tensor) -> Tensor:
+    """An upstream gradient that is the same in every process, and in any precision."""
+    steps = torch.arange(output.numel(), device=real_device(output))
+    return ((steps * 37 % 61 - 30) / 32).to(output.dtype).view(output.shape)
+
+
+def _fill(slots: list[list[_Slot]], tensors: list[Tensor | None]) -> None:
+    for places, tensor in zip(slots, tensors, strict=False):
+        for table, name in places:
+            table[name] = tensor
+
+
+def _slots(model: nn.Module, weights: dict[str, Tensor]) -> list[list[_Slot]]:
+    """For each weight, all places of the model's tensor of that name, or else the next alike."""
+    places: dict[Tensor, list[_Slot]] = defaultdict(list)
+    named: dict[str, Tensor] = {}
+    for prefix, module in model.named_modules():
+        for table in (module._parameters, module._buffers, vars(module)):
+            for name, tensor in table.items():
+                if isinstance(tensor, Tensor):
+                    places[tensor].append((table, name))
+                    named[f"{prefix}.{name}".lstrip(".")] = tensor
+    slots = {
+        name: places.pop(named[name])
+        for name, weight in weights.items()
+        if name in named and named[name] in places and named[name].shape == weight.shape
+    }
+    for name, weight in weights.items():
+        if name not in slots:
+            alike = next((each for each in places if each.shape == weight.shape), None)
+            if alike is None:
+                raise Refused(
+                    "rule",
+                    f"`{type(model).__name__}` has no place for the weight `{name}`, "
+                    f"{describe(weight)}. Keep the original's parameters and buffers",
+                )
+            slots[name] = places.pop(alike)
+    return [slots[name] for name in weights]

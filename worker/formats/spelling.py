@@ -1,0 +1,241 @@
+"""Spells a recorded call as Python, with a name for each size so that it can be another."""
+
+import hashlib
+import json
+import keyword
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from flopsmith.worker.task import Shape
+from flopsmith.worker.wire import Message
+
+HELPERS = {
+    "recorded(": '''
+def recorded(name, shape):
+    """The values that the example gave, repeated as often as the shape needs."""
+    values = torch.tensor(json.loads(Path(__file__).with_name("values.json").read_text())[name])
+    count = math.prod(shape)
+    return values.repeat(count // len(values) + 1)[:count].view(shape)
+''',
+    "strided(": """
+def strided(tensor, strides):
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, strides))
+    return tensor.new_zeros(span).as_strided(tensor.shape, strides).copy_(tensor)
+""",
+}
+
+_NO_SIZE = re.compile(r"block|warp|stage|tile|chunk|seed|axis|ignore|^dim$|^bits$|^B[A-Z]$", re.I)
+_TAKEN = {"call", "gradients", "torch", "tl", "recorded", "strided"}
+_SMALLEST_TIED = 5
+"""A smaller scalar equals a size by chance too often."""
+
+
+class SpelledCall:
+    """`shape` holds the values that the names had in the recorded call."""
+
+    def __init__(self, call: Message) -> None:
+        self.function: str = call["function"]
+        self.wrt: list[str] = call["wrt"]
+        self.shape: Shape = {}
+        self.values: dict[str, list[Any]] = {}
+        """For `recorded`."""
+        self.fixed: set[str] = set()
+        """The tensors whose values have structure."""
+        self.floors: dict[str, int] = {}
+        """No size may shrink to where a recorded index would lie outside it."""
+        self._call, self._names = call, dict[int, str]()
+        self._tensors = list(self._leaves("tensor"))
+        self._derived: dict[int, str] = {}
+        self._name_sizes()
+        self.elements = sum(math.prod(layout["shape"]) for _, layout in self._tensors)
+        self.floats = [name for name, layout in self._tensors if "float" in layout["dtype"]]
+        self.text = self._spelled(with_fills=True)
+        self.form = self._spelled(with_fills=False)
+        """Equal for calls that differ only in `shape`."""
+
+    def _leaves(self, kind: str) -> Iterator[tuple[str, Any]]:
+        def walk(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+            match value:
+                case {"tensor": layout} if kind == "tensor":
+                    yield name, layout
+                case {"tuple": items} | {"list": items}:
+                    for each in items:
+                        yield from walk(name, each)
+                case {"dict": items}:
+                    for each in items.values():
+                        yield from walk(name, each)
+                case int() if kind == "int" and type(value) is int:
+                    yield name, value
+
+        for group in ("args", "kwargs", "weights"):
+            for name, value in self._call["values"].get(group, {"dict": {}})["dict"].items():
+                yield from walk(name, value)
+
+    def _name_sizes(self) -> None:
+        if "grid" in self._call["values"]:  # It was worked out for these sizes, by unseen code.
+            return
+        sizes = {size for _, layout in self._tensors for size in layout["shape"]}
+        indices = [(layout, self._summary(layout)) for _, layout in self._tensors]
+        indices = [(layout, summary) for layout, summary in indices if "sorted" in summary]
+        frozen = {0, 1}
+        for layout, summary in indices:
+            if summary["sorted"] and summary["high"] in sizes:  # Offsets that end at a length.
+                frozen |= {summary["high"], *layout["shape"], *(n - 1 for n in layout["shape"])}
+        scalars = {v: name for name, v in reversed([*self._leaves("int")]) if _is_size(name, v)}
+        for name, layout in self._tensors:
+            for axis, size in enumerate(layout["shape"]):
+                if size not in frozen and size not in self._names:
+                    self._names[size] = self._declare(scalars.get(size, f"{name}_{axis}"), size)
+        for layout, summary in indices:
+            above = [size for size in self._names if size > summary["high"]]
+            for size in [each for each in above if each not in layout["shape"]] or above:
+                name = self._names[size]
+                self.floors[name] = max(self.floors.get(name, 0), summary["high"] + 1)
+        for _, layout in self._tensors:
+            strides = zip(layout["strides"], self._strides(layout), strict=True)
+            whole = " * ".join(self._size(each) for each in layout["shape"] if each != 1)
+            self._derived = {math.prod(layout["shape"]): whole, **dict(strides), **self._derived}
+
+    def _declare(self, wanted: str, value: float) -> str:
+        name = re.sub(r"\W|^(?=\d)", "_", wanted)
+        while name in self.shape or name in _TAKEN or keyword.iskeyword(name):
+            name += "_"
+        self.shape[name] = value
+        return name
+
+    def _spelled(self, with_fills: bool) -> str:
+        self.shape = {name: self.shape[name] for name in self._names.values()}
+        lines = [f'"function": {json.dumps(self.function)},']
+        for group, value in self._call["values"].items():
+            if group == "grid":
+                lines.append(f'"grid": {self._value("block", value, with_fills)},')
+            elif group == "init":
+                lines.append(f'"init": {self._value("", value, with_fills)},')
+            elif value["dict"]:
+                lines.append(f'"{group}": {{')
+                for name, each in value["dict"].items():
+                    is_float = type(each) is float and math.isfinite(each)
+                    text = self._declare(name, each) if is_float else None
+                    text = text or self._value(name, each, with_fills)
+                    lines.append(f"    {json.dumps(name)}: {text},")
+                lines.append("},")
+        return "\n".join(lines)
+
+    def _value(self, name: str, value: Any, with_fills: bool) -> str:
+        match value:
+            case {"tensor": layout}:
+                return self._tensor(name, layout, with_fills)
+            case {"tuple": items}:
+                return _tuple([self._value(name, each, with_fills) for each in items])
+            case {"list": items}:
+                return f"[{', '.join(self._value(name, each, with_fills) for each in items)}]"
+            case {"dict": items}:
+                pairs = (
+                    f"{json.dumps(key)}: {self._value(name or key, each, with_fills)}"
+                    for key, each in items.items()
+                )
+                return f"{{{', '.join(pairs)}}}"
+            case {"dtype": dtype}:
+                return f"torch.{dtype}"
+            case {"triton_dtype": dtype}:
+                return f"tl.dtype({dtype!r})"
+            case int() if _is_size(name, value):
+                return self._names.get(value) or self._derived.get(value) or str(value)
+        return _number(value) if isinstance(value, float) else repr(value)
+
+    def _tensor(self, name: str, layout: Message, with_fills: bool) -> str:
+        sizes = [self._size(each) for each in layout["shape"]]
+        pairs = zip(sizes, layout["strides"], strict=True)
+        drawn = _tuple([size if stride else "1" for size, stride in pairs])
+        fill = self._fill(name, layout, drawn)
+        text = fill if with_fills or "recorded" in fill else drawn
+        text += f".to(torch.{layout['dtype']})"
+        if 0 in layout["shape"]:
+            return text
+        if not _is_contiguous(layout):
+            text = f"strided({text}, {_tuple(self._strides(layout))})"
+        return text if drawn == _tuple(sizes) else f"{text}.expand({_tuple(sizes)})"
+
+    def _fill(self, name: str, layout: Message, shape: str) -> str:
+        summary = self._summary(layout)
+        if summary["fill"] == "recorded" and self._is_the_only_data(layout):
+            low = summary["low"]
+            summary = {"fill": "integers", "low": low, "high": max(summary["high"], low + 1)}
+        match summary:
+            case {"fill": "normal", "mean": mean, "std": std}:
+                return _affine(f"torch.randn({shape})", std, mean)
+            case {"fill": "uniform", "low": low, "high": high}:
+                return _affine(f"torch.rand({shape})", high - low, low)
+            case {"fill": "integers", "low": low, "high": high}:
+                return f"torch.randint({low}, {min(high + 1, 2**63 - 1)}, {shape})"
+        self.fixed.add(name)
+        if summary["fill"] == "constant":
+            return f"torch.full({shape}, {_number(summary['value'])})"
+        key = f"{name} {hashlib.sha256(repr(summary['values']).encode()).hexdigest()[:6]}"
+        self.values[key] = summary["values"]
+        return f"recorded({json.dumps(key)}, {shape})"
+
+    def _is_the_only_data(self, layout: Message) -> bool:
+        """If nothing else is drawn afresh, the largest integer tensor must be."""
+        fills = {self._summary(each)["fill"] for _, each in self._tensors}
+        kept = [each for _, each in self._tensors if "sorted" in self._summary(each)]
+        largest = max(kept, key=lambda each: math.prod(each["shape"]), default=None)
+        return fills <= {"recorded", "constant"} and layout is largest
+
+    def _strides(self, layout: Message) -> list[str]:
+        """In terms of the sizes, with the same order and the same gaps."""
+        shape, strides = layout["shape"], layout["strides"]
+        spelled, extent, extent_text = [str(each) for each in strides], 1, "1"
+        for axis in sorted(range(len(shape)), key=lambda each: (strides[each], shape[each])):
+            stride = strides[axis]
+            if not stride or not extent or stride < extent:
+                continue
+            if stride % extent:
+                text = f"({extent_text} + {stride - extent})"
+            else:
+                text = _product(extent_text, str(stride // extent))
+            spelled[axis] = text
+            if shape[axis] > 1:
+                extent, extent_text = stride * shape[axis], _product(text, self._size(shape[axis]))
+        return spelled
+
+    def _size(self, size: int) -> str:
+        return self._names.get(size, str(size))
+
+    def _summary(self, layout: Message) -> Message:
+        summary: Message = self._call["summaries"][layout["offset"]]
+        return summary
+
+
+def _is_size(name: str, value: object) -> bool:
+    return type(value) is int and value >= _SMALLEST_TIED and not _NO_SIZE.search(name)
+
+
+def _is_contiguous(layout: Message) -> bool:
+    """Leaving out the axes that are broadcast or of one element."""
+    extent = 1
+    for size, stride in zip(reversed(layout["shape"]), reversed(layout["strides"]), strict=True):
+        if stride and size > 1:
+            if stride != extent:
+                return False
+            extent *= size
+    return True
+
+
+def _affine(drawn: str, scale: float, shift: float) -> str:
+    scaled = drawn if scale == 1 else f"{drawn}.mul({scale:g})"
+    return f"{scaled}.add({shift:g})" if shift else scaled
+
+
+def _product(*factors: str) -> str:
+    return " * ".join(each for each in factors if each != "1") or "1"
+
+
+def _tuple(items: list[str]) -> str:
+    return f"({', '.join(items)}{',' * (len(items) == 1)})"
+
+
+def _number(value: float) -> str:
+    return repr(value) if math.isfinite(value) else f'float("{value}")'

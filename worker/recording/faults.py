@@ -1,0 +1,36 @@
+"""Says why the user's code or its example stopped."""
+
+import re
+from pathlib import Path
+
+import triton
+
+from flopsmith.worker.modules import line_in
+from flopsmith.worker.refusal import NotRunnable
+from flopsmith.worker.triton_api.failures import as_refusal
+from flopsmith.worker.wire import Message
+
+_REMOVED = re.compile(
+    r"have been removed|module 'triton[\w.]*' has no attribute|No module named 'triton\."
+    r"|cannot import name '\w+' from 'triton"
+)
+
+
+def describe_fault(error: BaseException, names: dict[Path, str]) -> Message:
+    """`names` are the user's names for the files, the innermost first."""
+    refusals = {name: as_refusal(error, path) for path, name in reversed(names.items())}
+    placed = ((name, as_refusal(error, path).line) for path, name in names.items())
+    where = next((f"{name}, line {line}" for name, line in placed if line), None)
+    name = next(iter(names.values()))
+    refusal = refusals[name]
+    message = f"{where or name}: {refusal.message[:600].rstrip('.')}."
+    if _REMOVED.search(refusal.message):
+        message += (
+            f" Triton {triton.__version__} no longer has that. Port the kernel, or name a Python "
+            "with an older Triton with --python."
+        )
+        return {"message": message, "needs_gpu": False}
+    if isinstance(error, ModuleNotFoundError):
+        user = next((name for path, name in names.items() if line_in(path, error)), name)
+        message = f"{user} needs the package {error.name!r}. Install it beside torch."
+    return {"message": message, "needs_gpu": isinstance(refusal, NotRunnable)}

@@ -1,0 +1,228 @@
+"""Stands between an example and the user's code, and describes each different call."""
+
+import functools
+import inspect
+import json
+import signal
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from triton.runtime import KernelInterface
+
+from flopsmith.worker.arena import encode
+from flopsmith.worker.errors import UsageError
+from flopsmith.worker.recording.values import summarise
+from flopsmith.worker.tensors import copy_of, same_bytes, tensors_in
+from flopsmith.worker.triton_api.launches import intercepted
+from flopsmith.worker.wire import Message
+
+MAX_CALLS = 64
+_INTERPRETED_LAUNCH_SECONDS = 2.0
+
+
+class Enough(KeyboardInterrupt):
+    """Ends the example. It is the one kind of exception that pytest lets through."""
+
+
+class _CutShort(BaseException):
+    """Ends a launch that the interpreter would take too long over."""
+
+
+class Recorder:
+    def __init__(self, on_gpu: bool, seconds: float) -> None:
+        self.calls: dict[str, Message] = {}
+        self.errors: list[BaseException] = []
+        self.undescribed: list[str] = []
+        """Why calls could not be described."""
+        self.cut_short = False
+        self._on_gpu, self._deadline = on_gpu, time.monotonic() + seconds
+        self._launches = 0
+        self._inside = False
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        signal.signal(signal.SIGALRM, _cut_short)
+        with intercepted(self._on_gpu, self._launch, lambda benchmark: benchmark()):
+            yield
+
+    def stand_ins(self, module: ModuleType, function: str | None, kernels: bool) -> dict[str, Any]:
+        """For `function`, or else for all that the module defines. Classes are changed in place."""
+        chosen = {k: v for k, v in vars(module).items() if _is_own(k, v, module, kernels)}
+        if function:
+            name = function.partition(".")[0]
+            if not callable(getattr(module, name, None)):
+                raise UsageError(f"it defines no function `{name}`, only {', '.join(chosen)}")
+            chosen = {name: getattr(module, name)}
+        return {name: self._stand_in(name, each) for name, each in chosen.items()}
+
+    def _stand_in(self, name: str, target: Any) -> Any:
+        if isinstance(target, KernelInterface):
+            return _Kernel(target, functools.partial(self._call, name))
+        if not isinstance(target, type):
+            return self._wrapped(name, target)
+        if issubclass(target, torch.autograd.Function):
+            target.apply = staticmethod(self._wrapped(f"{name}.apply", target.apply))  # type: ignore[method-assign]
+        elif issubclass(target, nn.Module):
+            self._listen_to_module(name, target)
+        return target
+
+    def _wrapped(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def stand_in(*args: Any, **kwargs: Any) -> Any:
+            return self._call(name, function, _parameters(function), args, kwargs, {})
+
+        return stand_in
+
+    def _listen_to_module(self, name: str, kind: Any) -> None:
+        real_init, real_forward = kind.__init__, kind.forward
+
+        def init(model: nn.Module, *args: Any, **kwargs: Any) -> None:
+            real_init(model, *args, **kwargs)
+            vars(model)["_built_with"] = {"args": list(args), "kwargs": kwargs}
+
+        def forward(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            bound = functools.partial(real_forward, model)
+            if type(model) is not kind:
+                return bound(*args, **kwargs)
+            more = {"init": vars(model)["_built_with"], "weights": dict(model.state_dict())}
+            return self._call(name, bound, _parameters(bound), args, kwargs, more)
+
+        kind.__init__, kind.forward = init, forward
+
+    def _call(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        parameters: list[str],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        more: dict[str, Any],
+    ) -> Any:
+        if self._inside:
+            return function(*args, **kwargs)
+        if len(self.calls) >= MAX_CALLS or (self.calls and time.monotonic() > self._deadline):
+            raise Enough
+        names = [*parameters, *(f"argument_{at}" for at in range(len(parameters), len(args)))]
+        call = {"args": dict(zip(names, args, strict=False)), "kwargs": kwargs}
+        with torch.no_grad():
+            before = {id(each): copy_of(each) for each in tensors_in([call, more])}
+        self._inside, launches = True, self._launches
+        try:
+            result = function(*args, **kwargs)
+        except Exception as error:
+            self.errors.append(error)  # The example may swallow it.
+            raise
+        finally:
+            self._inside = False
+        facts = {"function": name, "launches": self._launches - launches}
+        try:
+            with torch.no_grad():
+                self._note(call | more, before, result, facts)
+        except TypeError as error:
+            self.undescribed.append(f"`{name}`: {error}")
+        return result
+
+    def _note(self, call: Message, before: dict[int, Tensor], result: Any, facts: Message) -> None:
+        if callable(call.get("grid")):
+            raise TypeError("its grid is a function; name the function that launches it")
+        if tensors_in(call.get("init")):
+            raise TypeError("it is built from tensors; name a function that it calls")
+        call = _plain(call)
+        key = json.dumps([facts["function"], encode(call)])
+        if key in self.calls or not tensors_in(call):
+            return
+        summaries: list[Message] = []
+
+        def place(tensor: Tensor) -> int:
+            earlier = before[id(tensor)]
+            summaries.append(summarise(earlier, changed=not same_bytes(earlier, tensor)))
+            return len(summaries) - 1
+
+        given = call["args"] | call["kwargs"]
+        wrt = [name for name, each in given.items() if _needs_gradient(each)]
+        self.calls[key] = facts | {
+            "values": encode(call, place)["dict"],
+            "summaries": summaries,
+            "wrt": wrt if _needs_gradient(result) else [],
+        }
+
+    def _launch(self, start: Callable[[], Any]) -> Any:
+        self._launches += 1
+        if self._on_gpu:
+            return start()
+        try:
+            signal.setitimer(signal.ITIMER_REAL, _INTERPRETED_LAUNCH_SECONDS, 0.1)
+            try:
+                return start()
+            finally:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+        except _CutShort:
+            self.cut_short = True
+            return None
+
+
+class _Kernel:
+    """A kernel that the example launches itself."""
+
+    def __init__(self, kernel: Any, call: Callable[..., Any]) -> None:
+        self._kernel, self._call = kernel, call
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._kernel, name)
+
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        names = list(self._kernel.arg_names)
+
+        def launch(*args: Any, **kwargs: Any) -> Any:
+            fixed = grid
+            if callable(grid):
+                # It fails if it asks for what an autotuner will choose.
+                with suppress(KeyError):
+                    fixed = grid(dict(zip(names, args, strict=False)) | kwargs)
+            return self._call(self._kernel[grid], names, args, kwargs, {"grid": fixed})
+
+        return launch
+
+
+def _cut_short(*_: object) -> None:
+    raise _CutShort
+
+
+def _is_own(name: str, value: Any, module: ModuleType, kernels: bool) -> bool:
+    if isinstance(value, KernelInterface):
+        return kernels
+    if name.startswith("test") or not callable(value):
+        return False
+    owner = getattr(value, "__self__", None) or getattr(value, "_init_fn", value)
+    return getattr(owner, "__module__", None) == module.__name__
+
+
+def _parameters(function: Any) -> list[str]:
+    owner = getattr(function, "__self__", None)
+    if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
+        return [name for name in _parameters(owner.forward) if name != "ctx"]
+    try:
+        found = inspect.signature(getattr(function, "_init_fn", function)).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [each.name for each in found if each.kind < inspect.Parameter.VAR_POSITIONAL]
+
+
+def _needs_gradient(value: Any) -> bool:
+    return any(each.requires_grad for each in tensors_in(value))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, tuple | list):
+        return (list if isinstance(value, list) else tuple)(map(_plain, value))
+    if isinstance(value, torch.device):
+        return value.type
+    is_numpy_scalar = type(value).__module__ == "numpy" and not getattr(value, "ndim", 1)
+    return value.item() if is_numpy_scalar else value

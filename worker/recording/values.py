@@ -1,0 +1,61 @@
+"""Sums up a recorded tensor, so that others like it can be drawn."""
+
+import torch
+from torch import Tensor
+
+from flopsmith.worker.wire import Message
+
+MAX_KEPT_VALUES = 2**16
+_LARGEST_INDEX = 2**24
+_SANE = (1e-6, 1e6)
+
+
+def summarise(tensor: Tensor, changed: bool) -> Message:
+    """`tensor` holds the values from before the call. If that `changed` them, they may be junk."""
+    if not tensor.numel():
+        return {"fill": "constant", "value": 0}
+    if tensor.is_complex():
+        raise TypeError("complex tensors are not supported")
+    if tensor.is_floating_point():
+        return _of_floats(tensor.float().flatten(), changed)
+    return _of_integers(tensor.to(torch.int64).flatten(), tensor.dtype, changed)
+
+
+def _of_floats(values: Tensor, changed: bool) -> Message:
+    low, high = float(values.min()), float(values.max())
+    if low == high and changed:
+        return {"fill": "constant", "value": low}
+    is_mask = bool(values.isinf().any()) and not bool(values.isnan().any())
+    if is_mask and not changed:
+        return {"fill": "recorded", "values": values[:MAX_KEPT_VALUES].tolist()}
+    if not _SANE[0] < max(-low, high) < _SANE[1]:
+        return {"fill": "normal", "mean": 0, "std": 1}
+    if low == high:  # A weight of ones would hide a kernel that ignores it.
+        return {"fill": "uniform", "low": _rough(low / 2), "high": _rough(1.5 * low)}
+    if low >= 0 or high <= 0:
+        near, far = sorted((low, high), key=abs)
+        near = _rough(near) if 0.02 < near / far < 0.6 else 0 if near / far < 0.6 else far / 2
+        return {"fill": "uniform", "low": _rough(near), "high": _rough(far)}
+    mean, std = float(values.mean()), float(values.std())
+    return {"fill": "normal", "mean": _rough(mean) if abs(mean) > std else 0, "std": _rough(std)}
+
+
+def _of_integers(values: Tensor, dtype: torch.dtype, changed: bool) -> Message:
+    low, high = int(values.min()), int(values.max())
+    is_huge = max(-low, high) > _LARGEST_INDEX
+    is_narrow = dtype.itemsize == 1 and dtype != torch.bool
+    if changed and (is_huge or is_narrow or low == high):
+        return {"fill": "constant", "value": low if low == high else 0}
+    if is_huge or is_narrow:  # Quantised or packed data, and no indices.
+        return {"fill": "integers", "low": low, "high": max(high, low + 1)}
+    return {
+        "fill": "recorded",
+        "values": values[:MAX_KEPT_VALUES].tolist(),
+        "low": low,
+        "high": high,
+        "sorted": low < high and bool((values.diff() >= 0).all()),
+    }
+
+
+def _rough(number: float) -> float:
+    return float(f"{number:.1g}")

@@ -1,0 +1,77 @@
+"""Turns any format into a task folder, so that all the rest knows only that one."""
+
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from flopsmith.worker.formats.folder import importing, read_folder
+from flopsmith.worker.formats.kernelbench import Problem
+from flopsmith.worker.formats.shape_lists import spelled, timed_shapes
+from flopsmith.worker.project import import_as, runner_files, write_files
+from flopsmith.worker.referee.original import OriginalRunner
+from flopsmith.worker.referee.probing import Probe
+from flopsmith.worker.referee.recording import Recording
+from flopsmith.worker.referee.remote import Stage
+from flopsmith.worker.task import Task
+from flopsmith.worker.wire import Message
+
+_PROBE_SECONDS = {"cpu": 20.0, "cuda": 120.0}
+
+
+def lower(stage: Stage, files: dict[str, str], job: Message, seconds: float) -> Message:
+    """The `files` to add to the task's, and `notes` for its user."""
+    if job["format"] == "folder":
+        with _read(files) as task:
+            bench = spelled("BENCH", timed_shapes(task.bench, job["shapes"]))
+        return {"files": {"task.py": f"{files['task.py']}\n\n{bench}\n"}, "notes": []}
+    if job["format"] == "kernelbench":
+        return {"files": {"task.py": _kernelbench(files, job)}, "notes": []}
+    stage = replace(stage, files=runner_files(files, job["module"]))
+    recording = Recording(stage, files["original.py"], job, seconds)
+    original = OriginalRunner(stage, files["original.py"], _PROBE_SECONDS[stage.device])
+    try:
+        with _read(files | recording.draft()) as task:
+            probe = Probe(replace(task, run_original=original.run), stage.device)
+            return {"files": recording.task_files(probe), "notes": recording.notes}
+    finally:
+        original.stop()
+
+
+def _kernelbench(files: dict[str, str], job: Message) -> str:
+    with _folder(files) as folder, importing(folder / "original.py", job["name"]):
+        import_as(folder / "original.py", None)
+    problem = Problem(files["original.py"])
+    bench = timed_shapes([problem.shape], job["shapes"])
+    with _read(files | {"task.py": problem.task_source(bench, bench, tf32=False)}) as task:
+        probe = Probe(task, "cpu")
+        finder = probe.finder({})
+        small = finder.small(bench[0])
+        if small is None:
+            raise probe.complaint(job["name"])
+        checks = [each for each in (small, finder.ragged(small), finder.wide(bench[0])) if each]
+        return problem.task_source(bench, checks or [small], probe.has_products(small))
+
+
+@contextmanager
+def _read(files: dict[str, str]) -> Iterator[Task]:
+    with _folder(files) as folder:
+        yield read_folder(folder)
+
+
+@contextmanager
+def _folder(files: dict[str, str]) -> Iterator[Path]:
+    """What is imported from it is forgotten, so that the finished task can be opened here."""
+    paths = list(sys.path)
+    with tempfile.TemporaryDirectory(prefix="lowering-", dir=Path.cwd()) as name:
+        write_files(folder := Path(name).resolve(), files)
+        try:
+            yield folder
+        finally:
+            for key, module in list(sys.modules.items()):
+                spec = vars(module).get("__spec__") if hasattr(module, "__dict__") else None
+                if spec and str(folder) in f"{spec.origin} {spec.submodule_search_locations}":
+                    del sys.modules[key]
+            sys.path[:] = paths

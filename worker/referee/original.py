@@ -1,0 +1,38 @@
+"""The user's Triton code as a reference. It has a runner of its own, since kernels can crash."""
+
+from flopsmith.worker.referee.entrant import Entrant
+from flopsmith.worker.referee.remote import Stage, well_formed
+from flopsmith.worker.refusal import Refused
+from flopsmith.worker.task import Outcome
+from flopsmith.worker.tensors import Arguments
+
+_KEY = "reference"
+
+
+class OriginalFailed(Exception):
+    """No fault of a candidate's."""
+
+
+class OriginalRunner:
+    def __init__(self, stage: Stage, source: str, seconds: float) -> None:
+        """`seconds` is for each call."""
+        self._entrant, self.seconds = Entrant(stage, source, seconds, seed=None), seconds
+
+    def run(self, arguments: Arguments) -> Outcome:
+        plainly = {"recipe": [], "veiled": False, "same_address": False, "sampling": None}
+        try:
+            self._entrant.allow(self.seconds)
+            remote = self._entrant.remote
+            remote.stage(_KEY, arguments)
+            seen = remote.ask("call", key=_KEY, mutated=None, **plainly)
+            with well_formed():
+                if seen["overrun"]:
+                    raise Refused("rule", f"it writes {seen['overrun']}")
+                return Outcome(seen["structure"], remote.read(seen["results"]), seen["mutated"])
+        except Refused as refusal:
+            self._entrant.reset()
+            where = f" (line {refusal.line})" if refusal.line else ""
+            raise OriginalFailed(f"{refusal.message.rstrip('.')}{where}") from refusal
+
+    def stop(self) -> None:
+        self._entrant.discard()

@@ -1,0 +1,69 @@
+"""Tries shapes on a task that is still being written."""
+
+import json
+import secrets
+
+from flopsmith.worker.errors import UsageError
+from flopsmith.worker.formats.checks import CheckFinder
+from flopsmith.worker.modules import summary
+from flopsmith.worker.referee.needs import Needs
+from flopsmith.worker.referee.oracle import expect
+from flopsmith.worker.referee.original import OriginalFailed
+from flopsmith.worker.task import Shape, Task
+from flopsmith.worker.tensors import tensors_in
+
+_MOST_ELEMENTS = 2**26
+"""A CHECK shape may have 256 MB of inputs."""
+
+
+class Probe:
+    def __init__(self, task: Task, device: str) -> None:
+        self._task, self._device = task, device
+        self._elements: dict[str, int | None] = {}
+        self._runs_on_meta = task.reference is not None
+        self.needs_finite = True
+        """An original that meets a shape it was not written for reads or leaves poison."""
+        self._first_error = "it has no shape that is small enough to check"
+
+    def finder(self, floors: dict[str, int]) -> CheckFinder:
+        is_interpreted = self._device == "cpu" and self._task.reference is None
+        return CheckFinder(self.elements, self.works, is_interpreted, floors)
+
+    def elements(self, shape: Shape) -> int | None:
+        if (key := json.dumps(shape)) not in self._elements:
+            self._elements[key] = self._count(shape)
+        return self._elements[key]
+
+    def works(self, shape: Shape) -> bool:
+        if (self.elements(shape) or 0) > _MOST_ELEMENTS:
+            return False
+        try:
+            arguments = self._task.draw(shape, secrets.randbits(63), self._device)
+            expected = expect(self._task, arguments, nudged=False)
+        except Exception as error:
+            self._first_error = str(error) if isinstance(error, OriginalFailed) else summary(error)
+            return False
+        return bool(expected.standards) and (expected.finite or not self.needs_finite)
+
+    def has_products(self, shape: Shape) -> bool:
+        needs = Needs()
+        needs.add(self._task, self._task.draw(shape, 0, "cpu"))
+        return needs.matrix_flops > 0
+
+    def complaint(self, name: str) -> UsageError:
+        return UsageError(f"{name} cannot be judged: {self._first_error[:600].rstrip('.')}.")
+
+    def _count(self, shape: Shape) -> int | None:
+        try:
+            tensors = tensors_in(arguments := self._task.draw(shape, 0, "meta"))
+        except Exception as error:
+            self._first_error = summary(error)
+            return None
+        if self._runs_on_meta and self._task.reference:
+            try:
+                tensors += tensors_in(self._task.reference(*arguments))
+            except Exception:
+                if self._elements:
+                    return None
+                self._runs_on_meta = False  # Not even at its own shape, so it needs values.
+        return sum(each.numel() for each in tensors)
