@@ -10,8 +10,6 @@ import pytest
 
 import flopsmith
 from flopsmith.graph import publishing, reporting
-from flopsmith.judge.origin import Origin
-from flopsmith.judge.sources import read_task
 from tests.report.pages import headline_in, text_of
 from tests.support.machine import ROOT
 from tests.support.model_server import http_error
@@ -113,11 +111,12 @@ def test_a_benchmark_adds_torch_compile(toy, monkeypatch):
     assert (refused.status, f"such as {toy.out / 'toy'}" in refused.stderr) == (2, True)
 
 
-def test_a_kernelbench_run_is_over_eager(toy, monkeypatch):
-    task = read_task(toy.task)
-    task.origin = Origin.of("kernelbench", toy.task / "kernel.py")
-    monkeypatch.setattr("flopsmith.graph.driver.read_task", lambda *_, **__: task)
-    assert "over eager" in toy.run([rewrite(2)]).stderr
+def test_a_kernelbench_run_is_over_eager(toy):
+    toy.run([rewrite(2)])
+    manifest = json.loads(toy.read("run.json"))
+    manifest["task"]["origin"]["format"] = "kernelbench"
+    (toy.out / "run.json").write_text(json.dumps(manifest))
+    assert "over eager" in toy.resume().stderr
     assert headline_in(page_of(toy)) == "2.00x over eager PyTorch, estimated"
 
 
