@@ -1,0 +1,98 @@
+"""The line to the export's worker, which runs all that needs torch."""
+
+from collections.abc import Mapping
+from typing import Any, Self, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from flopsmith.judge.cards import card_for_target
+from flopsmith.judge.referee import DEFAULT_TARGET
+from flopsmith.report.export.facts import Facts, Finding, NoModule
+from flopsmith.report.export.outcome import INTERPRETER, Machine
+from flopsmith.report.export.retest import places_of, samples_of
+from flopsmith.sandbox.interface import Sandbox, WorkerLost
+from flopsmith.worker.errors import EnvironmentFault, UsageError
+from flopsmith.worker.wire import Message
+
+_OWN_SECONDS = 240.0
+_Answer = TypeVar("_Answer")
+
+
+class Examiner:
+    def __init__(
+        self, sandbox: Sandbox, files: Mapping[str, str], target: str, seconds: float
+    ) -> None:
+        """With no GPU, code that asks is told that it has a card for `target`."""
+        self._seconds = seconds
+        self._worker = sandbox.start("flopsmith.worker.export.serve")
+        try:
+            found = self._request({"do": "machine"})["answer"]
+        except BaseException:
+            self._worker.stop()
+            raise
+        self._on_gpu = found["card"] is not None
+        self._stage = {"files": files, "absent_card": None if self._on_gpu else _card_for(target)}
+        self.machine = Machine(
+            device=found["card"] or INTERPRETER,
+            torch=found["torch"].partition("+")[0],
+            triton=found["triton"].partition("+")[0],
+            shapes=("CHECK", "BENCH") if self._on_gpu else ("CHECK",),
+            by=["export"],
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._worker.stop()
+
+    def probe(self, start: str, winner: str) -> Facts:
+        """Raises `NoModule` if they cannot be run here."""
+        return self._ask(Facts, "probe", "its calls fail here", start=start, winner=winner)
+
+    def verify(self, source: str, facts: Facts) -> list[Finding]:
+        """Raises `NoModule` if the module gives a wrong number."""
+        places = [each for each in places_of(facts) if each[0] in self.machine.shapes]
+        job = {"source": source, "places": places, "samples": samples_of(facts)}
+        findings = self._ask(list[Finding], "verify", "it fails as an op", **job)
+        for each in findings:
+            if each.problem and (
+                each.check == "values" or (each.check == "gradients" and each.is_wrong)
+            ):
+                raise NoModule(f"as an op it fails the check of its {each.check}: {each.problem}")
+        if self._on_gpu:
+            return findings
+        try:
+            return findings + self._ask(
+                list[Finding], "trace", "it cannot be loaded", source=source
+            )
+        except NoModule as error:
+            return [*findings, Finding(check="trace", problem=str(error))]
+
+    def _ask(self, kind: type[_Answer], do: str, failure: str, **arguments: Any) -> _Answer:
+        reply = self._request(
+            {"do": do, "seconds": self._seconds, "stage": self._stage, **arguments}
+        )
+        try:
+            return TypeAdapter(kind).validate_python(reply["answer"])
+        except (KeyError, ValidationError):
+            raise NoModule(
+                f"{failure}: {reply.get('failed', 'its reply makes no sense')}"
+            ) from None
+
+    def _request(self, request: Message) -> Message:
+        remedy = "Run `flopsmith doctor` to find the cause."
+        try:
+            reply = self._worker.ask(request, _OWN_SECONDS + self._seconds)
+        except WorkerLost as error:
+            raise EnvironmentFault(f"{error}\n{remedy}") from error
+        if "fault" in reply:
+            raise EnvironmentFault(f"{reply['fault']}. {remedy}")
+        return reply
+
+
+def _card_for(target: str) -> Message:
+    try:
+        return card_for_target(target).model_dump()
+    except UsageError:  # The run had a card that is not in the table.
+        return card_for_target("sm_90" if "sm_" in target else DEFAULT_TARGET).model_dump()

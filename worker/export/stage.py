@@ -1,0 +1,75 @@
+"""Sets a runner up as the judge's are: on the GPU, or with the interpreter in its place."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import triton
+
+from flopsmith.worker.modules import import_file
+from flopsmith.worker.project import PROJECT, import_as, write_files
+from flopsmith.worker.redirect import Redirect
+from flopsmith.worker.runner.absent_gpu import pretend_gpu
+from flopsmith.worker.triton_api import interpreter, startup
+from flopsmith.worker.triton_api.offline import StandInDriver
+from flopsmith.worker.wire import Message
+
+
+class Stage:
+    def __init__(
+        self, folder: Path, interprets: bool, files: dict[str, str], absent_card: Message | None
+    ) -> None:
+        """`absent_card` is the one to pretend to have, if there is no GPU."""
+        self._folder, self._absent_card = folder, absent_card
+        self.device = "cpu" if absent_card else "cuda"
+        write_files(folder, files)
+        sys.path += [str(folder), str(folder / PROJECT)]
+        startup.use_cache(folder)
+        torch._inductor.config.compile_threads = 1
+        if absent_card and interprets:
+            interpreter.enable(absent_card, tf32=False)
+        elif absent_card:
+            triton.runtime.driver.set_active(StandInDriver(absent_card))
+        with self.surroundings():
+            self.task: Any = import_file(folder / "task.py")
+        self.tf32 = bool(getattr(self.task, "TF32", False))
+        startup.set_precision(self.tf32)
+
+    def load(self, name: str, source: str, as_the_users: bool = False) -> ModuleType:
+        path = self._folder / f"{name}.py"
+        path.write_text(source, encoding="utf-8")
+        with self.surroundings():
+            return import_as(path, getattr(self.task, "MODULE", None) if as_the_users else None)
+
+    def load_exported(self, source: str) -> ModuleType:
+        module = self.load("exported", source)
+        # PyTorch lifts a mode for the inside of an op.
+        for function in module.FUNCTIONS.values():
+            for version in ("winner", "original", "reference"):
+                if getattr(function, version):
+                    setattr(function, version, self._surrounded(getattr(function, version)))
+        return module
+
+    @contextmanager
+    def surroundings(self, device: str = "cpu") -> Iterator[None]:
+        """Only for the user's code: PyTorch's compiler must not believe in a GPU."""
+        if self._absent_card is None:
+            yield
+            return
+        with patch.dict(vars(torch.cuda)), Redirect(device):
+            pretend_gpu(self._absent_card)
+            yield
+
+    def _surrounded(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def call(**arguments: Any) -> Any:
+            with self.surroundings():
+                return function(**arguments)
+
+        return call

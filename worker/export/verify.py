@@ -1,0 +1,37 @@
+"""Runs the test file's checks on the exported module, before anything is written."""
+
+from collections.abc import Callable
+
+from flopsmith.worker.export.carried.checks import Checks
+from flopsmith.worker.export.stage import Stage
+from flopsmith.worker.modules import summary
+from flopsmith.worker.wire import Message
+
+Place = tuple[str, int]
+"""Of a shape in the task, such as `("CHECK", 0)`."""
+
+
+def verify(stage: Stage, source: str, places: list[Place], samples: list[Place]) -> list[Message]:
+    """Values are checked at all `places`, and the rest at `samples`, one for each op."""
+    module = stage.load_exported(source)
+    slow = ["opcheck", "compiles", "gradients", "fallback"] + ["cuda_graph"] * (
+        stage.device == "cuda"
+    )
+    findings = []
+    for place in places:
+        shape = getattr(stage.task, place[0])[place[1]]
+        checks = Checks(module, stage.task, shape, stage.device, stage.surroundings)
+        for name in ("values", *(slow if place in samples else ())):
+            findings.append(finding(name, getattr(checks, name)))
+            if name == "values" and findings[-1]["problem"]:
+                return findings
+    return findings
+
+
+def finding(name: str, check: Callable[[], object]) -> Message:
+    try:
+        check()
+    except Exception as error:
+        problem = " ".join(summary(error).split())[:400]
+        return {"check": name, "problem": problem, "is_wrong": isinstance(error, AssertionError)}
+    return {"check": name, "problem": None}

@@ -1,0 +1,85 @@
+"""Makes the judged calls on the winner, to see which code they enter and which configs win."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType, ModuleType
+from typing import Any
+
+import torch
+import triton
+
+from flopsmith.worker.described import Caller, flatten
+from flopsmith.worker.export.carried.launching import config_key, config_settings
+from flopsmith.worker.export.stage import Stage
+from flopsmith.worker.task import Task
+from flopsmith.worker.triton_api.launches import intercepted
+from flopsmith.worker.wire import Message
+
+
+def watch_winner(stage: Stage, winner: ModuleType) -> Message:
+    task, is_described = stage.task, not callable(stage.task.reference)
+    make = (
+        (lambda **shape: flatten(task.make_inputs(**shape))) if is_described else task.make_inputs
+    )
+    drawer = Task(reference=None, make_inputs=make, bench=task.BENCH, check=task.CHECK, names=[])
+    configs, called, ran = _record_configs(winner), set(), set[str]()
+    caller = Caller(winner)
+    for shape in (*task.CHECK, *task.BENCH):
+        runs = stage.device == "cuda" or shape in task.CHECK
+        device = stage.device if runs else "meta"
+        # On `meta`, host code that reads a value stops there.
+        with stage.surroundings(device), torch.no_grad(), suppress(*([] if runs else [Exception])):
+            arguments = drawer.draw(shape, 0, device)
+            called.add(arguments[-1]["function"] if is_described else "run")
+            with _entering(winner, ran, stage.device == "cuda", runs):
+                run = caller if is_described else getattr(winner, "run", None) or winner.ModelNew()
+                run(*arguments)
+    return {"called": sorted(called), "ran": sorted(ran), "configs": configs}
+
+
+@contextmanager
+def _entering(module: ModuleType, ran: set[str], on_gpu: bool, launches: bool) -> Iterator[None]:
+    def note(frame: FrameType, event: str, argument: object) -> None:
+        if frame.f_code.co_filename == module.__file__:
+            ran.add(getattr(frame.f_code, "co_qualname", frame.f_code.co_name))
+
+    def unwatched(launch: Callable[[], Any]) -> Any:
+        sys.settrace(None)  # It would halve the interpreter's speed.
+        try:
+            return launch() if launches else None
+        finally:
+            sys.settrace(note)
+
+    before = sys.gettrace()
+    sys.settrace(note)
+    try:
+        with (
+            intercepted(on_gpu, unwatched, autotuning=lambda benchmark: benchmark()),
+            torch.autograd.set_multithreading_enabled(False),
+        ):
+            yield
+    finally:
+        sys.settrace(before)
+
+
+def _record_configs(module: ModuleType) -> dict[str, Message]:
+    """Gains each autotuner's choice, by kernel and key."""
+    configs: dict[str, Message] = {}
+
+    def watch(tuner: Any) -> None:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            result = type(tuner).run(tuner, *args, **kwargs)
+            key = config_key(tuner, dict(zip(tuner.arg_names, args, strict=False)) | kwargs)
+            chosen = configs.setdefault(tuner.base_fn.__name__, {})
+            chosen.setdefault(key, config_settings(tuner.best_config))
+            return result
+
+        tuner.run = run
+
+    for kernel in list(vars(module).values()):
+        while isinstance(kernel, triton.runtime.Heuristics):
+            kernel = kernel.fn
+        if isinstance(kernel, triton.runtime.Autotuner):
+            watch(kernel)
+    return configs
