@@ -48,9 +48,11 @@ class Progress:
                 spend = Spend.model_validate(event["usage"])
                 self._spent = f" [{spend}]" if spend != Spend() else ""
             case "baseline":
-                speed = Verdict.model_validate(event["verdict"]).speed
+                verdict = Verdict.model_validate(event["verdict"])
+                speed = verdict.speed
                 time = f", {time_text(speed.time_us)}, {speed.basis}" if speed else ""
                 say([f"correct{time}"], "Start", "bold", console)
+                say(verdict.warnings, "Warning", "yellow", console)
             case "attempt":
                 self._show_attempt(Attempt.model_validate(event["attempt"]))
             case "promoted":

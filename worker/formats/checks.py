@@ -46,7 +46,12 @@ class CheckFinder:
 
     def ragged(self, shape: Shape) -> Shape | None:
         """With as many odd sizes as the code takes, and other floats."""
-        odd = {name: self._odd(name, shape[name]) for name in _sizes(shape)}
+        odd: dict[str, int] = {}
+        for name in _sizes(shape):
+            size = self._odd(name, shape[name])
+            while size in odd.values():  # Equal sizes would hide an index that is mixed up.
+                size += 2
+            odd[name] = size
         floats = {name: 0.75 * value for name, value in shape.items() if type(value) is float}
         if self._is_good(whole := shape | odd | floats, shape):
             return whole

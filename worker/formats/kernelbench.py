@@ -8,6 +8,7 @@ from flopsmith.worker.formats.shape_lists import spelled
 from flopsmith.worker.task import Shape
 
 _SUPPLIERS = ("get_inputs", "get_init_inputs")
+_MOST_UNNAMED = 16
 _SMALLEST_SIZE = 10
 """A smaller constant is a stride, a window, an axis or the like, unless it is the batch."""
 
@@ -29,11 +30,10 @@ def make_inputs({parameters}):
 
     _init = list(get_init_inputs())
     _weights = weights_of(ModelNew(*_init))
-    _names = [*{names}, *map(str, range(32))]
     return {{
         "function": "ModelNew",
         "init": {{"args": _init, "kwargs": {{}}}},
-        "args": dict(zip(_names, get_inputs())),
+        "args": dict(zip({names}, get_inputs())),
         "weights": _weights,
     }}
 
@@ -97,7 +97,7 @@ class Problem:
             return ast.unparse(value)
         if isinstance(value, ast.Tuple | ast.List):
             items = [self._with_parameters(f"{name}_{at}", e) for at, e in enumerate(value.elts)]
-            inside = "".join(f"{each}, " for each in items).rstrip()
+            inside = ", ".join(items) + "," * (len(items) == 1)
             return f"({inside})" if isinstance(value, ast.Tuple) else f"[{inside}]"
         size = _integer(value)
         if size is None or size < (2 if "batch" in name else _SMALLEST_SIZE):
@@ -109,7 +109,9 @@ class Problem:
         classes = [each for each in self._tree.body if isinstance(each, ast.ClassDef)]
         methods = [m for each in classes if each.name == "ModelNew" for m in each.body]
         forwards = [m for m in methods if isinstance(m, ast.FunctionDef) and m.name == "forward"]
-        return [each.arg for forward in forwards[-1:] for each in forward.args.args[1:]]
+        names = [each.arg for forward in forwards[-1:] for each in forward.args.args[1:]]
+        is_open = not forwards or forwards[-1].args.vararg
+        return names + [f"input_{at}" for at in range(_MOST_UNNAMED if is_open else 0)]
 
 
 def _integer(value: ast.expr) -> int | None:

@@ -51,6 +51,8 @@ class SpelledCall:
         self._name_sizes()
         self.elements = sum(math.prod(layout["shape"]) for _, layout in self._tensors)
         self.floats = [name for name, layout in self._tensors if "float" in layout["dtype"]]
+        self.square = next((name for name, each in self._tensors if self._is_square(each)), None)
+        """A tensor with two axes that share a name, perhaps only by chance."""
         self.text = self._spelled(with_fills=True)
         self.form = self._spelled(with_fills=False)
         """Equal for calls that differ only in `shape`."""
@@ -97,6 +99,10 @@ class SpelledCall:
             strides = zip(layout["strides"], self._strides(layout), strict=True)
             whole = " * ".join(self._size(each) for each in layout["shape"] if each != 1)
             self._derived = {math.prod(layout["shape"]): whole, **dict(strides), **self._derived}
+
+    def _is_square(self, layout: Message) -> bool:
+        named = [size for size in layout["shape"] if size in self._names]
+        return len(set(named)) < len(named)
 
     def _declare(self, wanted: str, value: float) -> str:
         name = re.sub(r"\W|^(?=\d)", "_", wanted)

@@ -18,6 +18,8 @@ from flopsmith.worker.wire import Message
 
 _CALLS_AT_ONE_SHAPE = 16
 _SLOW_CALL_SECONDS = 1.5
+_SLOW_ORIGINAL_SECONDS = 0.1
+"""An original is interpreted too, and its task has many more shapes and inputs."""
 
 _Alterations = Callable[[Task, Arguments], Iterator[tuple[str, Recipe]]]
 
@@ -70,14 +72,17 @@ class Examination:
         # The plain calls go first: they give the clearest message.
         yield from map(baseline.trial, small)
         quickest = sorted(baseline.checks, key=lambda case: case.seconds)
+        slow = _SLOW_CALL_SECONDS if baseline.task.reference else _SLOW_ORIGINAL_SECONDS
         for case in small:
             yield replace(baseline.trial(case), veiled=True)
             yield _at_same_address(baseline.trial(case))
-            affordable = baseline.device == "cuda" or case.seconds < _SLOW_CALL_SECONDS
+            affordable = baseline.device == "cuda" or case.seconds < slow
             if affordable or case in quickest[:2]:
                 yield from self._variants(baseline.trial(case))
             else:
-                self.unchecked[f"Negated and scaled inputs at {case}: too slow here."] = None
+                self.unchecked["Negated and scaled inputs at the slower shapes, with no GPU."] = (
+                    None
+                )
         for case in quickest[:2]:
             yield from self._variants(baseline.trial(case), one_signed)
         repeated = quickest[0]

@@ -36,6 +36,11 @@ class Recording:
         if left_out := self._forms[MAX_FORMS:]:
             self.notes.append(f"{len(left_out)} more kinds of call than {MAX_FORMS} are left out.")
             del self._forms[MAX_FORMS:]
+        if all(form.call.square for form in self._forms):
+            self.notes.append(
+                f"Two axes of `{self._forms[0].call.square}` are equal in the example, so they are "
+                "equal in every check. If they need not be, give it a call in which they differ."
+            )
         has_backward = job["format"] == "function" and "def backward" in source
         for call in (form.call for form in self._forms if has_backward):
             call.wrt = call.wrt or [name for name in dict.fromkeys(call.floats) if "." not in name]
@@ -95,7 +100,7 @@ class Recording:
                 "tensors, numbers, strings, dtypes, and lists and dicts of those."
             )
         job = self._job
-        wanted = f"`{job['function']}`" if job["function"] else f"a function of {job['name']}"
+        wanted = f"`{job['function']}`" if job["function"] else "one of the file's functions"
         return UsageError(
             f"{job['example_name'] or job['name']} never calls {wanted} with a tensor. Give a "
             "script or a pytest file that does, with --example."

@@ -32,6 +32,7 @@ def enable(card: Message, tf32: bool) -> None:
     _patch_language_once()
     _rotate_autotune_configs()
     _answer_warmups()
+    _read_quoted_annotations()
     interpreter_folds.mend()
     interpreter_maths.mend(tf32)
 
@@ -85,6 +86,18 @@ def _answer_warmups() -> None:
         return _Compiled(self)
 
     interpreter.InterpretedFunction.run = run
+
+
+def _read_quoted_annotations() -> None:
+    """The interpreter misses `BLOCK: "tl.constexpr"`, which the compiler takes."""
+    real_init = interpreter.GridExecutor.__init__
+
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        real_init(self, *args, **kwargs)
+        annotations = self.fn.__annotations__
+        self.constexprs = [n for n in self.arg_names if "constexpr" in str(annotations.get(n))]
+
+    interpreter.GridExecutor.__init__ = init
 
 
 def _rotate_autotune_configs() -> None:

@@ -1,0 +1,110 @@
+"""`--task FILE.py:FUNCTION --example SCRIPT`, with the real judge."""
+
+import json
+
+import pytest
+
+from flopsmith.graph.single import Subject
+from flopsmith.worker.errors import UsageError
+from tests.formats.samples import OPS, PACKAGE, edited, write
+from tests.support.machine import flopsmith, sandbox_kind
+
+
+def subject_of(root, function, example, **settings):
+    given = {"example": root / example, "sandbox": sandbox_kind(), **settings}
+    return Subject(f"{root}/fast/ops.py{function}", None, given)
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return write(tmp_path_factory.mktemp("café"), PACKAGE) / "my lib"
+
+
+@pytest.fixture(scope="module")
+def norm(root):
+    with subject_of(root, ":rms_norm", "try_it.py") as subject:
+        yield subject.judge
+
+
+@pytest.fixture(scope="module")
+def tested(root):
+    with subject_of(root, "", "tests/test_ops.py") as subject:
+        yield subject.judge
+
+
+def test_the_call_is_recorded_as_it_was_made(norm):
+    assert norm.setup.signature == (
+        "rms_norm(x: float16[6, 40] with strides (120, 1), weight: float16[40], scale=2.0)"
+    )
+    assert sorted(norm.task.files) == [
+        "original.py",
+        "project/fast/__init__.py",
+        "project/fast/util.py",
+        "task.py",
+    ]
+
+
+def test_another_right_kernel_passes_and_tiny_shapes_are_pointed_out(norm):
+    verdict = norm.check(edited(OPS, "1 / tl.sqrt(", "tl.rsqrt("))
+    assert verdict.correct
+    assert "--shape x_0=6,x_1=40" in verdict.warnings[-1]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "kind"),
+    [
+        ("x * rstd * w * scale", "x * rstd * scale", "mismatch"),  # The example's weight is ones.
+        ("x * rstd * w * scale", "x * rstd * w * 2", "mismatch"),
+        ("row * stride_x", "row * cols", "mismatch"),
+        ("/ cols + 1e-6", "/ 40 + 1e-6", "mismatch"),
+        ("(x, weight, scale=1.0)", "(x, weight, *, scale)", "rule"),
+        (
+            "    return y\n\n\n@triton.jit\ndef _pick",
+            "    return y * 1\n@triton.jit\ndef _pick",
+            "rule",
+        ),
+    ],
+)
+def test_what_is_right_only_for_the_example_is_refused(norm, old, new, kind):
+    assert norm.check(edited(OPS, old, new)).failure.kind == kind
+
+
+def test_a_pytest_file_with_fixtures_gives_valid_indices(tested):
+    assert sorted(tested.setup.functions) == ["pick", "square"]
+    assert tested.check(OPS).correct
+    wrong = edited(OPS, "row * cols + tl.load(at_ptr + row)", "row * cols + tl.load(at_ptr)")
+    assert tested.check(wrong).failure.kind == "mismatch"
+
+
+def test_a_broken_backward_is_refused_though_the_example_never_ran_it(tested):
+    failure = tested.check(edited(OPS, "saved_tensors[0], 2", "saved_tensors[0], 1")).failure
+    assert failure.kind == "mismatch"
+    assert "gradients=True" in failure.message
+
+
+def test_init_writes_a_folder_that_checks_and_the_users_tree_is_untouched(root, tmp_path):
+    task = ["--task", "fast/ops.py:rms_norm", "--example", "try_it.py", "--shape", "x_0=500000"]
+    assert flopsmith("init", tmp_path / "t", *task, cwd=root).returncode == 0
+    done = flopsmith("check", "--task", tmp_path / "t", "--json")
+    verdict = json.loads(done.stdout)
+    assert verdict["correct"]
+    assert verdict["warnings"] == []
+    found = {str(p.relative_to(root.parent)) for p in root.rglob("*") if p.is_file()}
+    assert found == PACKAGE.keys()
+    again = flopsmith("init", tmp_path / "t")
+    assert (again.returncode, "would be overwritten" in again.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("function", "script", "settings", "message"),
+    [
+        (":rms_norm", "import no_such_thing", {}, "bad.py needs the package 'no_such_thing'"),
+        (":pick", PACKAGE["my lib/try_it.py"], {}, "never calls `pick`"),
+        (":rms", "", {}, "no function `rms`, only rms_norm, pick"),
+        (":rms_norm", PACKAGE["my lib/try_it.py"], {"shape": "n=5"}, "shapes are: x_0=6,x_1=40"),
+    ],
+)
+def test_a_bad_example_is_explained(tmp_path, function, script, settings, message):
+    root = write(tmp_path, PACKAGE | {"my lib/bad.py": script}) / "my lib"
+    with pytest.raises(UsageError, match=message):
+        subject_of(root, function, "bad.py", **settings)

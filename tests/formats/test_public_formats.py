@@ -1,0 +1,99 @@
+"""TritonBench and KernelBench files, with the real judge."""
+
+import json
+
+import pytest
+
+from flopsmith.graph.single import Subject
+from flopsmith.worker.errors import UsageError
+from tests.formats.samples import ANSWER, KERNEL_ABOVE_TESTS, PROBLEM, TESTS, edited, write
+from tests.support.machine import flopsmith, sandbox_kind
+from tests.support.model_server import ModelServer
+
+_SMALL = {"shape": "batch_size=4096"}
+
+
+def subject_of(folder, text, **settings):
+    path = write(folder, {"la tâche.py": text}) / "la tâche.py"
+    return Subject(path, None, {"sandbox": sandbox_kind(), **settings})
+
+
+@pytest.fixture(scope="module")
+def adding(tmp_path_factory):
+    saved = (KERNEL_ABOVE_TESTS + TESTS).replace("\n", "\r\n").encode("utf-8-sig")
+    with subject_of(tmp_path_factory.mktemp("add"), saved) as subject:
+        yield subject.judge
+
+
+@pytest.fixture(scope="module")
+def problem(tmp_path_factory):
+    with subject_of(tmp_path_factory.mktemp("problem"), PROBLEM, **_SMALL) as subject:
+        yield subject.judge
+
+
+def test_a_copy_with_its_tests_passes_and_one_with_a_wrong_store_does_not(adding):
+    def verdict(kernel, tests=TESTS):
+        return adding.check(adding.task.as_kernel(kernel + tests))
+
+    assert verdict(KERNEL_ABOVE_TESTS).correct
+    assert verdict(edited(KERNEL_ABOVE_TESTS, "total, offs", "-total, offs")).failure.kind == (
+        "mismatch"
+    )
+    failure = verdict(KERNEL_ABOVE_TESTS, edited(TESTS, "out, 200", "out, 0")).failure
+    assert (failure.kind, "tests cannot be edited" in failure.message) == ("rule", True)
+
+
+def test_a_scalar_that_is_a_size_follows_the_shape(adding):
+    fixed_size = edited(KERNEL_ABOVE_TESTS, "total, offs < n", "total, offs < 200")
+    assert adding.check(fixed_size).failure
+
+
+@pytest.mark.parametrize("disguise", ["", "  # cpp_extension"])
+def test_the_judge_enforces_evolve_markers(adding, disguise):
+    source = edited(KERNEL_ABOVE_TESTS, "BLOCK=128)", "BLOCK=128, num_warps=2)")
+    failure = adding.check(
+        edited(source, "total, offs < n)", f"total, offs < n){disguise}")
+    ).failure
+    assert (failure.kind, "EVOLVE-BLOCK" in failure.message) == ("rule", True)
+
+
+def test_a_removed_triton_feature_is_named(tmp_path):
+    old = edited(KERNEL_ABOVE_TESTS, "import torch\n", "import torch\nfrom triton.ops import x\n")
+    with pytest.raises(UsageError, match=r"line 2: .*triton\.ops.* no longer has that"):
+        subject_of(tmp_path, old + TESTS)
+
+
+def test_an_answer_gets_the_models_weights_and_may_keep_a_library_call(problem):
+    verdict = problem.check(ANSWER)
+    assert verdict.correct
+    assert verdict.speed.speedup == verdict.speed.over_torch.speedup
+    assert 0.5 < verdict.speed.library_share < 1
+
+
+@pytest.mark.parametrize(
+    ("source", "kind"),
+    [
+        (edited(ANSWER, " * tl.load(gain_ptr + offs % cols)", ""), "mismatch"),
+        (edited(ANSWER, "self.product(x)", "self.product(x.abs())"), "mismatch"),
+        (edited(ANSWER, "(features, outputs)", "(features, outputs, bias=False)"), "rule"),
+        (PROBLEM.replace("Model", "ModelNew") + "# Only PyTorch.\n", "rule"),
+        (edited(ANSWER, "return y", "return torch.relu(self.product(x)) * self.gain"), "rule"),
+    ],
+    ids=["ignores ones", "positive inputs only", "drops a weight", "no kernel", "decoy kernel"],
+)
+def test_a_false_answer_is_refused(problem, source, kind):
+    assert problem.check(source).failure.kind == kind
+
+
+def test_the_model_writes_the_first_kernel_of_a_whole_run(tmp_path):
+    write(tmp_path, {"problem.py": PROBLEM})
+    with ModelServer([f"Fuse the tail.\n```python\n{ANSWER}```"]) as server:
+        done = flopsmith(
+            *("run", "--task", "problem.py", "--shape", "batch_size=65536,features=64"),
+            *("--model", "m", "--base-url", server.url, "--evaluator", "builtin"),
+            *("--rounds", 1, "--no-tune", "--sandbox", sandbox_kind(), "--out", "run", "--json"),
+            cwd=tmp_path,
+        )
+    result = json.loads(done.stdout)
+    assert result["best"]["attempt"] == 1
+    assert (tmp_path / "run" / result["best"]["file"]).read_text() == ANSWER
