@@ -1,5 +1,6 @@
 """Finds CHECK shapes for code that came with large or round ones alone."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ _ELEMENTS = 2**15
 _WIDE_ELEMENTS = 2**17
 _SMALLEST = 4
 _SLOW_SECONDS = 0.3
+_WORTH_SHRINKING = 0.7
 _MOST_TRIES = 6
 
 
@@ -25,13 +27,16 @@ class CheckFinder:
     def small(self, shape: Shape) -> Shape | None:
         """`shape` itself if it is small enough, or if no smaller one works."""
         for frozen in self._frozen_in_turn(shape):
-            found, budget = None, _ELEMENTS
+            found, budget, seconds = None, _ELEMENTS, math.inf
             while (smaller := self._shrunk(shape, budget, frozen)) != found:
                 began = time.monotonic()
                 if not self.works(smaller):
                     break
-                found, budget = smaller, min(budget, self.elements(smaller) or 0) // 4
-                if not self.interpreted or time.monotonic() - began < _SLOW_SECONDS:
+                if (took := time.monotonic() - began) > _WORTH_SHRINKING * seconds:
+                    break
+                found, seconds = smaller, took
+                budget = min(budget, self.elements(smaller) or 0) // 4
+                if not self.interpreted or seconds < _SLOW_SECONDS:
                     break
             if found is not None:
                 return found

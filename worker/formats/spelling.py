@@ -83,7 +83,8 @@ class SpelledCall:
         indices = [(layout, summary) for layout, summary in indices if "sorted" in summary]
         frozen = {0, 1}
         for layout, summary in indices:
-            if summary["sorted"] and summary["high"] in sizes:  # Offsets that end at a length.
+            ends_at_a_size = summary["high"] in sizes and summary["high"] >= _SMALLEST_TIED
+            if summary["sorted"] and ends_at_a_size:  # Offsets into a packed batch.
                 frozen |= {summary["high"], *layout["shape"], *(n - 1 for n in layout["shape"])}
         scalars = {v: name for name, v in reversed([*self._leaves("int")]) if _is_size(name, v)}
         for name, layout in self._tensors:

@@ -71,6 +71,9 @@ class Examination:
         small = [*baseline.checks, *baseline.hidden]
         # The plain calls go first: they give the clearest message.
         yield from map(baseline.trial, small)
+        if self._is_the_reference():
+            yield from map(baseline.trial, baseline.bench_inputs)
+            return
         quickest = sorted(baseline.checks, key=lambda case: case.seconds)
         slow = _SLOW_CALL_SECONDS if baseline.task.reference else _SLOW_ORIGINAL_SECONDS
         for case in small:
@@ -80,9 +83,7 @@ class Examination:
             if affordable or case in quickest[:2]:
                 yield from self._variants(baseline.trial(case))
             else:
-                self.unchecked["Negated and scaled inputs at the slower shapes, with no GPU."] = (
-                    None
-                )
+                self.unchecked["With no GPU: altered inputs at the slower shapes."] = None
         for case in quickest[:2]:
             yield from self._variants(baseline.trial(case), one_signed)
         repeated = quickest[0]
@@ -94,6 +95,11 @@ class Examination:
             yield (trial := baseline.trial(case))
             yield replace(trial, veiled=True, sampled=True)
             yield from self._variants(replace(trial, sampled=True, same_address=True))
+
+    def _is_the_reference(self) -> bool:
+        """It can differ from itself only by chance, which the plain calls show."""
+        original = self._baseline.task.original
+        return original is not None and original.source == self._candidate.source
 
     def _variants(self, plain: Trial, alterations: _Alterations = variants) -> Iterator[Trial]:
         for phrase, recipe in alterations(plain.task, plain.arguments):
