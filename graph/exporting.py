@@ -83,7 +83,7 @@ class _Job:
         export = self.export
         export.module, export.test = f"{self._name}_op.py", f"test_{self._name}_op.py"
         export.functions, export.ops = [each.name for each in facts.functions], writer.ops
-        export.gradients = sorted({each.gradients for each in facts.operators})
+        export.gradients = {each.name: each.operators[0].gradients for each in facts.functions}
         export.verified, export.checks = machines, checks
         if facts.left_out:
             export.notes.append(f"With no GPU the module leaves out {', '.join(facts.left_out)}.")

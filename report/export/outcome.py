@@ -57,7 +57,7 @@ class Export(BaseModel):
     test: str | None = None
     functions: list[str] = []
     ops: list[str] = []
-    gradients: list[Literal["reference", "original", "none"]] = []
+    gradients: dict[str, Literal["reference", "original", "none"]] = {}
     verified: list[Machine] = []
     checks: list[Finding] = []
     notes: list[str] = []
@@ -79,7 +79,11 @@ class Export(BaseModel):
                 "No card",
                 "It has not run on a GPU, and uses the original there. Export again on one.",
             )
-        yield "Gradients", " ".join(_GRADIENTS[each] for each in self.gradients)
+        for name, kind in self.gradients.items():
+            yield (
+                f"Gradients of {name}" if len(self.gradients) > 1 else "Gradients",
+                _GRADIENTS[kind],
+            )
         failed = {each.check: each.problem for each in self.checks if each.problem}
         ran = [name for name in _CHECKS if any(each.check == name for each in self.checks)]
         yield "Passed", ", ".join(_CHECKS[name] for name in ran if name not in failed) + "."

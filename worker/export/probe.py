@@ -2,8 +2,10 @@
 
 import inspect
 import itertools
+from collections.abc import Callable
 from functools import reduce
 from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -20,6 +22,7 @@ from flopsmith.worker.export.outlines import (
 from flopsmith.worker.export.stage import Stage
 from flopsmith.worker.export.watching import watch_winner
 from flopsmith.worker.tensors import raw_bytes
+from flopsmith.worker.triton_api.launches import intercepted
 from flopsmith.worker.wire import Message
 
 _ANY_ARGUMENTS = inspect.signature(lambda *args: None)
@@ -147,12 +150,21 @@ class _Functions:
         return operator
 
     def _gradients(self, case: Case, call: Call) -> str:
+        is_pytorch = self._reference or getattr(self._stage.task, "LIBRARY_CALLS", False)
         target = type(call.function) if case.init is not None else call.function
+        unseen_by_autograd: list[bool] = []
+
+        def note(launch: Callable[[], Any]) -> Any:
+            unseen_by_autograd.append(torch.is_grad_enabled())
+            return launch()
+
         try:
-            case.bind(target, learns=True).gradients()
+            with intercepted(self._stage.device == "cuda", note, lambda benchmark: benchmark()):
+                case.bind(target, learns=True).gradients()
         except Exception as error:
             # A backward of the user's that fails here may work elsewhere, and raises if not.
             if isinstance(error, NotImplementedError) or self._reference:
                 return "none"
-        is_pytorch = self._reference or getattr(self._stage.task, "LIBRARY_CALLS", False)
+        if unseen_by_autograd and all(unseen_by_autograd):
+            return "none"
         return "reference" if is_pytorch else "original"

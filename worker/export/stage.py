@@ -54,6 +54,7 @@ class Stage:
             for version in ("winner", "original", "reference"):
                 if getattr(function, version):
                     setattr(function, version, self._surrounded(getattr(function, version)))
+        module.differentiate = self._surrounded(module.differentiate)
         return module
 
     @contextmanager
@@ -68,8 +69,8 @@ class Stage:
 
     def _surrounded(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
-        def call(**arguments: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
             with self.surroundings():
-                return function(**arguments)
+                return function(*args, **kwargs)
 
         return call

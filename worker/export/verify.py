@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from flopsmith.worker.export.carried.checks import Checks
+from flopsmith.worker.export.carried.checks import Checks, WrongNumbers
 from flopsmith.worker.export.stage import Stage
 from flopsmith.worker.modules import summary
 from flopsmith.worker.wire import Message
@@ -33,5 +33,5 @@ def finding(name: str, check: Callable[[], object]) -> Message:
         check()
     except Exception as error:
         problem = " ".join(summary(error).split())[:400]
-        return {"check": name, "problem": problem, "is_wrong": isinstance(error, AssertionError)}
+        return {"check": name, "problem": problem, "is_wrong": isinstance(error, WrongNumbers)}
     return {"check": name, "problem": None}

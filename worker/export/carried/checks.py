@@ -15,6 +15,10 @@ from flopsmith.worker.export.carried.cases import Call, Case
 ALLOWED_UNITS = 4
 
 
+class WrongNumbers(AssertionError):
+    """Worse than an error, because nothing would tell the caller."""
+
+
 class Checks:
     """Each method raises if the module fails it."""
 
@@ -71,7 +75,7 @@ class Checks:
         if self._operator.gradients == "none":
             with self._surroundings(), suppress(RuntimeError):
                 self.case.bind(self.exported, learns=True).gradients()
-                raise AssertionError("it gave gradients, although the original has none")
+                raise WrongNumbers("it gave gradients, although the original has none")
             return
         with self._surroundings():
             want = self.case.bind(self.reference, learns=True).gradients()
@@ -138,7 +142,7 @@ class Checks:
         """A unit is the reference's own error against float64, and at least one rounding."""
         assert len(got) == len(want), f"{len(got)} results, not {len(want)}"
         for mine, theirs, truth in zip(got, want, exact or want, strict=True):
-            limits = {"atol": 0.0, "rtol": 0.0}
+            limits: dict[str, Any] = {"atol": 0.0, "rtol": 0.0}
             if theirs.is_floating_point() and theirs.numel():
                 assert mine.dtype == theirs.dtype, f"{mine.dtype}, not {theirs.dtype}"
                 least = 2**-10 if getattr(self._task, "TF32", False) else 2**-16
@@ -147,7 +151,10 @@ class Checks:
                 size, own = (e.nan_to_num(0, 0, 0).abs().max() for e in (theirs, theirs - truth))
                 limits["atol"] = ALLOWED_UNITS * max(eps * float(size), float(own))
                 limits |= {} if exact else getattr(self._task, "TOLERANCE", {})
-            torch.testing.assert_close(mine, theirs, equal_nan=True, **limits)  # type: ignore[arg-type]
+            try:
+                torch.testing.assert_close(mine, theirs, equal_nan=True, **limits)
+            except AssertionError as error:
+                raise WrongNumbers(error) from None
 
 
 class _OpsSeen(TorchDispatchMode):

@@ -39,7 +39,7 @@ def traced_backward(forward: Forward) -> Backward:
 
         again = torch.is_grad_enabled()
         values = [own(e) if is_wanted else e for e, is_wanted in zip(inputs, wanted, strict=True)]
-        return _differentiate(forward, values, wanted, upstream, materialize_grads=True)
+        return differentiate(forward, values, wanted, upstream)
 
     return backward
 
@@ -56,9 +56,7 @@ def opaque_backward(name: str, parameters: str, forward: Forward | None) -> Back
                 for each, is_wanted in zip(inputs, wanted, strict=True)
             ]
             upstream = [each.clone(memory_format=torch.contiguous_format) for each in upstream]
-            found = _differentiate(forward, values, wanted, upstream, allow_unused=True)
-        if any(each is None for each in found):
-            raise RuntimeError(NO_BACKWARD)
+            found = differentiate(forward, values, wanted, upstream)
         return [each.clone(memory_format=torch.contiguous_format) for each in found]
 
     def shapes(upstream: list[torch.Tensor], wanted: list[bool], *inputs: Any) -> list[Any]:
@@ -72,8 +70,8 @@ def opaque_backward(name: str, parameters: str, forward: Forward | None) -> Back
     return op
 
 
-def _differentiate(
-    forward: Forward, values: list[Any], wanted: list[bool], upstream: list[Any], **options: Any
+def differentiate(
+    forward: Forward, values: list[Any], wanted: list[bool], upstream: list[Any]
 ) -> list[Any]:
     again = torch.is_grad_enabled()
     with torch.enable_grad():
@@ -84,7 +82,9 @@ def _differentiate(
         raise RuntimeError(NO_BACKWARD)
     outputs, upstream = [each[0] for each in pairs], [each[1] for each in pairs]
     inputs = [each for each, is_wanted in zip(values, wanted, strict=True) if is_wanted]
-    return list(torch.autograd.grad(outputs, inputs, upstream, create_graph=again, **options))
+    return list(
+        torch.autograd.grad(outputs, inputs, upstream, create_graph=again, materialize_grads=True)
+    )
 
 
 def _autograd_inside_an_op() -> ExitStack:

@@ -1,0 +1,5 @@
+ALPHA = 3
+
+
+def halved(x):
+    return x / 2

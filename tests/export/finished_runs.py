@@ -1,0 +1,42 @@
+"""Run folders as a finished run leaves them, made without a judge."""
+
+from pathlib import Path
+
+from flopsmith.graph.store.folder import Manifest
+from flopsmith.judge.origin import Origin
+from flopsmith.judge.task_sources import TaskSources
+from flopsmith.judge.verdict import Speed, Verdict
+from flopsmith.report.result import Best, Device, Result, Spend
+
+CASES = Path(__file__).parent / "cases"
+NO_CARD = Device(name="MI300X", target="gfx942", present=False, torch="2.13.0", triton="3.9.0")
+
+
+def task_in(folder: Path, name: str | None = None) -> TaskSources:
+    files = {str(e.relative_to(folder)): e.read_text() for e in sorted(folder.rglob("*.py"))}
+    if "kernel.py" in files:
+        start, origin = files.pop("kernel.py"), Origin.of("folder", folder / "kernel.py")
+    else:
+        start, origin = files["original.py"], Origin.of("function", folder / "original.py")
+    return TaskSources(name=name or folder.name, files=files, start=start, origin=origin)
+
+
+def finished_run(
+    folder: Path, task: TaskSources, winner: str, device: Device = NO_CARD, status: str = "done"
+) -> Path:
+    speed = Speed(speedup=1.5, basis="estimated", time_us=2, start_us=3)
+    best = Best(file="best.py", verdict=Verdict(correct=True, speed=speed), attempt=1)
+    about = {"run": "r", "task": task.name, "model": "builtin", "device": device, "status": status}
+    result = Result(**about, best=best, attempts=[], usage=Spend())
+    manifest = Manifest(name="r", owner="test", settings={}, task=task)
+    folder.mkdir(parents=True)
+    (folder / "run.json").write_text(manifest.model_dump_json())
+    (folder / "result.json").write_text(result.model_dump_json())
+    (folder / "best.py").write_text(winner)
+    return folder
+
+
+def library_winner(start: str) -> str:
+    """As a whole-file reply: one change that is judged, one that is not, and the end dropped."""
+    winner = start.replace("x * w * gain", "x * (w * gain)").replace("x + 1", "1 + x")
+    return winner[: winner.index("\n\nif __name__")]
