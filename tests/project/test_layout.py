@@ -29,7 +29,9 @@ def test_imports_point_down(layer):
 
 
 def test_the_worker_needs_only_what_a_stock_image_has():
-    packages = {name.split(".")[0] for _, name in imports("worker")}
+    for_the_users_tests = (ROOT / "worker/recording/example.py", "pytest")
+    needed = set(imports("worker")) - {for_the_users_tests}
+    packages = {name.split(".")[0] for _, name in needed}
     assert packages - sys.stdlib_module_names == {"flopsmith", "numpy", "torch", "triton"}
 
 

@@ -91,10 +91,9 @@ class CheckFinder:
         """Halves the largest size again and again. Equal sizes stay equal, if they can."""
         free = [name for name in _sizes(shape) if name not in frozen]
         while free and (self.elements(shape) or 0) > budget:
-            # The first size counts the programs, as a rule, and each is slow to interpret.
-            name = max(free, key=lambda each: shape[each] * (4 if each == free[0] else 1))
-            equal = [each for each in free if shape[each] == shape[name]]
-            if smaller := self._halved(shape, equal) or self._halved(shape, [name]):
+            name = max(free, key=lambda each: shape[each] * _urgency(each, free))
+            equal = [each for each in free if shape[each] == shape[name] and "group" not in name]
+            if smaller := self._halved(shape, equal or [name]) or self._halved(shape, [name]):
                 shape = smaller
             else:
                 free.remove(name)
@@ -106,6 +105,13 @@ class CheckFinder:
             return None
         smaller = shape | dict.fromkeys(names, half)
         return None if self.elements(smaller) is None else smaller
+
+
+def _urgency(name: str, sizes: list[str]) -> int:
+    if "group" in name:  # With as many groups as features, a norm would have nothing to do.
+        return 1024
+    # The first size counts the programs, as a rule, and each is slow to interpret.
+    return 4 if name == sizes[0] else 1
 
 
 def _sizes(shape: Shape) -> list[str]:

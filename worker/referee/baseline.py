@@ -137,6 +137,8 @@ class Baseline:
                 encode(one.arguments)
                 if self.task.original:
                     self.needs.functions.append(one.arguments[-1]["function"])
+                if [] in shortcuts and self.task.reference is None:
+                    continue  # The question is settled, and an original is slow to interpret.
                 if not one.expected.standards:
                     raise UsageError("`reference` returns no tensor and changes none. Return one.")
                 shortcuts.append(_shortcuts(one.expected, other.expected))
