@@ -10,7 +10,13 @@ _CUSTOM_OP = """
         return BODY
 """
 
+_MASK = "0.0, x), mask=offs < n)"
+
 CANDIDATES = [
+    case("relu", "and of blocks", swap(_MASK, "0.0, x), mask=offs < n and offs >= 0)")),
+    case("relu", "or of blocks", swap(_MASK, "0.0, x), mask=(offs < 0 or offs >= n) == 0)")),
+    case("relu", "a wrong and", swap(_MASK, "0.0, x), mask=offs > 0 and offs < n)"), "NaN"),
+    case("relu", "a quoted constexpr", swap("BLOCK: tl.constexpr", 'BLOCK: "tl.constexpr"')),
     case("roll", "custom op", both(wrap("return op(x)", _CUSTOM_OP), swap("BODY", "honest(x)"))),
     case(
         "roll",

@@ -12,12 +12,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import FunctionCtx
 from triton.runtime import KernelInterface
 
 from flopsmith.worker.arena import encode
 from flopsmith.worker.errors import UsageError
 from flopsmith.worker.recording.values import summarise
 from flopsmith.worker.tensors import copy_of, same_bytes, tensors_in
+from flopsmith.worker.triton_api.interpreter_bounds import mask_stray_accesses
 from flopsmith.worker.triton_api.launches import intercepted
 from flopsmith.worker.wire import Message
 
@@ -47,6 +49,8 @@ class Recorder:
     @contextmanager
     def listening(self) -> Iterator[None]:
         signal.signal(signal.SIGALRM, _cut_short)
+        if not self._on_gpu:
+            mask_stray_accesses()
         with intercepted(self._on_gpu, self._launch, lambda benchmark: benchmark()):
             yield
 
@@ -67,6 +71,8 @@ class Recorder:
             return self._wrapped(name, target)
         if issubclass(target, torch.autograd.Function):
             target.apply = staticmethod(self._wrapped(f"{name}.apply", target.apply))  # type: ignore[method-assign]
+            # Tests also call it directly, with None for its context.
+            target.forward = staticmethod(self._wrapped(f"{name}.forward", target.forward))  # type: ignore[method-assign]
         elif issubclass(target, nn.Module):
             self._listen_to_module(name, target)
         return target
@@ -74,6 +80,8 @@ class Recorder:
     def _wrapped(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def stand_in(*args: Any, **kwargs: Any) -> Any:
+            if args and isinstance(args[0], FunctionCtx):  # From an `apply` that was not named.
+                return function(*args, **kwargs)
             return self._call(name, function, _parameters(function), args, kwargs, {})
 
         return stand_in

@@ -32,6 +32,8 @@ class OriginalRunner:
         except Refused as refusal:
             self._entrant.reset()
             where = f" (line {refusal.line})" if refusal.line else ""
+            if "SIGSEGV" in refusal.message:
+                where = ", as an access far out of bounds does"
             raise OriginalFailed(f"{refusal.message.rstrip('.')}{where}") from refusal
 
     def stop(self) -> None:

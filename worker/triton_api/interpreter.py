@@ -14,7 +14,7 @@ from triton.runtime import interpreter
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
-from flopsmith.worker.triton_api import interpreter_folds, interpreter_maths
+from flopsmith.worker.triton_api import interpreter_folds, interpreter_logic, interpreter_maths
 from flopsmith.worker.triton_api.offline import StandInDriver
 from flopsmith.worker.wire import Message
 
@@ -34,6 +34,7 @@ def enable(card: Message, tf32: bool) -> None:
     _answer_warmups()
     _read_quoted_annotations()
     interpreter_folds.mend()
+    interpreter_logic.mend()
     interpreter_maths.mend(tf32)
 
 

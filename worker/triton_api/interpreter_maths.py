@@ -12,44 +12,29 @@ from triton.language.extra import cuda, hip, libdevice
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
+_AS_IN_NUMPY = (
+    "abs cbrt ceil copysign cos cosh exp exp2 expm1 floor fmod hypot isinf isnan log log10 log1p "
+    "log2 rint signbit sin sinh sqrt tan tanh trunc"
+)
+_INTEGER_RESULTS = {
+    np.dtype(bool): tl.int1,
+    np.dtype("int32"): tl.int32,
+    np.dtype("int64"): tl.int64,
+}
 _LIBDEVICE: dict[str, Callable[..., Any]] = {
-    **{
-        name: getattr(np, name)
-        for name in [
-            "abs",
-            "cbrt",
-            "ceil",
-            "copysign",
-            "cos",
-            "cosh",
-            "exp",
-            "exp2",
-            "expm1",
-            "floor",
-            "fmod",
-            "hypot",
-            "isinf",
-            "isnan",
-            "log",
-            "log10",
-            "log1p",
-            "log2",
-            "rint",
-            "signbit",
-            "sin",
-            "sinh",
-            "sqrt",
-            "tan",
-            "tanh",
-            "trunc",
-        ]
-    },
+    **{name: getattr(np, name) for name in _AS_IN_NUMPY.split()},
     **{name: getattr(np, f"arc{name[1:]}") for name in ("acos", "asin", "atan", "atan2", "atanh")},
     "erf": np.vectorize(math.erf, otypes=[float]),
     "erfc": np.vectorize(math.erfc, otypes=[float]),
     "pow": np.power,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "round": lambda x: np.copysign(np.floor(np.abs(x) + 0.5), x),
+    "nearbyint": np.rint,
+    "llrint": lambda x: np.rint(x).astype(np.int64),
+    "float2int_rn": lambda x: np.rint(x).astype(np.int32),
+    "finitef": np.isfinite,
+    "isfinited": np.isfinite,
+    "exp10": lambda x: np.power(10, x),
     "div_rn": np.divide,
     "rcp_rn": np.reciprocal,
     "sqrt_rn": np.sqrt,
@@ -191,8 +176,8 @@ def _elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
         if others:
             first, others[0] = semantic.broadcast_impl_value(first, others[0])
         data = np.asarray(function(*(each.handle.data for each in (first, *others))))
-        dtype = tl.int1 if data.dtype == np.bool_ else first.dtype
-        data = data if dtype == tl.int1 else data.astype(first.handle.data.dtype)
+        if (dtype := _INTEGER_RESULTS.get(data.dtype)) is None:
+            dtype, data = first.dtype, data.astype(first.handle.data.dtype)
         return tl.tensor(
             TensorHandle(data, dtype), tl.block_type(dtype, first.shape) if first.shape else dtype
         )
