@@ -7,6 +7,7 @@ from typing import Any
 from flopsmith.graph.settings import BUILTIN, Settings
 from flopsmith.graph.store.folder import BEST, DIFF, RESULT, damaged, load, read_manifest, writing
 from flopsmith.judge.task_sources import TaskSources
+from flopsmith.judge.verdict import Speed, Verdict
 from flopsmith.report.export.destination import require_folder, write_export
 from flopsmith.report.export.diff import diff
 from flopsmith.report.export.examiner import Examiner
@@ -21,6 +22,7 @@ from flopsmith.report.result import Result
 from flopsmith.sandbox.choose import choose_sandbox
 from flopsmith.sandbox.interface import Sandbox
 from flopsmith.worker.errors import EnvironmentFault, UsageError
+from flopsmith.worker.export.layout import place_in_project
 
 _SECONDS = 600.0
 
@@ -45,7 +47,7 @@ def export_run(
             job.add_module(job.facts, examiner)
         except NoModule as reason:
             job.export.no_module = str(reason).rstrip(".")
-    job.add_patch()
+        job.add_patch(examiner)
     with writing(out):
         return write_export(out, job.export, job.files)
 
@@ -59,12 +61,12 @@ class _Job:
         self._name = identifier(self.task.name)
         self._was_judged = _is_as_judged(run, self.task, self.winner)
         speed = self.result.best.verdict.speed if self._was_judged else None
-        improved = self.winner != self.task.start
+        improved = self.winner != self.task.start and _clears_the_noise(speed)
         self.export = Export(task=self.task.name, improved=improved, speed=speed, target="")
         if not self._was_judged:
             self.export.notes.append(f"{BEST} has been edited, so the run's verdict is not on it.")
 
-    def add_patch(self) -> None:
+    def add_patch(self, examiner: Examiner) -> None:
         facts = self.facts
         called = facts.called if facts else _likely_entries(self.task)
         patch = make_patch(self.task, self.winner, called, facts.ran if facts else None)
@@ -73,6 +75,9 @@ class _Job:
             self.export.patch = f"{self._name}.patch"
             self.files[self.export.patch] = patch.data
             self.export.notes += [*patch.notes, *self.result.best.verdict.warnings]
+            is_new = facts is not None and patch.patched != self.winner
+            if is_new and (problem := examiner.rehearse(self.winner, patch.patched)):
+                self.export.notes.insert(0, f"{problem.rstrip('.')}. Compare it with {BEST}.")
 
     def add_module(self, facts: Facts, examiner: Examiner) -> None:
         if self.result.best.verdict.language != "triton":
@@ -92,10 +97,14 @@ class _Job:
             f"Call {', '.join(export.functions)} as you would the original.",
             *(f"{label}: {text}" for label, text in export.about_the_module()),
         ]
+        inputs = self.task.files
+        inputs = inputs | (
+            {place_in_project(facts.module): self.task.start} if facts.module else {}
+        )
         texts = {
             export.module: writer.source(about, machines),
             export.test: pytest_file(self._name, self.task, self.winner, facts, export.improved),
-            **{f"{self._name}_task/{name}": text for name, text in self.task.files.items()},
+            **{f"{self._name}_task/{name}": text for name, text in inputs.items()},
         }
         self.files |= {name: text.encode() for name, text in texts.items()}
 
@@ -129,6 +138,12 @@ def _read_winner(path: Path) -> str:
     if not bound_by(File.of(source).body):
         raise damaged(path, "it defines nothing")
     return source
+
+
+def _clears_the_noise(speed: Speed | None) -> bool:
+    """A run also reports the start with its autotuner pinned, which may be no faster."""
+    over_start = speed and speed.model_copy(update={"over_best": None})
+    return speed is None or Verdict(correct=True, speed=over_start).beats_best
 
 
 def _is_as_judged(run: Path, task: TaskSources, winner: str) -> bool:

@@ -8,9 +8,11 @@ ANSWER = "ModelNew"
 
 
 def with_answer(problem: str, winner: str) -> str:
-    old = File.of(problem)
+    defined = bound_by(File.of(problem).body)
+    earlier = {ANSWER: unused_name("EarlierAnswer", defined)} if ANSWER in defined else {}
+    old = File.of(rename_globals(problem, earlier))
     answer = reached(File.of(indented_like(problem, winner)).body, [ANSWER])
-    kept = [each for each in old.body if each.name != ANSWER]
+    kept = list(old.body)
     known = {each.meaning for each in kept}
     imported = {name: target for each in kept for name, target in each.imports.items()}
     added = [each for each in answer if each.meaning not in known]

@@ -24,7 +24,7 @@ def with_comments_of(old: str, new: str) -> str:
     """A comment follows its line. It is lost only if nothing like that line is left."""
     (before, closing), (after, _) = _read(old), _read(new)
     rows = [f"{each}\n" for each in new.removesuffix("\n").split("\n")]
-    present = set(comments_in(new))
+    leads, present = [""] * len(rows), set(comments_in(new))
     for mine, theirs in _pairs(before, after):
         # Code that changed and has a new comment was described anew on purpose.
         is_same = mine.code == theirs.code
@@ -32,12 +32,14 @@ def with_comments_of(old: str, new: str) -> str:
         above = above if is_same or set(theirs.above) <= set(mine.above) else []
         if mine.beside and mine.beside not in present:
             if not theirs.beside:
+                theirs.beside = mine.beside
                 rows[theirs.last] = f"{rows[theirs.last].rstrip()}  {mine.beside}\n"
-            elif is_same:
+            elif is_same or theirs.beside not in present:
                 above.append(mine.beside)
         row = rows[theirs.first]
         indent = row[: len(row) - len(row.lstrip())]
-        rows[theirs.first] = "".join(f"{indent}{each}\n" for each in above) + row
+        leads[theirs.first] += "".join(f"{indent}{each}\n" for each in above)
+    rows = [lead + row for lead, row in zip(leads, rows, strict=True)]
     tail = old.split("\n")[before[-1].last + 1 :] if closing else []
     return "".join(rows) + "".join(f"{e}\n" for e in tail if e.strip() not in {"", *present})
 
@@ -81,9 +83,18 @@ def _pairs(before: list[_Line], after: list[_Line]) -> list[tuple[_Line, _Line]]
             pairs += zip(old, new, strict=True)
             continue
         for line in (each for each in old if each.above or each.beside):
-            others = {each.code: each for each in reversed(new)}
-            if found := difflib.get_close_matches(line.code, others, 1, _ALIKE):
-                pairs.append((line, others[found[0]]))
+            moved = (each for each in after if each.code == line.code)
+            if found := _most_like(line, new) or next(moved, None):
+                pairs.append((line, found))
             elif line is before[0]:
                 pairs.append((_Line(0, 0, after[0].code, line.above), after[0]))
     return pairs
+
+
+def _most_like(line: _Line, others: list[_Line]) -> _Line | None:
+    """Lines may also have been joined or split."""
+    by_code = {each.code: each for each in reversed(others)}
+    if found := difflib.get_close_matches(line.code, by_code, 1, _ALIKE):
+        return by_code[found[0]]
+    part = line.code.strip("(),")
+    return next((e for e in others if part in e.code or line.code.startswith(e.code)), None)

@@ -69,6 +69,15 @@ class Examiner:
         except NoModule as error:
             return [*findings, Finding(check="trace", problem=str(error))]
 
+    def rehearse(self, winner: str, patched: str) -> str | None:
+        """What is wrong with the patched file, if anything."""
+        failure = "The patched file does not behave as the winner does"
+        try:
+            self._ask(bool, "rehearse", failure, winner=winner, patched=patched)
+        except NoModule as error:
+            return str(error)
+        return None
+
     def _ask(self, kind: type[_Answer], do: str, failure: str, **arguments: Any) -> _Answer:
         reply = self._request(
             {"do": do, "seconds": self._seconds, "stage": self._stage, **arguments}

@@ -67,7 +67,7 @@ class Export(BaseModel):
     @property
     def gain(self) -> str:
         if not self.improved:
-            return "Nothing beat the start, so the winner is the original."
+            return "Nothing beat the start, so the op is no faster than the original."
         if self.speed is None:
             return "Its speed is not known."
         return f"{ratio_text(self.speed)} over the start, {self.speed.basis}."

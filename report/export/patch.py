@@ -20,6 +20,8 @@ class Patch:
     data: bytes
     """Empty if the winner's code is the user's."""
     notes: list[str]
+    patched: str
+    """The file's new text, without a TritonBench file's tests."""
 
 
 def make_patch(
@@ -42,4 +44,4 @@ def make_patch(
     else:
         after = merge(before, winner, entries, is_library=kind == "function", tests=tests)
     notes += review(before, after, entries, ran)
-    return Patch(target, diff(target, data, saved.edited(after + tests)), notes)
+    return Patch(target, diff(target, data, saved.edited(after + tests)), notes, after)

@@ -9,6 +9,7 @@ from flopsmith.judge.verdict import Speed, Verdict
 from flopsmith.report.result import Best, Device, Result, Spend
 
 CASES = Path(__file__).parent / "cases"
+HOSTILE = 'axpy é """ \\\nraise SystemExit'
 NO_CARD = Device(name="MI300X", target="gfx942", present=False, torch="2.13.0", triton="3.9.0")
 
 

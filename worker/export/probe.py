@@ -2,7 +2,7 @@
 
 import inspect
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 from types import ModuleType
 from typing import Any
@@ -44,7 +44,10 @@ def probe(stage: Stage, start: str, winner: str) -> Message:
                 functions.add(shapes, index, shape)
     except NoOperator as error:
         return facts | {"no_operator": str(error)}
-    return facts | {"functions": list(functions.found.values()), "left_out": functions.left_out}
+    return facts | {
+        "functions": [each for each in functions.found.values() if each["operators"]],
+        "left_out": functions.left_out,
+    }
 
 
 class _Functions:
@@ -55,7 +58,7 @@ class _Functions:
         self.left_out: list[str] = []
 
     def add(self, shapes: str, index: int, shape: Message) -> None:
-        """A BENCH call is too large for the interpreter, and joins the op of a CHECK call."""
+        """A BENCH call is too large for the interpreter, and is made on `meta` tensors."""
         runs = shapes == "CHECK" or self._stage.device == "cuda"
         device = self._stage.device if runs else "meta"
         with self._stage.surroundings(device), torch.no_grad():
@@ -67,14 +70,31 @@ class _Functions:
             function = self._function(case, call)
             arguments = self._arguments(case, call)
             record = {"shapes": shapes, "index": index, "arguments": outline(arguments)}
-            form = repr(form_of(arguments))
-            alike = [each for each in function["operators"] if each["form"] == form]
             if runs:
-                self._operator(function, form, case, call, arguments)["calls"].append(record)
-            elif alike and alike[0]["can_fall_back"]:
-                alike[0]["calls"].append(record)
-            else:
+                operator = self._operator(function, call, arguments)
+                operator["gradients"] = operator["gradients"] or self._gradients(case, call)
+            elif (unrun := self._unrun_operator(function, call, arguments)) is None:
                 self.left_out.append(f"{shapes}[{index}]")
+                return
+            else:
+                operator = unrun
+            operator["calls"].append(record)
+
+    def _unrun_operator(self, function: Message, call: Call, arguments: Message) -> Message | None:
+        """Only a call that has run can show which tensors a kernel writes."""
+        kind = _form(arguments | {"settings_": None})
+        like = next((each for each in function["operators"] if each["kind"] == kind), None)
+        if like is None:
+            return None
+        if like["form"] == _form(arguments) and like["can_fall_back"]:
+            return dict(like)
+        try:
+            with intercepted(False, lambda launch: None, lambda benchmark: benchmark()):
+                operator = self._operator(function, call, arguments, like["mutated"])
+        except Exception:  # Its host code reads a value.
+            return None
+        operator["gradients"] = like["gradients"]
+        return operator
 
     def _function(self, case: Case, call: Call) -> Message:
         parameters = self._signature(case, call).parameters.values()
@@ -107,13 +127,14 @@ class _Functions:
         arguments = dict(bound.arguments)
         if isinstance(model := call.function, torch.nn.Module):
             settings = settings_of(type(model), case.init["args"], case.init["kwargs"])
-            arguments |= {"settings_": settings, "weights_": weights_of(model, weight_names(model))}
+            weights = weights_of(model, weight_names(model))
+            arguments = {"settings_": settings, **arguments, "weights_": weights}
         if not tensors_of(arguments):
             raise NoOperator(f"`{case.function}` takes no tensor")
         return arguments
 
     def _operator(
-        self, function: Message, form: str, case: Case, call: Call, arguments: Message
+        self, function: Message, call: Call, arguments: Message, written: Sequence[int] = ()
     ) -> Message:
         inputs = list(named_inputs(arguments))
         tensors = {at: e for at, (_, _, e) in enumerate(inputs) if isinstance(e, torch.Tensor)}
@@ -122,7 +143,9 @@ class _Functions:
         mutated = [
             at
             for at, (version, data) in before.items()
-            if tensors[at]._version != version or not torch.equal(data, raw_bytes(tensors[at]))
+            if at in written
+            or tensors[at]._version != version
+            or not (data.is_meta or torch.equal(data, raw_bytes(tensors[at])))
         ]
         outputs = itertools.count()
 
@@ -131,23 +154,26 @@ class _Functions:
             kind, value = ("output", next(outputs)) if at is None else ("argument", at)
             return {"kind": kind, "value": value}
 
-        returns = outline(result, returned)
-        for known in function["operators"]:
+        form, returns = _form(arguments), outline(result, returned)
+        operators: list[Message] = function["operators"]
+        for known in operators:
             if (known["form"], known["returns"]) == (form, returns):
                 known["mutated"] = sorted({*known["mutated"], *mutated})
-                return dict(known)
-        operator = {
-            "form": form,
-            "inputs": [(name, kind) for name, kind, _ in inputs],
-            "mutated": mutated,
-            "returns": returns,
-            "outputs": next(outputs),
-            "gradients": self._gradients(case, call),
-            "can_fall_back": all(kind == "torch.Tensor" for _, kind, _ in named_inputs(result)),
-            "calls": [],
-        }
-        function["operators"].append(operator)
-        return operator
+                return known
+        operators.append(
+            {
+                "form": form,
+                "kind": _form(arguments | {"settings_": None}),
+                "inputs": [(name, kind) for name, kind, _ in inputs],
+                "mutated": mutated,
+                "returns": returns,
+                "outputs": next(outputs),
+                "gradients": None,
+                "can_fall_back": all(kind == "torch.Tensor" for _, kind, _ in named_inputs(result)),
+                "calls": [],
+            }
+        )
+        return operators[-1]
 
     def _gradients(self, case: Case, call: Call) -> str:
         is_pytorch = self._reference or getattr(self._stage.task, "LIBRARY_CALLS", False)
@@ -168,3 +194,7 @@ class _Functions:
         if unseen_by_autograd and all(unseen_by_autograd):
             return "none"
         return "reference" if is_pytorch else "original"
+
+
+def _form(arguments: Message) -> str:
+    return repr(form_of(arguments))

@@ -12,6 +12,7 @@ from unittest.mock import patch
 import torch
 import triton
 
+from flopsmith.worker.export.layout import place_in_project
 from flopsmith.worker.modules import import_file
 from flopsmith.worker.project import PROJECT, import_as, write_files
 from flopsmith.worker.redirect import Redirect
@@ -38,6 +39,8 @@ class Stage:
             triton.runtime.driver.set_active(StandInDriver(absent_card))
         with self.surroundings():
             self.task: Any = import_file(folder / "task.py")
+        if module := getattr(self.task, "MODULE", None):  # Its package may import it.
+            write_files(folder, {place_in_project(module): files[self.task.reference]})
         self.tf32 = bool(getattr(self.task, "TF32", False))
         startup.set_precision(self.tf32)
 

@@ -9,32 +9,25 @@ from typing import Any
 import torch
 import triton
 
-from flopsmith.worker.described import Caller, flatten
 from flopsmith.worker.export.carried.launching import config_key, config_settings
+from flopsmith.worker.export.judged import JudgedCalls
 from flopsmith.worker.export.stage import Stage
-from flopsmith.worker.task import Task
 from flopsmith.worker.triton_api.launches import intercepted
 from flopsmith.worker.wire import Message
 
 
 def watch_winner(stage: Stage, winner: ModuleType) -> Message:
-    task, is_described = stage.task, not callable(stage.task.reference)
-    make = (
-        (lambda **shape: flatten(task.make_inputs(**shape))) if is_described else task.make_inputs
-    )
-    drawer = Task(reference=None, make_inputs=make, bench=task.BENCH, check=task.CHECK, names=[])
+    task, calls = stage.task, JudgedCalls(stage, winner)
     configs, called, ran = _record_configs(winner), set(), set[str]()
-    caller = Caller(winner)
     for shape in (*task.CHECK, *task.BENCH):
         runs = stage.device == "cuda" or shape in task.CHECK
         device = stage.device if runs else "meta"
         # On `meta`, host code that reads a value stops there.
         with stage.surroundings(device), torch.no_grad(), suppress(*([] if runs else [Exception])):
-            arguments = drawer.draw(shape, 0, device)
-            called.add(arguments[-1]["function"] if is_described else "run")
+            arguments = calls.draw(shape, device)
+            called.add(calls.function_of(arguments))
             with _entering(winner, ran, stage.device == "cuda", runs):
-                run = caller if is_described else getattr(winner, "run", None) or winner.ModelNew()
-                run(*arguments)
+                calls(arguments)
     return {"called": sorted(called), "ran": sorted(ran), "configs": configs}
 
 

@@ -49,7 +49,8 @@ class Case:
 
     def _module(self, kind: Any, weights: dict[str, torch.Tensor]) -> Any:
         torch.manual_seed(0)
-        model = kind(*self.init["args"], **self.init["kwargs"]).eval().to(self.device)
+        with torch.device(self.device):
+            model = kind(*self.init["args"], **self.init["kwargs"]).eval()
         for name, weight in weights.items():
             *path, last = name.split(".")
             owner = functools.reduce(getattr, path, model)

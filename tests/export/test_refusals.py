@@ -1,0 +1,103 @@
+"""Bad input, and folders that hold the user's files."""
+
+import json
+
+import pytest
+from rich.console import Console
+
+from flopsmith.graph import exporting
+from flopsmith.report.export.destination import write_export
+from flopsmith.report.export.facts import NoModule
+from flopsmith.report.export.outcome import Export, show_export
+from flopsmith.worker.errors import UsageError
+from tests.export.finished_runs import CASES, finished_run, task_in
+from tests.support.machine import flopsmith
+
+EXPORT = Export(task="t", improved=True, speed=None, target="kernel.py")
+TASK = task_in(CASES / "axpy")
+
+
+def contents(folder):
+    return {str(e.relative_to(folder)): e.read_bytes() for e in folder.rglob("*") if e.is_file()}
+
+
+def test_a_folder_that_is_no_run(tmp_path):
+    done = flopsmith("export", tmp_path / "nowhere", "--json")
+    assert done.returncode == json.loads(done.stdout)["exit_code"] == 2
+    assert "is not a run folder" in done.stderr
+    assert contents(tmp_path) == {}
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda run: (run / "result.json").unlink(), "is not finished"),
+        (lambda run: (run / "result.json").write_text("{"), "result.json is damaged"),
+        (lambda run: (run / "best.py").unlink(), "best.py is damaged"),
+        (lambda run: (run / "best.py").write_text("def ("), "best.py is damaged"),
+        (lambda run: (run / "best.py").write_text(""), "defines nothing"),
+        (lambda run: (run / "export").write_text("mine"), "a file is in the way"),
+    ],
+)
+def test_a_spoilt_run(tmp_path, spoil, message):
+    run = finished_run(tmp_path / "run", TASK, TASK.start)
+    spoil(run)
+    before = contents(run)
+    with pytest.raises(UsageError, match=message):
+        exporting.export_run(run, None, {}, print)
+    assert contents(run) == before
+
+
+@pytest.mark.parametrize("status", ["running", "waiting"])
+def test_an_unfinished_run(tmp_path, status):
+    with pytest.raises(UsageError, match="--resume"):
+        exporting.export_run(
+            finished_run(tmp_path / "r", TASK, TASK.start, status=status), None, {}, print
+        )
+
+
+class _CannotRun(exporting.Examiner):
+    def __init__(self, *_):
+        self._worker = self
+
+    def stop(self):
+        """There is no worker."""
+
+    def probe(self, start, winner):
+        raise NoModule("its calls fail here")
+
+
+@pytest.mark.parametrize("is_faster", [False, True])
+def test_there_is_a_patch_only_if_something_was_faster(tmp_path, monkeypatch, is_faster):
+    monkeypatch.setattr(exporting, "Examiner", _CannotRun)
+    run = finished_run(tmp_path / "run", TASK, TASK.start.replace("x / 2", "x * 0.5"))
+    result = (run / "result.json").read_text()
+    (run / "result.json").write_text(result if is_faster else result.replace(":1.5,", ":1.0,"))
+    console = Console(record=True)
+    show_export(exporting.export_run(run, None, {"sandbox": "process"}, print), console)
+    assert (run / "export" / "axpy.patch").exists() == is_faster
+    assert ("Nothing beat the start" in console.export_text()) != is_faster
+
+
+@pytest.mark.parametrize("name", ["b.py", "export.json", "sub"])
+def test_a_file_of_the_users_stops_all_writing(tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(UsageError, match=name):
+        write_export(tmp_path, EXPORT, {"a.py": b"a", "b.py": b"b", "sub/c.py": b"c"})
+    assert contents(tmp_path) == {name: b"mine"}
+
+
+def test_a_second_export_replaces_only_what_the_first_wrote_and_nobody_edited(tmp_path):
+    write_export(tmp_path, EXPORT, {"a.py": b"1", "stale.patch": b"1", "edited.py": b"1"})
+    (tmp_path / "edited.py").write_text("mine")
+    with pytest.raises(UsageError, match="has been edited"):
+        write_export(tmp_path, EXPORT, {"a.py": b"2", "edited.py": b"2"})
+    write_export(tmp_path, EXPORT, {"a.py": b"2"})
+    (tmp_path / "export.json").unlink()
+    assert contents(tmp_path) == {"a.py": b"2", "edited.py": b"mine"}
+
+
+def test_nothing_is_written_outside_the_folder(tmp_path):
+    with pytest.raises(UsageError, match="outside"):
+        write_export(tmp_path / "out", EXPORT, {"task/../../escaped.py": b""})
+    assert contents(tmp_path) == {}
