@@ -25,6 +25,7 @@ from flopsmith.worker.errors import EnvironmentFault, UsageError
 from flopsmith.worker.export.layout import place_in_project
 
 _SECONDS = 600.0
+_TRACING = ("opcheck", "compiles", "trace")
 
 
 def export_run(
@@ -84,8 +85,18 @@ class _Job:
             raise NoModule("the winner is CUDA or HIP, which needs a compiler beside torch")
         writer = ModuleWriter(self.task, self.winner, facts)
         machines = self._machines(examiner.machine)
-        checks = examiner.verify(writer.source([], machines), facts)
-        export = self.export
+        export, is_traceable = self.export, True
+        checks = examiner.verify(writer.source([], machines, is_traceable), facts)
+        if untraced := [each for each in checks if each.problem and each.check in _TRACING]:
+            whole = [each for each in checks if each.check != "trace"]
+            if examiner.on_gpu:  # The interpreter has called it whole already.
+                whole = examiner.verify(writer.source([], machines, False), facts)
+            if sum(bool(each.problem) for each in whole if each.check in _TRACING) < len(untraced):
+                checks, is_traceable = whole, False
+                export.notes.append(
+                    "The compiler cannot follow the winner's host code, so it is a `custom_op`, "
+                    f"called whole, and no `triton_op`: {untraced[0].problem}"
+                )
         export.module, export.test = f"{self._name}_op.py", f"test_{self._name}_op.py"
         export.functions, export.ops = [each.name for each in facts.functions], writer.ops
         export.gradients = {each.name: each.operators[0].gradients for each in facts.functions}
@@ -102,7 +113,7 @@ class _Job:
             {place_in_project(facts.module): self.task.start} if facts.module else {}
         )
         texts = {
-            export.module: writer.source(about, machines),
+            export.module: writer.source(about, machines, is_traceable),
             export.test: pytest_file(self._name, self.task, self.winner, facts, export.improved),
             **{f"{self._name}_task/{name}": text for name, text in inputs.items()},
         }

@@ -30,13 +30,13 @@ class Examiner:
         except BaseException:
             self._worker.stop()
             raise
-        self._on_gpu = found["card"] is not None
-        self._stage = {"files": files, "absent_card": None if self._on_gpu else _card_for(target)}
+        self.on_gpu = found["card"] is not None
+        self._stage = {"files": files, "absent_card": None if self.on_gpu else _card_for(target)}
         self.machine = Machine(
             device=found["card"] or INTERPRETER,
             torch=found["torch"].partition("+")[0],
             triton=found["triton"].partition("+")[0],
-            shapes=("CHECK", "BENCH") if self._on_gpu else ("CHECK",),
+            shapes=("CHECK", "BENCH") if self.on_gpu else ("CHECK",),
             by=["export"],
         )
 
@@ -60,7 +60,7 @@ class Examiner:
                 each.check == "values" or (each.check == "gradients" and each.is_wrong)
             ):
                 raise NoModule(f"as an op it fails the check of its {each.check}: {each.problem}")
-        if self._on_gpu:
+        if self.on_gpu:
             return findings
         try:
             return findings + self._ask(

@@ -12,7 +12,7 @@ from flopsmith.report.export.renaming import rename_globals
 from flopsmith.report.export.statements import File, bound_by, reached, unused_name
 from flopsmith.worker import wire
 
-_CARRIED = Path(wire.__file__).parent / "export" / "carried"
+_WORKER = Path(wire.__file__).parent
 
 
 @dataclass(frozen=True)
@@ -94,14 +94,19 @@ class Linker:
 
 
 def carried(*files: str, without: str = "") -> str:
-    """Files of `worker/export/carried` as one source. `without` is a name to leave undefined."""
+    """Files of the worker's as one source. `without` is a name to leave undefined."""
     source = "\n\n".join(
         "".join(
             each.text
-            for each in File.of((_CARRIED / f"{name}.py").read_text(encoding="utf-8")).body
+            for each in File.of(_read(name)).body
             if not each.is_import or "from flopsmith" not in each.text
             if without not in each.binds
         )
         for name in files
     )
     return re.sub(r"  # type: ignore.*", "", source)
+
+
+def _read(name: str) -> str:
+    paths = (folder / f"{name}.py" for folder in (_WORKER / "export" / "carried", _WORKER))
+    return next(each for each in paths if each.exists()).read_text(encoding="utf-8")

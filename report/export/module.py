@@ -24,6 +24,7 @@ _SUPPORT = (
     "arguments",
     "machines",
     "launching",
+    "shapes",
     "gradients",
     "operators",
     "dispatching",
@@ -68,7 +69,7 @@ class ModuleWriter:
     def ops(self) -> list[str]:
         return [op.name for function in self._functions for op in function["ops"]]
 
-    def source(self, about: list[str], machines: list[Machine]) -> str:
+    def source(self, about: list[str], machines: list[Machine], is_traceable: bool) -> str:
         """`about` are the paragraphs of its docstring."""
         names = self._winner.names
         configs = {names.get(name, name): each for name, each in self._facts.configs.items()}
@@ -87,6 +88,7 @@ class ModuleWriter:
             reference=self._reference,
             functions=self._functions,
             alias=self._alias,
+            is_traceable=is_traceable,
             heeds_autocast=self._facts.is_described,
             input_names=signatures.input_names,
         )

@@ -13,6 +13,7 @@ from flopsmith.report.text import ratio_text
 from flopsmith.report.verdict import say
 
 INTERPRETER = "Triton's interpreter (no card)"
+"""As the exported module calls it, in `worker/export/carried/machines.py`."""
 _CHECKS = {
     "values": "values",
     "opcheck": "opcheck",

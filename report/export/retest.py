@@ -9,7 +9,7 @@ from flopsmith.report.export.linker import Linker, carried
 from flopsmith.report.export.rendering import render
 from flopsmith.report.export.statements import File, reached
 
-_IMPORTS = "import importlib.util\nimport sys\nfrom pathlib import Path\nimport pytest\n"
+_IMPORTS = "import contextlib, importlib.util, sys, pytest\nfrom pathlib import Path\n"
 
 Place = tuple[Shapes, int]
 
@@ -28,8 +28,12 @@ def samples_of(facts: Facts) -> list[Place]:
 
 
 def pytest_file(name: str, task: TaskSources, winner: str, facts: Facts, is_faster: bool) -> str:
+    code = _code_that_runs(task, winner, facts)
+    gpu_only = _why_gpu_only(code, facts)
+    redirects = "cuda" in code and not gpu_only
     linker = Linker([], _IMPORTS)
-    checks = linker.add(carried("cases", "checks", "timing"), ["Checks", "race"], "_")
+    support = carried("cases", "checks", "timing", "surrounding", "redirect")
+    checks = linker.add(support, ["Checks", "race", *["surround", "Redirect"] * redirects], "_")
     return render(
         "test",
         name=name,
@@ -38,26 +42,25 @@ def pytest_file(name: str, task: TaskSources, winner: str, facts: Facts, is_fast
         places=places_of(facts),
         samples=samples_of(facts),
         is_faster=is_faster,
-        gpu_only=_why_gpu_only(task, winner, facts),
+        gpu_only=gpu_only,
+        redirects=redirects,
     )
 
 
-def _why_gpu_only(task: TaskSources, winner: str, facts: Facts) -> str | None:
-    """The export mends the interpreter and stands in for the GPU, and this file does neither."""
-    names = {
-        "run",
-        "ModelNew",
-        "reference",
-        "make_inputs",
-        *(e.split(".")[0] for e in facts.called),
-    }
-    code = "\n".join(
+def _code_that_runs(task: TaskSources, winner: str, facts: Facts) -> str:
+    names = {"ModelNew", "reference", "make_inputs", *(each.split(".")[0] for each in facts.called)}
+    sources = [task.start, winner, *(v for k, v in task.files.items() if k.endswith(".py"))]
+    return "\n".join(
         ast.unparse(each.tree)
-        for source in (task.start, winner, task.files["task.py"])
+        for source in sources
         for each in reached(File.of(source).body, names)
     )
-    if re.search(r"cuda(?!\.is_available)|\bdriver\b|libdevice", code):
-        return "the code asks for a GPU"
+
+
+def _why_gpu_only(code: str, facts: Facts) -> str | None:
+    """The export mends the interpreter and stands in for the driver, and this file does neither."""
+    if re.search(r"torch\.cuda\.(?!is_available)|\bdriver\b|libdevice|\.warmup\(", code):
+        return "the code needs a GPU's driver or library"
     if any("bfloat16" in call.arguments.code for each in facts.operators for call in each.calls):
         return "Triton's interpreter is wrong for bfloat16"
     return None

@@ -14,6 +14,7 @@ from flopsmith.report.export.outcome import INTERPRETER
 from tests.export.finished_runs import CASES, finished_run, task_in
 from tests.support.machine import ROOT, has_gpu, sandbox_kind
 
+_SETTINGS = {"sandbox": sandbox_kind()}
 _RAW_LAUNCH = """\
 import torch
 
@@ -113,14 +114,14 @@ def test_the_test_file_passes_without_flopsmith(axpy):
 @pytest.mark.skipif(has_gpu(), reason="the GPU tests take the same path for real")
 def test_launches_reach_the_graph_through_wrap_triton(axpy, library):
     output = python("-m", "tests.export.through_wrap_triton", axpy["folder"], library["folder"])
-    assert json.loads(output) == [[1, 1], [1, 1, 1]]
+    assert json.loads(output) == [[1], [1, 1]]
 
 
 def test_a_raw_kernel_gets_a_patch_and_a_reason(tmp_path):
     task = task_in(CASES / "axpy")
     task.files = {"task.py": _RAW_LAUNCH, "original.py": task.start}
     run = finished_run(tmp_path / "run", task, task.start.replace("x / 2", "x * 0.5"))
-    export = export_run(run, None, {"sandbox": sandbox_kind()}, print)
+    export = export_run(run, None, _SETTINGS, print)
     assert "`axpy` is a raw kernel" in export.no_module
     assert sorted(each.name for each in (run / "export").iterdir()) == ["axpy.patch", "export.json"]
 
@@ -129,10 +130,19 @@ def test_a_winner_that_is_wrong_here_gets_no_module(tmp_path):
     task = task_in(CASES / "axpy")
     run = finished_run(tmp_path / "run", task, task.start.replace("x / 2", "x / 2.01"))
     (run / "best.diff").write_text("")
-    export = export_run(run, None, {"sandbox": sandbox_kind()}, print)
+    export = export_run(run, None, _SETTINGS, print)
     assert "fails the check of its values" in export.no_module
     assert (export.module, export.speed) == (None, None)
     assert "best.py has been edited" in export.notes[0]
+
+
+def test_host_code_that_cannot_be_traced_is_called_whole(tmp_path):
+    task = task_in(CASES / "axpy")
+    task.files["task.py"] = task.files["task.py"].replace('{"n": 5}, ', "")
+    winner = task.start.replace("    half, n =", "    assert x.data_ptr() % 2 == 0\n    half, n =")
+    export = export_run(finished_run(tmp_path / "r", task, winner), None, _SETTINGS, print)
+    assert {"opcheck", "compiles"} <= passed(export.model_dump())
+    assert "it is a `custom_op`" in export.notes[0]
 
 
 @pytest.mark.gpu

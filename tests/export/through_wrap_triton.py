@@ -49,7 +49,7 @@ def examine(folder, scratch):
     module = stage.load_exported(next(folder.glob("[!t]*_op.py")).read_text())
     module.this_machine = lambda device: module.VERIFIED["machines"][-1]
     launches = []
-    for shape in stage.task.CHECK[-3:]:
+    for shape in stage.task.CHECK[1:]:
         checks = Checks(module, stage.task, shape, "cpu", stage.surroundings)
         for check in (checks.values, checks.opcheck, checks.gradients):
             check()

@@ -1,8 +1,7 @@
 """Sets a runner up as the judge's are: on the GPU, or with the interpreter in its place."""
 
-import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -12,6 +11,7 @@ from unittest.mock import patch
 import torch
 import triton
 
+from flopsmith.worker.export.carried.surrounding import surround
 from flopsmith.worker.export.layout import place_in_project
 from flopsmith.worker.modules import import_file
 from flopsmith.worker.project import PROJECT, import_as, write_files
@@ -52,12 +52,7 @@ class Stage:
 
     def load_exported(self, source: str) -> ModuleType:
         module = self.load("exported", source)
-        # PyTorch lifts a mode for the inside of an op.
-        for function in module.FUNCTIONS.values():
-            for version in ("winner", "original", "reference"):
-                if getattr(function, version):
-                    setattr(function, version, self._surrounded(getattr(function, version)))
-        module.differentiate = self._surrounded(module.differentiate)
+        surround(module, self.surroundings)
         return module
 
     @contextmanager
@@ -69,11 +64,3 @@ class Stage:
         with patch.dict(vars(torch.cuda)), Redirect(device):
             pretend_gpu(self._absent_card)
             yield
-
-    def _surrounded(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(function)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            with self.surroundings():
-                return function(*args, **kwargs)
-
-        return call

@@ -1,5 +1,6 @@
 """Runs the test file's checks on the exported module, before anything is written."""
 
+import textwrap
 from collections.abc import Callable
 
 from flopsmith.worker.export.carried.checks import Checks, WrongNumbers
@@ -32,6 +33,6 @@ def finding(name: str, check: Callable[[], object]) -> Message:
     try:
         check()
     except Exception as error:
-        problem = " ".join(summary(error).split())[:400]
+        problem = textwrap.shorten(summary(error), 300, placeholder="...")
         return {"check": name, "problem": problem, "is_wrong": isinstance(error, WrongNumbers)}
     return {"check": name, "problem": None}

@@ -19,7 +19,7 @@ def traceable(kernel: Any) -> Any:
     """For the winner: `wrap_triton`, which by itself takes neither pins nor heuristics."""
     if not isinstance(kernel, triton.KernelInterface):
         return kernel
-    if INTERPRETING or not isinstance(kernel, triton.JITFunction):
+    if INTERPRETING or _skips() or not isinstance(kernel, triton.JITFunction):
         return _Launcher(kernel)
     return torch.library.wrap_triton(kernel)
 
@@ -28,12 +28,12 @@ def skippable(kernel: Any) -> Any:
     """For the original: the kernel as it is, except while only output shapes are wanted."""
     if torch.compiler.is_dynamo_compiling() or not isinstance(kernel, triton.KernelInterface):
         return kernel
-    return _Launcher(kernel) if INTERPRETING or getattr(_launching, "skips", False) else kernel
+    return _Launcher(kernel) if INTERPRETING or _skips() else kernel
 
 
 @contextmanager
 def launches_skipped() -> Iterator[None]:
-    before, _launching.skips = getattr(_launching, "skips", False), True
+    before, _launching.skips = _skips(), True
     try:
         yield
     finally:
@@ -53,6 +53,10 @@ def config_settings(config: Any) -> dict[str, Any]:
     return {name: each if isinstance(each, (int, float)) else str(each) for name, each in settings}
 
 
+def _skips() -> bool:
+    return getattr(_launching, "skips", False)
+
+
 class _Launcher:
     def __init__(self, kernel: Any) -> None:
         self._kernel = kernel
@@ -61,7 +65,7 @@ class _Launcher:
         return functools.partial(self._launch, grid)
 
     def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if getattr(_launching, "skips", False):
+        if _skips():
             return None
         kernel = self._kernel
         while isinstance(kernel, (triton.runtime.Heuristics, triton.runtime.Autotuner)):

@@ -15,7 +15,8 @@ VERIFIED: dict[str, Any] = {"machines": [], "calls": {}}
 
 @functools.cache
 def this_machine(device: torch.device) -> dict[str, str]:
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    has_card = device.type == "cuda" and not INTERPRETING
+    name = torch.cuda.get_device_name(device) if has_card else device.type
     return {
         "device": INTERPRETER if INTERPRETING else name,
         "torch": torch.__version__.partition("+")[0],

@@ -1,5 +1,6 @@
 """Registers the winner as a PyTorch op, and the original as a second one to fall back to."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,8 +13,8 @@ from flopsmith.worker.export.carried.gradients import (
     register_gradients,
     traced_backward,
 )
-from flopsmith.worker.export.carried.launching import launches_skipped
 from flopsmith.worker.export.carried.machines import INTERPRETING, VERIFIED
+from flopsmith.worker.export.carried.shapes import output_shapes, with_fixed_sizes
 
 
 @dataclass
@@ -40,13 +41,15 @@ class Operator:
     """Whose they are: "reference", "original" or "none"."""
     can_fall_back: bool
     """False if the result holds a number, which other shapes would change."""
+    is_traceable: bool
+    """False if the compiler cannot follow the winner's host code, and must call it whole."""
 
     def register(self, body: Callable[..., Any]) -> Any:
         self.calls: list[dict[str, Any]] = VERIFIED["calls"][self.name]
         self.form = self.calls[0]["arguments"]
         self.function.operators.append(self)
         schema = torch.library.infer_schema(body, mutates_args=self.mutates)
-        if INTERPRETING:  # No compiler can trace an interpreted kernel.
+        if INTERPRETING or not self.is_traceable:
             op = self._opaque(self.name, schema, self.run_winner)
         else:
             op = torch.library.triton_op(self.name, body, mutates_args=self.mutates)
@@ -63,7 +66,7 @@ class Operator:
         return op
 
     def run_winner(self, *inputs: Any) -> Any:
-        return self._run(self.function.winner, [_with_fixed_sizes(each) for each in inputs])
+        return self._run(self.function.winner, [with_fixed_sizes(each) for each in inputs])
 
     def _run_original(self, *inputs: Any) -> Any:
         return self._run(self.function.original, inputs)
@@ -80,15 +83,8 @@ class Operator:
         return op_outputs(self.returns, version(**from_op_inputs(self.form, iter(inputs))))
 
     def _opaque(self, name: str, schema: str, run: Callable[..., Any]) -> Any:
-        def shapes(*inputs: Any) -> Any:
-            with launches_skipped():
-                try:
-                    return run(*inputs)
-                except (TypeError, AttributeError):  # Its host code needs plain numbers.
-                    return run(*map(_with_fixed_sizes, inputs))
-
         op = torch.library.custom_op(name, run, mutates_args=self.mutates, schema=schema)
-        op.register_fake(shapes)
+        op.register_fake(functools.partial(output_shapes, run))
         return op
 
     def _backward(self, parameters: str) -> Callable[..., list[torch.Tensor]]:
@@ -105,11 +101,3 @@ class Operator:
 
 def _shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
     return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
-
-
-def _with_fixed_sizes(value: Any) -> Any:
-    """Asking for a symbolic size as an int pins it, so that host code sees plain numbers."""
-    if isinstance(value, torch.Tensor):
-        for each in (*value.shape, *value.stride()):
-            int(each)
-    return int(value) if isinstance(value, torch.SymInt) else value
