@@ -66,11 +66,21 @@ def _role(statement: Statement) -> object:
 def _rewritten(old: Statement, new: Statement, entries: Set[str], is_library: bool) -> Statement:
     if old.meaning == new.meaning or (is_library and old.is_docstring):
         return old
-    # A script that shrank to `pass` or a stub was dropped, not changed.
-    if old.is_main_block and not new.uses - {"__name__"}:
+    is_test = old.is_main_block or (old.name or "").startswith(("test_", "Test"))
+    if (is_test and old.name not in entries) or _is_stub(new):
         return old
     new = like_the_original(old, new, is_public=old.name in entries)
     return Statement(with_comments_of(old.text, new.text))
+
+
+def _is_stub(statement: Statement) -> bool:
+    """A function that shrank to `pass` or `...` was dropped, not changed."""
+    node = statement.tree.body[0]
+    return isinstance(node, ast.FunctionDef) and all(
+        isinstance(each, ast.Pass)
+        or (isinstance(each, ast.Expr) and isinstance(each.value, ast.Constant))
+        for each in node.body
+    )
 
 
 def _worth_keeping(

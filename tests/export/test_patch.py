@@ -159,6 +159,15 @@ def test_what_a_whole_file_reply_dropped_stays(apply, indent):
     assert "`double_into` relies" in notes
 
 
+def test_a_reply_cannot_cut_a_test_or_a_script_short_or_hollow_out_a_function(apply):
+    reply = (
+        EDITED.replace("== 2", "is not None")
+        .replace("    test_double()", "    print()")
+        .replace("double_kernel[(math.ceil(x.numel() / 64),)](x, y, x.numel())", "pass")
+    )
+    assert apply(START, reply)[0].decode() == EDITED
+
+
 def test_other_callers_keep_the_kernel_whose_parameters_changed(apply):
     reply = REPLY.replace("    n,\n", "    n, BLOCK,\n").replace("numel())\n", "numel(), 64)\n")
     patched = apply(START, reply)[0].decode()
