@@ -99,6 +99,8 @@ class SandboxedJudge:
         on_paper = opening.survey.failure
         # On a GPU the real calls decide. Without one, the compiler explains errors best.
         if on_paper and not self.has_gpu and (on_paper.kind == "compile" or not opening.failure):
+            if on_paper.kind == "compile" and opening.needs["functions"]:
+                on_paper.message += f"\nIf it is not meant for {self.card.target}, give --target."
             raise WrongStart(self.task.name, on_paper)
         if opening.failure:
             raise WrongStart(self.task.name, opening.failure)

@@ -5,7 +5,7 @@ task's inputs: the values, and last a dict that says how to pass them.
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import reduce
 from types import ModuleType
 from typing import Any
@@ -68,7 +68,8 @@ class Caller:
     def _forward(self, arguments: Arguments) -> Any:
         how, (args, kwargs, weights) = arguments[-1], _grouped(arguments)
         device = next(map(real_device, tensors_in(arguments)), torch.device("cpu"))
-        key = repr((how["function"], how.get("init"), how.get("grid"), how["weights"], device))
+        init = map_tensors(describe, how.get("init"))
+        key = repr((how["function"], init, how.get("grid"), how["weights"], device))
         if key not in self._targets:
             self._targets[key] = self._target(how, weights, device)
         function, slots = self._targets[key]
@@ -119,6 +120,20 @@ class Caller:
         return lambda *args, **kwargs: run(*args, *kwargs.values())
 
 
+def weights_of(model: nn.Module) -> dict[str, Tensor]:
+    """Parameters, buffers and plain attributes, each tensor under one name."""
+    names = {tensor: name for name, tensor, _ in reversed(list(_held_by(model)))}
+    return {name: tensor for tensor, name in reversed(names.items())}
+
+
+def _held_by(model: nn.Module) -> Iterator[tuple[str, Tensor, _Slot]]:
+    for prefix, module in model.named_modules():
+        for table in (module._parameters, module._buffers, vars(module)):
+            for name, tensor in table.items():
+                if isinstance(tensor, Tensor):
+                    yield f"{prefix}.{name}".lstrip("."), tensor, (table, name)
+
+
 def _grouped(arguments: Arguments) -> list[dict[str, Any]]:
     values = iter(arguments)
     return [{name: next(values) for name in arguments[-1][group]} for group in _GROUPS]
@@ -144,12 +159,9 @@ def _slots(model: nn.Module, weights: dict[str, Tensor]) -> list[list[_Slot]]:
     """For each weight, all places of the model's tensor of that name, or else the next alike."""
     places: dict[Tensor, list[_Slot]] = defaultdict(list)
     named: dict[str, Tensor] = {}
-    for prefix, module in model.named_modules():
-        for table in (module._parameters, module._buffers, vars(module)):
-            for name, tensor in table.items():
-                if isinstance(tensor, Tensor):
-                    places[tensor].append((table, name))
-                    named[f"{prefix}.{name}".lstrip(".")] = tensor
+    for name, tensor, slot in _held_by(model):
+        places[tensor].append(slot)
+        named[name] = tensor
     slots = {
         name: places.pop(named[name])
         for name, weight in weights.items()

@@ -157,7 +157,7 @@ class SpelledCall:
         pairs = zip(sizes, layout["strides"], strict=True)
         drawn = _tuple([size if stride else "1" for size, stride in pairs])
         fill = self._fill(name, layout, drawn)
-        text = fill if with_fills or "recorded" in fill else drawn
+        text = fill if with_fills or _holds_indices(fill) else drawn
         text += f".to(torch.{layout['dtype']})"
         if 0 in layout["shape"]:
             return text
@@ -178,6 +178,9 @@ class SpelledCall:
             case {"fill": "integers", "low": low, "high": high}:
                 return f"torch.randint({low}, {min(high + 1, 2**63 - 1)}, {shape})"
         self.fixed.add(name)
+        if order := {"counting": "arange", "permutation": "randperm"}.get(summary["fill"]):
+            count = _product(*map(self._size, layout["shape"]))
+            return f"torch.{order}({count}).view({shape})"
         if summary["fill"] == "constant":
             return f"torch.full({shape}, {_number(summary['value'])})"
         key = f"{name} {hashlib.sha256(repr(summary['values']).encode()).hexdigest()[:6]}"
@@ -218,6 +221,10 @@ class SpelledCall:
 
 def _is_size(name: str, value: object) -> bool:
     return type(value) is int and value >= _SMALLEST_TIED and not _NO_SIZE.search(name)
+
+
+def _holds_indices(fill: str) -> bool:
+    return fill.startswith(("recorded", "torch.arange", "torch.randperm"))
 
 
 def _is_contiguous(layout: Message) -> bool:

@@ -35,9 +35,10 @@ def record(original: Path, job: Message, on_gpu: bool) -> Message:
             recorder.errors.append(leaving)
     except BaseException as error:
         recorder.errors.append(error)
+    errors = recorder.errors if recorder.calls else [*recorder.raised, *recorder.errors]
     return {
         "calls": list(recorder.calls.values()),
-        "fault": describe_fault(recorder.errors[0], names) if recorder.errors else None,
+        "fault": describe_fault(errors[0], names) if errors else None,
         "undescribed": recorder.undescribed,
         "cut_short": recorder.cut_short,
     }

@@ -16,6 +16,7 @@ from torch.autograd.function import FunctionCtx
 from triton.runtime import KernelInterface
 
 from flopsmith.worker.arena import encode
+from flopsmith.worker.described import weights_of
 from flopsmith.worker.errors import UsageError
 from flopsmith.worker.recording.values import summarise
 from flopsmith.worker.tensors import copy_of, same_bytes, tensors_in
@@ -39,6 +40,8 @@ class Recorder:
     def __init__(self, on_gpu: bool, seconds: float) -> None:
         self.calls: dict[str, Message] = {}
         self.errors: list[BaseException] = []
+        self.raised: list[BaseException] = []
+        """By the user's code. The example may have expected them, or hidden them."""
         self.undescribed: list[str] = []
         """Why calls could not be described."""
         self.cut_short = False
@@ -97,7 +100,7 @@ class Recorder:
             bound = functools.partial(real_forward, model)
             if type(model) is not kind:
                 return bound(*args, **kwargs)
-            more = {"init": vars(model)["_built_with"], "weights": dict(model.state_dict())}
+            more = {"init": vars(model)["_built_with"], "weights": weights_of(model)}
             return self._call(name, bound, _parameters(bound), args, kwargs, more)
 
         kind.__init__, kind.forward = init, forward
@@ -123,7 +126,7 @@ class Recorder:
         try:
             result = function(*args, **kwargs)
         except Exception as error:
-            self.errors.append(error)  # The example may swallow it.
+            self.raised.append(error)
             raise
         finally:
             self._inside = False
@@ -138,8 +141,6 @@ class Recorder:
     def _note(self, call: Message, before: dict[int, Tensor], result: Any, facts: Message) -> None:
         if callable(call.get("grid")):
             raise TypeError("its grid is a function; name the function that launches it")
-        if tensors_in(call.get("init")):
-            raise TypeError("it is built from tensors; name a function that it calls")
         call = _plain(call)
         key = json.dumps([facts["function"], encode(call)])
         if key in self.calls or not tensors_in(call):

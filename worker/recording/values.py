@@ -7,6 +7,8 @@ from flopsmith.worker.wire import Message
 
 MAX_KEPT_VALUES = 2**16
 _LARGEST_INDEX = 2**24
+_FEW = 8
+"""So few values may all be negative by chance."""
 _SANE = (1e-6, 1e6)
 
 
@@ -32,7 +34,7 @@ def _of_floats(values: Tensor, changed: bool) -> Message:
         return {"fill": "normal", "mean": 0, "std": 1}
     if low == high:  # A weight of ones would hide a kernel that ignores it.
         return {"fill": "uniform", "low": _rough(low / 2), "high": _rough(1.5 * low)}
-    if low >= 0 or high <= 0:
+    if low >= 0 or (high <= 0 and len(values) > _FEW):
         near, far = sorted((low, high), key=abs)
         near = _rough(near) if 0.02 < near / far < 0.6 else 0 if near / far < 0.6 else far / 2
         return {"fill": "uniform", "low": _rough(near), "high": _rough(far)}
@@ -48,6 +50,9 @@ def _of_integers(values: Tensor, dtype: torch.dtype, changed: bool) -> Message:
         return {"fill": "constant", "value": low if low == high else 0}
     if is_huge or is_narrow:  # Quantised or packed data, and no indices.
         return {"fill": "integers", "low": low, "high": max(high, low + 1)}
+    counting = torch.arange(len(values), device=values.device)
+    if len(values) > _FEW and torch.equal(values.sort().values, counting):
+        return {"fill": "counting" if torch.equal(values, counting) else "permutation"}
     return {
         "fill": "recorded",
         "values": values[:MAX_KEPT_VALUES].tolist(),

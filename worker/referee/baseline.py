@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -57,11 +57,13 @@ class Baseline:
             return encode(self.bench_inputs.get(case) or self._without_values(case))
         return None
 
-    def examine_start(self) -> None:
-        """Raises `Refused` if the starting kernel is wrong."""
+    def examine_start(self, is_settled: Callable[[], bool]) -> None:
+        """Raises `Refused` if the starting kernel is wrong, unless that `is_settled` otherwise."""
         with suppress(NotRunnable):
             _ = self.start.remote  # An error on import belongs to no shape.
         for case in [*self.checks, *(self.benches if self.device == "cuda" else [])]:
+            if is_settled():
+                return
             trial = self.trial(case)
             try:
                 self._learn_from(trial)

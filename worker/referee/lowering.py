@@ -28,25 +28,25 @@ def lower(stage: Stage, files: dict[str, str], job: Message, seconds: float) -> 
             bench = spelled("BENCH", timed_shapes(task.bench, job["shapes"]))
         return {"files": {"task.py": f"{files['task.py']}\n\n{bench}\n"}, "notes": []}
     if job["format"] == "kernelbench":
-        return {"files": {"task.py": _kernelbench(files, job)}, "notes": []}
+        return {"files": {"task.py": _kernelbench(files, job, seconds)}, "notes": []}
     stage = replace(stage, files=runner_files(files, job["module"]))
     recording = Recording(stage, files["original.py"], job, seconds)
     original = OriginalRunner(stage, files["original.py"], _PROBE_SECONDS[stage.device])
     try:
         with _read(files | recording.draft()) as task:
-            probe = Probe(replace(task, run_original=original.run), stage.device)
+            probe = Probe(replace(task, run_original=original.run), stage.device, seconds)
             return {"files": recording.task_files(probe), "notes": recording.notes}
     finally:
         original.stop()
 
 
-def _kernelbench(files: dict[str, str], job: Message) -> str:
+def _kernelbench(files: dict[str, str], job: Message, seconds: float) -> str:
     with _folder(files) as folder, importing(folder / "original.py", job["name"]):
         import_as(folder / "original.py", None)
     problem = Problem(files["original.py"])
     bench = timed_shapes([problem.shape], job["shapes"])
     with _read(files | {"task.py": problem.task_source(bench, bench, tf32=False)}) as task:
-        probe = Probe(task, "cpu")
+        probe = Probe(task, "cpu", seconds)
         finder = probe.finder({})
         small = finder.small(bench[0])
         if small is None:

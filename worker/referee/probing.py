@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import time
 
 from flopsmith.worker.errors import UsageError
 from flopsmith.worker.formats.checks import CheckFinder
@@ -9,6 +10,7 @@ from flopsmith.worker.modules import summary
 from flopsmith.worker.referee.needs import Needs
 from flopsmith.worker.referee.oracle import expect
 from flopsmith.worker.referee.original import OriginalFailed
+from flopsmith.worker.refusal import Refused
 from flopsmith.worker.task import Shape, Task
 from flopsmith.worker.tensors import tensors_in
 
@@ -17,13 +19,16 @@ _MOST_ELEMENTS = 2**26
 
 
 class Probe:
-    def __init__(self, task: Task, device: str) -> None:
+    def __init__(self, task: Task, device: str, seconds: float) -> None:
+        """After `seconds`, no further shape is tried."""
         self._task, self._device = task, device
+        self._most_elements = _MOST_ELEMENTS
+        self._deadline = time.monotonic() + seconds
         self._elements: dict[str, int | None] = {}
         self._runs_on_meta = task.reference is not None
         self.needs_finite = True
         """An original that meets a shape it was not written for reads or leaves poison."""
-        self._first_error = "it has no shape that is small enough to check"
+        self._last_error = "it has no shape that is small enough to check"
 
     def finder(self, floors: dict[str, int]) -> CheckFinder:
         is_interpreted = self._device == "cpu" and self._task.reference is None
@@ -35,13 +40,16 @@ class Probe:
         return self._elements[key]
 
     def works(self, shape: Shape) -> bool:
-        if (self.elements(shape) or 0) > _MOST_ELEMENTS:
+        elements = self.elements(shape) or 0
+        if elements > self._most_elements or time.monotonic() > self._deadline:
             return False
         try:
             arguments = self._task.draw(shape, secrets.randbits(63), self._device)
             expected = expect(self._task, arguments, nudged=False)
         except Exception as error:
-            self._first_error = str(error) if isinstance(error, OriginalFailed) else summary(error)
+            self._last_error = str(error) if isinstance(error, OriginalFailed) else summary(error)
+            if isinstance(error.__cause__, Refused) and error.__cause__.kind == "timeout":
+                self._most_elements = elements // 2
             return False
         return bool(expected.standards) and (expected.finite or not self.needs_finite)
 
@@ -51,13 +59,13 @@ class Probe:
         return needs.matrix_flops > 0
 
     def complaint(self, name: str) -> UsageError:
-        return UsageError(f"{name} cannot be judged: {self._first_error[:600].rstrip('.')}.")
+        return UsageError(f"{name} cannot be judged: {self._last_error[:600].rstrip('.')}.")
 
     def _count(self, shape: Shape) -> int | None:
         try:
             tensors = tensors_in(arguments := self._task.draw(shape, 0, "meta"))
         except Exception as error:
-            self._first_error = summary(error)
+            self._last_error = summary(error)
             return None
         if self._runs_on_meta and self._task.reference:
             try:

@@ -63,8 +63,15 @@ class Session:
         compiling = compile_ahead(self._surveys, baseline, self._start, self._seconds)
         self._get_ready(self._start, compiling)
         failure = None
+
+        def does_not_compile() -> bool:
+            is_known = compiling[0].done() and self._stopwatch is None
+            return (
+                is_known and (compiling[0].result().get("failure") or {}).get("kind") == "compile"
+            )
+
         try:
-            baseline.examine_start()
+            baseline.examine_start(does_not_compile)
         except Refused as refusal:
             failure = refusal.as_message()
         survey = compiling[0].result()
