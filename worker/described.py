@@ -20,7 +20,7 @@ from flopsmith.worker.tensors import Arguments, describe, map_tensors, tensors_i
 from flopsmith.worker.wire import Message
 
 _GROUPS = ("args", "kwargs", "weights")
-_OPTIONS = ("init", "grid", "wrt")
+_OPTIONS = ("init", "grid", "wrt", "seed")
 
 _Slot = tuple[dict[str, Any], str]
 """Where a module keeps a tensor."""
@@ -73,6 +73,8 @@ class Caller:
         if key not in self._targets:
             self._targets[key] = self._target(how, weights, device)
         function, slots = self._targets[key]
+        if "seed" in how:
+            torch.manual_seed(how["seed"])
         _fill(slots, list(weights.values()))
         try:
             result = function(*args.values(), **kwargs)

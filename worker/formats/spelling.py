@@ -115,6 +115,7 @@ class SpelledCall:
     def _spelled(self, with_fills: bool) -> str:
         self.shape = {name: self.shape[name] for name in self._names.values()}
         lines = [f'"function": {json.dumps(self.function)},']
+        lines += ['"seed": 0,'] * self._call["is_random"]
         for group, value in self._call["values"].items():
             if group == "grid":
                 lines.append(f'"grid": {self._value("block", value, with_fills)},')

@@ -47,16 +47,11 @@ def record(original: Path, job: Message, on_gpu: bool) -> Message:
 def _run(
     module: ModuleType, original: Path, example: Path, job: Message, recorder: Recorder
 ) -> None:
-    if job["tests"]:
-        # Only the tests' own names are replaced, since kernels call kernels through the module's.
-        namespace = {k: v for k, v in vars(module).items() if not k.startswith("__")}
-        namespace |= recorder.stand_ins(module, None, kernels=True)
-        _write_tests(example, namespace, job["tests"], original)
-    else:
-        _replace_everywhere(module, recorder.stand_ins(module, job["function"], kernels=False))
+    _replace_everywhere(module, recorder.stand_ins(module, job["function"]))
+    if not job["example"]:
+        _write_tests(example, vars(module), job["tests"], original)
     if not (job["tests"] or job["example"]):
         _run_main_block(module, original)
-        _write_tests(example, vars(module), "", original)
     elif job["tests"] or not _is_named_as_tests(example):
         sys.argv = [str(example)]
         sys.path.insert(0, str(example.parent))

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import ModuleType
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -48,28 +49,36 @@ class Recorder:
         self._on_gpu, self._deadline = on_gpu, time.monotonic() + seconds
         self._launches = 0
         self._inside = False
+        self._kernels: dict[int, str] = {}
+        """By id, those whose launches count as calls when no recorded call makes them."""
 
     @contextmanager
     def listening(self) -> Iterator[None]:
         signal.signal(signal.SIGALRM, _cut_short)
         if not self._on_gpu:
             mask_stray_accesses()
-        with intercepted(self._on_gpu, self._launch, lambda benchmark: benchmark()):
+        real = KernelInterface.__getitem__
+        with (
+            intercepted(self._on_gpu, self._launch, lambda benchmark: benchmark()),
+            patch.object(KernelInterface, "__getitem__", lambda k, g: self._launcher(real, k, g)),
+        ):
             yield
 
-    def stand_ins(self, module: ModuleType, function: str | None, kernels: bool) -> dict[str, Any]:
+    def stand_ins(self, module: ModuleType, function: str | None) -> dict[str, Any]:
         """For `function`, or else for all that the module defines. Classes are changed in place."""
-        chosen = {k: v for k, v in vars(module).items() if _is_own(k, v, module, kernels)}
+        chosen = {k: v for k, v in vars(module).items() if _is_own(k, v, module)}
         if function:
             name = function.partition(".")[0]
             if not callable(getattr(module, name, None)):
-                raise UsageError(f"it defines no function `{name}`, only {', '.join(chosen)}")
+                public = [each for each in chosen if not each.startswith("_")] or chosen
+                raise UsageError(f"it defines no function `{name}`, only {', '.join(public)}")
             chosen = {name: getattr(module, name)}
         return {name: self._stand_in(name, each) for name, each in chosen.items()}
 
     def _stand_in(self, name: str, target: Any) -> Any:
         if isinstance(target, KernelInterface):
-            return _Kernel(target, functools.partial(self._call, name))
+            self._kernels[id(target)] = name
+            return target
         if not isinstance(target, type):
             return self._wrapped(name, target)
         if issubclass(target, torch.autograd.Function):
@@ -79,6 +88,21 @@ class Recorder:
         elif issubclass(target, nn.Module):
             self._listen_to_module(name, target)
         return target
+
+    def _launcher(self, real: Callable[..., Any], kernel: Any, grid: Any) -> Any:
+        is_in_backward = torch._C._current_graph_task_id() >= 0
+        if self._inside or is_in_backward or id(kernel) not in self._kernels:
+            return real(kernel, grid)
+        name, parameters = self._kernels[id(kernel)], list(kernel.arg_names)
+
+        def launch(*args: Any, **kwargs: Any) -> Any:
+            fixed = grid
+            if callable(grid):
+                with suppress(KeyError):  # It asks for what an autotuner will choose.
+                    fixed = grid(dict(zip(parameters, args, strict=False)) | kwargs)
+            return self._call(name, real(kernel, grid), parameters, args, kwargs, {"grid": fixed})
+
+        return launch
 
     def _wrapped(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
@@ -114,7 +138,8 @@ class Recorder:
         kwargs: dict[str, Any],
         more: dict[str, Any],
     ) -> Any:
-        if self._inside:
+        # One without tensors makes its own data, so the calls that it makes are recorded instead.
+        if self._inside or not tensors_in([args, kwargs]):
             return function(*args, **kwargs)
         if len(self.calls) >= MAX_CALLS or (self.calls and time.monotonic() > self._deadline):
             raise Enough
@@ -122,7 +147,7 @@ class Recorder:
         call = {"args": dict(zip(names, args, strict=False)), "kwargs": kwargs}
         with torch.no_grad():
             before = {id(each): copy_of(each) for each in tensors_in([call, more])}
-        self._inside, launches = True, self._launches
+        self._inside, launches, randomness = True, self._launches, self._random_state()
         try:
             result = function(*args, **kwargs)
         except Exception as error:
@@ -131,6 +156,7 @@ class Recorder:
         finally:
             self._inside = False
         facts = {"function": name, "launches": self._launches - launches}
+        facts["is_random"] = randomness != self._random_state()
         try:
             with torch.no_grad():
                 self._note(call | more, before, result, facts)
@@ -143,7 +169,7 @@ class Recorder:
             raise TypeError("its grid is a function; name the function that launches it")
         call = _plain(call)
         key = json.dumps([facts["function"], encode(call)])
-        if key in self.calls or not tensors_in(call):
+        if key in self.calls:
             return
         summaries: list[Message] = []
 
@@ -160,6 +186,9 @@ class Recorder:
             "wrt": wrt if _needs_gradient(result) else [],
         }
 
+    def _random_state(self) -> list[int]:
+        return (torch.cuda.get_rng_state() if self._on_gpu else torch.get_rng_state()).tolist()
+
     def _launch(self, start: Callable[[], Any]) -> Any:
         self._launches += 1
         if self._on_gpu:
@@ -175,37 +204,15 @@ class Recorder:
             return None
 
 
-class _Kernel:
-    """A kernel that the example launches itself."""
-
-    def __init__(self, kernel: Any, call: Callable[..., Any]) -> None:
-        self._kernel, self._call = kernel, call
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._kernel, name)
-
-    def __getitem__(self, grid: Any) -> Callable[..., Any]:
-        names = list(self._kernel.arg_names)
-
-        def launch(*args: Any, **kwargs: Any) -> Any:
-            fixed = grid
-            if callable(grid):
-                # It fails if it asks for what an autotuner will choose.
-                with suppress(KeyError):
-                    fixed = grid(dict(zip(names, args, strict=False)) | kwargs)
-            return self._call(self._kernel[grid], names, args, kwargs, {"grid": fixed})
-
-        return launch
-
-
 def _cut_short(*_: object) -> None:
     raise _CutShort
 
 
-def _is_own(name: str, value: Any, module: ModuleType, kernels: bool) -> bool:
+def _is_own(name: str, value: Any, module: ModuleType) -> bool:
     if isinstance(value, KernelInterface):
-        return kernels
-    if name.startswith("test") or not callable(value):
+        return True
+    # Kernels call `triton.constexpr_function`s, and the compiler must find the real ones.
+    if name.startswith("test") or not callable(value) or "triton" in type(value).__module__:
         return False
     owner = getattr(value, "__self__", None) or getattr(value, "_init_fn", value)
     return getattr(owner, "__module__", None) == module.__name__

@@ -63,4 +63,11 @@ def pretend_gpu(card: Message) -> None:
         **dict.fromkeys(["_DeviceGuard", "empty_cache", "reset_peak_memory_stats"], _Idle),
     }
     vars(torch.cuda).update(stand_ins)
+    # For code that torch.compile has written.
+    vars(torch._C).update(_cuda_getCurrentRawStream=lambda device: 0)
+    vars(torch._C._dynamo.guards).update(
+        _empty_strided_cuda=lambda *layout: torch.empty_strided(
+            *layout[:2], dtype=layout[2], device="cuda"
+        )
+    )
     vars(torch.cuda.nvtx).update(dict.fromkeys(["range_push", "range_pop", "mark"], _Idle))

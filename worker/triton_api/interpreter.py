@@ -32,7 +32,7 @@ def enable(card: Message, tf32: bool) -> None:
     _patch_language_once()
     _rotate_autotune_configs()
     _answer_warmups()
-    _read_quoted_annotations()
+    _take_other_spellings()
     interpreter_folds.mend()
     interpreter_logic.mend()
     interpreter_maths.mend(tf32)
@@ -89,14 +89,16 @@ def _answer_warmups() -> None:
     interpreter.InterpretedFunction.run = run
 
 
-def _read_quoted_annotations() -> None:
-    """The interpreter misses `BLOCK: "tl.constexpr"`, which the compiler takes."""
+def _take_other_spellings() -> None:
+    """The compiler takes `BLOCK: "tl.constexpr"`, and a list for a grid."""
     real_init = interpreter.GridExecutor.__init__
 
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
         real_init(self, *args, **kwargs)
         annotations = self.fn.__annotations__
         self.constexprs = [n for n in self.arg_names if "constexpr" in str(annotations.get(n))]
+        grid = self.grid
+        self.grid = lambda meta: tuple(grid(meta) if callable(grid) else grid)
 
     interpreter.GridExecutor.__init__ = init
 
