@@ -22,6 +22,8 @@ from flopsmith.cli.run import run
 from flopsmith.cli.translate import translate
 from flopsmith.worker.errors import EnvironmentFault, UsageError
 
+COMMANDS = (run, check, profile, translate, bench, export, report, init, doctor, mcp)
+
 
 def main(arguments: Sequence[str] | None = None) -> None:
     app = typer.Typer(
@@ -30,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         add_completion=False,
         pretty_exceptions_enable=False,
     )
-    for each in (run, check, profile, translate, bench, export, report, init, doctor, mcp):
+    for each in COMMANDS:
         app.command()(each)
     if isinstance(sys.stdout, io.TextIOWrapper):
         codecs.register_error("plain", _in_plain_letters)

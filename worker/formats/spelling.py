@@ -168,7 +168,7 @@ class SpelledCall:
 
     def _fill(self, name: str, layout: Message, shape: str) -> str:
         summary = self._summary(layout)
-        if summary["fill"] == "recorded" and self._is_the_only_data(layout):
+        if self._is_the_only_data(layout):
             low = summary["low"]
             summary = {"fill": "integers", "low": low, "high": max(summary["high"], low + 1)}
         match summary:
@@ -191,9 +191,9 @@ class SpelledCall:
     def _is_the_only_data(self, layout: Message) -> bool:
         """If nothing else is drawn afresh, the largest integer tensor must be."""
         fills = {self._summary(each)["fill"] for _, each in self._tensors}
-        kept = [each for _, each in self._tensors if "sorted" in self._summary(each)]
+        kept = [each for _, each in self._tensors if "high" in self._summary(each)]
         largest = max(kept, key=lambda each: math.prod(each["shape"]), default=None)
-        return fills <= {"recorded", "constant"} and layout is largest
+        return fills <= {"recorded", "counting", "constant"} and layout is largest
 
     def _strides(self, layout: Message) -> list[str]:
         """In terms of the sizes, with the same order and the same gaps."""

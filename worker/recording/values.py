@@ -52,7 +52,8 @@ def _of_integers(values: Tensor, dtype: torch.dtype, changed: bool) -> Message:
         return {"fill": "integers", "low": low, "high": max(high, low + 1)}
     counting = torch.arange(len(values), device=values.device)
     if len(values) > _FEW and torch.equal(values.sort().values, counting):
-        return {"fill": "counting" if torch.equal(values, counting) else "permutation"}
+        fill = "counting" if torch.equal(values, counting) else "permutation"
+        return {"fill": fill, "low": low, "high": high}
     return {
         "fill": "recorded",
         "values": values[:MAX_KEPT_VALUES].tolist(),

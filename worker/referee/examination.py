@@ -51,7 +51,7 @@ class Examination:
                 self._put(trial)
             except Refused as refusal:
                 self._excuse_or_raise(trial, refusal)
-        if not self._is_eager:
+        if not (self._is_eager or self._is_the_reference()):
             self._require_own_work()
 
     def _require_own_work(self) -> None:

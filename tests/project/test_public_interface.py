@@ -1,0 +1,107 @@
+"""What users build on. Names may be added here; none may go or change."""
+
+import inspect
+import typing
+
+import pytest
+import typer
+from pydantic import BaseModel
+
+import flopsmith
+from flopsmith.cli.app import COMMANDS
+from flopsmith.graph.settings import Settings
+from flopsmith.judge.profile import Profile
+from flopsmith.judge.verdict import FailureKind, Verdict
+from flopsmith.report.bench import Table
+from flopsmith.report.export.outcome import Export
+from flopsmith.report.result import Result
+
+_WHERE = "--target --sandbox --python --timeout"
+_TASK = f"--task --example --shape --json {_WHERE}"
+_AGENTS = (
+    "--model --base-url --evaluator --rounds --patience --max-minutes --max-tokens --max-dollars "
+    "--out --resume"
+)
+_SEARCH = "--width --tune --no-tune --effort"
+FLAGS = {
+    "run": f"{_TASK} {_AGENTS} {_SEARCH} --reply --translate --no-translate",
+    "check": f"{_TASK} --kernel",
+    "profile": f"{_TASK} --kernel",
+    "translate": f"{_TASK} {_AGENTS} --kernel --reply",
+    "bench": f"--task --json --jobs --replies {_WHERE} {_AGENTS} {_SEARCH}",
+    "export": "run --out --sandbox --python --timeout --json",
+    "report": "run --json",
+    "init": f"folder --out {_TASK}",
+    "doctor": "--python --model --base-url --json",
+    "mcp": _WHERE,
+}
+FIELDS = {
+    Verdict: """correct failure.kind failure.message failure.line speed.basis speed.speedup
+        speed.low speed.high speed.time_us speed.start_us speed.over_best.speedup speed.torch_us
+        speed.over_torch.speedup speed.compiled_us speed.over_compiled.speedup speed.host_us
+        speed.library_share accuracy.max_units accuracy.l2_units accuracy.calls language sanitized
+        warnings unchecked""",
+    Result: """format run task model status stopped notes waiting_for starts_from_eager
+        device.name device.target device.present device.torch device.triton best.file best.attempt
+        best.tuning best.verdict.correct translation.file translation.attempt
+        translation.verdict.correct attempts.id attempts.agent attempts.parent attempts.round
+        attempts.repairs attempts.route attempts.summary attempts.feedback attempts.rating
+        attempts.advised attempts.promoted attempts.file attempts.verdict.correct
+        usage.input_tokens usage.output_tokens usage.dollars""",
+    Profile: """kernels.name kernels.registers kernels.spills kernels.shared_bytes kernels.occupancy
+        launches bytes_moved bytes_needed bound basis time_us floor_us at_floor findings.evidence
+        findings.technique findings.advice findings.gain findings.line""",
+    Export: """improved speed.speedup patch target module test no_module functions ops gradients
+        verified.device checks.check checks.problem notes files""",
+    Table: "model waiting_for rows.task rows.error rows.speed.speedup rows.floor_us rows.rounds",
+    Settings: """model evaluator base_url rounds width patience max_minutes max_tokens max_dollars
+        tune effort translate target sandbox python timeout out example shape""",
+}
+
+
+def paths_in(kind):
+    if isinstance(kind, type) and issubclass(kind, BaseModel):
+        for name, field in (kind.model_fields | kind.model_computed_fields).items():
+            yield name
+            yield from (f"{name}.{each}" for each in paths_in(getattr(field, "annotation", None)))
+    for inner in typing.get_args(kind):
+        yield from paths_in(inner)
+
+
+def test_the_functions_keep_their_parameters():
+    def parameters(function):
+        found = inspect.signature(function).parameters.values()
+        return ", ".join(str(each.replace(annotation=each.empty)) for each in found)
+
+    functions = [flopsmith.build_graph, flopsmith.optimize, flopsmith.check]
+    assert {each.__name__: parameters(each) for each in functions} == {
+        "build_graph": "model=None, **settings",
+        "optimize": "task, model=None, **settings",
+        "check": "task, kernel=None, **settings",
+    }
+    errors = [flopsmith.UsageError, flopsmith.EnvironmentFault]
+    assert [each.exit_code for each in errors if issubclass(each, flopsmith.FlopsmithError)] == [
+        2,
+        4,
+    ]
+
+
+@pytest.mark.parametrize("name", FLAGS)
+def test_each_command_keeps_its_flags(name):
+    app = typer.Typer(add_completion=False)
+    app.command()(next(each for each in COMMANDS if each.__name__ == name))
+    parameters = typer.main.get_command(app).params
+    offered = {flag for each in parameters for flag in (*each.opts, *each.secondary_opts)}
+    assert offered == set(FLAGS[name].split())
+
+
+@pytest.mark.parametrize("kind", FIELDS, ids=lambda kind: kind.__name__)
+def test_the_json_keeps_its_fields(kind):
+    assert set(FIELDS[kind].split()) - set(paths_in(kind)) == set()
+
+
+def test_failures_keep_their_kinds():
+    assert (
+        " ".join(typing.get_args(FailureKind))
+        == "edit syntax compile runtime timeout mismatch rule"
+    )
