@@ -20,7 +20,7 @@ from flopsmith.worker.tensors import Arguments, describe, map_tensors, tensors_i
 from flopsmith.worker.wire import Message
 
 _GROUPS = ("args", "kwargs", "weights")
-_OPTIONS = ("init", "grid", "wrt", "seed")
+_OPTIONS = ("init", "grid", "wrt", "seed", "training")
 
 _Slot = tuple[dict[str, Any], str]
 """Where a module keeps a tensor."""
@@ -69,7 +69,7 @@ class Caller:
         how, (args, kwargs, weights) = arguments[-1], _grouped(arguments)
         device = next(map(real_device, tensors_in(arguments)), torch.device("cpu"))
         init = map_tensors(describe, how.get("init"))
-        key = repr((how["function"], init, how.get("grid"), how["weights"], device))
+        key = repr([init, device, *map(how.get, ("function", "grid", "weights", "training"))])
         if key not in self._targets:
             self._targets[key] = self._target(how, weights, device)
         function, slots = self._targets[key]
@@ -109,7 +109,8 @@ class Caller:
             return self._prepare(found), []
         # Building a module is no part of a call, and must not be counted or timed as one.
         with _disable_current_modes(), Redirect(str(device), pretending=False), device:
-            model = found(*how["init"]["args"], **how["init"]["kwargs"]).eval()
+            model = found(*how["init"]["args"], **how["init"]["kwargs"])
+        model.train(how.get("training", False))
         return self._prepare(model), _slots(model, weights)
 
     def _entry_point(self, how: Message) -> Callable[..., Any]:

@@ -13,7 +13,7 @@ from flopsmith.agents.tuner.search import Budget, search
 from flopsmith.agents.tuner.space import Config, Space
 from flopsmith.agents.tuner.tuning import TriedConfig, Tuning
 from flopsmith.judge.evidence import Survey
-from flopsmith.judge.fences import trespass
+from flopsmith.judge.fences import has_fences, trespass
 from flopsmith.judge.interface import Judge
 from flopsmith.judge.verdict import Basis
 
@@ -88,6 +88,8 @@ def _read(judge: Judge, source: str) -> Space:
     if pinned.lists:
         code, survey = parse(pinned.source), _survey(judge, pinned.source)
     space = Space(code, survey, card, pinned.lists)
+    if not space.knobs and space.sites and has_fences(source):
+        raise Unreadable("its parameters lie outside the EVOLVE-BLOCK markers")
     if not space.knobs:
         raise Unreadable("no launch of the form kernel[grid](...) runs at the BENCH shapes")
     return space

@@ -82,6 +82,41 @@ def test_a_broken_backward_is_refused_though_the_example_never_ran_it(tested):
     assert "gradients=True" in failure.message
 
 
+_STEP = """\
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _step(g_ptr, m_ptr, at_ptr, decay):
+    m_ptr += tl.load(at_ptr + tl.program_id(0))
+    tl.store(m_ptr, 0.9 * tl.load(m_ptr) + tl.load(g_ptr + tl.program_id(0)) + decay)
+
+
+def step(g, m, slots, decay):
+    _step[(len(g),)](g, m, slots, decay)
+
+
+if __name__ == "__main__":
+    import torch
+
+    step(torch.randn(3), torch.zeros(20), torch.tensor([17, 2, 9]), 0.0)
+"""
+
+
+def test_state_and_scalars_that_start_at_zero_are_checked_away_from_it(tmp_path):
+    task, given = f"{write(tmp_path, {'sgd.py': _STEP})}/sgd.py:step", {"sandbox": sandbox_kind()}
+    with Subject(task, None, given) as subject:
+        assert subject.judge.check(
+            edited(_STEP, "0.9 * tl.load(m_ptr)", "tl.load(m_ptr) * 0.9")
+        ).correct
+        for forgotten in ("0.9 * tl.load(m_ptr) + ", " + decay"):
+            assert subject.judge.check(edited(_STEP, forgotten, "")).failure.kind == "mismatch"
+        assert "distinct_below=m_0" in subject.judge.setup.task_source
+    with pytest.raises(UsageError, match="indices up to 17"):
+        Subject(task, None, given | {"shape": "m_0=10"})
+
+
 def test_init_writes_a_folder_that_checks_and_the_users_tree_is_untouched(root, tmp_path):
     task = ["--task", "fast/ops.py:rms_norm", "--example", "try_it.py", "--shape", "x_0=500000"]
     assert flopsmith("init", tmp_path / "t", *task, cwd=root).returncode == 0

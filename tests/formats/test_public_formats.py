@@ -57,6 +57,19 @@ def test_the_judge_enforces_evolve_markers(adding, disguise):
     assert (failure.kind, "EVOLVE-BLOCK" in failure.message) == ("rule", True)
 
 
+def test_a_function_that_makes_its_own_data_is_judged_by_its_launches(tmp_path):
+    demo = """
+def demo(n):
+    x = torch.rand(n, device="cuda")
+    add_kernel[[2]](x, x.cos(), torch.empty_like(x), n + 5, BLOCK=128)  # It strays.
+    add_kernel[[2]](x[:100], x.cos()[:100], torch.empty(100, device="cuda"), 100, BLOCK=64)
+"""
+    tests = f"{'#' * 146}\nresult_gold = demo(200)\n"
+    with subject_of(tmp_path, KERNEL_ABOVE_TESTS + demo + tests) as subject:
+        assert subject.judge.setup.signature.startswith("add_kernel[[2]](x_ptr: float32[100]")
+        assert "writes past the end" in subject.verdict().warnings[0]
+
+
 def test_a_removed_triton_feature_is_named(tmp_path):
     old = edited(KERNEL_ABOVE_TESTS, "import torch\n", "import torch\nfrom triton.ops import x\n")
     with pytest.raises(UsageError, match=r"line 2: .*triton\.ops.* no longer has that"):

@@ -1,6 +1,7 @@
 """Finds CHECK shapes for code that came with large or round ones alone."""
 
 import math
+import re
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -57,7 +58,7 @@ class CheckFinder:
             while size in odd.values():  # Equal sizes would hide an index that is mixed up.
                 size += 2
             odd[name] = size
-        floats = {name: 0.75 * value for name, value in shape.items() if type(value) is float}
+        floats = {name: _other(name, each) for name, each in shape.items() if type(each) is float}
         if self._is_good(whole := shape | odd | floats, shape):
             return whole
         found = shape
@@ -105,6 +106,11 @@ class CheckFinder:
             return None
         smaller = shape | dict.fromkeys(names, half)
         return None if self.elements(smaller) is None else smaller
+
+
+def _other(name: str, value: float) -> float:
+    """A probability of zero stays, as any other would make the result random."""
+    return 0.75 * value if value or re.search("drop|prob|^p$", name) else 0.25
 
 
 def _urgency(name: str, sizes: list[str]) -> int:

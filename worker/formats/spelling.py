@@ -13,10 +13,12 @@ from flopsmith.worker.wire import Message
 
 HELPERS = {
     "recorded(": '''
-def recorded(name, shape):
-    """The values that the example gave, repeated as often as the shape needs."""
+def recorded(name, shape, distinct_below=0):
+    """The example's values. A larger shape repeats them, unless they have to be distinct."""
     values = torch.tensor(json.loads(Path(__file__).with_name("values.json").read_text())[name])
     count = math.prod(shape)
+    if len(values) < count <= distinct_below:
+        return torch.randperm(distinct_below)[:count].view(shape)
     return values.repeat(count // len(values) + 1)[:count].view(shape)
 ''',
     "strided(": """
@@ -92,8 +94,7 @@ class SpelledCall:
                 if size not in frozen and size not in self._names:
                     self._names[size] = self._declare(scalars.get(size, f"{name}_{axis}"), size)
         for layout, summary in indices:
-            above = [size for size in self._names if size > summary["high"]]
-            for size in [each for each in above if each not in layout["shape"]] or above:
+            for size in self._bounds(layout):
                 name = self._names[size]
                 self.floors[name] = max(self.floors.get(name, 0), summary["high"] + 1)
         for _, layout in self._tensors:
@@ -117,8 +118,8 @@ class SpelledCall:
         lines = [f'"function": {json.dumps(self.function)},']
         lines += ['"seed": 0,'] * self._call["is_random"]
         for group, value in self._call["values"].items():
-            if group == "grid":
-                lines.append(f'"grid": {self._value("block", value, with_fills)},')
+            if group in ("grid", "training"):
+                lines.append(f'"{group}": {self._value("block", value, with_fills)},')
             elif group == "init":
                 lines.append(f'"init": {self._value("", value, with_fills)},')
             elif value["dict"]:
@@ -186,7 +187,15 @@ class SpelledCall:
             return f"torch.full({shape}, {_number(summary['value'])})"
         key = f"{name} {hashlib.sha256(repr(summary['values']).encode()).hexdigest()[:6]}"
         self.values[key] = summary["values"]
-        return f"recorded({json.dumps(key)}, {shape})"
+        bounds = [self._names[size] for size in self._bounds(layout) if summary.get("distinct")]
+        limit = f"min({', '.join(bounds)})" if len(bounds) > 1 else "".join(bounds)
+        return f"recorded({json.dumps(key)}, {shape}{limit and f', distinct_below={limit}'})"
+
+    def _bounds(self, indices: Message) -> list[int]:
+        """The sizes that they might be indices into."""
+        high = self._summary(indices).get("high", math.inf)
+        above = [size for size in self._names if size > high]
+        return [size for size in above if size not in indices["shape"]] or above
 
     def _is_the_only_data(self, layout: Message) -> bool:
         """If nothing else is drawn afresh, the largest integer tensor must be."""

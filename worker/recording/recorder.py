@@ -20,7 +20,7 @@ from flopsmith.worker.arena import encode
 from flopsmith.worker.described import weights_of
 from flopsmith.worker.errors import UsageError
 from flopsmith.worker.recording.values import summarise
-from flopsmith.worker.tensors import copy_of, same_bytes, tensors_in
+from flopsmith.worker.tensors import copy_of, tensors_in
 from flopsmith.worker.triton_api.interpreter_bounds import mask_stray_accesses
 from flopsmith.worker.triton_api.launches import intercepted
 from flopsmith.worker.wire import Message
@@ -125,6 +125,8 @@ class Recorder:
             if type(model) is not kind:
                 return bound(*args, **kwargs)
             more = {"init": vars(model)["_built_with"], "weights": weights_of(model)}
+            if model.training and "training" in real_forward.__code__.co_names:
+                more["training"] = True
             return self._call(name, bound, _parameters(bound), args, kwargs, more)
 
         kind.__init__, kind.forward = init, forward
@@ -145,8 +147,15 @@ class Recorder:
             raise Enough
         names = [*parameters, *(f"argument_{at}" for at in range(len(parameters), len(args)))]
         call = {"args": dict(zip(names, args, strict=False)), "kwargs": kwargs}
+        try:
+            if callable(more.get("grid")):
+                raise TypeError("its grid is a function; name the function that launches it")
+            key = json.dumps([name, encode(call := _plain(call | more))])
+        except TypeError as error:
+            self.undescribed.append(f"`{name}`: {error}")
+            return function(*args, **kwargs)
         with torch.no_grad():
-            before = {id(each): copy_of(each) for each in tensors_in([call, more])}
+            before = {id(each): copy_of(each) for each in tensors_in(call)}
         self._inside, launches, randomness = True, self._launches, self._random_state()
         try:
             result = function(*args, **kwargs)
@@ -159,49 +168,47 @@ class Recorder:
         facts["is_random"] = randomness != self._random_state()
         try:
             with torch.no_grad():
-                self._note(call | more, before, result, facts)
+                if key not in self.calls:
+                    self.calls[key] = facts | _described(call, before, result)
         except TypeError as error:
             self.undescribed.append(f"`{name}`: {error}")
         return result
 
-    def _note(self, call: Message, before: dict[int, Tensor], result: Any, facts: Message) -> None:
-        if callable(call.get("grid")):
-            raise TypeError("its grid is a function; name the function that launches it")
-        call = _plain(call)
-        key = json.dumps([facts["function"], encode(call)])
-        if key in self.calls:
-            return
-        summaries: list[Message] = []
-
-        def place(tensor: Tensor) -> int:
-            earlier = before[id(tensor)]
-            summaries.append(summarise(earlier, changed=not same_bytes(earlier, tensor)))
-            return len(summaries) - 1
-
-        given = call["args"] | call["kwargs"]
-        wrt = [name for name, each in given.items() if _needs_gradient(each)]
-        self.calls[key] = facts | {
-            "values": encode(call, place)["dict"],
-            "summaries": summaries,
-            "wrt": wrt if _needs_gradient(result) else [],
-        }
-
     def _random_state(self) -> list[int]:
-        return (torch.cuda.get_rng_state() if self._on_gpu else torch.get_rng_state()).tolist()
+        on_card = torch.cuda.get_rng_state().tolist() if self._on_gpu else []
+        return [*torch.get_rng_state().tolist(), *on_card]
 
     def _launch(self, start: Callable[[], Any]) -> Any:
         self._launches += 1
         if self._on_gpu:
             return start()
+        began = time.monotonic()
         try:
             signal.setitimer(signal.ITIMER_REAL, _INTERPRETED_LAUNCH_SECONDS, 0.1)
             try:
                 return start()
             finally:
                 signal.setitimer(signal.ITIMER_REAL, 0)
-        except _CutShort:
+        except (_CutShort, Exception):  # NumPy turns some interruptions into errors of its own.
+            if time.monotonic() - began < _INTERPRETED_LAUNCH_SECONDS:
+                raise
             self.cut_short = True
             return None
+
+
+def _described(call: Message, before: dict[int, Tensor], result: Any) -> Message:
+    summaries: list[Message] = []
+
+    def place(tensor: Tensor) -> int:
+        summaries.append(summarise(before[id(tensor)], tensor))
+        return len(summaries) - 1
+
+    wrt = [name for name, each in (call["args"] | call["kwargs"]).items() if _needs_gradient(each)]
+    return {
+        "values": encode(call, place)["dict"],
+        "summaries": summaries,
+        "wrt": wrt if _needs_gradient(result) else [],
+    }
 
 
 def _cut_short(*_: object) -> None:

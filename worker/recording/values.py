@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from flopsmith.worker.tensors import same_bytes
 from flopsmith.worker.wire import Message
 
 MAX_KEPT_VALUES = 2**16
@@ -12,23 +13,28 @@ _FEW = 8
 _SANE = (1e-6, 1e6)
 
 
-def summarise(tensor: Tensor, changed: bool) -> Message:
-    """`tensor` holds the values from before the call. If that `changed` them, they may be junk."""
+def summarise(tensor: Tensor, after: Tensor) -> Message:
+    """`tensor` holds the values from before the call. If that changed them, they may be junk."""
     if not tensor.numel():
         return {"fill": "constant", "value": 0}
     if tensor.is_complex():
         raise TypeError("complex tensors are not supported")
+    changed = not same_bytes(tensor, after)
     if tensor.is_floating_point():
-        return _of_floats(tensor.float().flatten(), changed)
+        return _of_floats(tensor.float().flatten(), after.float() if changed else None)
     return _of_integers(tensor.to(torch.int64).flatten(), tensor.dtype, changed)
 
 
-def _of_floats(values: Tensor, changed: bool) -> Message:
+def _of_floats(values: Tensor, after: Tensor | None) -> Message:
     low, high = float(values.min()), float(values.max())
-    if low == high and changed:
-        return {"fill": "constant", "value": low}
+    if low == high and after is not None:
+        size = float(after.abs().nan_to_num(0, 0, 0).mean())
+        if not abs(low) < _SANE[1]:  # Where a running maximum starts.
+            return {"fill": "constant", "value": low}
+        # State that starts as zeros is not zeros at the second step.
+        return {"fill": "uniform", "low": 0, "high": _rough(size) if size > _SANE[0] else 1}
     is_mask = bool(values.isinf().any()) and not bool(values.isnan().any())
-    if is_mask and not changed:
+    if is_mask and after is None:
         return {"fill": "recorded", "values": values[:MAX_KEPT_VALUES].tolist()}
     if not _SANE[0] < max(-low, high) < _SANE[1]:
         return {"fill": "normal", "mean": 0, "std": 1}
@@ -59,6 +65,7 @@ def _of_integers(values: Tensor, dtype: torch.dtype, changed: bool) -> Message:
         "values": values[:MAX_KEPT_VALUES].tolist(),
         "low": low,
         "high": high,
+        "distinct": len(values.unique()) == len(values),
         "sorted": low < high and bool((values.diff() >= 0).all()),
     }
 

@@ -25,6 +25,7 @@ from flopsmith.worker.task import Task
 from flopsmith.worker.tensors import Arguments, copy_of, map_tensors, tensors_in
 
 MAX_CHECK_BYTES = 256 * 2**20
+_MAX_BENCH_BYTES = 128 * 2**30
 _TRIES_FOR_A_HIDDEN_SHAPE = 3
 _SMALLER = "Give a smaller one with --shape NAME=VALUE"
 
@@ -97,6 +98,9 @@ class Baseline:
     def _usable(self, case: Case) -> Case | None:
         for _ in range(_TRIES_FOR_A_HIDDEN_SHAPE):
             try:
+                if self.task.original and self.task.reference and self.device == "cuda":
+                    # There an index out of range is an error, and not the end of the process.
+                    self.task.reference(*fresh_inputs(self.task, case, "cpu"))
                 trial = self.trial(case)
                 # At a shape that it was not written for, an original reads or leaves poison.
                 if self.task.run_original and not trial.expected.finite:
@@ -124,6 +128,7 @@ class Baseline:
                     self.bench_inputs[case] = fresh_inputs(self.task, case, "cuda")
                     self.needs.add(self.task, map_tensors(copy_of, self.bench_inputs[case]))
                     continue
+                self._refuse_if_large(case, _MAX_BENCH_BYTES, "any GPU")
                 try:
                     self.needs.add(self.task, self._without_values(case))
                 except (NotImplementedError, RuntimeError):  # It depends on its inputs' values.

@@ -21,10 +21,12 @@ _MOST_ELEMENTS = 2**26
 class Probe:
     def __init__(self, task: Task, device: str, seconds: float) -> None:
         """After `seconds`, no further shape is tried."""
-        self._task, self._device = task, device
+        # On a GPU, PyTorch's first index out of range would be this process's last operation.
+        self._task, self._device = task, "cpu" if task.reference else device
         self._most_elements = _MOST_ELEMENTS
         self._deadline = time.monotonic() + seconds
         self._elements: dict[str, int | None] = {}
+        self._seconds: dict[str, float] = {}
         self._runs_on_meta = task.reference is not None
         self.needs_finite = True
         """An original that meets a shape it was not written for reads or leaves poison."""
@@ -43,6 +45,7 @@ class Probe:
         elements = self.elements(shape) or 0
         if elements > self._most_elements or time.monotonic() > self._deadline:
             return False
+        began = time.monotonic()
         try:
             arguments = self._task.draw(shape, secrets.randbits(63), self._device)
             expected = expect(self._task, arguments, nudged=False)
@@ -51,7 +54,14 @@ class Probe:
             if isinstance(error.__cause__, Refused) and error.__cause__.kind == "timeout":
                 self._most_elements = elements // 2
             return False
+        self._seconds[json.dumps(shape)] = time.monotonic() - began
+        if not expected.standards:
+            self._last_error = "its call returns no tensor, and changes none"
         return bool(expected.standards) and (expected.finite or not self.needs_finite)
+
+    def interpreted_seconds(self, shape: Shape) -> float:
+        """Of a shape that `works`."""
+        return self._seconds[json.dumps(shape)] if self._device == "cpu" else 0
 
     def has_products(self, shape: Shape) -> bool:
         needs = Needs()

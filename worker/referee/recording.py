@@ -1,5 +1,6 @@
 """Has a runner record the user's example, and chooses the shapes of a task from its calls."""
 
+import itertools
 import re
 from dataclasses import replace
 
@@ -14,7 +15,9 @@ from flopsmith.worker.refusal import Refused
 from flopsmith.worker.task import Shape
 from flopsmith.worker.wire import Message
 
-_ENOUGH_CHECKS = 8
+_ENOUGH_CHECKS = 6
+_INTERPRETED_SECONDS = 6
+"""For one call at each CHECK shape. A verdict makes about ten times as many."""
 _EXACT_DOTS = re.compile(r"allow_tf32\s*=\s*False|[\"']ieee[\"']")
 
 
@@ -62,13 +65,26 @@ class Recording:
             raise probe.complaint(self._job["name"])
         if len(forms) < len(found):
             self.notes.append(f"Some calls were left out. {probe.complaint('One')}")
-        by_rank = [c[rank] for rank in range(5) for _, c in found if rank < len(c)]
-        essential = sum(len(checks[:2]) for _, checks in found if checks and _is_needed(checks))
-        checks = by_rank[: max(_ENOUGH_CHECKS, len(forms) + essential)]
+        checks = self._affordable([checks for _, checks in found if checks], probe)
         largest = sorted(forms, key=lambda form: -form.call.elements)
         bench = timed_shapes([form.shapes[0] for form in largest], self._job["shapes"])
+        for form, shape in itertools.product(forms, bench):
+            _require_room_for_indices(form, shape)
         bench = bench if self._job["shapes"] else bench[:MAX_TIMED]
         return recorded.task_files(forms, self._settings, bench, checks)
+
+    def _affordable(self, by_form: list[list[Shape]], probe: Probe) -> list[Shape]:
+        """Each form's first shape and its gradients, and then the next ones in turn."""
+        chosen = [s for shapes in by_form for s in shapes if s is shapes[0] or "gradients" in s]
+        in_turn = itertools.chain.from_iterable(itertools.zip_longest(*by_form))
+        for shape in (each for each in in_turn if each is not None and each not in chosen):
+            if len(chosen) >= _ENOUGH_CHECKS + len(by_form):
+                break
+            if sum(map(probe.interpreted_seconds, [*chosen, shape])) > _INTERPRETED_SECONDS:
+                self.notes.append("It is slow to interpret, so it is checked at fewer shapes.")
+                break
+            chosen.append(shape)
+        return chosen
 
     def _checks(self, form: Form, probe: Probe) -> list[Shape]:
         """The most telling first."""
@@ -107,8 +123,15 @@ class Recording:
         )
 
 
-def _is_needed(checks: list[Shape]) -> bool:
-    return any(each.get("gradients") for each in checks)
+def _require_room_for_indices(form: Form, shape: Shape) -> None:
+    if shape.get("call", form.name) != form.name:
+        return
+    for name, floor in form.call.floors.items():
+        if shape[name] < floor <= form.shapes[0][name]:
+            raise UsageError(
+                f"--shape sets {name} to {shape[name]}, and the example has indices up to "
+                f"{floor - 1} that may go into it. Give {floor} or more, or change the example."
+            )
 
 
 def _run_example(stage: Stage, source: str, job: Message, seconds: float) -> Message:
