@@ -1,0 +1,48 @@
+"""A run folder of each format stays usable. These folders are never written again."""
+
+import base64
+import json
+import shutil
+import subprocess
+
+import pytest
+
+from tests.support.machine import ROOT, flopsmith, sandbox_kind
+
+
+@pytest.fixture(params=sorted((ROOT / "tests/project/runs").iterdir()), ids=lambda p: p.name)
+def run(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "moved")
+
+
+def stored(run, name):
+    return json.loads((run / name).read_text())
+
+
+def test_it_resumes_with_its_attempts_and_goes_on(run):
+    before = stored(run, "result.json")
+    flags = ["--rounds", 2, "--target", "gfx942", "--sandbox", sandbox_kind(), "--json"]
+    done = flopsmith("run", "--resume", run, *flags)
+    result = json.loads(done.stdout)
+    assert (done.returncode, result["waiting_for"]) == (3, ["prompts/002.md"])
+    assert result["best"]["attempt"] == 1
+    for old, new in zip(before["attempts"], result["attempts"], strict=True):
+        assert [old[key] == new[key] for key in ("id", "summary", "route", "file")] == [True] * 4
+
+
+def test_it_reports(run):
+    assert flopsmith("report", run).returncode == 0
+    page = (run / "report.html").read_text()
+    assert "Fuse the two launches." in page
+    assert "2.00" in page
+
+
+def test_it_exports_a_patch_that_applies(run, tmp_path):
+    done = flopsmith("export", run, "--sandbox", sandbox_kind(), "--json")
+    export = json.loads(done.stdout)
+    assert export["module"] == "affine_op.py"
+    assert [each for each in export["checks"] if each["problem"]] == []
+    origin = stored(run, "run.json")["task"]["origin"]
+    (tmp_path / origin["path"]).write_bytes(base64.b64decode(origin["encoded"]))
+    subprocess.run(["git", "apply", run / "export" / export["patch"]], cwd=tmp_path, check=True)
+    assert (tmp_path / "ops.py").read_text() == (run / "best.py").read_text()
