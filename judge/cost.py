@@ -37,7 +37,9 @@ def vector_us(steps: float, transcendental: float, ceilings: Ceilings) -> float:
 
 
 def operator_us(operator: Operator, ceilings: Ceilings) -> float:
-    busy = max(operator.bytes / ceilings.bytes_per_s, operator.matrix_flops / ceilings.matrix_flops)
+    share = _PRECISION_RATES.get(operator.precision)
+    rate = share * ceilings.matrix_flops if share else ceilings.vector_flops
+    busy = max(operator.bytes / ceilings.bytes_per_s, operator.matrix_flops / rate)
     return operator.repeats * (c.LAUNCH_US + _US * busy / c.OPERATOR_EFFICIENCY)
 
 

@@ -125,6 +125,8 @@ class Operator(BaseModel):
     """Bytes, by index into `Survey.buffers`."""
     writes: dict[int, int]
     matrix_flops: int
+    precision: str = "f16"
+    """Of its products, named as a dot's is."""
 
     @property
     def bytes(self) -> int:

@@ -78,6 +78,8 @@ def _memory(profile: Profile, kernels: list[KernelProfile]) -> list[str]:
 
 def _compute(profile: Profile) -> list[str]:
     used = sorted({each.matrix_instruction for each in profile.kernels if each.matrix_instruction})
+    if profile.matrix_flops and not profile.kernels:
+        used = ["left to PyTorch"]
     return [
         f"{flops_text(profile.matrix_flops)} in dots, {flops_text(profile.vector_flops)} outside.",
         f"{profile.intensity:,.1f} FLOPs a needed byte, against a ridge of {profile.ridge:,.0f}.",

@@ -112,6 +112,7 @@ def task_matrix_rate(survey: Survey | None, card: Card, ceilings: Ceilings) -> f
     if survey is None:
         return ceilings.matrix_flops
     precisions = [dot.precision for launch in survey.launches for dot in launch.dots]
+    precisions += [each.precision for each in survey.operators if each.matrix_flops]
     precisions += [
         _PRECISIONS.get(buffer.dtype, "f8")
         for buffer in survey.buffers

@@ -8,7 +8,7 @@ from flopsmith.graph.single import Subject
 from flopsmith.worker.errors import UsageError
 from tests.formats.samples import ANSWER, KERNEL_ABOVE_TESTS, PROBLEM, TESTS, edited, write
 from tests.support.machine import flopsmith, sandbox_kind
-from tests.support.model_server import ModelServer
+from tests.support.model_server import ModelServer, prompt_of
 
 _SMALL = {"shape": "batch_size=4096"}
 
@@ -81,6 +81,8 @@ def test_an_answer_gets_the_models_weights_and_may_keep_a_library_call(problem):
     assert verdict.correct
     assert verdict.speed.speedup == verdict.speed.over_torch.speedup
     assert 0.5 < verdict.speed.library_share < 1
+    profile = problem.profile(problem.task.start)
+    assert profile.floor_us < profile.time_us
 
 
 @pytest.mark.parametrize(
@@ -108,5 +110,6 @@ def test_the_model_writes_the_first_kernel_of_a_whole_run(tmp_path):
             cwd=tmp_path,
         )
     result = json.loads(done.stdout)
+    assert "PyTorch's operators may stay" in prompt_of(server.requests[0])
     assert result["best"]["attempt"] == 1
     assert (tmp_path / "run" / result["best"]["file"]).read_text() == ANSWER

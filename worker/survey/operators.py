@@ -40,9 +40,8 @@ class OperatorWatch(TorchDispatchMode):
             flops = count(*args, **(kwargs or {}), out_val=result) if count else 0
             if name in _PRODUCTS_WITH_A_VECTOR:
                 flops = 2 * tensors_in(args)[-2].numel()
-            self._on_operator(
-                {"name": name, "reads": reads, "writes": writes, "matrix_flops": flops}
-            )
+            work = {"matrix_flops": flops, "precision": _precision(tensors_in(result)[0].dtype)}
+            self._on_operator({"name": name, "reads": reads, "writes": writes, **work})
         return result
 
     def _sizes(self, values: Any) -> dict[int, int]:
@@ -51,6 +50,12 @@ class OperatorWatch(TorchDispatchMode):
             for tensor in tensors_in(values)
             if tensor.is_meta and tensor.numel()
         }
+
+
+def _precision(dtype: torch.dtype) -> str:
+    if dtype == torch.float32:
+        return "tf32" if torch.backends.cuda.matmul.allow_tf32 else "f32"
+    return "f64" if dtype == torch.float64 else "f16"
 
 
 def _distinct_bytes(tensor: torch.Tensor) -> int:
