@@ -13,7 +13,7 @@ def precision_warnings(setup: Setup, source: str, survey: Survey) -> list[str]:
         return []
     return [
         "Its fp32 `tl.dot` was judged in full precision, as the task asks, but Triton's own "
-        'default is TF32. Pass inputprecision="ieee" to get this result elsewhere.'
+        'default is TF32. Pass input_precision="ieee" to get this result elsewhere.'
     ]
 
 

@@ -56,7 +56,7 @@ def test_after_a_wrong_start_the_same_out_serves_again(toy, tmp_path):
     toy.out.mkdir()
     (toy.out / "notes.txt").write_text("mine")
     wrong = write_task(tmp_path / "wrong", kernel("wrong"))
-    assert_refused(toy.start("--task", wrong), 2, "starting kernel", "Mend kernel.py")
+    assert_refused(toy.start("--task", wrong), 2, "starting kernel", "Mend it")
     assert [each.name for each in toy.out.iterdir()] == ["notes.txt"]
     assert toy.start().status == 0
 

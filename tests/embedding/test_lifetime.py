@@ -77,7 +77,9 @@ def test_an_abandoned_stream_leaves_nothing(build, parent_of, leftovers, inside_
 
 
 @pytest.mark.parametrize("inside_parent", [False, True])
-def test_an_abandoned_async_stream_leaves_nothing(build, parent_of, leftovers, inside_parent):
+def test_an_abandoned_async_stream_leaves_nothing(
+    build, parent_of, leftovers, inside_parent, tmp_path
+):
     gate = Gate()
     graph = build(CallingModel(reply=lambda: (gate.pass_through(), answer())[1]))
     outer = parent_of(graph) if inside_parent else graph
@@ -89,6 +91,8 @@ def test_an_abandoned_async_stream_leaves_nothing(build, parent_of, leftovers, i
         gate.opened.set()
 
     asyncio.run(walk_away())
+    # A node that was under way has a thread of its own, for which the loop does not wait.
+    wait_until_left(next(tmp_path.glob("runs/*")))
     assert not leftovers()
 
 

@@ -110,7 +110,8 @@ def test_mistakes_are_tool_errors_and_the_server_lives_on(tmp_path):
     tools = asyncio.run(session())
     arguments = {tool.name: list(tool.input_schema["properties"]) for tool in tools}
     kernel = ["task", "kernel", "source"]
-    assert arguments == {"check": kernel, "profile": kernel, "tune": [*kernel, "effort"]}
+    plain, tuning = [*kernel, "example"], [*kernel, "effort", "example"]
+    assert arguments == {"check": plain, "profile": plain, "tune": tuning}
     assert all("device" in tool.output_schema["properties"] for tool in tools)
 
 
