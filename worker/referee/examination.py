@@ -68,12 +68,12 @@ class Examination:
 
     def _trials(self) -> Iterator[Trial]:
         baseline = self._baseline
+        if self._is_the_reference():
+            yield from map(baseline.trial, [*baseline.checks, *baseline.bench_inputs])
+            return
         small = [*baseline.checks, *baseline.hidden]
         # The plain calls go first: they give the clearest message.
         yield from map(baseline.trial, small)
-        if self._is_the_reference():
-            yield from map(baseline.trial, baseline.bench_inputs)
-            return
         quickest = sorted(baseline.checks, key=lambda case: case.seconds)
         slow = _SLOW_CALL_SECONDS if baseline.task.reference else _SLOW_ORIGINAL_SECONDS
         for case in small:
