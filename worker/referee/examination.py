@@ -1,5 +1,6 @@
 """All the untimed calls that decide whether a candidate is correct."""
 
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -18,8 +19,8 @@ from flopsmith.worker.wire import Message
 
 _CALLS_AT_ONE_SHAPE = 16
 _SLOW_CALL_SECONDS = 1.5
-_SLOW_ORIGINAL_SECONDS = 0.1
-"""An original is interpreted too, and its task has many more shapes and inputs."""
+_SLOW_DESCRIBED_SECONDS = 0.1
+"""A task made from the user's code has many more shapes and inputs to alter."""
 
 _Alterations = Callable[[Task, Arguments], Iterator[tuple[str, Recipe]]]
 
@@ -38,6 +39,7 @@ class Examination:
         """The operators that were seen at work on constants alone."""
         self.case: Case | None = None
         """Where the examination stands."""
+        self._seconds: dict[Case, float] = {}
         self._by_pytorch: dict[Case, set[int]] = {}
         """The outputs that PyTorch made alone in every call at a shape, the variants too."""
 
@@ -74,12 +76,15 @@ class Examination:
         small = [*baseline.checks, *baseline.hidden]
         # The plain calls go first: they give the clearest message.
         yield from map(baseline.trial, small)
-        quickest = sorted(baseline.checks, key=lambda case: case.seconds)
-        slow = _SLOW_CALL_SECONDS if baseline.task.reference else _SLOW_ORIGINAL_SECONDS
+        # A start in plain PyTorch does not show what interpreting a kernel costs.
+        is_eager = baseline.task.library_calls
+        seconds = {case: self._seconds[case] if is_eager else case.seconds for case in small}
+        quickest = sorted(baseline.checks, key=seconds.__getitem__)
+        slow = _SLOW_DESCRIBED_SECONDS if baseline.task.original else _SLOW_CALL_SECONDS
         for case in small:
             yield replace(baseline.trial(case), veiled=True)
             yield _at_same_address(baseline.trial(case))
-            affordable = baseline.device == "cuda" or case.seconds < slow
+            affordable = baseline.device == "cuda" or seconds[case] < slow
             if affordable or case in quickest[:2]:
                 yield from self._variants(baseline.trial(case))
             else:
@@ -114,7 +119,9 @@ class Examination:
     def _put(self, trial: Trial) -> None:
         conduct = self._baseline.conduct
         rules = conduct.learn if self._is_eager else conduct.enforce
+        began = time.monotonic()
         error, seen = trial.put(self._candidate.remote, rules)
+        self._seconds.setdefault(trial.case, time.monotonic() - began)
         self.error, self.calls = self.error.worst(error), self.calls + 1
         with well_formed():
             self.seen[trial.case] = seen
