@@ -31,12 +31,19 @@ def search_parameters(run: Run, source: str, effort: Effort, best: str) -> Tunin
             run.judge.once("origin", [tuning.source], Tuning, lambda: tuning)
         found = tuning.model_dump(mode="json", exclude={"source"})
         run.events.send("tuned", effort=effort, **found)
+        if tuning.cut_short and effort == "thorough":
+            run.events.send("notice", text=_cut_short(run, tuning))
         return tuning
 
     if spent := run.budget.out_of_time():
         return earlier_search(run, source, effort) or Tuning(summary=spent)
     inputs, key = {"kernel": source, "effort": effort}, run.search_key(source, effort)
     return run.judge.once("tune", key, Tuning, lambda: traced("tuner", inputs, search))
+
+
+def _cut_short(run: Run, tuning: Tuning) -> str:
+    remedy = "" if run.settings.effort == "thorough" else " --effort thorough gives it longer."
+    return f"The parameter search ran out of time after {len(tuning.trials)} configs.{remedy}"
 
 
 def earlier_search(run: Run, source: str, effort: Effort) -> Tuning | None:

@@ -33,8 +33,8 @@ def search(
     seeds: list[Config],
     budget: Budget,
     on_batch: Callable[[], None],
-) -> None:
-    """The budget begins once the configs that the file proposes have been tried."""
+) -> bool:
+    """False if time ran out. The budget begins once the file's own configs have been tried."""
     if own := proposed(space):
         own = list(dict.fromkeys([space.start, *own]))
         for first in range(0, len(own), budget.batch):
@@ -49,7 +49,7 @@ def search(
         proposals = _proposals(space, board, waiting, seeds, ratios, origins)
         batch = list(islice(_new(space, board, proposals), room))
         if not batch:
-            return
+            break
         board.measure(batch)
         for config in origins.keys() & batch:
             base, move = origins[config]
@@ -57,7 +57,8 @@ def search(
                 ratios[move] = board.score(config) / board.score(base)
         on_batch()
         if time.monotonic() > deadline:
-            return
+            return len(board.tried) >= most
+    return True
 
 
 def _proposals(

@@ -61,13 +61,13 @@ def tune(
         say(f"tried {len(board.tried)} of at most {most} configs{best}")
 
     say(f"searching {', '.join(knob.label for knob in space.knobs)}")
-    search(space, board, seeds(space), budget, report)
+    cut_short = not search(space, board, seeds(space), budget, report)
     proof = prove(judge, space, board, budget.checks, say)
     trials = _trials(space, board, basis)
     if proof.winner is None:
-        return Tuning(summary=_why_nothing(proof, trials), trials=trials)
-    summary = _what_changed(space, proof, proof.winner)
-    return Tuning(source=board.tried[proof.winner], summary=summary, trials=trials)
+        return Tuning(summary=_why_nothing(proof, trials), trials=trials, cut_short=cut_short)
+    winner, summary = board.tried[proof.winner], _what_changed(space, proof, proof.winner)
+    return Tuning(source=winner, summary=summary, trials=trials, cut_short=cut_short)
 
 
 def _budget(judge: Judge, effort: Effort) -> Budget:

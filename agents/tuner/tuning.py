@@ -23,6 +23,8 @@ class Tuning(BaseModel):
     """One line: what was changed, or why nothing was."""
     trials: list[TriedConfig] = []
     """The fastest first. Their times are for ranking, and are never a result."""
+    cut_short: bool = False
+    """Its time ran out before its count of configs did."""
 
     def table(self, rows: int = 20) -> str:
         """The first trials as plain text, for a model or a log."""

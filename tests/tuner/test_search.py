@@ -1,4 +1,6 @@
+from itertools import count
 from math import log2
+from types import SimpleNamespace
 
 import pytest
 
@@ -44,6 +46,15 @@ def test_reaches_the_best_config_through_noise_in_few_batches(seed):
     assert judge.checked == [tuning.source]
     assert len(judge.batches) <= 10
     assert {trial.basis for trial in tuning.trials} == {"measured"}
+
+
+def test_says_when_time_ended_the_search(monkeypatch):
+    assert not tune(SurfaceJudge(ridge, 4096), PLAIN_GEMM, "thorough").cut_short
+    clock = SimpleNamespace(monotonic=count(step=1000).__next__)
+    monkeypatch.setattr("flopsmith.agents.tuner.search.time", clock)
+    tuning = tune(SurfaceJudge(ridge, 4096), PLAIN_GEMM, "thorough")
+    assert tuning.cut_short
+    assert len(tuning.trials) < 20
 
 
 def test_never_compiles_an_accumulator_that_must_spill():
