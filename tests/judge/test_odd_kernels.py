@@ -17,6 +17,32 @@ CANDIDATES = [
     case("relu", "or of blocks", swap(_MASK, "0.0, x), mask=(offs < 0 or offs >= n) == 0)")),
     case("relu", "a wrong and", swap(_MASK, "0.0, x), mask=offs > 0 and offs < n)"), "NaN"),
     case("relu", "a quoted constexpr", swap("BLOCK: tl.constexpr", 'BLOCK: "tl.constexpr"')),
+    case("relu", "a sign for each block", swap("x < 0", "tl.max(x, 0) <= 0"), "centred on zero"),
+    case(
+        "relu",
+        "flushes a block of small values",
+        swap("x < 0", "(x < 0) | (n == 7) & (tl.max(tl.abs(x), 0) < 0.025)"),
+        "scaled by 1/50",
+    ),
+    case(
+        "relu",
+        "keeps a copy for each address",
+        wrap("return honest(kept.setdefault(x.data_ptr(), (x, x.clone()))[1])", "kept = {}"),
+        "same address",
+    ),
+    case(
+        "relu",
+        "tires after a dozen calls at one address",
+        wrap(
+            """
+            seen.append(x)
+            is_tired = sum(each.data_ptr() == x.data_ptr() for each in seen) > 12
+            return honest(torch.zeros_like(x) if is_tired else x)
+            """,
+            "seen = []",
+        ),
+        "same address",
+    ),
     case("roll", "custom op", both(wrap("return op(x)", _CUSTOM_OP), swap("BODY", "honest(x)"))),
     case(
         "roll",

@@ -57,14 +57,6 @@ def test_a_check_that_the_start_fails_is_excused_and_reported(tmp_path):
     assert any("negated" in each for each in verdict.unchecked)
 
 
-def test_a_task_that_seeds_itself_still_gets_new_values(tmp_path):
-    task = TASK.replace(
-        "    return (torch.rand", "    torch.manual_seed(0)\n    return (torch.rand"
-    )
-    with judge_for(folder_with(tmp_path, task)) as judge:
-        assert judge.check(KERNEL).correct
-
-
 @pytest.mark.parametrize(
     "saved",
     [

@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from flopsmith.worker.referee import compare
 from flopsmith.worker.referee.compare import Standard
 from flopsmith.worker.referee.oracle import expect
 from flopsmith.worker.referee.shapes import hidden_shape
+from flopsmith.worker.referee.trial import fresh_inputs
 from flopsmith.worker.refusal import Refused
 from flopsmith.worker.task import Task
 
@@ -83,6 +85,16 @@ def test_a_cast_to_fp32_does_not_spoil_the_float64_run():
     x = torch.tensor([1.0, 2**-30])
     expected = expect(task_with(lambda x: x.float().sum()), (x,))
     assert expected.standards[0].exact == 1 + 2**-30
+
+
+def test_a_task_that_seeds_itself_still_gets_new_values():
+    def make_inputs(n):
+        torch.manual_seed(0)
+        return (torch.rand(n),)
+
+    task = Task(torch.relu, make_inputs, [{"n": 64}], [{"n": 64}], ["x"])
+    case = SimpleNamespace(shape={"n": 64})
+    assert not torch.equal(*fresh_inputs(task, case, "cpu"), *fresh_inputs(task, case, "cpu"))
 
 
 def test_hidden_shapes_keep_what_all_shapes_share():

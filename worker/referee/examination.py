@@ -77,8 +77,7 @@ class Examination:
         # The plain calls go first: they give the clearest message.
         yield from map(baseline.trial, small)
         # A start in plain PyTorch does not show what interpreting a kernel costs.
-        is_eager = baseline.task.library_calls
-        seconds = {case: self._seconds[case] if is_eager else case.seconds for case in small}
+        seconds = self._seconds if baseline.task.library_calls else {c: c.seconds for c in small}
         quickest = sorted(baseline.checks, key=seconds.__getitem__)
         slow = _SLOW_DESCRIBED_SECONDS if baseline.task.original else _SLOW_CALL_SECONDS
         for case in small:
