@@ -14,20 +14,25 @@ from flopsmith.worker.errors import EnvironmentFault, UsageError
 
 _REPLY_SECONDS = 600
 _CONNECT_SECONDS = 3
+_OPENAI_HOST = "api.openai.com"
 
 
 def connect(name: str, base_url: str | None) -> ChatOpenAI:
     if not name.strip():
         raise UsageError("The model's name is empty. Pass --model NAME, or --model builtin.")
     url = base_url or default_base_url()
-    compatible = url is not None and _host(url) != "api.openai.com"
+    # Regions have subdomains, such as `eu.`.
+    compatible = url is not None and not f".{_host(url)}".endswith(f".{_OPENAI_HOST}")
     return ChatOpenAI(
         model=name,
         base_url=url,
         api_key=SecretStr(_key(name, required=not compatible)),
         timeout=openai.Timeout(_reply_seconds(), connect=_CONNECT_SECONDS),
         max_retries=0,  # ChatModel retries, for every kind of model alike.
-        use_responses_api=False if compatible else None,
+        # On chat completions, OpenAI's reasoning models refuse tools, and some refuse every call.
+        use_responses_api=not compatible,
+        # Responses are stored unless told not to be, and we send the whole history anyway.
+        store=None if compatible else False,
         # A parent graph may turn our calls into streams, which must be counted and whole.
         stream_usage=True,
         require_finish_signal=True,

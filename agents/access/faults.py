@@ -66,7 +66,10 @@ POLICIES: dict[Cause, Policy] = {
     ),
 }
 
-_QUOTA = re.compile(r"insufficient_quota|exceeded your current quota|credit balance|hard_limit")
+_QUOTA = re.compile(
+    r"insufficient_quota|exceeded your current quota|credit[ _]balance|hard_limit"
+    r"|(spend|usage)_limit_exceeded"
+)
 _NO_MODEL = re.compile(
     r"model_not_found|(unknown|invalid|no such|not a valid) model"
     r"|model\b.{0,100}(not found|does not exist)"
