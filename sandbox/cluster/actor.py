@@ -25,7 +25,7 @@ class Actor:
                 self._tenant = importlib.import_module("flopsmith.sandbox.cluster.tenant").Tenant()
             finally:
                 sys.path.remove(folder)
-            return self._tenant.start(**arguments)
+            return self._tenant.start(gpus=[*map(str, ray.get_gpu_ids())], **arguments)
 
     def ask(self, request: dict[str, Any], timeout: float) -> Any:
         return self._tenant.ask(request, timeout)

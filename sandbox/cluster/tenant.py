@@ -3,22 +3,26 @@
 from dataclasses import asdict
 from pathlib import Path
 
-from flopsmith.sandbox.interface import Worker, WorkerLost
+from flopsmith.sandbox.interface import Place, Worker, WorkerLost
 from flopsmith.sandbox.interpreter import find_interpreter
 from flopsmith.sandbox.local import local_sandbox
 from flopsmith.worker.errors import FlopsmithError
 from flopsmith.worker.wire import Message
+
+_VISIBILITY = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 
 
 class Tenant:
     def __init__(self) -> None:
         self._worker: Worker | None = None
 
-    def start(self, module: str, python: str | None) -> Message:
-        """The worker sees the GPU that Ray has named in this process's environment."""
+    def start(self, module: str, python: str | None, gpus: list[str]) -> Message:
+        """The worker sees only `gpus`, which Ray has reserved for it."""
+        # Ray hides no card on a node with RAY_EXPERIMENTAL_NOSET_*, which serving images often set.
+        place = Place(variables=dict.fromkeys(_VISIBILITY, ",".join(gpus)) if gpus else {})
         try:
             sandbox = local_sandbox(find_interpreter(Path(python) if python else None))
-            self._worker = sandbox.start(module)
+            self._worker = sandbox.start(module, place)
         except FlopsmithError as error:
             return {"place_lost": str(error)}
         return {"isolation": asdict(sandbox.isolation)}

@@ -130,12 +130,14 @@ def share_out_gpus(nodes, seen):
     """Ray takes a node's word for its GPUs. Meanwhile the caller uses Ray itself."""
     import ray
 
+    os.environ["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"] = "1"
     nodes.add("cards", num_cpus=0, num_gpus=2)
     ray.init(os.environ.pop("RAY_ADDRESS"), namespace="the caller's", log_to_driver=False)
     sandbox = choose_sandbox("ray")
     seen["places"] = len(sandbox.places(None))
     with Puppet(sandbox) as one, Puppet(sandbox) as two:
-        seen["cards"] = sorted(each("os.environ['CUDA_VISIBLE_DEVICES']") for each in (one, two))
+        shown = "[os.environ[f'{api}_VISIBLE_DEVICES'] for api in ('CUDA', 'HIP')]"
+        seen["cards"] = sorted(each(shown) for each in (one, two))
         seen["sees the checkout"] = one(f"os.access({__file__!r}, os.R_OK)")
         seen["namespace"] = ray.get_runtime_context().namespace
         ray.shutdown()

@@ -62,5 +62,5 @@ def test_a_real_cluster_judges_like_local_and_survives_losing_a_node(seen):
     assert seen["lost node"].startswith("PlaceLost")
     assert seen["leftovers"] == []
 
-    assert (seen["places"], seen["cards"]) == (2, ["0", "1"])
+    assert (seen["places"], seen["cards"]) == (2, [["0", "0"], ["1", "1"]])
     assert seen["namespace"] == "the caller's"
