@@ -137,6 +137,27 @@ def test_amd_devices_are_passed_in_with_their_group(engine, monkeypatch, tmp_pat
         assert runner.can("Path(f'/proc/self/task/{os.getpid()}/comm').write_text('driver')")
 
 
+@pytest.mark.parametrize(
+    ("nodes", "simds", "option"),
+    [
+        (["kfd"], [0, 4], "devices"),
+        (["nvidiactl"], [], "device_requests"),
+        (["kfd", "nvidiactl"], [0, 4], "device_requests"),
+        (["kfd", "nvidiactl"], [0, 4, 1216], "devices"),
+    ],
+    ids=["integrated", "nvidia", "integrated and nvidia", "instinct and nvidia"],
+)
+def test_a_card_goes_before_integrated_graphics(monkeypatch, tmp_path, nodes, simds, option):
+    for name in nodes:
+        (tmp_path / name).touch()
+    for number, count in enumerate(simds):
+        (tmp_path / str(number)).mkdir()
+        (tmp_path / f"{number}/properties").write_text(f"cpu_cores_count 0\nsimd_count {count}\n")
+    monkeypatch.setattr(gpus, "DEVICE_FOLDER", tmp_path)
+    monkeypatch.setattr(gpus, "TOPOLOGY_FOLDER", tmp_path)
+    assert option in gpus.gpu_options()
+
+
 def test_a_ready_image_is_used_as_it_is(engine, monkeypatch):
     monkeypatch.setenv("FLOPSMITH_IMAGE", os.environ["FLOPSMITH_BASE_IMAGE"])
     with Puppet(choose_sandbox("docker")) as puppet:
