@@ -34,7 +34,6 @@ class Proposal(BaseModel):
     failure: Failure | None = None
     summary: str
     """One line on what was changed."""
-    usage: Usage = Usage()
 
 
 class Review(BaseModel):
@@ -44,7 +43,6 @@ class Review(BaseModel):
     rating: Rating | None = None
     advised: Bottleneck | None = None
     """What the feedback tells the next attempt to work on."""
-    usage: Usage = Usage()
     fallback: str | None = None
     """Why the rules' feedback stands although a model was asked."""
 

@@ -6,7 +6,6 @@ from langchain_core.messages import BaseMessage, ToolCall, ToolMessage
 from langchain_core.tools import BaseTool
 
 from flopsmith.agents.access.reply import Reply
-from flopsmith.agents.attempt import Usage
 from flopsmith.agents.models import Model
 
 _MAX_RESULT_CHARS = 6000
@@ -15,8 +14,6 @@ _NO_CALLS_LEFT = "No tool calls are left. Give your final answer now."
 
 class Conversation:
     def __init__(self, model: Model, tools: Sequence[BaseTool], max_tool_calls: int) -> None:
-        self.usage = Usage()
-        """Spent so far, also when a later call fails."""
         self._model = model
         self._tools = {tool.name: tool for tool in tools}
         self._calls_left = max_tool_calls
@@ -26,7 +23,6 @@ class Conversation:
         messages = list(opening)
         while True:
             reply = self._model.ask(messages, list(self._tools.values()))
-            self.usage += reply.usage
             if reply.cut_off or not reply.message.tool_calls or not self._calls_left:
                 return reply
             messages = [*messages, reply.message, *map(self._answer, reply.message.tool_calls)]

@@ -38,11 +38,11 @@ def work_on(
         if not (draft.changed and draft.passed_check):
             failure = Failure(kind="edit", message=str(refusal))
             summary = "An edit that could not be applied"
-            return Proposal(source=None, failure=failure, summary=summary, usage=conversation.usage)
+            return Proposal(source=None, failure=failure, summary=summary)
         # A bad last word should not cost a kernel that the judge has already passed.
         source, summary = draft.source, ""
     summary = summary or describe(source)
-    return Proposal(source=source, summary=summary, usage=conversation.usage)
+    return Proposal(source=source, summary=summary)
 
 
 def _first_prose(reply: Reply) -> str:

@@ -10,7 +10,7 @@ from flopsmith.agents.syntax import parse
 
 __all__ = ["EditRefused", "apply_blocks", "apply_reply"]
 
-MAX_SOURCE_CHARS = 200_000
+MAX_SOURCE_CHARS = 256 * 1024
 
 
 def apply_reply(source: str, reply: str) -> str:

@@ -6,7 +6,7 @@ from langchain_core.messages import BaseMessage, HumanMessage, SystemMessage
 from langchain_core.tools import BaseTool, StructuredTool
 
 from flopsmith.agents.access.faults import CallFailed
-from flopsmith.agents.attempt import Review, Usage
+from flopsmith.agents.attempt import Review
 from flopsmith.agents.conversation import Conversation
 from flopsmith.agents.feedback.failures import failure_feedback
 from flopsmith.agents.feedback.layout import HEADINGS, Feedback
@@ -39,26 +39,25 @@ def review(model: Model | None, judge: Judge, outcome: Outcome) -> Review:
     at_floor = profile and profile.at_floor and profile.basis == "measured"
     # With no kernel to read or no advice to give, a model has nothing to add.
     if model is None or outcome.source is None or at_floor:
-        return _as_review(feedback, Usage())
+        return _as_review(feedback)
     tool = _profile_tool(judge, outcome, outcome.source)
     conversation = Conversation(model, [tool], MAX_TOOL_CALLS)
     messages = _opening_messages(judge.setup, outcome, outcome.source, feedback)
     try:
         reply = conversation.final_reply(messages)
     except CallFailed as fault:
-        return _as_review(feedback, conversation.usage, fallback=str(fault))
+        return _as_review(feedback, fallback=str(fault))
     explained = None if reply.cut_off else with_answer(feedback, reply.text)
     if explained is None:
-        return _as_review(feedback, conversation.usage, fallback=_UNUSABLE)
-    return _as_review(explained, conversation.usage)
+        return _as_review(feedback, fallback=_UNUSABLE)
+    return _as_review(explained)
 
 
-def _as_review(feedback: Feedback, usage: Usage, fallback: str | None = None) -> Review:
+def _as_review(feedback: Feedback, fallback: str | None = None) -> Review:
     return Review(
         feedback=feedback.as_text(),
         rating=feedback.rating,
         advised=feedback.advised,
-        usage=usage,
         fallback=fallback,
     )
 

@@ -5,6 +5,7 @@ import io
 import sys
 import traceback
 from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
@@ -21,6 +22,7 @@ from flopsmith.cli.report import report
 from flopsmith.cli.run import run
 from flopsmith.cli.translate import translate
 from flopsmith.worker.errors import EnvironmentFault, UsageError
+from flopsmith.worker.version import __version__
 
 COMMANDS = (run, check, profile, translate, bench, export, report, init, doctor, mcp)
 
@@ -32,6 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         add_completion=False,
         pretty_exceptions_enable=False,
     )
+    app.callback()(_options)
     for each in COMMANDS:
         app.command()(each)
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -51,6 +54,20 @@ def main(arguments: Sequence[str] | None = None) -> None:
         traceback.print_exc()
         show_error(f"flopsmith itself failed: {error!r}. Please report this.", status, as_json)
     leave(status)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"flopsmith {__version__}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Those that come before a command."""
 
 
 def _in_plain_letters(error: UnicodeError) -> tuple[str, int]:

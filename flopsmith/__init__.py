@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from flopsmith.worker.errors import EnvironmentFault, FlopsmithError, UsageError
+from flopsmith.worker.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from langchain_core.language_models import BaseChatModel
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from flopsmith.graph.wiring import Graph
 
 __all__ = ["EnvironmentFault", "FlopsmithError", "UsageError", "build_graph", "check", "optimize"]
+
+_OF_A_CHECK = ("example", "shape", "target", "sandbox", "python", "timeout")
 
 
 def build_graph(model: "str | BaseChatModel | None" = None, **settings: Any) -> "Graph":
@@ -23,6 +26,7 @@ def build_graph(model: "str | BaseChatModel | None" = None, **settings: Any) -> 
     """
     from flopsmith.graph.embedded import embedded
 
+    _require_known(settings)
     return embedded({"model": model, **settings})
 
 
@@ -32,6 +36,7 @@ def optimize(
     """A whole run. Returns what it writes to `result.json`."""
     from flopsmith.graph.driver import begin, drive
 
+    _require_known(settings)
     return drive(*begin(task, {"model": model, **settings})).model_dump(mode="json")
 
 
@@ -42,5 +47,14 @@ def check(task: str | Path, kernel: str | Path | None = None, **settings: Any) -
     """
     from flopsmith.graph.single import Subject
 
+    _require_known(settings, _OF_A_CHECK)
     with Subject(task, kernel, settings) as subject:
         return subject.verdict().model_dump(mode="json")
+
+
+def _require_known(settings: dict[str, Any], known: tuple[str, ...] | None = None) -> None:
+    from flopsmith.graph.settings import Settings
+
+    known = known or tuple(name for name in Settings.model_fields if name != "optimize")
+    if unknown := [name for name in settings if name not in known]:
+        raise UsageError(f"There is no setting {unknown[0]!r}. These exist: {', '.join(known)}.")

@@ -16,7 +16,7 @@ from flopsmith.judge.roofline import floor_us
 from flopsmith.report.bench import Row, Table
 from flopsmith.report.result import Result
 from flopsmith.sandbox.choose import choose_sandbox
-from flopsmith.worker.errors import UsageError
+from flopsmith.worker.errors import EnvironmentFault, UsageError
 
 Listener = Callable[[str, dict[str, Any]], None]
 """Gets a task's name with each of its run's events."""
@@ -25,12 +25,18 @@ Listener = Callable[[str, dict[str, Any]], None]
 def run_bench(folder: BenchFolder, replies: Path | None, jobs: int, listener: Listener) -> Table:
     """A fault of the environment stops it, and can be resumed from. A bad task is a row."""
     answers = folder.read_replies(replies) if replies else {}
+    faults: list[EnvironmentFault] = []
 
     def run_task(name: str) -> Row | Result:
+        if faults:  # A thread takes its next task before the pool is shut down.
+            raise faults[0]
         try:
             return _run_task(folder, name, answers.get(name, []), listener)
         except UsageError as error:
             return Row(task=name, error=str(error))
+        except EnvironmentFault as fault:
+            faults.append(fault)
+            raise
 
     pool = ThreadPoolExecutor(jobs)
     try:

@@ -15,7 +15,7 @@ from flopsmith.graph.store.replies import all_answered
 from flopsmith.judge.sources import TaskSources
 from flopsmith.worker.errors import EnvironmentFault, UsageError
 
-_DEFAULT_URL = "default_base_url"
+DEFAULT_URL = "default_base_url"
 
 
 @dataclass(frozen=True)
@@ -61,15 +61,17 @@ class Cast:
     @classmethod
     def resumed(cls, stored: dict[str, Any], given: dict[str, Any]) -> "Cast":
         """The run keeps its settings, except for those that are `given` anew."""
-        settings = stored | {name: value for name, value in given.items() if value is not None}
-        model, earlier_url = settings.get("model"), settings.pop(_DEFAULT_URL, None)
+        if stored.get("optimize") and given.get("optimize") is False:
+            raise UsageError(
+                "This run optimizes. To translate its winner, use `flopsmith run --resume DIR "
+                "--translate`."
+            )
+        settings = updated(stored, given)
+        model = settings.get("model")
         if model is None:
             raise UsageError("This run was started with a model object. Name one with --model.")
         if str(model).startswith(REPLAY) and model != stored.get("model"):
             raise UsageError("A replay is a run of its own. Leave out --resume.")
-        # In a new shell, the run must not stray from a private endpoint to OpenAI.
-        if not (settings.get("base_url") or default_base_url()):
-            settings["base_url"] = earlier_url
         return cls.of(settings)
 
     @property
@@ -90,10 +92,11 @@ class Cast:
         stored = self.settings.model_dump(mode="json", exclude={"out", "example", "shape"})
         if url := self.settings.base_url or default_base_url():
             key = os.environ.get("OPENAI_API_KEY", "").strip()
-            name = "base_url" if self.settings.base_url else _DEFAULT_URL
+            name = "base_url" if self.settings.base_url else DEFAULT_URL
             stored[name] = without_credentials(url, [key])
-        if self.settings.python:
-            stored["python"] = str(self.settings.python.absolute())
+        # A bare name is looked up in PATH, and stays as it is.
+        if self.settings.python and (python := self.settings.python.expanduser()).exists():
+            stored["python"] = str(python.absolute())
         return stored | ({"model": None, "evaluator": None} if self.has_objects else {})
 
     def require_fits(self, task: TaskSources) -> None:
@@ -106,6 +109,18 @@ class Cast:
             )
         if not any(all_answered(self.replayed)):
             raise UsageError(f"{self.replayed} holds no replies. Name a run that used a model.")
+
+
+def updated(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Stored settings, with those that are given anew in their place."""
+    settings = stored | {name: value for name, value in given.items() if value is not None}
+    earlier_url = settings.pop(DEFAULT_URL, None)
+    # In a new shell, the run must not stray from a private endpoint to OpenAI.
+    if earlier_url and not (settings.get("base_url") or default_base_url()):
+        settings["base_url"] = earlier_url
+    if given.get("sandbox") == "docker":  # An image has its own.
+        settings["python"] = given.get("python")
+    return settings
 
 
 def _is_stand_in(model: object) -> bool:

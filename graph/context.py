@@ -11,11 +11,13 @@ from flopsmith.agents.tuner.worth import replaces
 from flopsmith.graph.budget import Budget
 from flopsmith.graph.cast import Cast
 from flopsmith.graph.events import Events
+from flopsmith.graph.settings import Settings
 from flopsmith.graph.store.folder import ATTEMPTS, BEST, REPLIES, RunFolder, damaged
 from flopsmith.graph.store.journal import JournalledJudge
 from flopsmith.graph.store.replies import Recording
 from flopsmith.judge.client import SandboxedJudge
 from flopsmith.judge.profile import Profile
+from flopsmith.judge.sources import built_in_tasks, read_task
 from flopsmith.judge.verdict import Verdict
 from flopsmith.report.result import Device
 from flopsmith.sandbox.choose import choose_sandbox
@@ -32,6 +34,12 @@ class Kernel:
     verdict: Verdict
     tuning: str | None = None
     """What a search that was no part of an attempt changed in it."""
+
+
+def require_machine(settings: Settings) -> None:
+    """Raises for a sandbox, Python or target that cannot be had."""
+    sandbox, any_task = choose_sandbox(settings.sandbox, settings.python), built_in_tasks()[0]
+    SandboxedJudge(read_task(any_task), sandbox, settings.target, settings.timeout).close()
 
 
 class Run:

@@ -11,9 +11,10 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.sqlite import SqliteSaver
 
 from flopsmith.graph.cast import Cast
+from flopsmith.graph.context import require_machine
 from flopsmith.graph.intake import find_task, lowered
 from flopsmith.graph.runs import Runs
-from flopsmith.graph.settings import Settings
+from flopsmith.graph.settings import OF_THE_MACHINE, Settings
 from flopsmith.graph.stand_ins import record_manual_replies, unanswered_prompts
 from flopsmith.graph.store.folder import CHECKPOINTS, RESULT, RunFolder, read_manifest, writing
 from flopsmith.graph.store.replies import answered
@@ -51,6 +52,8 @@ def reopen(path: Path, given: dict[str, Any], replies: Sequence[str]) -> tuple[C
     folder = RunFolder.open(path)
     try:
         cast = Cast.resumed(folder.manifest.settings, given)
+        if replies and any(given.get(name) for name in OF_THE_MACHINE):
+            require_machine(cast.settings)  # A refused command must not use up its replies.
         record_manual_replies(folder, replies)
     except BaseException:
         folder.close()

@@ -63,7 +63,7 @@ class _Job:
         self._was_judged = _is_as_judged(run, self.task, self.winner)
         speed = self.result.best.verdict.speed if self._was_judged else None
         improved = self.winner != self.task.start and _clears_the_noise(speed)
-        self.export = Export(task=self.task.name, improved=improved, speed=speed, target="")
+        self.export = Export(task=self.task.name, improved=improved, speed=speed, patched_file="")
         if not self._was_judged:
             self.export.notes.append(f"{BEST} has been edited, so the run's verdict is not on it.")
 
@@ -71,7 +71,7 @@ class _Job:
         facts = self.facts
         called = facts.called if facts else _likely_entries(self.task)
         patch = make_patch(self.task, self.winner, called, facts.ran if facts else None)
-        self.export.target = patch.target
+        self.export.patched_file = patch.target
         if self.export.improved and patch.data:
             self.export.patch = f"{self._name}.patch"
             self.files[self.export.patch] = patch.data

@@ -5,13 +5,14 @@ from flopsmith.graph.context import Run
 from flopsmith.graph.publishing import publish
 from flopsmith.graph.reviewing import review_attempt
 from flopsmith.graph.tuning import tune_start
-from flopsmith.report.result import Device
+
+_MOVED = "The card, torch or Triton has changed, so the kernels are timed again."
 
 
 def retime_if_moved(run: Run) -> None:
     """The translator's attempts wait until the Triton kernel that they are held to is known."""
-    if run.attempts() and _card(run.manifest.device) != _card(run.device):
-        run.events.send("notice", text="The card has changed, so the kernels are timed again.")
+    if run.attempts() and run.manifest.device != run.device:
+        run.events.send("notice", text=_MOVED)
         run.folder.amend(device=None)  # Stopped half-way, the times are of neither card.
         tune_start(run)
         for siblings in in_rounds(run.attempts()):
@@ -21,10 +22,6 @@ def retime_if_moved(run: Run) -> None:
             run.promote(siblings[0].round)
         publish(run, run.best())
     run.folder.amend(device=run.device)
-
-
-def _card(device: Device | None) -> object:
-    return device and (device.name, device.target, device.present)
 
 
 def _retime(run: Run, attempt: Attempt) -> None:

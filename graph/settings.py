@@ -13,6 +13,7 @@ MANUAL = "manual"
 REPLAY = "replay:"
 MAX_ROUNDS = 10_000
 MAX_WIDTH = 32
+OF_THE_MACHINE = ("target", "sandbox", "python")
 
 _Shape = dict[str, int | float | str]
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -48,14 +49,8 @@ class Settings(BaseModel):
     def of(cls, given: dict[str, Any]) -> Self:
         """A value of None means the default."""
         try:
-            return cls(
-                **{k: v for k, v in given.items() if v is not None or k not in cls.model_fields}
-            )
+            return cls(**{name: value for name, value in given.items() if value is not None})
         except ValidationError as error:
             problem = error.errors()[0]
-            name = str(problem["loc"][0])
-            if problem["type"] == "extra_forbidden":
-                known = ", ".join(cls.model_fields)
-                raise UsageError(f"There is no setting {name!r}. These exist: {known}.") from None
-            flag = name.replace("_", "-")
+            flag = str(problem["loc"][0]).replace("_", "-")
             raise UsageError(f"--{flag} is {problem['input']!r}. {problem['msg']}.") from None

@@ -30,7 +30,7 @@ def search_parameters(run: Run, source: str, effort: Effort, best: str) -> Tunin
         if tuning.source:
             run.judge.once("origin", [tuning.source], Tuning, lambda: tuning)
         found = tuning.model_dump(mode="json", exclude={"source"})
-        run.events.send("tuned", effort=effort, **found)
+        run.events.send("tuned", search=effort, **found)
         if tuning.cut_short and effort == "thorough":
             run.events.send("notice", text=_cut_short(run, tuning))
         return tuning

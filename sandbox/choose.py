@@ -41,8 +41,9 @@ def prefers_docker(python: Path | None = None) -> bool:
     if python is not None or not Path("/dev/kfd").exists() or _torch_is_rocm():
         return False
     from flopsmith.sandbox.container.engine import engine_version
+    from flopsmith.sandbox.container.gpus import has_amd
 
-    return engine_version() is not None
+    return has_amd() and engine_version() is not None
 
 
 def _torch_is_rocm() -> bool:

@@ -45,7 +45,7 @@ _Kernel = Annotated[
 _Source = Annotated[
     str | None, Field(description="A kernel's whole Python source, in place of `kernel`.")
 ]
-_Effort = Annotated[Effort, Field(description="brief tries 8 to 28 configs; thorough, 20 to 84.")]
+_Search = Annotated[Effort, Field(description="brief tries 8 to 28 configs; thorough, 20 to 84.")]
 _Answer = TypeVar("_Answer")
 
 
@@ -109,7 +109,7 @@ class _Tools:
         task: _Task,
         kernel: _Kernel = None,
         source: _Source = None,
-        effort: _Effort = "brief",
+        search: _Search = "brief",
         example: _Example = None,
     ) -> Tuned:
         """Search a correct Triton kernel's block sizes, warps and stages.
@@ -119,7 +119,7 @@ class _Tools:
         with another. It can take a minute or more.
         """
         question = Question(task=task, kernel=kernel, source=source, example=example)
-        return await self._answer(context, partial(self._desk.tune, question, effort))
+        return await self._answer(context, partial(self._desk.tune, question, search))
 
     async def _answer(self, context: Context, work: Callable[[Say], _Answer]) -> _Answer:
         news: SimpleQueue[str] = SimpleQueue()

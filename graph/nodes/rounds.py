@@ -59,10 +59,9 @@ def _settle_optimizer(run: Run, state: State) -> Update:
 
 def polish(run: Run, state: State) -> Update:
     """A thorough parameter search on the winner, unless that is how it was found."""
-    if not (run.settings.tune and run.settings.optimize):
-        return {"finalist": None}
     best = run.best()
-    if run.cast.is_builtin:  # A pinned config that is merely as fast has not been promoted.
+    # What an earlier search found still counts. A pinned config that is merely as fast is such.
+    if run.cast.is_builtin or not (run.settings.tune and run.settings.optimize):
         tuning = earlier_search(run, best.source, "thorough")
     else:
         tuning = search_parameters(run, best.source, "thorough", best.source)

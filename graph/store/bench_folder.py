@@ -7,10 +7,11 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel
 
-from flopsmith.graph.cast import Cast
-from flopsmith.graph.settings import BUILTIN, REPLAY
+from flopsmith.graph.cast import DEFAULT_URL, Cast, updated
+from flopsmith.graph.context import require_machine
+from flopsmith.graph.settings import BUILTIN, OF_THE_MACHINE, REPLAY
 from flopsmith.graph.stand_ins import unanswered_prompts
-from flopsmith.graph.store.folder import PROMPTS, RunFolder, load, writing
+from flopsmith.graph.store.folder import PROMPTS, RunFolder, load, require_format, writing
 from flopsmith.judge.sources import built_in_tasks, read_task, read_text
 from flopsmith.report.bench import Table
 from flopsmith.worker.errors import UsageError
@@ -30,13 +31,15 @@ class BenchFolder:
 
     def __init__(self, path: Path, plan: _Plan, given: dict[str, Any]) -> None:
         self.path, self.tasks = path, plan.tasks
-        self.settings = plan.settings | {k: v for k, v in given.items() if v is not None}
+        self.settings = updated(plan.settings, given)
         model = self.settings.get("model")
         is_replay = str(model).startswith(REPLAY)
         # Bad settings are refused now, and not once for each task.
         cast = Cast.of(self.settings | ({"model": BUILTIN} if is_replay else {}))
+        if any(given.get(name) for name in OF_THE_MACHINE):
+            require_machine(cast.settings)
         self.model = self.settings["model"] = str(model) if is_replay else cast.name
-        stored = {k: v for k, v in cast.stored().items() if k in self.settings}
+        stored = {k: v for k, v in cast.stored().items() if k in (*self.settings, DEFAULT_URL)}
         with writing(path):
             path.mkdir(parents=True, exist_ok=True)
         self._files = RunFolder(path)
@@ -105,6 +108,7 @@ class BenchFolder:
 
 
 def _read_plan(path: Path) -> _Plan:
+    require_format(path / _PLAN)
     plan = load(path / _PLAN, _Plan)
     if plan is None:
         raise UsageError(f"{path} is not a benchmark's folder: it has no {_PLAN}.")

@@ -16,6 +16,7 @@ from pydantic import BaseModel, ValidationError
 from flopsmith.judge.sources import TaskSources
 from flopsmith.report.result import PAGE, Device
 from flopsmith.worker.errors import EnvironmentFault, UsageError
+from flopsmith.worker.version import __version__
 
 FORMAT = 1
 MANIFEST = "run.json"
@@ -50,6 +51,8 @@ class Manifest(BaseModel):
     """All that is needed to go on with the run, here or on another machine."""
 
     format: int = FORMAT
+    flopsmith: str | None = None
+    """The release that began the run."""
     name: str
     owner: str
     """Tells a graph that is resumed into its own folder from one that would overwrite it."""
@@ -99,8 +102,11 @@ class RunFolder:
             path.mkdir(parents=True, exist_ok=True)
         folder = cls(path)
         folder._made = missing
+        manifest = Manifest(
+            flopsmith=__version__, name=path.name, owner=owner, settings=settings, task=task
+        )
         try:
-            folder._claim(Manifest(name=path.name, owner=owner, settings=settings, task=task))
+            folder._claim(manifest)
         except BaseException:
             folder.discard()
             folder.close()
@@ -181,13 +187,17 @@ class RunFolder:
         self.store(MANIFEST, manifest)
 
 
-def read_manifest(folder: Path) -> Manifest:
-    versioned = load(folder / MANIFEST, _Versioned)
+def require_format(path: Path) -> None:
+    versioned = load(path, _Versioned)
     if versioned and versioned.format != FORMAT:
         raise UsageError(
-            f"{folder} has run folder format {versioned.format}, and this flopsmith reads format "
-            f"{FORMAT}. Upgrade flopsmith."
+            f"{path.parent} has run folder format {versioned.format}, and this flopsmith reads "
+            f"format {FORMAT}. Upgrade flopsmith."
         )
+
+
+def read_manifest(folder: Path) -> Manifest:
+    require_format(folder / MANIFEST)
     manifest = load(folder / MANIFEST, Manifest)
     if manifest is None:
         raise UsageError(f"{folder} is not a run folder: it has no {MANIFEST}.")

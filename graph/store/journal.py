@@ -105,9 +105,10 @@ class JournalledJudge:
         return None
 
     def _name(self, what: str, key: list[str | None]) -> str:
-        """Answers from another card are not reused."""
-        card = self.judge.card
-        identity = json.dumps([*key, card.name, card.target, self.judge.has_gpu])
+        """Answers from another card, torch or Triton are not reused."""
+        card, versions = self.judge.card, self.judge.versions
+        machine = [card.name, card.target, self.judge.has_gpu]
+        identity = json.dumps([*key, *machine, versions["torch"], versions["triton"]])
         return f"{JOURNAL}/{what}-{hashlib.sha256(identity.encode()).hexdigest()[:20]}.json"
 
     def _in_sandbox(

@@ -39,6 +39,6 @@ def _with_imports(folder: Path) -> dict[str, str]:
         files[path.name] = read_text(path)
         imports = re.findall(r"^\s*(?:from|import)\s.*", files[path.name], re.MULTILINE)
         wanted |= siblings.keys() & set(re.findall(r"\w+", " ".join(imports)))
-        if len(files) > MAX_TASK_FILES:
+        if len(files) - 1 > MAX_TASK_FILES:
             raise UsageError(f"task.py imports over {MAX_TASK_FILES} files from its folder.")
     return files

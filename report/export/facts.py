@@ -89,7 +89,6 @@ class Function(BaseModel):
 class Facts(BaseModel):
     module: Name | None
     is_described: bool
-    is_pytorch: bool
     tf32: bool
     called: set[Name]
     ran: set[str]

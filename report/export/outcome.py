@@ -51,7 +51,7 @@ class Export(BaseModel):
     speed: Speed | None
     """As the run found it, without the op's own time on the host."""
     patch: str | None = None
-    target: str
+    patched_file: str
     """The file that the patch changes."""
     module: str | None = None
     no_module: str | None = None
@@ -96,9 +96,9 @@ def show_export(export: Export, console: Console) -> None:
     folder = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
     lines = [("Winner", export.gain)]
     if export.patch:
-        lines.append(("Patch", f"{folder / export.patch}, for git apply on {export.target}"))
+        lines.append(("Patch", f"{folder / export.patch}, for git apply on {export.patched_file}"))
     else:
-        lines.append(("No patch", f"{export.target} stays as it is."))
+        lines.append(("No patch", f"{export.patched_file} stays as it is."))
     if export.module:
         lines.append(("Module", f"{folder / export.module}, with {', '.join(export.functions)}"))
         lines += [*export.about_the_module(), ("Test", str(folder / str(export.test)))]

@@ -75,7 +75,7 @@ def test_forgiven_spellings(reply):
         ("```\nimport torch\n# ... as before\ndef run(x):\n    return x\n```", "leaves code out"),
         (f"```python\n{KERNEL}```", "unchanged"),
         pytest.param("x" * 1_000_001, "limit of 1,000,000", id="long reply"),
-        pytest.param(block("import torch", "#" * 200_000), "limit of 200,000", id="long file"),
+        pytest.param(block("import torch", "#" * 2**18), "limit of 262,144", id="long file"),
         pytest.param(block("import torch", "import torch") * 101, "100 blocks", id="many blocks"),
     ],
 )

@@ -202,28 +202,30 @@ def test_a_models_own_figures_do_not_stand(serve, claim):
 
 
 @pytest.mark.parametrize(
-    ("reply", "tokens"),
+    "reply",
     [
-        ("Looks great!", 10),
-        ("\n".join(reversed(ANSWER.splitlines())), 10),
-        (ANSWER.removesuffix("widen it."), 10),
-        (f"{ANSWER}\nCAN WE PUSH FURTHER: yes", 10),
-        pytest.param(ANSWER + "x" * 10_000, 10, id="oversized"),
-        (cut_off(ANSWER), 10),
-        (calls(("profile", {})), 10 * (MAX_TOOL_CALLS + 1)),
-        (http_error(503), 0),
+        "Looks great!",
+        "\n".join(reversed(ANSWER.splitlines())),
+        ANSWER.removesuffix("widen it."),
+        f"{ANSWER}\nCAN WE PUSH FURTHER: yes",
+        pytest.param(ANSWER + "x" * 10_000, id="oversized"),
+        cut_off(ANSWER),
+        calls(("profile", {})),
+        http_error(503),
     ],
 )
-def test_the_rules_stand_when_the_answer_is_unusable(serve, reply, tokens):
-    result = reviewed(serve(reply)[1])
-    assert (result.feedback, result.usage.output_tokens) == (reviewed().feedback, tokens)
+def test_the_rules_stand_when_the_answer_is_unusable(serve, reply):
+    server, model = serve(reply)
+    result = reviewed(model)
+    assert result.feedback == reviewed().feedback
     assert result.fallback
+    assert reply == http_error(503) or len(server.requests) <= MAX_TOOL_CALLS + 1
 
 
-def test_tokens_count_when_the_endpoint_fails_after_a_tool_call(serve):
+def test_the_rules_stand_when_the_endpoint_fails_after_a_tool_call(serve):
     judge = ScriptedJudge()
     result = reviewed(serve(calls(("profile", {})), http_error(503))[1], judge)
-    assert (judge.profiled, result.usage.input_tokens) == ([TWEAKED], 100)
+    assert (judge.profiled, result.feedback) == ([TWEAKED], reviewed().feedback)
 
 
 def test_a_rejected_key_is_not_hidden(serve):

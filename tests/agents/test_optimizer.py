@@ -30,7 +30,7 @@ def test_an_answer_with_blocks_is_the_attempt_in_one_call(serve):
     judge = ScriptedJudge()
     proposal = propose(model, judge, BRIEF)
     assert (proposal.source, proposal.summary) == (ADDED, "Add instead of multiplying.")
-    assert (len(server.requests), judge.checked, proposal.usage.input_tokens) == (1, [], 100)
+    assert (len(server.requests), judge.checked) == (1, [])
     offered = [tool["function"]["name"] for tool in server.requests[0]["tools"]]
     assert offered == ["apply_diff", "check", "profile"]
 
@@ -50,7 +50,7 @@ def test_a_refused_edit_is_a_failure_without_another_call(serve, reply, named):
     proposal = propose(model, judge, BRIEF)
     assert (proposal.source, proposal.failure.kind) == (None, "edit")
     assert named in proposal.failure.message
-    assert (len(server.requests), judge.checked, proposal.usage.output_tokens) == (1, [], 10)
+    assert (len(server.requests), judge.checked) == (1, [])
 
 
 def test_tools_work_on_the_draft(serve):
@@ -59,7 +59,6 @@ def test_tools_work_on_the_draft(serve):
     proposal = propose(model, judge, BRIEF)
     assert (proposal.source, judge.checked, judge.profiled) == (ADDED, [ADDED], [ADDED])
     assert "line 10: `tl.store(y_ptr + offs, x + x" in tool_results(server.requests[-1])[1]
-    assert proposal.usage.input_tokens == 300
 
 
 @pytest.mark.parametrize(
@@ -140,4 +139,4 @@ def test_a_parent_graph_may_stream_our_calls(serve):
     events = graph.compile().stream({"proposals": []}, stream_mode=["messages", "values"])
     whole, cut = [value for mode, value in events if mode == "values"][-1]["proposals"]
     assert all(request["stream"] for request in server.requests)
-    assert (whole.source, whole.usage.input_tokens, cut.source) == (BOTH, 200, None)
+    assert (whole.source, cut.source) == (BOTH, None)

@@ -64,7 +64,7 @@ def test_an_agent_checks_profiles_and_tunes(tmp_path, caplog):
             assert profiled["profile"]["kernels"][0]["name"] == "relu_kernel"
             assert "relu_kernel" in profiled["report"]
 
-            withdrawn = asyncio.create_task(ask("tune", effort="thorough"))
+            withdrawn = asyncio.create_task(ask("tune", search="thorough"))
             while not withdrawn.done() and not any("searching" in each for each in news):
                 await asyncio.sleep(0.05)
             assert len((await client.list_tools()).tools) == 3
@@ -110,7 +110,7 @@ def test_mistakes_are_tool_errors_and_the_server_lives_on(tmp_path):
     tools = asyncio.run(session())
     arguments = {tool.name: list(tool.input_schema["properties"]) for tool in tools}
     kernel = ["task", "kernel", "source"]
-    plain, tuning = [*kernel, "example"], [*kernel, "effort", "example"]
+    plain, tuning = [*kernel, "example"], [*kernel, "search", "example"]
     assert arguments == {"check": plain, "profile": plain, "tune": tuning}
     assert all("device" in tool.output_schema["properties"] for tool in tools)
 

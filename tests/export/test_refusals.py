@@ -13,7 +13,7 @@ from flopsmith.worker.errors import UsageError
 from tests.export.finished_runs import CASES, finished_run, task_in
 from tests.support.machine import flopsmith
 
-EXPORT = Export(task="t", improved=True, speed=None, target="kernel.py")
+EXPORT = Export(task="t", improved=True, speed=None, patched_file="kernel.py")
 TASK = task_in(CASES / "axpy")
 
 

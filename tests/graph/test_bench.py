@@ -1,7 +1,9 @@
 import json
+from contextlib import closing
 
 import pytest
 
+from flopsmith.graph.store.folder import RunFolder
 from tests.support.model_server import http_error
 from tests.support.toy_judge import START, ToyJudge, rewrite, write_task
 
@@ -67,6 +69,29 @@ def test_manual_prompts_go_out_together_and_the_replies_can_be_replayed(toy, ben
     assert [work for work, _ in toy.work].count("peers") == 2
 
 
-def test_a_folder_that_is_in_use_is_refused(toy, bench):
+def test_a_folder_that_is_taken_or_in_use_is_refused(toy, bench):
     assert bench().status == 0
     assert "--resume" in bench().stderr
+    with closing(RunFolder(toy.out)):
+        assert "in use" in resume(toy).stderr
+
+
+def test_a_bad_flag_is_refused_and_spoils_nothing(toy, bench):
+    assert (bench("--target", "gfx1").status, toy.out.exists()) == (2, False)
+    table = bench().result
+    assert resume(toy, "--target", "gfx1").status == 2
+    assert speedups(resume(toy).result) == speedups(table)
+
+
+def test_an_endpoint_from_the_environment_is_kept(toy, bench, monkeypatch):
+    toy.serve([http_error(401), rewrite(4), rewrite(2)])
+    monkeypatch.setenv("OPENAI_BASE_URL", toy.server.url)
+    assert bench("--model", "scripted", "--evaluator", "builtin").status == 4
+    monkeypatch.delenv("OPENAI_BASE_URL")
+    assert speedups(resume(toy).result) == [2, 1]
+
+
+def test_a_later_format_asks_for_an_upgrade(toy, bench):
+    bench()
+    (toy.out / "bench.json").write_text('{"format": 2}')
+    assert "Upgrade flopsmith" in resume(toy).stderr

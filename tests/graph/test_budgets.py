@@ -2,8 +2,11 @@ import itertools
 import time
 
 import pytest
+from langchain_core.messages import AIMessage
 
+from flopsmith.agents.access import reply
 from flopsmith.graph.budget import Budget
+from flopsmith.graph.prices import spend_on
 from tests.support.model_server import Reply, calls
 from tests.support.toy_judge import kernel, rewrite
 
@@ -33,6 +36,16 @@ def test_dollars_are_counted_and_shown_live(toy):
     assert ended.result["usage"]["dollars"] == pytest.approx(0.6)
     assert ended.result["stopped"] == "the budget of $0.5 is spent"
     assert "attempt 2: asking gpt-4o [105,000 tokens, about $0.30]" in ended.stderr
+
+
+def test_cached_tokens_have_their_own_prices():
+    def dollars(**details):
+        counts = {"input_tokens": 10_000, "output_tokens": 0, "total_tokens": 10_000}
+        message = AIMessage("", usage_metadata=counts | {"input_token_details": details})
+        return spend_on("claude-sonnet-4-5", reply.Reply(message)).dollars
+
+    assert dollars(flex_cache_read=9000) == dollars(cache_read=9000) < dollars()
+    assert dollars() < dollars(cache_creation=9000)
 
 
 def test_an_unknown_price_is_not_zero(toy):

@@ -3,13 +3,15 @@
 import json
 import shutil
 import sqlite3
+import sys
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
 from tests.support.machine import flopsmith
 from tests.support.model_server import calls, http_error, prompt_of
-from tests.support.toy_judge import kernel, rewrite
+from tests.support.toy_judge import ToyJudge, kernel, rewrite
 
 _REJECTED = http_error(401, "bad key")
 
@@ -51,6 +53,38 @@ def test_a_finished_run_repeats_nothing_and_goes_on_with_more_rounds(toy):
     assert (toy.work, len(toy.server.requests)) == ([], 1)
     longer = toy.resume("--rounds", 2).result
     assert (longer["attempts"][0], longer["best"]["attempt"]) == (first["attempts"][0], 2)
+
+
+def test_other_flags_keep_what_the_closing_search_found(toy):
+    toy.run([rewrite(2, "likes BLOCK 512")])
+    first = toy.resume("--tune").result
+    assert first["best"]["tuning"]
+    refused = toy.flopsmith("translate", "--resume", toy.out)
+    assert (refused.status, "--translate" in refused.stderr) == (2, True)
+    assert toy.resume("--no-tune").result["best"] == first["best"]
+
+
+def test_a_refused_command_keeps_its_reply(toy, tmp_path):
+    toy.start("--model", "manual", "--width", 2)
+    (reply := tmp_path / "reply.md").write_text(rewrite(2))
+    assert toy.resume("--reply", reply, "--target", "gfx1").status == 2
+    assert toy.resume("--reply", reply).json["waiting_for"] == ["prompts/002.md"]
+
+
+def test_a_python_that_is_named_from_home_or_path_resumes(toy, monkeypatch):
+    python = Path(sys.executable)
+    monkeypatch.setenv("HOME", str(python.parent))
+    monkeypatch.setenv("PATH", str(python.parent), prepend=":")
+    assert toy.start("--python", python.name).status == toy.resume().status == 0
+    assert toy.resume(f"--python=~/{python.name}").status == toy.resume().status == 0
+
+
+def test_another_triton_judges_the_kernels_again(toy, monkeypatch):
+    toy.run([rewrite(2)])
+    toy.work.clear()
+    monkeypatch.setattr(ToyJudge, "versions", {"torch": "2.13.0", "triton": "4.0.0"})
+    assert toy.resume().result["device"]["triton"] == "4.0.0"
+    assert {("check", kernel(2)), ("confirm", kernel(2))} <= set(toy.work)
 
 
 def test_the_first_command_can_be_repeated_with_resume(toy):

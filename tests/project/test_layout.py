@@ -37,7 +37,8 @@ def test_the_worker_needs_only_what_a_stock_image_has():
 
 def test_the_orchestrator_never_loads_torch():
     code = (
-        "import sys, flopsmith.cli.app, flopsmith.graph.driver, flopsmith.graph.single\n"
+        "import sys, flopsmith.cli.app, flopsmith.cli.serving.desk, flopsmith.judge.doctor\n"
+        "from flopsmith.graph import bench, driver, embedded, exporting, single\n"
         "print(sorted({'torch', 'triton'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "[]\n"

@@ -10,11 +10,12 @@ from pydantic import BaseModel
 import flopsmith
 from flopsmith.cli.app import COMMANDS
 from flopsmith.graph.settings import Settings
-from flopsmith.judge.profile import Profile
+from flopsmith.judge.profile import Bottleneck, Profile
 from flopsmith.judge.verdict import FailureKind, Verdict
 from flopsmith.report.bench import Table
 from flopsmith.report.export.outcome import Export
 from flopsmith.report.result import Result
+from tests.support import machine
 
 _WHERE = "--target --sandbox --python --timeout"
 _TASK = f"--task --example --shape --json {_WHERE}"
@@ -51,9 +52,10 @@ FIELDS = {
     Profile: """kernels.name kernels.registers kernels.spills kernels.shared_bytes kernels.occupancy
         launches bytes_moved bytes_needed bound basis time_us floor_us at_floor findings.evidence
         findings.technique findings.advice findings.gain findings.line""",
-    Export: """improved speed.speedup patch target module test no_module functions ops gradients
-        verified.device checks.check checks.problem notes files""",
-    Table: "model waiting_for rows.task rows.error rows.speed.speedup rows.floor_us rows.rounds",
+    Export: """improved speed.speedup patch patched_file module test no_module functions ops
+        gradients verified.device checks.check checks.problem notes files""",
+    Table: """format model geomean median waiting_for rows.task rows.error rows.speed.speedup
+        rows.over_peer rows.floor_us rows.rounds rows.usage rows.seconds""",
     Settings: """model evaluator base_url rounds width patience max_minutes max_tokens max_dollars
         tune effort translate target sandbox python timeout out example shape""",
 }
@@ -98,6 +100,23 @@ def test_each_command_keeps_its_flags(name):
 @pytest.mark.parametrize("kind", FIELDS, ids=lambda kind: kind.__name__)
 def test_the_json_keeps_its_fields(kind):
     assert set(FIELDS[kind].split()) - set(paths_in(kind)) == set()
+
+
+def test_settings_that_would_be_ignored_are_refused():
+    with pytest.raises(flopsmith.UsageError, match="no setting 'rounds'"):
+        flopsmith.check("softmax", rounds=3)
+    with pytest.raises(flopsmith.UsageError, match="no setting 'optimize'"):
+        flopsmith.build_graph("builtin", optimize=False)
+
+
+def test_the_version_is_shown():
+    assert machine.flopsmith("--version").stdout == f"flopsmith {flopsmith.__version__}\n"
+
+
+def test_bottlenecks_keep_the_names_that_runs_store():
+    names = """unfused passes strided narrow_loads spills idle_matrix_unit small_tiles small_grid
+        launch_overhead low_occupancy unpipelined atomics arithmetic"""
+    assert set(names.split()) <= set(typing.get_args(Bottleneck))
 
 
 def test_failures_keep_their_kinds():

@@ -4,7 +4,7 @@ import pytest
 
 from flopsmith.agents.edits import apply_reply
 from flopsmith.graph.store.folder import load, read_manifest
-from flopsmith.graph.store.replies import Recording, recording_name
+from flopsmith.graph.store.replies import Recording, all_answered, recording_name
 from flopsmith.judge.sources import built_in_tasks, read_task
 from tests.support.machine import ROOT
 
@@ -27,4 +27,8 @@ def test_each_translation_can_be_replayed():
     assert len(runs) == 5
     for run in runs:
         assert read_manifest(run).settings["translate"]
-        assert first_recording(run).assignment.agent == "translator"
+        recording = first_recording(run)
+        assert [each.agent for each in all_answered(run)][:1] == ["translator"]
+        assert "load_inline" in apply_reply(
+            recording.assignment.source, recording.replies[0].message.text
+        )

@@ -4,9 +4,16 @@ import base64
 import json
 import shutil
 import subprocess
+from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
+from flopsmith.agents.tuner.tuning import Tuning
+from flopsmith.graph.store.folder import RunFolder, read_manifest
+from flopsmith.graph.store.journal import JournalledJudge
+from flopsmith.judge.profile import Profile
+from flopsmith.judge.verdict import Verdict
 from tests.support.machine import ROOT, flopsmith, sandbox_kind
 
 
@@ -21,13 +28,35 @@ def stored(run, name):
 
 def test_it_resumes_with_its_attempts_and_goes_on(run):
     before = stored(run, "result.json")
-    flags = ["--rounds", 2, "--target", "gfx942", "--sandbox", sandbox_kind(), "--json"]
+    flags = [
+        "--no-tune",
+        "--rounds",
+        2,
+        "--target",
+        "gfx942",
+        "--sandbox",
+        sandbox_kind(),
+        "--json",
+    ]
     done = flopsmith("run", "--resume", run, *flags)
     result = json.loads(done.stdout)
     assert (done.returncode, result["waiting_for"]) == (3, ["prompts/002.md"])
     assert result["best"]["attempt"] == 1
     for old, new in zip(before["attempts"], result["attempts"], strict=True):
         assert [old[key] == new[key] for key in ("id", "summary", "route", "file")] == [True] * 4
+
+
+def test_its_journal_is_found_and_read(run):
+    """A resumed run would silently do without an entry that it cannot find or read."""
+    manifest = read_manifest(run)
+    device, start = manifest.device, manifest.task.start
+    versions = {"torch": device.torch, "triton": device.triton}
+    machine = SimpleNamespace(card=device, has_gpu=device.present, versions=versions)
+    with closing(RunFolder(run)) as folder:
+        journal = JournalledJudge(folder, machine, reads_counters=False)
+        assert journal.recall("check", [start, None], Verdict).correct
+        assert journal.recall("profile", [start], Profile).launches == 2
+        assert journal.recall("tune", [start, "brief"], Tuning).trials
 
 
 def test_it_reports(run):

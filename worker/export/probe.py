@@ -33,7 +33,6 @@ def probe(stage: Stage, start: str, winner: str) -> Message:
     facts = {
         "module": getattr(task, "MODULE", None),
         "is_described": not callable(task.reference),
-        "is_pytorch": bool(getattr(task, "LIBRARY_CALLS", False)),
         "tf32": stage.tf32,
         **watch_winner(stage, stage.load("winner", winner, as_the_users=True)),
     }
