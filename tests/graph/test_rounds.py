@@ -107,7 +107,7 @@ def test_a_models_kernel_is_tuned_before_it_is_judged(toy):
     assert "BLOCK=256" in toy.read("attempts/001.py")
     assert "[tuned: BLOCK 128 -> 256]" in ended.column("summary")[0]
     assert ended.column("verdict")[0]["speed"]["speedup"] == pytest.approx(1.2)
-    assert [each["effort"] for each in toy.events("tuned")] == ["brief", "brief", "thorough"]
+    assert [each["search"] for each in toy.events("tuned")] == ["brief", "brief", "thorough"]
 
 
 def test_the_closing_search_improves_the_winner_and_is_no_attempt(toy):
