@@ -202,24 +202,24 @@ def test_a_models_own_figures_do_not_stand(serve, claim):
 
 
 @pytest.mark.parametrize(
-    "reply",
+    ("reply", "requests"),
     [
-        "Looks great!",
-        "\n".join(reversed(ANSWER.splitlines())),
-        ANSWER.removesuffix("widen it."),
-        f"{ANSWER}\nCAN WE PUSH FURTHER: yes",
-        pytest.param(ANSWER + "x" * 10_000, id="oversized"),
-        cut_off(ANSWER),
-        calls(("profile", {})),
-        http_error(503),
+        ("Looks great!", 1),
+        ("\n".join(reversed(ANSWER.splitlines())), 1),
+        (ANSWER.removesuffix("widen it."), 1),
+        (f"{ANSWER}\nCAN WE PUSH FURTHER: yes", 1),
+        pytest.param(ANSWER + "x" * 10_000, 1, id="oversized"),
+        (cut_off(ANSWER), 1),
+        (calls(("profile", {})), MAX_TOOL_CALLS + 1),
+        (http_error(503), 6),
     ],
 )
-def test_the_rules_stand_when_the_answer_is_unusable(serve, reply):
+def test_the_rules_stand_when_the_answer_is_unusable(serve, reply, requests):
     server, model = serve(reply)
     result = reviewed(model)
     assert result.feedback == reviewed().feedback
     assert result.fallback
-    assert reply == http_error(503) or len(server.requests) <= MAX_TOOL_CALLS + 1
+    assert len(server.requests) == requests
 
 
 def test_the_rules_stand_when_the_endpoint_fails_after_a_tool_call(serve):

@@ -7,7 +7,7 @@ from langchain_core.messages import AIMessage
 from flopsmith.agents.access import reply
 from flopsmith.graph.budget import Budget
 from flopsmith.graph.prices import spend_on
-from tests.support.model_server import Reply, calls
+from tests.support.model_server import Reply, calls, cut_off, http_error
 from tests.support.toy_judge import kernel, rewrite
 
 _PRICED = ("--model", "gpt-4o")  # $2.50 for a million input tokens, and $10 for output.
@@ -28,6 +28,21 @@ def test_tokens_count_across_a_resume(toy):
     assert (len(result["attempts"]), result["stopped"]) == (2, "the budget of 200 tokens is spent")
     result = toy.resume("--max-tokens", 300).result
     assert (len(result["attempts"]), result["usage"]["input_tokens"]) == (3, 300)
+
+
+@pytest.mark.parametrize(
+    ("replies", "tokens"),
+    [
+        pytest.param([cut_off(rewrite(2))], 100, id="refused edit"),
+        pytest.param([rewrite(1.1), "Looks great!"], 200, id="unusable review"),
+        pytest.param(
+            [rewrite(1.1), calls(("profile", {})), http_error(400)], 200, id="review that fails"
+        ),
+    ],
+)
+def test_replies_that_come_to_nothing_are_counted(toy, replies, tokens):
+    result = toy.run(replies, "--evaluator", "critic", "--rounds", 1).result
+    assert result["usage"]["input_tokens"] == tokens
 
 
 def test_dollars_are_counted_and_shown_live(toy):
