@@ -20,7 +20,7 @@ lint: .venv/ready-dev
 	$(BIN)/python -m ruff check .
 	$(BIN)/python -m ruff format --check .
 	$(BIN)/python -m mypy
-	$(BIN)/python -m mypy benchmarks examples scripts
+	$(BIN)/python -m mypy -p benchmarks -p examples -p scripts
 
 .venv/ready .venv/ready-dev: pyproject.toml scripts/make_venv.py
 	@test -n "$(PYTHON)" || { echo "flopsmith needs Python 3.11 or newer. Name one: make PYTHON=PATH"; exit 1; }
