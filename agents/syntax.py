@@ -3,12 +3,14 @@
 import ast
 import warnings
 
+from flopsmith.judge.parsing import parse_python
+
 
 def parse(source: str) -> ast.Module | None:
     """None for text that is not Python: reporting that is the judge's job."""
     try:
         with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
-            return ast.parse(source.removeprefix("\ufeff"))
+            return parse_python(source.removeprefix("\ufeff"))
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None
 

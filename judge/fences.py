@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from itertools import zip_longest
 
+from flopsmith.judge.parsing import parse_python
 from flopsmith.worker.errors import UsageError
 
 _MARKER = re.compile(r"^[ \t]*#+[ \t]*EVOLVE-BLOCK-(START|END)\b", re.MULTILINE)
@@ -60,7 +61,7 @@ def _outside_fences(source: str) -> list[str]:
 
 def _functions(source: str) -> dict[str, ast.FunctionDef]:
     try:
-        body = ast.parse(source).body
+        body = parse_python(source).body
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return {}
     return {each.name: each for each in body if isinstance(each, ast.FunctionDef)}

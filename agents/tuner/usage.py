@@ -9,6 +9,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from flopsmith.judge.parsing import parse_python
+
 Shape = tuple[str, ...]
 """The dimensions of a block, by name or as digits."""
 
@@ -62,7 +64,7 @@ _NONE: _Marks = frozenset()
 
 
 def read_usage(source: str, kernel: str) -> Usage:
-    definitions = [n for n in ast.walk(ast.parse(source)) if isinstance(n, ast.FunctionDef)]
+    definitions = [n for n in ast.walk(parse_python(source)) if isinstance(n, ast.FunctionDef)]
     functions = {definition.name: definition for definition in definitions}
     usage = Usage()
     _Reader(usage, functions, {}, (kernel,), in_loop=False).read(functions[kernel].body)

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from flopsmith.judge.parsing import parse_python
 from flopsmith.judge.text_files import read_text
 from flopsmith.worker.errors import UsageError
 
@@ -75,7 +76,7 @@ def module_path(path: Path) -> Path:
 
 def parsed(path: Path, text: str | None = None) -> ast.Module:
     try:
-        return ast.parse(read_text(path) if text is None else text)
+        return parse_python(read_text(path) if text is None else text)
     except SyntaxError as error:
         raise UsageError(f"{path}, line {error.lineno}, is not Python: {error.msg}.") from error
     except (RecursionError, MemoryError) as error:

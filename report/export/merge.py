@@ -5,6 +5,7 @@ from collections.abc import Set
 
 import libcst as cst
 
+from flopsmith.judge.parsing import parse_python
 from flopsmith.report.export.comments import comments_in, with_comments_of
 from flopsmith.report.export.definitions import like_the_original
 from flopsmith.report.export.renaming import rename_globals
@@ -109,7 +110,7 @@ def _without_names(statement: Statement, names: set[str]) -> Statement | None:
     """An import of only what is not bound already."""
     if not statement.binds & names:
         return statement
-    tree = ast.parse(statement.text)
+    tree = parse_python(statement.text)
     for node in tree.body:
         assert isinstance(node, ast.Import | ast.ImportFrom)
         node.names = [each for each in node.names if (each.asname or each.name) not in names]

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import libcst as cst
 from libcst import matchers
 
+from flopsmith.judge.parsing import parse_python
 from flopsmith.report.export.facts import NoModule
 from flopsmith.report.export.linker import Linked, Linker
 from flopsmith.report.export.statements import File, bound_by, reached
@@ -35,7 +36,9 @@ class _Inliner:
             raise NoModule(f"the task's file {name}.py is imported in a circle")
         self._open.append(name)
         source = "".join(each.text for each in reached(self._files[name].body, wanted))
-        attributes = {e.attr for e in ast.walk(ast.parse(source)) if isinstance(e, ast.Attribute)}
+        attributes = {
+            e.attr for e in ast.walk(parse_python(source)) if isinstance(e, ast.Attribute)
+        }
         tree = matchers.replace(
             cst.parse_module(source), _IMPORT, lambda line, _: self._inline(line, attributes)
         )
@@ -46,7 +49,7 @@ class _Inliner:
 
     def _inline(self, line: cst.CSTNode, attributes: set[str]) -> cst.CSTNode:
         assert isinstance(line, cst.SimpleStatementLine)
-        node = ast.parse(cst.Module([line]).code).body[0]
+        node = parse_python(cst.Module([line]).code).body[0]
         if isinstance(node, ast.ImportFrom) and node.module in self._files:
             parts = self._from_import(node.module, node.names)
         elif isinstance(node, ast.Import) and any(e.name in self._files for e in node.names):

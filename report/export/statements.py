@@ -8,6 +8,8 @@ from functools import cached_property
 
 import libcst as cst
 
+from flopsmith.judge.parsing import parse_python
+
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _SCOPES = (*_DEFINITIONS, ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _IN_PLACE = {"append", "extend", "insert", "update", "add", "setdefault", "sort", "reverse", "pop"}
@@ -20,12 +22,12 @@ class Statement:
 
     @cached_property
     def tree(self) -> ast.Module:
-        return ast.parse(self.text)
+        return parse_python(self.text)
 
     @cached_property
     def meaning(self) -> str:
         """Equal for statements that differ only in layout, comments and docstrings."""
-        tree = ast.parse(self.text)
+        tree = parse_python(self.text)
         for node in ast.walk(tree):
             if isinstance(node, _DEFINITIONS) and ast.get_docstring(node) is not None:
                 del node.body[0]
