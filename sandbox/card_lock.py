@@ -9,6 +9,7 @@ import os
 import re
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,11 +19,19 @@ FOLDER_VARIABLE = "FLOPSMITH_LOCK_DIR"
 
 _POLL_SECONDS = 0.005
 _SILENT_SECONDS = 60.0
-_OPERATIONS = {"shared": fcntl.LOCK_SH, "alone": fcntl.LOCK_EX}
+_GIVES_WAY_SECONDS = 30.0
 _OPEN = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+_waits = threading.local()
+
+
+def working_seconds() -> float:
+    """A clock that stands still while this thread waits for a card."""
+    return time.monotonic() - float(getattr(_waits, "seconds", 0))
 
 
 class CardLock:
+    """Timings go first. Sharers gather meanwhile and then go together, which wastes least time."""
+
     def __init__(self, cancelled: threading.Event) -> None:
         """Setting `cancelled` ends a wait, with nothing held."""
         self._cancelled = cancelled
@@ -31,18 +40,20 @@ class CardLock:
     def change(self, card: str, mode: str) -> None:
         """Lets go first, so that two holders who both want the card alone cannot deadlock."""
         self.release()
-        if mode not in _OPERATIONS:
-            return
         # Not TMPDIR, which differs from one user or job to the next.
         folder = Path(os.environ.get(FOLDER_VARIABLE) or "/tmp")
         name = "flopsmith-gpu-" + re.sub(r"[^\w-]", "", card, flags=re.ASCII)[:80]
+        lock, queue = folder / f"{name}.lock", folder / f"{name}.next"
         try:
-            # The next in line bars the door, or a stream of sharers would starve a timing.
-            door = self._take(folder / f"{name}.next", fcntl.LOCK_EX)
-            try:
-                self._held = self._take(folder / f"{name}.lock", _OPERATIONS[mode])
-            finally:
-                _let_go(door)
+            if mode == "shared":
+                until = time.monotonic() + _GIVES_WAY_SECONDS
+                self._held = self._wait(lock, lambda: _try_to_share(lock, queue, until))
+            elif mode == "alone":
+                place = self._wait(lock, lambda: _try(queue, fcntl.LOCK_SH))
+                try:
+                    self._held = self._wait(lock, lambda: _try(lock, fcntl.LOCK_EX))
+                finally:
+                    _let_go(place)
         except OSError as error:
             raise EnvironmentFault(
                 f"The GPU could not be locked: {error}. Set {FOLDER_VARIABLE} to a folder that "
@@ -53,18 +64,28 @@ class CardLock:
         held, self._held = self._held, None
         _let_go(held)
 
-    def _take(self, path: Path, operation: int) -> int | None:
-        speak_at = time.monotonic() + _SILENT_SECONDS
-        while (descriptor := _try(path, operation)) is None:
-            if self._cancelled.wait(_POLL_SECONDS):
-                return None
-            if time.monotonic() > speak_at:
-                speak_at = float("inf")
+    def _wait(self, lock: Path, attempt: Callable[[], int | None]) -> int | None:
+        began, has_spoken = time.monotonic(), False
+        while (descriptor := attempt()) is None and not self._cancelled.wait(_POLL_SECONDS):
+            if not has_spoken and time.monotonic() > began + _SILENT_SECONDS:
+                has_spoken = True
                 logging.getLogger(__name__).warning(
                     "Waiting for the GPU, which another verdict holds. `lslocks` shows who has %s.",
-                    path.with_suffix(".lock"),
+                    lock,
                 )
+        _waits.seconds = getattr(_waits, "seconds", 0) + time.monotonic() - began
         return descriptor
+
+
+def _try_to_share(lock: Path, queue: Path, gives_way_until: float) -> int | None:
+    """At first only while no timing stands in the queue."""
+    if time.monotonic() > gives_way_until:
+        return _try(lock, fcntl.LOCK_SH)
+    nobody_queues = _try(queue, fcntl.LOCK_EX)
+    try:
+        return None if nobody_queues is None else _try(lock, fcntl.LOCK_SH)
+    finally:
+        _let_go(nobody_queues)
 
 
 def _try(path: Path, operation: int) -> int | None:

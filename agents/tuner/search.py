@@ -1,6 +1,5 @@
 """A batched pattern search: seeds first, then the untried steps around the fastest configs."""
 
-import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -9,6 +8,7 @@ from math import inf
 from flopsmith.agents.tuner.moves import Move, apply, moves, proposed
 from flopsmith.agents.tuner.scoreboard import Scoreboard
 from flopsmith.agents.tuner.space import Config, Space
+from flopsmith.sandbox.card_lock import working_seconds
 
 _BASES = 3
 _WORTH_A_LOOK = 1.08
@@ -40,7 +40,7 @@ def search(
         for first in range(0, len(own), budget.batch):
             board.measure(own[first : first + budget.batch])
             on_batch()
-    deadline = time.monotonic() + budget.seconds
+    deadline = working_seconds() + budget.seconds
     most = budget.trials + len(board.tried)
     waiting = [space.start, *seeds[: max(budget.batch - 1, budget.trials // 4)]]
     ratios = dict.fromkeys(moves(space), 1.0)
@@ -56,7 +56,7 @@ def search(
             if board.score(base) < inf:
                 ratios[move] = board.score(config) / board.score(base)
         on_batch()
-        if time.monotonic() > deadline:
+        if working_seconds() > deadline:
             return len(board.tried) >= most
     return True
 

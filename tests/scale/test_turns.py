@@ -1,9 +1,9 @@
-import fcntl
 import os
 import stat
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import wait
 from contextlib import contextmanager
 
@@ -11,7 +11,8 @@ import pytest
 
 from flopsmith.judge.client import SandboxedJudge
 from flopsmith.judge.sources import read_task
-from flopsmith.sandbox.card_lock import CardLock
+from flopsmith.sandbox import card_lock
+from flopsmith.sandbox.card_lock import CardLock, working_seconds
 from flopsmith.sandbox.choose import choose_sandbox
 from flopsmith.sandbox.interface import WorkerLost
 from flopsmith.worker.errors import EnvironmentFault
@@ -36,17 +37,22 @@ def held(mode):
         lock.release()
 
 
-def someone_waits(machine):
-    with (machine.folder / "flopsmith-gpu-stand-in-0.next").open() as door:
-        try:
-            fcntl.flock(door, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-    return False
+@pytest.fixture
+def turned_away(monkeypatch):
+    """The files that this process has tried to lock in vain."""
+    files, real_try = [], card_lock._try
+
+    def noted_try(path, operation):
+        if (descriptor := real_try(path, operation)) is None:
+            files.append(path.suffix)
+        return descriptor
+
+    monkeypatch.setattr(card_lock, "_try", noted_try)
+    return files
 
 
 def test_a_timing_in_another_run_holds_up_all_but_compiles_until_kill_9(
-    machine, open_pool, threads
+    machine, open_pool, threads, turned_away
 ):
     pool = open_pool(cards=["A"])
     with subprocess.Popen([sys.executable, "-c", ANOTHER_RUN, machine.folder], cwd=ROOT) as other:
@@ -54,21 +60,23 @@ def test_a_timing_in_another_run_holds_up_all_but_compiles_until_kill_9(
             machine.wait_for("time", "theirs")
             ours = threads.submit(check, pool, "ours")
             machine.wait_for("compile", "ours")
-            assert eventually(lambda: someone_waits(machine))
+            assert eventually(lambda: ".lock" in turned_away)
             assert not machine.events("examine", "ours")
         finally:
             other.kill()
     assert ours.result(30)
 
 
-def test_examinations_share_a_card_and_a_waiting_timing_goes_first(machine, open_pool, threads):
+def test_examinations_share_a_card_and_a_waiting_timing_goes_first(
+    machine, open_pool, threads, turned_away
+):
     pool = open_pool(cards=["A"])
     jobs = [threads.submit(check, pool, "slow hold-examine")]
     machine.wait_for("examine", "slow")
     jobs.append(threads.submit(check, pool, "quick"))
     machine.wait_for("examine", "quick")
     assert not wait(jobs, 0.3).done
-    assert eventually(lambda: someone_waits(machine))
+    assert eventually(lambda: ".lock" in turned_away)
     jobs.append(threads.submit(check, pool, "late"))
     machine.wait_for("compile", "late")
     assert not machine.events("time")
@@ -76,6 +84,48 @@ def test_examinations_share_a_card_and_a_waiting_timing_goes_first(machine, open
     assert all(job.result(30) for job in jobs)
     story = [(each["event"], each["name"]) for each in machine.events()]
     assert story.index(("timed", "quick")) < story.index(("examine", "late"))
+
+
+def test_every_waiting_timing_goes_before_a_sharer_that_came_earlier(machine, threads, turned_away):
+    order = []
+
+    def take(mode):
+        with held(mode):
+            order.append(mode)
+
+    with held("alone"):
+        jobs = [threads.submit(take, "shared")]
+        assert eventually(lambda: ".lock" in turned_away)
+        jobs += [threads.submit(take, "alone") for _ in range(2)]
+        assert not wait(jobs, 0.5).done
+    assert not wait(jobs, 30).not_done
+    assert order == ["alone", "alone", "shared"]
+
+
+def test_a_sharer_gives_way_only_for_so_long(machine, threads, turned_away, monkeypatch):
+    def take(mode):
+        with held(mode):
+            return True
+
+    monkeypatch.setattr(card_lock, "_GIVES_WAY_SECONDS", 0.1)
+    with held("shared"):
+        timing = threads.submit(take, "alone")
+        assert eventually(lambda: ".lock" in turned_away)
+        assert threads.submit(take, "shared").result(30)
+    assert timing.result(30)
+
+
+def test_a_search_is_not_charged_for_waiting(machine, threads, turned_away):
+    def uncounted_seconds():
+        before = time.monotonic() - working_seconds()
+        with held("shared"):
+            return time.monotonic() - working_seconds() - before
+
+    with held("alone"):
+        job = threads.submit(uncounted_seconds)
+        assert eventually(lambda: turned_away)
+        assert not wait([job], 0.3).done
+    assert job.result(30) >= 0.25
 
 
 def test_two_cards_time_at_once(machine, open_pool, threads):
@@ -99,11 +149,11 @@ def test_waiting_is_not_charged_but_working_is(machine, threads):
         assert not machine.events("timed", "stuck")
 
 
-def test_closing_ends_a_wait_for_the_card(machine, open_pool, threads):
+def test_closing_ends_a_wait_for_the_card(machine, open_pool, threads, turned_away):
     pool = open_pool(cards=["A"])
     with held("alone"):
         waiting = threads.submit(check, pool, "waiting")
-        assert eventually(lambda: someone_waits(machine))
+        assert eventually(lambda: ".lock" in turned_away)
         pool.stop()
         with pytest.raises(EnvironmentFault, match="closed"):
             waiting.result(30)
@@ -131,7 +181,9 @@ def test_a_lock_folder_that_is_missing_is_named(machine, open_pool, monkeypatch)
         check(open_pool(cards=["A"]), "kernel")
 
 
-def test_the_real_referee_compiles_while_it_waits_and_judges_a_kernel_once(machine, threads):
+def test_the_real_referee_compiles_while_it_waits_and_judges_a_kernel_once(
+    machine, threads, turned_away
+):
     vars(machine).update(module="on_a_stand_in_card", kind="local", cores=1)
     task = read_task(CASES / "relu")
     # No test machine has this card, so the referee keeps to the CPU.
@@ -143,7 +195,7 @@ def test_the_real_referee_compiles_while_it_waits_and_judges_a_kernel_once(machi
         with held("alone"):
             assert judge.survey(f"{task.start}\n# compiled meanwhile").launches
             twins = [threads.submit(judge.check, f"{task.start}\n# twin") for _ in range(2)]
-            assert eventually(lambda: someone_waits(machine))
+            assert eventually(lambda: ".lock" in turned_away)
             assert not wait(twins, 0.3).done
         assert all(each.result(100).correct for each in twins)
         assert asked == ["survey", "check"]
