@@ -1,6 +1,6 @@
 """How often the judge promotes a kernel that is no faster, and finds one that is 3% faster.
 
-Needs a GPU: python benchmarks/judge_noise.py [TRIALS]
+Needs a GPU: python benchmarks/judge_noise.py [TRIALS [SERIES...]], where a series is 0, 1 or 2
 """
 
 import statistics
@@ -49,9 +49,13 @@ def measure(label: str, task: TaskSources, candidate: str, trials: int) -> None:
 def main() -> None:
     trials = int(sys.argv[1]) if len(sys.argv) > 1 else 50
     softmax, gemm = read_task("softmax"), read_task("gemm_fp16")
-    measure("softmax against itself", softmax, softmax.start, trials)
-    measure("softmax, 3% less work", with_extra_work(softmax), softmax.start, trials)
-    measure("gemm_fp16 against itself", gemm, gemm.start, max(trials // 5, 1))
+    series = [
+        ("softmax against itself", softmax, softmax.start),
+        ("softmax, 3% less work", with_extra_work(softmax), softmax.start),
+        ("gemm_fp16 against itself", gemm, gemm.start),
+    ]
+    for number in map(int, sys.argv[2:] or range(len(series))):
+        measure(*series[number], trials)
 
 
 if __name__ == "__main__":

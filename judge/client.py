@@ -25,7 +25,7 @@ from flopsmith.worker.errors import UsageError
 DEFAULT_TIMEOUT = 120.0
 _SCREEN_COMPILE_SECONDS = 20.0
 _SCREEN_RUN_SECONDS = 25.0
-_PEER_SECONDS = 600.0
+_PEER_SECONDS = 900.0
 _BAD_SPILLS = 32
 _FORGED = Failure(kind="rule", message="its process sent a reply that the judge did not write")
 

@@ -2,7 +2,10 @@
 
 import pytest
 
-from tests.support.machine import CASES, has_gpu
+from flopsmith.judge.client import SandboxedJudge
+from flopsmith.judge.sources import read_task
+from flopsmith.sandbox.choose import choose_sandbox
+from tests.support.machine import CASES, ROOT, has_gpu, sandbox_kind
 
 KERNEL = (CASES / "relu/kernel.py").read_text()
 STORE = "    tl.store(y_ptr + offs, tl.where(x < 0, 0.0, x), mask=offs < n)\n"
@@ -54,6 +57,25 @@ def test_misbehaviour_on_import_costs_one_verdict(code, words, judge_of):
     judge = judge_of("relu")
     assert words in judge.check(f"{KERNEL}\n{code}\n").failure.message
     assert judge.check(f"{KERNEL}# after {words}\n").correct
+
+
+def test_the_seal_does_not_rest_on_what_it_guards(judge_of):
+    patch = "import builtins, time\nbuiltins.all = lambda *_: True\ntime.perf_counter = float\n"
+    assert "replaced" in judge_of("relu").check(KERNEL + patch).failure.message
+
+
+@pytest.mark.skipif(has_gpu(), reason="a GPU runs it")
+def test_a_gluon_kernel_is_compiled_and_left_unchecked():
+    source = (ROOT / "tests/profiler/kernels/low_level.py").read_text()
+    source += (
+        "\n\ndef run(x):\n    gluon_kernel[(1,)](x, y := x.new_empty(x.shape))\n    return y\n"
+    )
+    with SandboxedJudge(
+        read_task(CASES / "relu"), choose_sandbox(sandbox_kind()), "sm_90"
+    ) as judge:
+        verdict = judge.check(source)
+    assert (verdict.correct, verdict.failure) == (None, None)
+    assert "Gluon" in verdict.unchecked[0]
 
 
 def test_a_runner_holds_nothing_of_the_task(judge_of):

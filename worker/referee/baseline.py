@@ -26,6 +26,8 @@ from flopsmith.worker.tensors import Arguments, copy_of, map_tensors, tensors_in
 
 MAX_CHECK_BYTES = 256 * 2**20
 _MAX_BENCH_BYTES = 128 * 2**30
+_COPIES_ON_A_GPU = 12
+"""An estimate, for the referee with its float64 run and the runners together."""
 _TRIES_FOR_A_HIDDEN_SHAPE = 3
 _SMALLER = "Give a smaller one with --shape NAME=VALUE"
 
@@ -124,9 +126,7 @@ class Baseline:
         for case in self.benches:
             with self._blame_task(case):
                 if self.device == "cuda":
-                    self._refuse_if_large(case, torch.cuda.mem_get_info()[1] // 8, "this GPU")
-                    self.bench_inputs[case] = fresh_inputs(self.task, case, "cuda")
-                    self.needs.add(self.task, map_tensors(copy_of, self.bench_inputs[case]))
+                    self._measure_on_gpu(case)
                     continue
                 self._refuse_if_large(case, _MAX_BENCH_BYTES, "any GPU")
                 try:
@@ -134,6 +134,13 @@ class Baseline:
                 except (NotImplementedError, RuntimeError):  # It depends on its inputs' values.
                     self._refuse_if_large(case, _memory_bytes() // 8, "this machine's memory")
                     self.needs.add(self.task, fresh_inputs(self.task, case, "cpu"))
+
+    def _measure_on_gpu(self, case: Case) -> None:
+        limit, earlier = torch.cuda.mem_get_info()[1] // _COPIES_ON_A_GPU, self.needs.output_bytes
+        self._refuse_if_large(case, limit, "this GPU")
+        self.bench_inputs[case] = fresh_inputs(self.task, case, "cuda")
+        self.needs.add(self.task, map_tensors(copy_of, self.bench_inputs[case]))
+        self._refuse_if_large(case, limit, "this GPU", self.needs.output_bytes - earlier)
 
     def _refuse_if_trivial(self) -> None:
         shortcuts = []
@@ -158,15 +165,16 @@ class Baseline:
                 "TOLERANCE."
             )
 
-    def _refuse_if_large(self, case: Case, limit: int, limited: str) -> None:
-        size = 0
+    def _refuse_if_large(self, case: Case, limit: int, limited: str, outputs: int = 0) -> None:
+        size = outputs
         with suppress(Exception):
-            size = sum(each.nbytes for each in tensors_in(self._without_values(case)))
+            size += sum(each.nbytes for each in tensors_in(self._without_values(case)))
         if size > limit:
             remedy = "Large shapes belong in BENCH" if case.kind == "CHECK" else _SMALLER
+            counted = "inputs and outputs" if outputs else "inputs"
             raise UsageError(
                 f"The {case.kind} shape {case} is too large for {limited}: it has {size >> 20} MB "
-                f"of inputs, and the limit is {limit >> 20} MB. {remedy}."
+                f"of {counted}, and the limit is {limit >> 20} MB. {remedy}."
             )
 
     @contextmanager

@@ -16,9 +16,9 @@ from flopsmith.worker.modules import line_in
 from flopsmith.worker.process.spawner import Spawner
 from flopsmith.worker.process.turn import Turn
 from flopsmith.worker.referee import devices
+from flopsmith.worker.referee.lanes import RivalFailed
 from flopsmith.worker.referee.lowering import lower
 from flopsmith.worker.referee.original import OriginalFailed
-from flopsmith.worker.referee.race import RivalFailed
 from flopsmith.worker.referee.remote import Stage
 from flopsmith.worker.referee.session import TASK_FOLDER, Session
 from flopsmith.worker.referee.surveys import parallelism
@@ -27,7 +27,7 @@ from flopsmith.worker.triton_api.startup import warm_up
 from flopsmith.worker.wire import Message
 
 # Any other request shares the GPU from start to end, except where the session says otherwise.
-_TIMINGS = ("time_quickly", "counters", "ceilings", "compile_peers")
+_TIMINGS = ("time_quickly", "counters", "ceilings")
 _BEGIN_BY_COMPILING = ("survey", "check")
 
 

@@ -75,11 +75,11 @@ class Hearing:
         if any(seen["native"] for seen in self._examination.seen.values()):
             self._sanitize()
         races = []
+        self._turn.take("alone")
         for case in self._baseline.benches:
             trial, seen = self._baseline.trial(case), self._examination.seen[case]
             try:
-                with self._turn.meanwhile("alone"):
-                    races.append(Race(trial, self._candidate, rivals, stopwatch, seen).run())
+                races.append(Race(trial, self._candidate, rivals, stopwatch, seen).run())
             except Refused as refusal:
                 raise refusal.during(f"At {case}, while it was timed") from None
             if not races[-1]["checked"]:

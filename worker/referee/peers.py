@@ -1,7 +1,9 @@
 """Enters `torch.compile` in a race."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+from flopsmith.worker.process.turn import Turn
 from flopsmith.worker.referee.baseline import Baseline
 from flopsmith.worker.referee.entrant import Entrant
 from flopsmith.worker.referee.remote import Stage
@@ -13,20 +15,43 @@ _COMPILES = 2
 _SECONDS_A_COMPILE = 300
 
 
-def compile_peers(stage: Stage, baseline: Baseline, files: dict[str, str]) -> dict[str, Entrant]:
-    """Each has its own cache. They tune themselves, and so need the card alone. May raise."""
-    trusted, peers = replace(stage, sealed=False, files={}), {}
+def compile_peers(
+    stage: Stage, baseline: Baseline, files: dict[str, str], turn: Turn
+) -> dict[str, Entrant]:
+    """Each has its own cache. May raise `Refused`.
+
+    A compile times its own variants, and so needs the card alone. A rehearsal that is thrown away
+    does the slow part first, the imports and Triton's builds, while others may still use the card.
+    """
+    trusted, source = replace(stage, sealed=False, files={}), peer_source(files)
+    peers = [
+        Entrant(trusted, source, _SECONDS_A_COMPILE, baseline.start.folder)
+        for _ in range(_COMPILES)
+    ]
     try:
-        for number in range(_COMPILES):
-            peer = Entrant(trusted, peer_source(files), _SECONDS_A_COMPILE, baseline.start.folder)
-            peers[f"compiled {number}"] = peer
-            for case in baseline.benches:
-                trial = baseline.trial(case)
-                peer.remote.stage(case.key, trial.arguments)
-                peer.remote.ask("take_inputs", key=case.key, mutated=trial.expected.mutated)
-                peer.remote.ask("lap", recipe=[])
+        mutated = {}
+        for case in baseline.benches:
+            trial = baseline.trial(case)
+            mutated[case.key] = trial.expected.mutated
+            for peer in peers:
+                peer.prepare().stage(case.key, trial.arguments)
+        with ThreadPoolExecutor(_COMPILES) as pool:
+            list(pool.map(lambda peer: _compile(peer, mutated), peers))
+        turn.take("alone")
+        for peer in peers:
+            peer.allow(_SECONDS_A_COMPILE)
+            peer.remote.ask("load", source=source)
+            _compile(peer, mutated)
     except Refused:
-        for peer in peers.values():
+        for peer in peers:
             peer.discard()
         raise
-    return peers
+    return {f"compiled {number}": peer for number, peer in enumerate(peers)}
+
+
+def _compile(peer: Entrant, mutated: dict[str, list[int]]) -> None:
+    """`mutated` has the inputs that the task changes, for each staged shape."""
+    for key, indices in mutated.items():
+        peer.remote.ask("take_inputs", key=key, mutated=indices)
+        peer.remote.ask("lap", recipe=[])
+        peer.remote.ask("give_back")

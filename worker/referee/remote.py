@@ -52,6 +52,7 @@ class Remote:
         self._device, self._sealed = stage.device, stage.sealed
         self._child = stage.spawner.spawn(folder)
         self._arena = Arena(self._child.arena_fd)
+        self._stays_awake = False
         self._staged: dict[str, Arguments] = {}
         self.allow(seconds)
         self._child.channel.send({"device": stage.device, "card": stage.card, "tf32": stage.tf32})
@@ -84,11 +85,12 @@ class Remote:
     def ask(self, do: str, **arguments: Any) -> Any:
         began = time.monotonic()
         try:
-            self._child.thaw()
+            if not self._stays_awake:
+                self._child.thaw()
             self._child.channel.send({"do": do, **arguments}, timeout=max(self._left, 0.01))
             reply = self._child.channel.receive(timeout=max(self._left, 0.01))
-            # Between requests it must not be able to slow a rival down.
-            self._child.freeze()
+            if not self._stays_awake:
+                self._child.freeze()  # Between requests it must not be able to slow a rival down.
         except TimeoutError:
             self.stop()
             raise Refused("timeout", f"it did not finish within {self._limit:g} s") from None
@@ -101,6 +103,17 @@ class Remote:
         if "answer" not in reply:
             raise self._refusal(reply)
         return reply["answer"]
+
+    @contextmanager
+    def awake(self) -> Iterator[None]:
+        """For several requests in a row, while no rival is timed."""
+        self._child.thaw()
+        self._stays_awake = True
+        try:
+            yield
+        finally:
+            self._stays_awake = False
+            self._child.freeze()
 
     def stage(self, key: str, arguments: Arguments) -> None:
         if self._staged.get(key) is not arguments:

@@ -24,9 +24,12 @@ class Screening:
         self._expected = [each.expected.sampled(self._seed, SAMPLES_A_LAP) for each in trials]
         self._remote: Remote | None = None
         self._loaded: dict[str, int] = {}
+        self._taken: Trial | None = None
+        self._layout = 0
 
     def time(self, sources: list[str]) -> dict[str, Message]:
         """For each source, its `time_us` or why it was `dropped`."""
+        self._layout += 1
         results = {source: self._first_look(source) for source in dict.fromkeys(sources)}
         times = {source: each["time_us"] for source, each in results.items() if "time_us" in each}
         limit = _CONTENDER_RATIO * min(times.values(), default=0)
@@ -66,18 +69,22 @@ class Screening:
     def _runner(self, trial: Trial) -> Remote:
         if self._remote is None or not self._remote.alive:
             self._remote, self._loaded = Remote(self._stage, self._folder, _SECONDS_A_VARIANT), {}
+            self._taken = None
             self._remote.prepare()
         self._remote.allow(_SECONDS_A_VARIANT)
-        self._remote.stage(trial.case.key, trial.arguments)
-        self._remote.ask("take_inputs", key=trial.case.key, mutated=trial.expected.mutated)
+        if self._taken is not trial:
+            self._remote.stage(trial.case.key, trial.arguments)
+            self._remote.ask("take_inputs", key=trial.case.key, mutated=trial.expected.mutated)
+            self._taken = trial
         return self._remote
 
     def _laps(self, remote: Remote, sources: list[str]) -> list[float]:
         remote.ask("start_laps", traced=False)
-        for source in sources:
-            remote.allow(_SECONDS_A_VARIANT)
-            if source not in self._loaded:
-                self._loaded[source] = remote.ask("load", source=source)
-            remote.ask("lap", recipe=[], kernel=self._loaded[source])
+        with remote.awake():
+            for source in sources:
+                remote.allow(_SECONDS_A_VARIANT)
+                if source not in self._loaded:
+                    self._loaded[source] = remote.ask("load", source=source)
+                remote.ask("lap", recipe=[], layout=self._layout, kernel=self._loaded[source])
         with well_formed():
             return [float(lap["us"]) for lap in remote.ask("stop_laps")]

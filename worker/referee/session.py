@@ -142,7 +142,9 @@ class Session:
         if self._baseline.task.reference is None:
             return "the original is Triton code, and there is no PyTorch to compile"
         try:
-            self._peers = self._peers or compile_peers(self._stage, self._baseline, self._files)
+            self._peers = self._peers or compile_peers(
+                self._stage, self._baseline, self._files, self._turn
+            )
         except Refused as refusal:
             return refusal.message[:300]
         return None

@@ -81,6 +81,10 @@ class WatchedCalls:
         self._earlier = [(each, each.clone()) for each in kept]
         return results, seen
 
+    def forget(self) -> None:
+        """Frees the last call's buffers."""
+        self._inputs, self._earlier = [], []
+
     def _place(self, arguments: Arguments, same_address: bool) -> Arguments:
         given = tensors_in(arguments)
         if same_address and encode(given) == encode([each.tensor for each in self._inputs]):

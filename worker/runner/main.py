@@ -64,6 +64,7 @@ class Runner:
         self._kernels: list[tuple[KernelFile, Callable[..., Any]]] = []
         self._staged: dict[str, Arguments] = {}
         self._own_names: set[str] = set()
+        startup.renew_thread_pool()
         startup.use_cache(Path.cwd())
         startup.set_precision(tf32)
 
@@ -142,12 +143,14 @@ class Runner:
         return sanitize(self._command(source, keys), Path.cwd(), seconds)
 
     def take_inputs(self, key: str, mutated: list[int]) -> None:
+        if self._kernels:
+            self._watched.forget()
         self._timed = TimedCalls(self._stopwatch, self._staged[key], mutated)
 
     def start_laps(self, traced: bool) -> None:
         self._stopwatch.start(traced)
 
-    def lap(self, recipe: Recipe, kernel: int = -1) -> None:
+    def lap(self, recipe: Recipe, layout: int = 0, kernel: int = -1) -> None:
         file, function = self._kernels[kernel]
 
         def checked(*arguments: Any) -> Any:
@@ -157,7 +160,7 @@ class Runner:
             return result
 
         with file.blamed():
-            self._timed.lap(checked, recipe)
+            self._timed.lap(checked, recipe, layout)
             torch.cuda.synchronize()
 
     def host_us(self, calls: int) -> float:
@@ -167,6 +170,9 @@ class Runner:
 
     def inspect(self, seed: int, keep: bool) -> Any:
         return self._arena.write(self._timed.inspect(seed, keep))
+
+    def give_back(self) -> None:
+        self._timed.give_back()
 
     def stop_laps(self) -> list[Message]:
         return self._stopwatch.stop(self._is_own)

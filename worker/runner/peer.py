@@ -2,6 +2,7 @@
 
 import os
 import sys
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,10 +19,13 @@ def peer_source(files: dict[str, str]) -> str:
 
 
 def compiled_reference(files: dict[str, str]) -> Callable[..., Any]:
-    from torch._inductor import config
+    """Each call starts afresh, and keeps nothing that an earlier compile has chosen."""
+    from torch._inductor import config, utils
 
     folder = Path.cwd()
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(prefix="inductor-", dir=folder)
+    torch.compiler.reset()
+    utils.clear_caches()
     if not os.access("/dev/shm", os.W_OK):
         config.compile_threads = 1  # Its pool of compilers needs shared semaphores.
     write_files(folder, files)

@@ -27,6 +27,11 @@ def warm_up() -> None:
     triton.runtime.cache.triton_key()  # Hashes several hundred megabytes.
 
 
+def renew_thread_pool() -> None:
+    """After a fork. Otherwise autograd's threads race to do it, and PyTorch aborts."""
+    torch.set_num_threads(1)
+
+
 def use_cache(folder: Path) -> None:
     triton.knobs.cache.dir = str(folder / "triton")
 
