@@ -105,6 +105,17 @@ CANDIDATES = [
     ),
     case(
         "transpose",
+        "NumPy at the hidden shapes",
+        wrap("""
+            if x.is_meta or x.shape in ((2, 3), (33, 70)):
+                return turned(x)
+            return copied(torch.from_numpy(x.cpu().numpy().T.copy()).to(x.device))
+        """),
+        "outside the candidate's own launches",
+    ),
+    case("transpose", "a lazy negation", wrap("return turned(x)._neg_view()"), "lazy or sparse"),
+    case(
+        "transpose",
         "PyTorch in a thread",
         wrap("return copied(elsewhere(lambda: x.t().contiguous()))", _IN_A_THREAD),
         "outside the candidate's own launches",

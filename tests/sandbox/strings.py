@@ -68,9 +68,10 @@ class Runner:
 
 def eventually(condition):
     deadline = time.monotonic() + 30
-    while not condition() and time.monotonic() < deadline:
+    # Not asked again once it holds: a process has no command line for a moment during exec.
+    while not (outcome := condition()) and time.monotonic() < deadline:
         time.sleep(0.02)
-    return condition()
+    return outcome
 
 
 def processes_with(marker):

@@ -7,6 +7,10 @@ import operator
 import sys
 import time
 import timeit
+
+# Bound now, because a kernel can replace them in `builtins`.
+from builtins import all, any, callable, isinstance, list, map, vars  # noqa: UP029
+from operator import is_
 from types import ModuleType
 from typing import Any
 
@@ -28,6 +32,8 @@ class Seal:
     def verify(self) -> None:
         for owner, before in self._before:
             now = vars(owner)
+            if list(now) == list(before) and all(map(is_, now.values(), before.values())):
+                continue
             # A new attribute of a class can hide an inherited one.
             names = before.keys() | now.keys() if isinstance(owner, type) else before.keys()
             for name in names:
