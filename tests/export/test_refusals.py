@@ -1,6 +1,8 @@
 """Bad input, and folders that hold the user's files."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 from rich.console import Console
@@ -101,3 +103,13 @@ def test_nothing_is_written_outside_the_folder(tmp_path):
     with pytest.raises(UsageError, match="outside"):
         write_export(tmp_path / "out", EXPORT, {"task/../../escaped.py": b""})
     assert contents(tmp_path) == {}
+
+
+def test_with_a_gpu_build_inductor_is_imported_only_after_the_fork():
+    """Its import asks for the GPU in torch 2.11, and then no runner could use one."""
+    script = (
+        "import sys, torch; torch.backends.cuda.is_built = lambda: True\n"
+        "from flopsmith.worker.export import jobs; jobs.load_before_forking()\n"
+        "sys.exit('torch._inductor.runtime.benchmarking' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0

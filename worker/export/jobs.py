@@ -15,8 +15,11 @@ from flopsmith.worker.wire import Channel, Message
 
 
 def load_before_forking() -> None:
-    for module in ("torch._dynamo", "torch._functorch.aot_autograd", "torch._inductor.ir"):
-        importlib.import_module(module)
+    importlib.import_module("torch._dynamo")
+    # Importing Inductor asks whether there is a GPU, and after that no fork can use one.
+    if not torch.backends.cuda.is_built():
+        for module in ("torch._functorch.aot_autograd", "torch._inductor.ir"):
+            importlib.import_module(module)
     warm_up()
     torch.set_num_threads(1)
 

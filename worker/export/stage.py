@@ -31,6 +31,7 @@ class Stage:
         self.device = "cpu" if absent_card else "cuda"
         write_files(folder, files)
         sys.path += [str(folder), str(folder / PROJECT)]
+        startup.renew_thread_pool()
         startup.use_cache(folder)
         torch._inductor.config.compile_threads = 1
         if absent_card and interprets:
