@@ -121,3 +121,17 @@ def test_errors_propagate_even_if_swallowed():
         survey_of("wrappers.swallows_compile_error", X)
     with pytest.raises(RuntimeError, match="own error"):
         survey_of("wrappers.raises", X)
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"), [("in_gluon", "Gluon"), ("stored_by_assembly", "inline assembly")]
+)
+def test_what_cannot_be_counted_is_a_gap_and_no_failure(function, reason):
+    found = survey_of(f"low_level.{function}", tensor(4096, dtype=torch.float32), target="sm_90")
+    assert reason in found.gap
+    assert found.launches[0].registers
+
+
+def test_a_register_in_inline_assembly_is_no_value():
+    x = tensor(4096, dtype=torch.float32)
+    assert survey_of("low_level.lane_numbers", x, target="sm_90").bytes_moved == 4 * 4096

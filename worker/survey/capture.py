@@ -20,6 +20,9 @@ MAX_DISTINCT_LAUNCHES = 1024
 _NEEDS_DATA = re.compile(
     r"meta (tensor|device|kernel)|device:? '?meta|'Meta' backend|data.(in)?dependent", re.IGNORECASE
 )
+_MEMORY_IN_ASSEMBLY = re.compile(
+    r'inline_asm "[^"]*(?:(?:ld|st|red|atom|cp)\.[\w.:]*global|(?:global|buffer)_(?:load|store))'
+)
 _LIBRARIES = ("triton.", "torch.", "flopsmith.worker.", "contextlib.")
 
 Json = dict[str, Any]
@@ -106,6 +109,10 @@ class _Record:
     def count(self) -> str | None:
         """Fills in the counts, and returns the reason if it cannot."""
         for launch, call in self.launches.values():
+            if not call.binary.ttir:
+                return f"{launch['name']} is written in Gluon."
+            if _MEMORY_IN_ASSEMBLY.search(call.binary.ttir):
+                return f"{launch['name']} reaches memory through inline assembly."
             try:
                 launch["counts"] = counts = count_launch(call, self.buffers)
             except (LookupError, ValueError, TypeError, AttributeError, OverflowError) as error:

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, field
 
 _VALUE = re.compile(r"%[\w.$#-]+")
+_STRING = re.compile(r'"[^"]*"')
 _PARAMETER = re.compile(r"(%[\w.$-]+): ([^\s,)]+)")
 _OPERATION = re.compile(r'(?:(%[^=]*) = )?"?([\w.]+)"?(.*)')
 _TENSOR = re.compile(r"(?:tensor|tensordesc)<((?:\d+x)+)((?:!tt\.ptr<)?\w+)")
@@ -96,7 +97,8 @@ def symbol(operation: Operation) -> str:
 
 
 def values_in(text: str) -> list[str]:
-    return _VALUE.findall(text)
+    """A quoted string, such as inline assembly, names none."""
+    return _VALUE.findall(_STRING.sub("", text))
 
 
 def type_bytes(element: str) -> int:

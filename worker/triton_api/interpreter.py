@@ -14,6 +14,7 @@ from triton.runtime import interpreter
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
+from flopsmith.worker.refusal import NotRunnable
 from flopsmith.worker.triton_api import interpreter_folds, interpreter_logic, interpreter_maths
 from flopsmith.worker.triton_api.offline import StandInDriver
 from flopsmith.worker.wire import Message
@@ -29,6 +30,7 @@ def enable(card: Message, tf32: bool) -> None:
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     _interpret_library_functions()
+    _decline_gluon()
     _patch_language_once()
     _rotate_autotune_configs()
     _answer_warmups()
@@ -53,6 +55,15 @@ def _interpret_library_functions() -> None:
 
     JITFunction.__call__ = call
     JITFunction.__get__ = bind
+
+
+def _decline_gluon() -> None:
+    """Only its kernels are still made for the compiler, once the interpreter is on."""
+
+    def run(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        raise NotRunnable("runtime", f"{self.__name__} is in Gluon, which has no interpreter.")
+
+    JITFunction.run = run
 
 
 def _patch_language_once() -> None:

@@ -38,6 +38,7 @@ class Binary:
     key: str
     name: str
     ttir: str
+    """Empty for a kernel in Gluon, which skips that stage."""
     assembly: str
     """PTX or AMDGCN."""
     cubin: bytes | None
@@ -135,7 +136,7 @@ class OfflineTriton:
         binary = Binary(
             key=kernel.hash,
             name=kernel.name,
-            ttir=kernel.asm["ttir"],
+            ttir=kernel.asm.get("ttir", ""),
             assembly=kernel.asm.get("ptx") or kernel.asm["amdgcn"],
             cubin=kernel.asm.get("cubin"),
             shared_bytes=metadata.shared,
