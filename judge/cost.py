@@ -3,14 +3,16 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from flopsmith.judge import calibration as c
 from flopsmith.judge.cards import Card, Ceilings
-from flopsmith.judge.evidence import Access, Buffer, Dot, Launch, Operator
+from flopsmith.judge.evidence import Access, Buffer, Counts, Dot, Launch, Operator
 from flopsmith.judge.occupancy import SIMDS_PER_UNIT, occupancy
 
 _US = 1e6
 _SECTOR_BYTES = 32
+_ROWS_A_WARP = 16
 # Matrix rates against fp16's. Full fp32 and fp64 run at about the vector rate on both vendors.
 _PRECISION_RATES = {"f16": 1, "bf16": 1, "i8": 2, "tf32": 1 / 2, "tf32x3": 1 / 6}
 _PRECISION_RATES |= {"bf16x3": 1 / 3, "bf16x6": 1 / 6}
@@ -51,38 +53,93 @@ def launch_us(launch: Launch, buffers: Sequence[Buffer], card: Card, ceilings: C
     # The busiest unit sets the time: the grid is dealt out whole programs at a time.
     queue = math.ceil(launch.programs / card.units)
     resident = min(occupancy(launch, card).programs, queue)
-    imbalance = queue * card.units / launch.programs
-    cycle_us = _US / card.clock_hz
+    program = _program(launch, counts, buffers, card, ceilings, queue, resident)
+    waves, rest = divmod(queue, resident)
+    time = waves * _wave_us(launch, program, resident)
+    time += _wave_us(launch, program, rest) if rest else 0
+    return repeats * (c.LAUNCH_US + time + queue * program.spills)
+
+
+class _Program(NamedTuple):
+    """Microseconds of one program that has a unit, and that unit's share of memory, to itself."""
+
+    supply: list[float]
+    """Memory, the cache, its start, and atomics that take turns."""
+    vector: float
+    issue: float
+    """Its vector work with its loads and stores."""
+    matrix: float
+    stalls: float
+    pipeline: float
+    spills: float
+
+
+def _program(
+    launch: Launch,
+    counts: Counts,
+    buffers: Sequence[Buffer],
+    card: Card,
+    ceilings: Ceilings,
+    queue: int,
+    resident: int,
+) -> _Program:
+    share, cycle_us = card.units / launch.programs, _US / card.clock_hz
     cache_rate = card.units * card.clock_hz * c.CACHE_BYTES_PER_CYCLE[card.vendor]
+    memory = _US * _memory_bytes(launch, buffers, card, resident) / ceilings.bytes_per_s / queue
+    cache = share * _US * sum(map(_cache_bytes, launch.accesses)) / cache_rate
+    work = share * _repeated_work(launch)
+    vector = work * vector_us(counts.lane_steps, counts.transcendental_flops, ceilings)
+    issue = vector + share * vector_us(_access_steps(launch), 0, ceilings)
+    latency, (waits, pipelined) = _latency_us(launch, buffers), _round_trips(launch, counts)
+    cycles = counts.loop_trips * c.LOOP_TRIP_CYCLES + launch.warps * c.WARP_START_CYCLES
+    dependent = issue * c.DEPENDENT_STEPS * SIMDS_PER_UNIT / launch.warps
+    contention = _contention_us(launch, buffers) / queue
+    return _Program(
+        supply=[memory, cache, c.PROGRAM_CYCLES * cycle_us, contention],
+        vector=vector,
+        issue=issue,
+        matrix=work * sum(_dot_us(dot, launch, card, ceilings) for dot in launch.dots),
+        stalls=waits * latency + cycles * cycle_us + dependent,
+        pipeline=pipelined * latency * c.ASYNC_COPY_LATENCY,
+        spills=share * _spills_us(launch, cache_rate, ceilings),
+    )
 
-    memory = _US * _memory_bytes(launch, buffers, card, resident) / ceilings.bytes_per_s
-    cache = imbalance * _US * sum(map(_cache_bytes, launch.accesses)) / cache_rate
-    idle_simds = max(SIMDS_PER_UNIT / (resident * launch.warps), 1)
-    vector = vector_us(counts.lane_steps, counts.transcendental_flops, ceilings)
-    issue = vector + vector_us(_access_steps(launch), 0, ceilings)
-    matrix = sum(_dot_us(dot, launch, card, ceilings) for dot in launch.dots)
-    # Each SIMD has its own matrix unit, so programs of few warps cannot cover for each other there.
-    sharing = max(resident * min(launch.warps / SIMDS_PER_UNIT, 1), 1) if launch.dots else resident
+
+def _wave_us(launch: Launch, each: _Program, programs: int) -> float:
+    """For so many side by side on a unit."""
+    idle_simds = max(SIMDS_PER_UNIT / (programs * launch.warps), 1)
+    # Each SIMD has its own matrix unit, so programs of few warps cannot cover for each other.
+    sharing = max(programs * (min(launch.warps / SIMDS_PER_UNIT, 1) if launch.dots else 1), 1)
     # One program's dots overlap with another's vector work; a lone program's cannot.
-    arithmetic = _overlap([issue, matrix]) + min(vector, matrix) / sharing
-    compute = imbalance * idle_simds * arithmetic
-    starts = queue * c.PROGRAM_CYCLES * cycle_us
-
-    rounds = queue / resident
-    latency = _latency_us(launch, buffers)
-    pipeline = rounds * counts.pipelined_waits * latency
-    stalls = rounds * (counts.waits * latency + counts.loop_trips * c.LOOP_TRIP_CYCLES * cycle_us)
-    busy = _overlap([memory, cache, compute, starts, pipeline, _contention_us(launch, buffers)])
+    serial = c.UNHIDDEN_VECTOR_WORK + (1 - c.UNHIDDEN_VECTOR_WORK) / sharing
+    arithmetic = _overlap([each.issue, each.matrix]) + min(each.vector, each.matrix) * serial
+    busy = _overlap([programs * _overlap([*each.supply, idle_simds * arithmetic]), each.pipeline])
     # While one program stalls, only the others can keep the unit busy.
     exposed = c.EXPOSED_DOT_STALLS if len(launch.dots) == 1 else 0
-    time = busy / sharing + _overlap([busy * (1 - 1 / sharing), stalls * (1 - exposed)])
-    time += stalls * exposed
-    time += imbalance * _spills_us(launch, cache_rate, ceilings)
-    return repeats * (c.LAUNCH_US + time)
+    others, hidden = busy * (1 - 1 / sharing), each.stalls * (1 - exposed)
+    return busy / sharing + _overlap([others, hidden], c.STALL_OVERLAP) + each.stalls * exposed
 
 
-def _overlap(times: Iterable[float]) -> float:
-    return float(sum(time**c.OVERLAP for time in times) ** (1 / c.OVERLAP))
+def _repeated_work(launch: Launch) -> float:
+    """Where one dot feeds another, warps share out the rows alone, and spare ones repeat them."""
+    if len({dot.line for dot in launch.dots}) < 2:
+        return 1
+    return max(launch.warps * _ROWS_A_WARP / max(dot.tile[0] for dot in launch.dots), 1)
+
+
+def _round_trips(launch: Launch, counts: Counts) -> tuple[float, float]:
+    """Those that stall a program, and those of its pipelined loops."""
+    if not (launch.matrix_instruction or "").startswith("wgmma"):
+        return counts.waits, counts.pipelined_waits
+    # These products read one stage's buffers while they run, which leaves one fewer to load into.
+    ahead = launch.options.get("num_stages", 3) - 1
+    if ahead < 2:
+        return counts.waits + counts.pipelined_waits, 0
+    return counts.waits, counts.pipelined_waits * ahead / (ahead - 1)
+
+
+def _overlap(times: Iterable[float], power: float = c.OVERLAP) -> float:
+    return float(sum(time**power for time in times) ** (1 / power))
 
 
 def _first_touches(launch: Launch, buffers: Sequence[Buffer]) -> list[tuple[Access, float]]:

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import triton
 
 from flopsmith.judge.profile import build_profile
 from tests.support.surveys import line_of, setup_of, survey_of, tensor
@@ -49,6 +50,8 @@ def test_first_finding_names_the_planted_bottleneck(
     name, inputs, options, bottleneck, comment, target
 ):
     profile = profile_of(name, inputs, options, target)
+    if comment == "by sum" and triton.__version__.startswith("3.6."):
+        pytest.skip("Triton 3.6 turns this sum into a dot by itself")
     first = profile.findings[0]
     assert (first.bottleneck, first.line) == (bottleneck, line_of(name, comment))
     assert 1 < first.gain <= profile.time_us / profile.floor_us

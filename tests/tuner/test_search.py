@@ -1,6 +1,5 @@
 from itertools import count
 from math import log2
-from types import SimpleNamespace
 
 import pytest
 
@@ -50,8 +49,7 @@ def test_reaches_the_best_config_through_noise_in_few_batches(seed):
 
 def test_says_when_time_ended_the_search(monkeypatch):
     assert not tune(SurfaceJudge(ridge, 4096), PLAIN_GEMM, "thorough").cut_short
-    clock = SimpleNamespace(monotonic=count(step=1000).__next__)
-    monkeypatch.setattr("flopsmith.agents.tuner.search.time", clock)
+    monkeypatch.setattr("flopsmith.agents.tuner.search.working_seconds", count(step=1000).__next__)
     tuning = tune(SurfaceJudge(ridge, 4096), PLAIN_GEMM, "thorough")
     assert tuning.cut_short
     assert len(tuning.trials) < 20

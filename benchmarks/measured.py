@@ -1,0 +1,77 @@
+"""Every variant that the tuner timed in a run on a GPU, as source, for a machine that has none."""
+
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from flopsmith.agents.edits import EditRefused, apply_reply
+from flopsmith.agents.tuner.tune import read_space
+from flopsmith.agents.tuner.tuning import Tuning
+from flopsmith.graph.store.folder import ATTEMPTS, REPLIES, RunFolder
+from flopsmith.graph.store.journal import JournalledJudge
+from flopsmith.graph.store.replies import Recording
+from flopsmith.judge.client import SandboxedJudge
+from flopsmith.judge.sources import TaskSources
+from flopsmith.sandbox.choose import choose_sandbox
+
+
+class Variant(NamedTuple):
+    source: str
+    time_us: float
+    config: dict[str, int]
+    is_of_start: bool
+
+
+class MeasuredRun(NamedTuple):
+    task: TaskSources
+    target: str
+    variants: list[Variant]
+    """The fastest first."""
+
+
+def judge_for(task: TaskSources, target: str) -> SandboxedJudge:
+    return SandboxedJudge(task, choose_sandbox("auto"), target)
+
+
+def read_run(path: Path) -> MeasuredRun:
+    with closing(RunFolder.open(path)) as folder:
+        task, device = folder.manifest.task, folder.manifest.device
+        assert device
+        versions = {"torch": device.torch, "triton": device.triton}
+        card: Any = SimpleNamespace(card=device, has_gpu=True, versions=versions)
+        journal = JournalledJudge(folder, card, reads_counters=False)
+        variants: dict[str, Variant] = {}
+        with judge_for(task, device.target) as judge:
+            for source in dict.fromkeys(_kernels(folder, journal)):
+                for search in _searches(journal, source):
+                    variants |= {each.source: each for each in _variants(judge, source, search)}
+    return MeasuredRun(task, device.target, sorted(variants.values(), key=lambda e: e.time_us))
+
+
+def _kernels(folder: RunFolder, journal: JournalledJudge) -> Iterator[str]:
+    """Those that a search can have begun with."""
+    yield folder.manifest.task.start
+    for search in _searches(journal, folder.manifest.task.start):
+        yield from filter(None, [search.source])
+    for recording in folder.load_all(REPLIES, Recording):
+        if recording.assignment and recording.replies:
+            with suppress(EditRefused):
+                yield apply_reply(recording.assignment.source, recording.replies[-1].message.text)
+    for attempt in sorted((folder.path / ATTEMPTS).glob("*.py")):
+        yield attempt.read_bytes().decode()
+
+
+def _searches(journal: JournalledJudge, source: str) -> Iterator[Tuning]:
+    for key in (["brief"], ["thorough", "normal"]):
+        if search := journal.recall("tune", [source, *key], Tuning):
+            yield search
+
+
+def _variants(judge: SandboxedJudge, source: str, search: Tuning) -> Iterator[Variant]:
+    if timed := [(each.config, each.time_us) for each in search.trials if each.time_us]:
+        space = read_space(judge, source)
+        for config, time_us in timed:
+            variant = space.source(tuple(config[knob.label] for knob in space.knobs))
+            yield Variant(variant, time_us, config, source == judge.task.start)
