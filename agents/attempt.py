@@ -14,6 +14,8 @@ Route = Literal["failed", "slow", "good"]
 Rating = Literal["Excellent", "Good", "Fair", "Poor"]
 
 GOOD_SPEEDUP = 1.3
+TUNING_MARK = " [tuned: "
+"""In a summary, it parts the author's words from what the tuner changed."""
 
 
 class Usage(BaseModel):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from flopsmith.agents.attempt import Attempt
+from flopsmith.agents.attempt import TUNING_MARK, Attempt
 from flopsmith.agents.wording import shortened
 
 _RECENT = 8
@@ -24,7 +24,8 @@ def _entry(attempt: Attempt) -> str:
     else:
         result = f"{speed.speedup:.2f}x over the start ({speed.basis})" if speed else "not timed"
         result += ", kept" if attempt.promoted else ", no gain on the best"
-    return f"#{attempt.id} {_one_line(attempt.summary, 160)} -> {result}"
+    idea = attempt.summary.partition(TUNING_MARK)[0]
+    return f"#{attempt.id} {_one_line(idea, 240)} -> {result}"
 
 
 def _one_line(text: str, limit: int) -> str:

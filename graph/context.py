@@ -124,7 +124,24 @@ class Run:
 
     def profile(self, kernel: Kernel) -> Profile | None:
         profile = self.judge.profile(kernel.source) if kernel.verdict.correct else None
-        return profile if isinstance(profile, Profile) else None
+        if not isinstance(profile, Profile):
+            return None
+        search = self.last_search(kernel.source)
+        if search and sum(e.basis == "measured" and not e.dropped for e in search.trials) > 1:
+            # A search begins with large tiles, and its times outrank the estimate.
+            profile.findings = [e for e in profile.findings if e.bottleneck != "small_tiles"]
+        return profile
+
+    def earlier_search(self, source: str, effort: Effort) -> Tuning | None:
+        return self.judge.recall("tune", self.search_key(source, effort), Tuning)
+
+    def last_search(self, source: str) -> Tuning | None:
+        """One that began with this kernel, or else the one that ended in it."""
+        return (
+            self.earlier_search(source, "thorough")
+            or self.earlier_search(source, "brief")
+            or self.judge.recall("origin", [source], Tuning)
+        )
 
     def search_key(self, source: str, effort: Effort) -> list[str | None]:
         """Rounds are built on a brief search, so only a thorough one is redone at a new effort."""
@@ -132,7 +149,7 @@ class Run:
 
     def _tuned_start(self) -> Kernel | None:
         start = self.manifest.task.start
-        tuning = self.judge.recall("tune", self.search_key(start, "brief"), Tuning)
+        tuning = self.earlier_search(start, "brief")
         if tuning is None or tuning.source is None:
             return None
         tuned = Kernel(0, tuning.source, self.judge.check(tuning.source), tuning.summary)

@@ -3,24 +3,15 @@
 from itertools import combinations, takewhile
 
 from flopsmith.agents.attempt import Attempt, in_rounds, leader_of
+from flopsmith.agents.ideas import all_ideas, ideas_for
 from flopsmith.graph.context import Run
 from flopsmith.graph.state import Branch
 from flopsmith.graph.store.replies import Assignment, all_answered
-from flopsmith.graph.tuning import earlier_search
 
 MAX_REPAIRS = 2
 """In a row. After that the next attempt starts from the best kernel."""
 
-_TECHNIQUES = (
-    "fusion: fewer launches, and no intermediate in memory",
-    "an online algorithm: fewer passes over the data",
-    "tiling: more use of each loaded value",
-    "coalescing: contiguous and wide memory access",
-    "another split of the work between programs",
-    "less arithmetic and masking in the innermost loop",
-    "tile order: going over the data in an order that suits the cache",
-    "a persistent kernel",
-)
+_OWN_CHOICE = ("your own choice", "Whatever you expect to pay most.")
 
 
 def reason_to_stop(run: Run) -> str | None:
@@ -64,7 +55,7 @@ def next_branches(run: Run, folder: str) -> list[Branch]:
     # Once a round has gained, its failures are edits of a kernel that is no longer the best.
     failures = [] if leader and leader.promoted else list(filter(is_worth_repair, last))
     branches = [repair_of(fresh, each) for each in failures]
-    techniques = _techniques(run, len(attempts)) if width > 1 else [None]
+    techniques = _techniques(run) if width > 1 else [None]
     branches += [fresh | {"technique": each} for each in techniques]
     return [each | {"id": fresh["id"] + place} for place, each in enumerate(branches[:width])]
 
@@ -73,10 +64,10 @@ def _tuner_is_done(run: Run) -> str | None:
     """It searches once on each card: until it finds nothing, or its find has been judged."""
     if not run.settings.tune:
         return "with no model and no tuning there is nothing to try"
-    of_best = earlier_search(run, run.best().source, "thorough")
+    of_best = run.earlier_search(run.best().source, "thorough")
     is_done = of_best is not None and of_best.source is None
     for last in run.attempts()[-1:]:
-        of_parent = earlier_search(run, run.kernel(last.parent).source, "thorough")
+        of_parent = run.earlier_search(run.kernel(last.parent).source, "thorough")
         if last.file and of_parent and of_parent.source == run.kernel(last.id).source:
             is_done = True
     return "the parameter search is done" if is_done else None
@@ -109,13 +100,15 @@ def repair_of(fresh: Branch, failure: Attempt) -> Branch:
     return fresh | {"parent": parent, "answers": failure.id, "repairs": failure.repairs + 1}
 
 
-def _techniques(run: Run, offset: int) -> list[str | None]:
+def _techniques(run: Run) -> list[str | None]:
     """Enough different ones for the widest round: first those that the profile calls for."""
-    profile = run.profile(run.best())
-    advised = [f"{each.technique}: {each.advice}" for each in (profile.findings if profile else [])]
-    turn = offset % len(_TECHNIQUES)
-    general = _TECHNIQUES[turn:] + _TECHNIQUES[:turn]
-    single: dict[str, str] = {}
-    for technique in (*advised, *general):
-        single.setdefault(technique.partition(":")[0].lower().removeprefix("an "), technique)
-    return [*single.values(), *map("; together with ".join, combinations(general, 2))]
+    profile, setup = run.profile(run.best()), run.judge.setup
+    advised = [(each.technique, each.advice) for each in (profile.findings if profile else [])]
+    fitting = ideas_for(profile.bound, setup) if profile else all_ideas(setup)
+    turn = sum(len(each) for each in in_rounds(run.attempts()) if len(each) > 1) % len(fitting)
+    actions: dict[str, str] = {}
+    general = (_OWN_CHOICE, *fitting[turn:], *fitting[:turn], *all_ideas(setup))
+    for technique, action in (*advised, *general):
+        actions.setdefault(technique.lower(), f"{technique}: {action}")
+    single = list(actions.values())
+    return [*single, *map(" Together with ".join, combinations(single, 2))]

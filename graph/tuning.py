@@ -18,7 +18,7 @@ def tune_start(run: Run) -> None:
 
 def search_parameters(run: Run, source: str, effort: Effort, best: str) -> Tuning:
     def search() -> Tuning:
-        earlier = last_search(run, source)
+        earlier = run.last_search(source)
         tuning = tune(
             run.judge.against(best),
             source,
@@ -36,7 +36,7 @@ def search_parameters(run: Run, source: str, effort: Effort, best: str) -> Tunin
         return tuning
 
     if spent := run.budget.out_of_time():
-        return earlier_search(run, source, effort) or Tuning(summary=spent)
+        return run.earlier_search(source, effort) or Tuning(summary=spent)
     inputs, key = {"kernel": source, "effort": effort}, run.search_key(source, effort)
     return run.judge.once("tune", key, Tuning, lambda: traced("tuner", inputs, search))
 
@@ -44,16 +44,3 @@ def search_parameters(run: Run, source: str, effort: Effort, best: str) -> Tunin
 def _cut_short(run: Run, tuning: Tuning) -> str:
     remedy = "" if run.settings.effort == "thorough" else " --effort thorough gives it longer."
     return f"The parameter search ran out of time after {len(tuning.trials)} configs.{remedy}"
-
-
-def earlier_search(run: Run, source: str, effort: Effort) -> Tuning | None:
-    return run.judge.recall("tune", run.search_key(source, effort), Tuning)
-
-
-def last_search(run: Run, source: str) -> Tuning | None:
-    """One that began with this kernel, or else the one that ended in it."""
-    return (
-        earlier_search(run, source, "thorough")
-        or earlier_search(run, source, "brief")
-        or run.judge.recall("origin", [source], Tuning)
-    )

@@ -1,44 +1,24 @@
 """Chooses the next thing to try, from evidence and from what has been tried."""
 
 from dataclasses import dataclass
+from math import inf
 
 from flopsmith.agents.attempt import Attempt, in_rounds, leader_of
 from flopsmith.agents.feedback.outcome import Outcome
 from flopsmith.agents.feedback.outline import outline
+from flopsmith.agents.ideas import ideas_for
 from flopsmith.judge.profile import Bottleneck, Profile
 from flopsmith.judge.setup import Setup
-from flopsmith.prompts.platform import Platform
 
 _FAILURES_BEFORE_GIVING_UP = 3
 _EXTRA_TRAFFIC = 1.2
+_NEAR_THE_FLOOR = 1.1
 
 _FUSE = "Fuse the launches into one kernel, so that the values between them stay in registers."
 _ONE_PASS = (
     "Make it a single pass: load the data once and keep it in registers, or carry running "
     "statistics through one loop."
 )
-_IDEAS = {
-    "memory": {
-        "vectorisation": "Give each thread 16 aligned, contiguous bytes, and keep masks out of "
-        "the bulk of the work.",
-        "tiling": "Give each program a larger tile, so that shared inputs are loaded once and "
-        "more loads are in flight.",
-        "tile order": "Let programs that read the same data run next to each other.",
-    },
-    "compute": {
-        "tile order": "Walk the tiles in bands, so that neighbouring programs share operands "
-        "in the cache.",
-        "a leaner inner loop": "Move masks, address arithmetic and scaling out of the inner "
-        "loop, and skip tiles that add nothing.",
-        "tensor descriptors": "Load the operand tiles through descriptors where the strides "
-        "are multiples of 16 bytes.",
-        "a persistent kernel": "Launch about one program a unit, and loop over the tiles in it.",
-    },
-    "launch": {
-        "a lean host": "Cut the allocations, copies and Python that `run` does for each call.",
-        "fusion": "Do all the work in one launch, with no buffer to zero first.",
-    },
-}
 
 
 @dataclass(frozen=True)
@@ -92,7 +72,7 @@ def _gained(outcome: Outcome) -> bool:
 def _from_code(source: str, profile: Profile | None) -> list[Advice]:
     """What syntax alone suggests, unless a profile shows that no traffic is wasted."""
     code = outline(source)
-    if code is None or (profile and profile.bytes_moved < _EXTRA_TRAFFIC * profile.bytes_needed):
+    if code is None or (profile and not _wastes_traffic(profile)):
         return []
     launches = profile.launches if profile else len(code.launch_lines)
     passes = len(code.pass_lines)
@@ -109,6 +89,12 @@ def _from_code(source: str, profile: Profile | None) -> list[Advice]:
     return options
 
 
+def _wastes_traffic(profile: Profile) -> bool:
+    """Near the floor, the extra bytes are evidently hits in the cache."""
+    has_room = _capped(inf, profile) >= _NEAR_THE_FLOOR
+    return has_room and profile.bytes_moved >= _EXTRA_TRAFFIC * profile.bytes_needed
+
+
 def _general(outcome: Outcome, setup: Setup, exhausted: bool) -> Advice:
     profile, speed, work, ceilings = (
         outcome.next_profile,
@@ -121,11 +107,7 @@ def _general(outcome: Outcome, setup: Setup, exhausted: bool) -> Advice:
     bound = profile.bound if profile else "compute" if compute_us > memory_us else "memory"
     floor_us = profile.floor_us if profile else max(memory_us, compute_us)
     time_us = profile.time_us if profile else speed.time_us if speed else None
-    ideas = [
-        idea
-        for idea in _IDEAS[bound].items()
-        if idea[0] != "tensor descriptors" or Platform.of(setup).descriptors
-    ]
+    ideas = ideas_for(bound, setup)
     given = sum(a.route != "failed" and a.advised is None for a in _leaders(outcome))
     technique, action = ideas[given % len(ideas)]
     if exhausted:

@@ -8,6 +8,7 @@ from statistics import geometric_mean, median
 from flopsmith.agents.tuner.space import Config, Space
 from flopsmith.agents.tuner.tuning import TriedConfig
 from flopsmith.agents.tuner.twins import Twins
+from flopsmith.judge.evidence import Survey
 from flopsmith.judge.interface import Judge
 from flopsmith.judge.verdict import ESTIMATED_MARGIN, MEASURED_MARGIN, Trial
 
@@ -36,6 +37,7 @@ class Scoreboard:
         self._dropped: dict[str, str] = {}
         self.tried: dict[Config, str] = {}
         """With the source of each."""
+        self.surveys: dict[Config, Survey] = {}
 
     def is_open(self, config: Config) -> bool:
         """False if it has clearly lost an earlier search, or would only repeat a program."""
@@ -49,6 +51,7 @@ class Scoreboard:
         self.tried |= sources
         surveys = self._judge.survey_variants(list(sources.values()))
         for config, survey in zip(sources, surveys, strict=True):
+            self.surveys[config] = survey
             if survey.failure:
                 self.drop(config, survey.failure.message.partition("\n")[0])
             elif not self._twins.is_news(config, survey):

@@ -12,9 +12,11 @@ from flopsmith.agents.tuner.scoreboard import Scoreboard
 from flopsmith.agents.tuner.search import Budget, search
 from flopsmith.agents.tuner.space import Config, Space
 from flopsmith.agents.tuner.tuning import TriedConfig, Tuning
+from flopsmith.judge.cards import Card
 from flopsmith.judge.evidence import Survey
 from flopsmith.judge.fences import has_fences, trespass
 from flopsmith.judge.interface import Judge
+from flopsmith.judge.occupancy import occupancy
 from flopsmith.judge.verdict import Basis
 
 Effort = Literal["brief", "thorough"]
@@ -47,7 +49,7 @@ def tune(
     """
     say = on_progress or (lambda _: None)
     try:
-        space = _read(judge, source)
+        space = read_space(judge, source)
     except Unreadable as reason:
         return Tuning(summary=f"not tuned: {_first_line(str(reason))}")
     basis: Basis = "measured" if judge.setup.has_gpu else "estimated"
@@ -79,7 +81,7 @@ def _budget(judge: Judge, effort: Effort) -> Budget:
     return Budget(20, batch, 25, checks=4) if thorough else Budget(8, batch, 10, checks=2)
 
 
-def _read(judge: Judge, source: str) -> Space:
+def read_space(judge: Judge, source: str) -> Space:
     card = judge.setup.card
     code, survey = parse(source), _survey(judge, source)
     pinned = pin_lists(code, survey, card)
@@ -111,11 +113,23 @@ def _trials(space: Space, board: Scoreboard, basis: Basis) -> list[TriedConfig]:
         TriedConfig(
             config={knob.label: value for knob, value in space.values(config).items()},
             basis=basis,
+            footprint=_footprint(board.surveys[config], space.card),
             **board.trial(config).model_dump(),
         )
         for config in board.tried
     ]
     return sorted(trials, key=lambda trial: trial.time_us or inf)
+
+
+def _footprint(survey: Survey, card: Card) -> str:
+    launch = max(survey.launches, key=lambda e: (e.shared_bytes, e.registers), default=None)
+    if launch is None:
+        return ""
+    spills = f", {launch.spills} spills" if launch.spills else ""
+    return (
+        f"{launch.registers} registers{spills}, {launch.shared_bytes // 1024} KiB shared, "
+        f"{occupancy(launch, card).programs} a unit"
+    )
 
 
 def _what_changed(space: Space, proof: Proof, winner: Config) -> str:

@@ -14,6 +14,8 @@ _LONGEST_REASON = 120
 class TriedConfig(Trial):
     config: dict[str, int]
     basis: Basis
+    footprint: str = ""
+    """What its largest launch takes of a unit, which often explains its time."""
 
 
 class Tuning(BaseModel):
@@ -38,4 +40,5 @@ def _row(trial: TriedConfig) -> str:
     values = ", ".join(f"{name}={value}" for name, value in trial.config.items())
     if trial.dropped:
         return f"{values}: {shortened(trial.dropped, _LONGEST_REASON)}"
-    return f"{values}: {trial.time_us:.1f} us ({trial.basis})"
+    footprint = f"; {trial.footprint}" if trial.footprint else ""
+    return f"{values}: {trial.time_us:.1f} us ({trial.basis}){footprint}"

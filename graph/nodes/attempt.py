@@ -4,7 +4,7 @@ from typing import Any
 
 from langgraph.types import Command, Send
 
-from flopsmith.agents.attempt import Attempt, Proposal, Route, route_of
+from flopsmith.agents.attempt import TUNING_MARK, Attempt, Proposal, Route, route_of
 from flopsmith.agents.optimizer import Brief, propose
 from flopsmith.agents.tuner.tune import with_first_config
 from flopsmith.graph.context import Run, gain_of
@@ -14,7 +14,7 @@ from flopsmith.graph.reviewing import review_attempt, review_translation
 from flopsmith.graph.state import Branch
 from flopsmith.graph.store.folder import ATTEMPTS
 from flopsmith.graph.store.replies import Assignment, answered
-from flopsmith.graph.tuning import last_search, search_parameters
+from flopsmith.graph.tuning import search_parameters
 from flopsmith.judge.verdict import Failure, Verdict
 
 _TABLE_ROWS = 32
@@ -32,7 +32,7 @@ def optimize(run: Run, branch: Branch) -> Command[Any]:
         branch = _ask_model(run, branch)
         if run.settings.width > 1:
             # The next step waits for the slowest model call. The sandbox need not.
-            _verdict(run, branch)
+            _verdict(run, _as_first_checked(run, branch))
         return Command(goto=Send("tune", branch))
     best = run.best(branch["round"])
     tuning = search_parameters(run, best.source, "thorough", best.source)
@@ -48,10 +48,10 @@ def tune(run: Run, branch: Branch) -> Command[Any]:
     source = branch["source"]
     if source is not None and run.settings.tune and not run.cast.is_builtin:
         run.events.working(f"attempt {branch['id']}: checking")
-        first = branch | {"source": with_first_config(run.judge, source)}
+        first = _as_first_checked(run, branch)
         if (as_written := _verdict(run, first)).correct:
             tuning = search_parameters(run, source, "brief", run.best(branch["round"]).source)
-            summary = f"{branch['summary']} [tuned: {tuning.summary}]"
+            summary = f"{branch['summary']}{TUNING_MARK}{tuning.summary}]"
             tuned = branch | {"source": tuning.source, "summary": summary}
             pays = tuning.source and gain_of(_verdict(run, tuned)) > gain_of(as_written)
             branch = tuned if pays else first
@@ -86,6 +86,12 @@ def give_feedback(run: Run, branch: Branch) -> dict[str, Any]:
     return {"attempt": stored}
 
 
+def _as_first_checked(run: Run, branch: Branch) -> Branch:
+    if branch["source"] is None or not run.settings.tune:
+        return branch
+    return branch | {"source": with_first_config(run.judge, branch["source"])}
+
+
 def _verdict(run: Run, branch: Branch) -> Verdict:
     """From the journal, after the first time. No checkpoint holds it, as the card may change."""
     if branch["source"] is None:
@@ -105,7 +111,7 @@ def _ask_model(run: Run, branch: Branch) -> Branch:
     model = author_of(run, assignment)
     kernels = {0, *(each.id for each in run.attempts() if each.file)}
     parent = run.kernel(assignment.parent) if assignment.parent in kernels else best
-    search = last_search(run, assignment.source) or last_search(run, parent.source)
+    search = run.last_search(assignment.source) or run.last_search(parent.source)
     brief = Brief(
         source=assignment.source,
         feedback=run.attempt(branch["answers"]).feedback if branch["answers"] else "",

@@ -11,7 +11,7 @@ from flopsmith.graph.stand_ins import copy_replies
 from flopsmith.graph.state import State
 from flopsmith.graph.store.folder import RESULT, START
 from flopsmith.graph.tracing import describe_trace
-from flopsmith.graph.tuning import earlier_search, search_parameters, tune_start
+from flopsmith.graph.tuning import search_parameters, tune_start
 from flopsmith.judge.client import WrongStart
 from flopsmith.judge.verdict import Verdict
 from flopsmith.worker.errors import EnvironmentFault
@@ -62,7 +62,7 @@ def polish(run: Run, state: State) -> Update:
     best = run.best()
     # What an earlier search found still counts. A pinned config that is merely as fast is such.
     if run.cast.is_builtin or not (run.settings.tune and run.settings.optimize):
-        tuning = earlier_search(run, best.source, "thorough")
+        tuning = run.earlier_search(best.source, "thorough")
     else:
         tuning = search_parameters(run, best.source, "thorough", best.source)
     if not (tuning and tuning.source):

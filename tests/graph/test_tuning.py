@@ -1,6 +1,9 @@
+import re
+
 import pytest
 
-from tests.support.toy_judge import START, kernel, rewrite, write_task
+from tests.support.scripted_judge import make_finding, make_profile
+from tests.support.toy_judge import START, ToyJudge, kernel, rewrite, write_task
 
 TUNABLE = kernel(1, "likes BLOCK 512")
 AUTOTUNED = START.replace(
@@ -26,6 +29,22 @@ def test_the_model_edits_a_tuned_start_and_gets_no_credit_for_its_parameters(toy
     assert (best["attempt"], best["tuning"]) == (0, "BLOCK 128 -> 512")
     assert best["verdict"]["speed"]["speedup"] == pytest.approx(1.2)
     assert toy.read("start.py") == TUNABLE
+
+
+def test_the_model_sees_what_each_config_takes_and_no_tuning_in_the_ledger(toy):
+    toy.run([rewrite(2, "likes BLOCK 512"), rewrite("wrong")], "--tune")
+    assert re.search(r"BLOCK=512.*; \d+ registers, \d+ KiB shared, \d+ a unit", toy.prompts[1])
+    assert "[tuned: " in toy.read("attempts/001.json")
+    assert "[tuned: " not in toy.prompts[1]
+
+
+@pytest.mark.parametrize("measured", [True, False])
+def test_larger_tiles_are_not_advised_once_a_search_has_timed_them(toy, monkeypatch, measured):
+    finding = make_finding("small_tiles").model_copy(update={"advice": "Try larger tiles."})
+    monkeypatch.setattr(ToyJudge, "has_gpu", measured)
+    monkeypatch.setattr(ToyJudge, "profile", lambda *_: make_profile(finding))
+    toy.run([rewrite("wrong")], "--tune")
+    assert ("Try larger tiles." in toy.prompts[0]) != measured
 
 
 def test_without_tuning_the_start_stays_as_it_is(toy, tmp_path):
