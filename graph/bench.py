@@ -1,9 +1,9 @@
 """Runs a set of tasks, each in a run folder of its own, and times their winners against peers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from flopsmith.graph import driver
 from flopsmith.graph.reporting import WINNER_FAILED, peers_name, try_to_write_page
@@ -20,32 +20,25 @@ from flopsmith.worker.errors import EnvironmentFault, UsageError
 
 Listener = Callable[[str, dict[str, Any]], None]
 """Gets a task's name with each of its run's events."""
+_Outcome = TypeVar("_Outcome")
+
+
+class _Run(NamedTuple):
+    result: Result
+    settings: Settings
 
 
 def run_bench(folder: BenchFolder, replies: Path | None, jobs: int, listener: Listener) -> Table:
     """A fault of the environment stops it, and can be resumed from. A bad task is a row."""
     answers = folder.read_replies(replies) if replies else {}
-    faults: list[EnvironmentFault] = []
-
-    def run_task(name: str) -> Row | Result:
-        if faults:  # A thread takes its next task before the pool is shut down.
-            raise faults[0]
-        try:
-            return _run_task(folder, name, answers.get(name, []), listener)
-        except UsageError as error:
-            return Row(task=name, error=str(error))
-        except EnvironmentFault as fault:
-            faults.append(fault)
-            raise
-
-    pool = ThreadPoolExecutor(jobs)
-    try:
-        outcomes = dict(zip(folder.tasks, pool.map(run_task, folder.tasks), strict=True))
-    finally:
-        pool.shutdown(cancel_futures=True)
-    waiting = {
-        name: each.waiting_for for name, each in outcomes.items() if isinstance(each, Result)
-    }
+    outcomes = _for_each(
+        folder.tasks, jobs, lambda name: _run_task(folder, name, answers.get(name, []), listener)
+    )
+    runs = {name: each for name, each in outcomes.items() if not isinstance(each, Row)}
+    done = {name: each for name, each in runs.items() if each.result.status != "waiting"}
+    # Only now, so that the peers' compiles overlap each other and hold up no run's timings.
+    outcomes |= _for_each(done, jobs, lambda name: _row(folder, name, done[name], listener))
+    waiting = {name: each.result.waiting_for for name, each in runs.items() if name not in done}
     table = Table(
         model=folder.model,
         rows=[each for each in outcomes.values() if isinstance(each, Row)],
@@ -55,25 +48,47 @@ def run_bench(folder: BenchFolder, replies: Path | None, jobs: int, listener: Li
     return table
 
 
-def _run_task(
-    folder: BenchFolder, name: str, replies: Sequence[str], listener: Listener
-) -> Row | Result:
-    """The result, if it waits for a reply."""
+def _for_each(
+    names: Collection[str], jobs: int, work: Callable[[str], _Outcome]
+) -> dict[str, _Outcome | Row]:
+    faults: list[EnvironmentFault] = []
+
+    def guarded(name: str) -> _Outcome | Row:
+        if faults:  # A thread takes its next task before the pool is shut down.
+            raise faults[0]
+        try:
+            return work(name)
+        except UsageError as error:
+            return Row(task=name, error=str(error))
+        except EnvironmentFault as fault:
+            faults.append(fault)
+            raise
+
+    pool = ThreadPoolExecutor(jobs)
+    try:
+        return dict(zip(names, pool.map(guarded, names), strict=True))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _run_task(folder: BenchFolder, name: str, replies: Sequence[str], listener: Listener) -> _Run:
     place, given = folder.path / name, _settings_for(folder, name)
     if (place / MANIFEST).exists():
         cast, run = driver.reopen(place, given, replies)
     else:
         cast, run = driver.begin(folder.tasks[name], given | {"out": place})
-    result = driver.drive(cast, run, lambda event: listener(name, event))
-    if result.status == "waiting":
-        return result
+    return _Run(driver.drive(cast, run, lambda event: listener(name, event)), cast.settings)
+
+
+def _row(folder: BenchFolder, name: str, done: _Run, listener: Listener) -> Row:
+    place, (result, settings) = folder.path / name, done
     run = RunFolder.open(place)
     try:
         source = run.read(result.best.file)
         stored = peers_name(source, result.device)
         if (row := run.load(stored, Row)) is None:
             listener(name, {"event": "notice", "text": "timing it against its peers"})
-            run.store(stored, row := _measure(place, source, result, cast.settings))
+            run.store(stored, row := _measure(place, source, result, settings))
             if fault := try_to_write_page(place):
                 listener(name, {"event": "notice", "text": f"its page was not written: {fault}"})
     finally:
