@@ -3,26 +3,33 @@
     python benchmarks/public_tasks.py RESULTS.jsonl FOLDER_OR_FILE... [--jobs 2]
 
 Each file's own kernel is judged, and then a copy in which every stored value is one too large.
+With --alone, each is first run as a script, outside any sandbox, to see whether it works at all.
 Files that RESULTS.jsonl already holds are not judged again.
 """
 
 import argparse
 import ast
 import json
+import subprocess
+import sys
+import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from flopsmith.graph.single import Subject
+from flopsmith.judge.client import DEFAULT_TIMEOUT
+from flopsmith.judge.parsing import parse_python
 from flopsmith.worker.errors import FlopsmithError
 
 _STORES = ("store", "atomic_add", "atomic_max", "atomic_min")
 
 
 def with_wrong_stores(source: str) -> str:
-    tree = ast.parse(source)
+    tree = parse_python(source)
     for call in (each for each in ast.walk(tree) if isinstance(each, ast.Call)):
         if isinstance(call.func, ast.Attribute) and call.func.attr in _STORES:
             call.args[1:2] = [ast.BinOp(e, ast.Add(), ast.Constant(1)) for e in call.args[1:2]]
@@ -31,8 +38,18 @@ def with_wrong_stores(source: str) -> str:
     return ast.unparse(tree) + "\n"
 
 
-def judged(path: Path, target: str | None) -> dict[str, Any]:
+def runs_alone(path: Path) -> bool:
+    with tempfile.TemporaryDirectory() as folder, suppress(subprocess.TimeoutExpired):
+        command = [sys.executable, str(path.absolute())]
+        done = subprocess.run(command, cwd=folder, capture_output=True, timeout=DEFAULT_TIMEOUT)
+        return done.returncode == 0
+    return False
+
+
+def judged(path: Path, target: str | None, alone: bool) -> dict[str, Any]:
     began, row = time.monotonic(), dict[str, Any](file=f"{path.parent.name}/{path.name}")
+    if alone and not runs_alone(path):
+        return row | {"outcome": "fails on its own"}
     try:
         with Subject(path, None, {"target": target}) as subject:
             verdict = subject.verdict()
@@ -52,13 +69,15 @@ def main() -> None:
     parser.add_argument("paths", type=Path, nargs="+")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--target")
+    parser.add_argument("--alone", action="store_true")
     given = parser.parse_args()
     given.results.touch()
     rows = [json.loads(line) for line in given.results.read_text().splitlines()]
     files = [f for p in given.paths for f in (sorted(p.glob("*.py")) if p.is_dir() else [p])]
     files = [f for f in files if f"{f.parent.name}/{f.name}" not in {row["file"] for row in rows}]
     with ThreadPoolExecutor(given.jobs) as pool, given.results.open("a") as results:
-        for job in as_completed([pool.submit(judged, each, given.target) for each in files]):
+        jobs = [pool.submit(judged, each, given.target, given.alone) for each in files]
+        for job in as_completed(jobs):
             rows.append(job.result())
             print(json.dumps(rows[-1]), file=results, flush=True)
     print(Counter(row["outcome"] for row in rows))
