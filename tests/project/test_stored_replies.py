@@ -22,6 +22,15 @@ def test_each_benchmark_reply_edits_its_tasks_start(task):
     assert apply_reply(start, recording.replies[0].message.text) != start
 
 
+@pytest.mark.parametrize("task", built_in_tasks())
+def test_each_benchmark_reply_edits_the_kernel_that_it_was_shown(task):
+    run = ROOT / "benchmarks/replies" / task
+    for assignment in all_answered(run):
+        (reply,) = load(run / recording_name(assignment.id, "author"), Recording).replies
+        assert apply_reply(assignment.source, reply.message.text) != assignment.source
+        assert assignment.round <= read_manifest(run).settings["rounds"]
+
+
 def test_each_translation_can_be_replayed():
     runs = sorted((ROOT / "benchmarks/translations").iterdir())
     assert len(runs) == 5

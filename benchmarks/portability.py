@@ -1,0 +1,36 @@
+"""For each run of a benchmark, the fastest kernel that it timed which also fits another card.
+
+    python -m benchmarks.portability gfx942 BENCHMARK_FOLDER/*/
+
+Run it with no GPU. A kernel fits if it passes the whole check there: compiled for that card at the
+BENCH shapes, and right in the interpreter.
+"""
+
+import sys
+from pathlib import Path
+
+from benchmarks.measured import judge_for, read_run
+from flopsmith.graph.store.folder import BEST, MANIFEST, read_manifest
+
+
+def portable(path: Path, target: str) -> str:
+    with judge_for(read_manifest(path).task, target) as judge:
+        verdict = judge.check((path / BEST).read_bytes().decode())
+        if verdict.correct:
+            return "the winner fits"
+        why = verdict.failure.message if verdict.failure else verdict.unchecked[-1]
+        variants = read_run(path).variants
+        for each in variants:
+            if judge.screen([each.source])[0].time_us and judge.check(each.source).correct:
+                share = variants[0].time_us / each.time_us
+                return f"{each.config} fits, at {share:.2f} of the winner's speed. It: {why[:150]}"
+    return "nothing fits"
+
+
+def main() -> None:
+    for path in (each for each in map(Path, sys.argv[2:]) if (each / MANIFEST).exists()):
+        print(f"{path.name}: {portable(path, sys.argv[1])}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
