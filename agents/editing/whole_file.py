@@ -3,6 +3,7 @@
 import ast
 import re
 import textwrap
+from typing import NamedTuple, Self
 
 from flopsmith.agents.editing.refusal import FORMAT, EditRefused, NoChange
 from flopsmith.agents.syntax import parse
@@ -14,6 +15,16 @@ _IMPORT = re.compile(r"^(?:import|from) ", re.MULTILINE)
 _ELISION = re.compile(r"^[ \t]*(?:# ?)?\.\.\.(?: .*)?$", re.MULTILINE)
 
 
+class _Original(NamedTuple):
+    defined: set[str]
+    public: set[str]
+    elisions: int
+
+    @classmethod
+    def of(cls, source: str) -> Self:
+        return cls(_defined(source), _public(source), len(_ELISION.findall(source)))
+
+
 def find_whole_file(source: str, lines: list[str]) -> str:
     """The last fence that could stand in for `source`. A bare file counts as one."""
     fences = _fences(lines)[-_MAX_FENCES:]
@@ -22,10 +33,11 @@ def find_whole_file(source: str, lines: list[str]) -> str:
         fences = [bare]
     if not fences:
         raise NoChange(f"The reply holds no edit. {FORMAT}")
+    original = _Original.of(source)
     for code in reversed(fences):
-        if _lack(source, code) is None:
+        if _lack(original, code) is None:
             return code
-    lack = _lack(source, max(fences, key=len))
+    lack = _lack(original, max(fences, key=len))
     raise NoChange(f"The code in the reply is a fragment, not the whole file: {lack}. {FORMAT}")
 
 
@@ -51,16 +63,16 @@ def _fences(lines: list[str]) -> list[str]:
     return fences
 
 
-def _lack(source: str, code: str) -> str | None:
-    before, after = _defined(source), _defined(code)
+def _lack(original: _Original, code: str) -> str | None:
+    before, after = original.defined, _defined(code)
     if before & _ENTRY_POINTS:
         if not after & _ENTRY_POINTS:
             return f"it does not define `{max(before & _ENTRY_POINTS)}`"
-    elif lost := _public(source) - after:
+    elif lost := original.public - after:
         return f"it does not define `{min(lost)}`"
     if not _IMPORT.search(code):
         return "it has no imports"
-    if len(_ELISION.findall(code)) > len(_ELISION.findall(source)):
+    if len(_ELISION.findall(code)) > original.elisions:
         return "it leaves code out with `...`"
     if dropped := before & _unbound(code):
         return f"it uses `{min(dropped)}` without defining it"
