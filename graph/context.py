@@ -62,7 +62,7 @@ class Run:
         )
         # Counters take seconds to read, and only a model that is still to answer can use them.
         reads_counters = not (cast.is_builtin or cast.replayed)
-        self.judge = JournalledJudge(folder, judge, reads_counters)
+        self.judge = JournalledJudge(folder, judge, reads_counters, self.settings.timeout)
         self.device = Device.of(judge)
         try:
             self._begin(sandbox.isolation)

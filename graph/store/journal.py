@@ -11,7 +11,7 @@ from pydantic import BaseModel, RootModel
 
 from flopsmith.graph.store.folder import JOURNAL, RunFolder
 from flopsmith.graph.tracing import traced
-from flopsmith.judge.client import SandboxedJudge
+from flopsmith.judge.client import DEFAULT_TIMEOUT, SandboxedJudge
 from flopsmith.judge.evidence import Survey
 from flopsmith.judge.keyed_lock import KeyedLock
 from flopsmith.judge.profile import Profile
@@ -31,6 +31,7 @@ class JournalledJudge:
     folder: RunFolder
     judge: SandboxedJudge
     reads_counters: bool
+    timeout: float = DEFAULT_TIMEOUT
     best: str | None = None
     native_only: bool = False
     _asking: KeyedLock = field(default_factory=KeyedLock)
@@ -91,11 +92,13 @@ class JournalledJudge:
     def once(
         self, what: str, key: list[str | None], kind: type[_Answer], work: Callable[[], _Answer]
     ) -> _Answer:
-        name = self._name(what, key)
-        with self._asking.on(name):  # Two branches may ask the same.
-            answer = self.recall(what, key, kind)
+        """A time-out is an answer only under the limit that it ran into."""
+        under_limit = [*key, f"within {self.timeout:g} s"]
+        with self._asking.on(self._name(what, key)):  # Two branches may ask the same.
+            answer = self.recall(what, key, kind) or self.recall(what, under_limit, kind)
             if answer is None:
                 answer = work()
+                name = self._name(what, under_limit if _timed_out(answer) else key)
                 self.folder.store(name, answer)
         return answer
 
@@ -116,3 +119,8 @@ class JournalledJudge:
     ) -> _Answer:
         inputs = {"kernel": key[0]}
         return self.once(what, key, kind, lambda: traced(f"sandbox.{what}", inputs, work))
+
+
+def _timed_out(answer: BaseModel) -> bool:
+    found = answer.failure if isinstance(answer, Verdict) else getattr(answer, "root", None)
+    return isinstance(found, Failure) and found.kind == "timeout"

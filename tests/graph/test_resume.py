@@ -64,6 +64,16 @@ def test_other_flags_keep_what_the_closing_search_found(toy):
     assert toy.resume("--no-tune").result["best"] == first["best"]
 
 
+def test_a_time_out_stands_only_until_the_limit_is_raised(toy):
+    first = toy.run([rewrite(2, "afresh takes 200")]).result
+    assert (first["best"]["attempt"], "within 120 s" in first["notes"][0]) == (0, True)
+    toy.work.clear()
+    assert (toy.resume().result, toy.work) == (first, [])
+    again = toy.resume("--timeout", 300).result
+    assert (again["best"]["attempt"], again["notes"]) == (1, [])
+    assert [work for work, _ in toy.work] == ["confirm"]
+
+
 def test_a_refused_command_keeps_its_reply(toy, tmp_path):
     toy.start("--model", "manual", "--width", 2)
     (reply := tmp_path / "reply.md").write_text(rewrite(2))

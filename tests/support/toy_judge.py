@@ -5,6 +5,7 @@ Comments in a kernel say how it fares:
     # speed: 1.5        over the start; or `wrong`
     # gfx950: 0.8       the same, on that target only
     # afresh: wrong     the same, once the judge has been restarted
+    # afresh takes 200  seconds for a verdict, once the judge has been restarted
     # likes BLOCK 512   each halving or doubling away from that costs a tenth
     # native            CUDA, which with no GPU is only compiled
 """
@@ -60,7 +61,7 @@ class ToyJudge:
     def __init__(self, task, sandbox, target, timeout):
         self.setup = make_setup(target or "gfx942", start_source=task.start, has_gpu=self.has_gpu)
         self.card = self.setup.card
-        self._restarted = False
+        self._restarted, self._timeout = False, timeout
 
     def note(self, work, source):
         """Called for each piece of work. Tests put their own here."""
@@ -73,6 +74,9 @@ class ToyJudge:
         language = "native" if "# native" in source else "triton"
         if language == "native" and not self.has_gpu:
             return Verdict(correct=None, language=language)
+        seconds = re.search(r"# afresh takes (\d+)", source)
+        if self._restarted and seconds and int(seconds[1]) > self._timeout:
+            return failed("timeout", f"it did not finish within {self._timeout:g} s")
         speedup = self._speedup(source)
         if speedup is None:
             return failed("mismatch", "3 of 77 values are off")
