@@ -19,6 +19,8 @@ class Failure(BaseModel):
     """In the candidate's own file."""
     needs_install: bool = Field(default=False, exclude_if=lambda value: not value)
     """It uses a header that this machine lacks. An agent can do without; a person installs it."""
+    does_not_fit: bool = Field(default=False, exclude_if=lambda value: not value)
+    """A launch compiles, but takes more than the card has. Another config may fit."""
 
 
 class Ratio(BaseModel):

@@ -1,5 +1,6 @@
 """Turns each list of configs into one fixed config, and keeps its rows for the search."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -23,6 +24,7 @@ from flopsmith.agents.tuner.proposals import (
     plain_lists,
     plain_rows,
 )
+from flopsmith.agents.tuner.tuning import MOST_PROPOSED
 from flopsmith.judge.cards import Card
 from flopsmith.judge.evidence import Survey
 
@@ -70,6 +72,14 @@ def pin_lists(code: Code, survey: Survey, card: Card) -> Pinned:
         return Pinned(code.source, lists)
     pinned = code.module.visit(_Editor(changes, removed))
     return Pinned(_without_orphans(code.module, pinned).code, lists)
+
+
+def with_other_firsts(code: Code) -> Iterator[str]:
+    """The file once for each later entry of a plain list, which trades places with the first."""
+    for rows in _long_plain_lists(code).values():
+        first, *others = syntax.items(rows)[:MOST_PROPOSED]
+        for other in others:
+            yield code.module.visit(_Editor({first: other, other: first}, set())).code
 
 
 def _long_plain_lists(code: Code) -> dict[str, cst.List | cst.Tuple]:

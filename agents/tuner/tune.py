@@ -6,7 +6,7 @@ from typing import Literal
 
 from flopsmith.agents.tuner.code import Unreadable, parse
 from flopsmith.agents.tuner.moves import proposed, seeds
-from flopsmith.agents.tuner.pinning import has_config_list, pin_lists
+from flopsmith.agents.tuner.pinning import has_config_list, pin_lists, with_other_firsts
 from flopsmith.agents.tuner.proof import Proof, prove
 from flopsmith.agents.tuner.scoreboard import Scoreboard
 from flopsmith.agents.tuner.search import Budget, search
@@ -23,11 +23,12 @@ Effort = Literal["brief", "thorough"]
 
 
 def with_first_config(judge: Judge, source: str) -> str:
-    """Each list of configs pinned at its first, so that a check compiles one and not all."""
+    """Each list pinned at its first config that fits, so that a check compiles one and not all."""
     if not has_config_list(source):
         return source
     try:
-        pinned = pin_lists(parse(source), _survey(judge, source), judge.setup.card).source
+        fitting = _with_a_fit_first(judge, source)
+        pinned = pin_lists(parse(fitting), _survey(judge, fitting), judge.setup.card).source
     except Unreadable:
         return source
     return source if trespass(source, pinned) else pinned
@@ -82,7 +83,7 @@ def _budget(judge: Judge, effort: Effort) -> Budget:
 
 
 def read_space(judge: Judge, source: str) -> Space:
-    card = judge.setup.card
+    card, source = judge.setup.card, _with_a_fit_first(judge, source)
     code, survey = parse(source), _survey(judge, source)
     pinned = pin_lists(code, survey, card)
     if trespass(source, pinned.source):
@@ -95,6 +96,13 @@ def read_space(judge: Judge, source: str) -> Space:
     if not space.knobs:
         raise Unreadable("no launch of the form kernel[grid](...) runs at the BENCH shapes")
     return space
+
+
+def _with_a_fit_first(judge: Judge, source: str) -> str:
+    """Passes over configs that are too large. Any other fault is for the author to mend."""
+    code, failure = parse(source), judge.survey(source).failure
+    others = with_other_firsts(code) if failure and failure.does_not_fit else ()
+    return next((each for each in others if judge.survey(each).failure is None), source)
 
 
 def _survey(judge: Judge, source: str) -> Survey:

@@ -3,6 +3,8 @@ import pytest
 from flopsmith.agents.tuner.pinning import has_config_list
 from flopsmith.agents.tuner.tune import tune, with_first_config
 from flopsmith.agents.tuner.tuning import MOST_PROPOSED
+from flopsmith.judge.evidence import Survey
+from flopsmith.judge.verdict import Failure
 from tests.support.surface_judge import SurfaceJudge, settings
 from tests.support.tuner_kernels import COPY, GROUPED_GEMM, WHOLE_ROW, file_of
 
@@ -52,6 +54,29 @@ def test_the_winner_is_left_alone_in_a_plain_list():
     judge = SurfaceJudge(only(num_warps=8), 2**20)
     assert "CONFIGS = [dict(B=128, num_warps=8)]\n" in tune(judge, source, "brief").source
     assert "CONFIGS = [dict(B=128, num_warps=1)]\n" in with_first_config(judge, source)
+
+
+class SmallCard(SurfaceJudge):
+    """A block of over 1024 does not fit, and one of 64 does not compile."""
+
+    def survey(self, source):
+        size = self.launches(source)[0].constants["B"]
+        if size > 1024 or size == 64:
+            return Survey(failure=Failure(kind="compile", message="no", does_not_fit=size > 64))
+        return super().survey(source)
+
+
+def test_a_first_config_that_is_too_large_gives_way_and_stays_in_the_table():
+    judge, source = SmallCard(only(B=128), 2**20), plain([(8192, 1), (2048, 2), (512, 8), (128, 4)])
+    assert "CONFIGS = [dict(B=512, num_warps=8)]\n" in with_first_config(judge, source)
+    tuning = tune(judge, source, "brief", scale=0)
+    assert "CONFIGS = [dict(B=128, num_warps=4)]\n" in tuning.source
+    assert {each.config["B"] for each in tuning.trials if each.dropped} == {8192, 2048}
+
+
+@pytest.mark.parametrize("rows", [[(64, 1), (512, 8)], [(8192, 1), (2048, 2)]])
+def test_another_fault_or_a_list_with_no_fit_is_left_for_the_judge(rows):
+    assert with_first_config(SmallCard(only(), 2**20), plain(rows)) == plain(rows)
 
 
 def test_a_list_that_the_host_chooses_from_is_no_proposal():

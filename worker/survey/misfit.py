@@ -24,7 +24,12 @@ def misfit(refusal: Refusal, card: Mapping[str, Any]) -> dict[str, Any] | None:
         message = f"is launched with {option}, an AMD option that {where} refuses. Leave it out."
     else:
         return None
-    return {"kind": "compile", "message": f"{refusal.kernel} {message}", "line": refusal.line}
+    return {
+        "kind": "compile",
+        "message": f"{refusal.kernel} {message}",
+        "line": refusal.line,
+        "does_not_fit": exhausted is not None,
+    }
 
 
 def _foreign_option(error: Exception) -> str | None:
