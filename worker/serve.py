@@ -3,6 +3,7 @@
 Run as `python -m flopsmith.worker.serve`, inside a sandbox.
 """
 
+import gc
 import os
 import sys
 
@@ -14,6 +15,7 @@ from flopsmith.worker.wire import ChannelClosed
 
 def main() -> None:
     channel = connect()
+    gc.disable()  # Nothing that an import makes is garbage.
     try:
         try:
             from flopsmith.worker.referee.desk import Desk

@@ -33,7 +33,7 @@ _BEGIN_BY_COMPILING = ("survey", "check")
 
 class Desk:
     def __init__(self, turn: Turn) -> None:
-        gc.disable()  # Nothing that an import makes is garbage.
+        """Ends the start-up, during which the collector is off."""
         # Dispatch modes and meta tensors import these on first use, in every runner.
         for module in ("torch._dynamo", "numpy.testing"):
             importlib.import_module(module)
