@@ -13,8 +13,9 @@ endif
 run: .venv/ready
 	@$(BIN)/python -m graph.run --task "$(TASK)" $(ARGS)
 
+# Reordering would leave the files of a few long tests for last, and one core idle.
 test: .venv/ready-dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/ready-dev
 	$(BIN)/python -m ruff check .

@@ -108,7 +108,6 @@ def test_tiles_that_do_not_fit_the_card_fail(judge_of):
     failure = judge_of("matmul").check(source).failure
     assert failure.kind == "compile"
     assert "shared memory" in failure.message or "LDS" in failure.message
-    assert judge_of("matmul").survey(source).failure.does_not_fit
 
 
 @pytest.mark.skipif(has_gpu(), reason="a GPU refuses it")

@@ -80,11 +80,12 @@ def test_too_much_shared_memory_is_a_failure_with_figures():
     assert (failure.kind, failure.line) == ("compile", line_of("products", "gemm: launch"))
     assert "65536" in failure.message
     assert "num_stages" in failure.message
+    assert failure.does_not_fit
 
 
 def test_an_amd_option_fails_on_nvidia():
     failure = survey_of("streaming.add", X, X, target="sm_90", waves_per_eu=2).failure
-    assert failure.kind == "compile"
+    assert (failure.kind, failure.does_not_fit) == ("compile", False)
     assert "waves_per_eu" in failure.message
 
 
