@@ -145,6 +145,17 @@ def test_host_code_that_cannot_be_traced_is_called_whole(tmp_path):
     assert "it is a `custom_op`" in export.notes[0]
 
 
+def test_a_winner_with_descriptors_is_called_whole_and_keeps_no_output_alive(tmp_path):
+    task = task_in(CASES / "descriptors")
+    export = export_run(finished_run(tmp_path / "r", task, task.start), None, _SETTINGS, print)
+    assert {"opcheck", "compiles"} <= passed(export.model_dump())
+    assert "it is a `custom_op`" in export.notes[0]
+    assert "descriptor" in export.notes[0]
+    if not has_gpu():
+        output = python("-m", "tests.export.through_wrap_triton", export.folder)
+        assert json.loads(output) == [[0]]
+
+
 @pytest.mark.gpu
 def test_on_a_card_as_a_user_calls_it(axpy, library):
     modules = (path_of(each, "module") for each in (axpy, library))

@@ -4,9 +4,11 @@ Only the last step is replaced: a kernel that would start on the card is interpr
 Run as `python -m tests.export.through_wrap_triton FOLDER...`.
 """
 
+import gc
 import json
 import sys
 import tempfile
+import weakref
 from pathlib import Path
 
 import torch
@@ -42,6 +44,15 @@ def launches_in_the_graph(checks):
     return sum("triton_kernel_wrapper" in str(node.target) for node in graphs[0].graph.nodes)
 
 
+def keeps_an_output_alive(checks):
+    with checks._surroundings():
+        results = checks.case.bind(checks.exported).results()
+    outputs = [weakref.ref(each.untyped_storage()) for each in results]
+    del results
+    gc.collect()
+    return any(each() is not None for each in outputs)
+
+
 def examine(folder, scratch):
     inputs = next(folder.glob("*_task"))
     files = {str(each.relative_to(inputs)): each.read_text() for each in inputs.rglob("*.py")}
@@ -51,6 +62,7 @@ def examine(folder, scratch):
     launches = []
     for shape in stage.task.CHECK[1:]:
         checks = Checks(module, stage.task, shape, "cpu", stage.surroundings)
+        assert not keeps_an_output_alive(checks)
         for check in (checks.values, checks.opcheck, checks.gradients):
             check()
         launches.append(launches_in_the_graph(checks))

@@ -10,22 +10,25 @@ from flopsmith.worker.wire import Message
 
 Place = tuple[str, int]
 """Of a shape in the task, such as `("CHECK", 0)`."""
+_AT_SAMPLES = ("opcheck", "compiles", "gradients", "fallback")
 
 
 def verify(stage: Stage, source: str, places: list[Place], samples: list[Place]) -> list[Message]:
     """Values are checked at all `places`, and the rest at `samples`, one for each op."""
     module = stage.load_exported(source)
-    slow = ["opcheck", "compiles", "gradients", "fallback"] + ["cuda_graph"] * (
-        stage.device == "cuda"
-    )
-    findings = []
+    findings, sampled = [], []
     for place in places:
         shape = getattr(stage.task, place[0])[place[1]]
         checks = Checks(module, stage.task, shape, stage.device, stage.surroundings)
-        for name in ("values", *(slow if place in samples else ())):
-            findings.append(finding(name, getattr(checks, name)))
-            if name == "values" and findings[-1]["problem"]:
-                return findings
+        findings.append(finding("values", checks.values))
+        if findings[-1]["problem"]:
+            return findings
+        if place in samples:
+            sampled.append(checks)
+            findings += [finding(name, getattr(checks, name)) for name in _AT_SAMPLES]
+    if stage.device == "cuda":
+        # Last, because a capture that fails leaves the stream and the random generator unusable.
+        findings += [finding("cuda_graph", checks.cuda_graph) for checks in sampled]
     return findings
 
 

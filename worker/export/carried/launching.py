@@ -4,7 +4,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import triton
@@ -17,27 +17,24 @@ _launching = threading.local()
 
 def traceable(kernel: Any) -> Any:
     """For the winner: `wrap_triton`, which by itself takes neither pins nor heuristics."""
-    if not isinstance(kernel, triton.KernelInterface):
-        return kernel
-    if INTERPRETING or _skips() or not isinstance(kernel, triton.JITFunction):
-        return _Launcher(kernel)
-    return torch.library.wrap_triton(kernel)
+    return _Launcher(kernel) if isinstance(kernel, triton.KernelInterface) else kernel
 
 
 def skippable(kernel: Any) -> Any:
     """For the original: the kernel as it is, except while only output shapes are wanted."""
     if torch.compiler.is_dynamo_compiling() or not isinstance(kernel, triton.KernelInterface):
         return kernel
-    return _Launcher(kernel) if INTERPRETING or _skips() else kernel
+    return _Launcher(kernel) if INTERPRETING or _manner() == "skipped" else kernel
 
 
 @contextmanager
-def launches_skipped() -> Iterator[None]:
-    before, _launching.skips = _skips(), True
+def launches(manner: Literal["skipped", "direct"]) -> Iterator[None]:
+    """Outside a `triton_op`, `wrap_triton` is slow and keeps its arguments alive for good."""
+    before, _launching.manner = _manner(), manner
     try:
         yield
     finally:
-        _launching.skips = before
+        _launching.manner = before
 
 
 def config_key(tuner: Any, named: dict[str, Any]) -> str:
@@ -53,8 +50,8 @@ def config_settings(config: Any) -> dict[str, Any]:
     return {name: each if isinstance(each, (int, float)) else str(each) for name, each in settings}
 
 
-def _skips() -> bool:
-    return getattr(_launching, "skips", False)
+def _manner() -> str:
+    return getattr(_launching, "manner", "wrapped")
 
 
 class _Launcher:
@@ -65,7 +62,7 @@ class _Launcher:
         return functools.partial(self._launch, grid)
 
     def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if _skips():
+        if _manner() == "skipped":
             return None
         kernel = self._kernel
         while isinstance(kernel, (triton.runtime.Heuristics, triton.runtime.Autotuner)):
@@ -82,9 +79,18 @@ class _Launcher:
             else:
                 break
             kernel = kernel.fn
-        return (kernel if INTERPRETING else torch.library.wrap_triton(kernel))[grid](
-            *args, **kwargs
-        )
+        is_direct = INTERPRETING or _manner() == "direct"
+        wrapped = kernel if is_direct else torch.library.wrap_triton(kernel)
+        if wrapped is not kernel and any(map(_hides_a_tensor, (*args, *kwargs.values()))):
+            # The compiler would take it for a constant, and silently drop or misorder the launch.
+            raise TypeError("a kernel gets a tensor inside a descriptor, a tuple or a wrapper")
+        return wrapped[grid](*args, **kwargs)
+
+
+def _hides_a_tensor(argument: Any) -> bool:
+    if isinstance(argument, (tuple, list)):
+        return any(isinstance(each, torch.Tensor) or _hides_a_tensor(each) for each in argument)
+    return isinstance(getattr(argument, "base", None), torch.Tensor)
 
 
 def _pinned_config(tuner: Any, named: dict[str, Any], kwargs: dict[str, Any]) -> Any:
@@ -98,4 +104,5 @@ def _pinned_config(tuner: Any, named: dict[str, Any], kwargs: dict[str, Any]) ->
         return None
     tuner.nargs = named
     configs = tuner.prune_configs(kwargs)
+    tuner.nargs = None  # It would keep the call's tensors alive.
     return next((each for each in configs if config_settings(each) == pinned), configs[0])

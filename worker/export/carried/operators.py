@@ -13,6 +13,7 @@ from flopsmith.worker.export.carried.gradients import (
     register_gradients,
     traced_backward,
 )
+from flopsmith.worker.export.carried.launching import launches
 from flopsmith.worker.export.carried.machines import INTERPRETING, VERIFIED
 from flopsmith.worker.export.carried.shapes import output_shapes, with_fixed_sizes
 
@@ -83,7 +84,11 @@ class Operator:
         return op_outputs(self.returns, version(**from_op_inputs(self.form, iter(inputs))))
 
     def _opaque(self, name: str, schema: str, run: Callable[..., Any]) -> Any:
-        op = torch.library.custom_op(name, run, mutates_args=self.mutates, schema=schema)
+        def call(*inputs: Any) -> Any:
+            with launches("direct"):
+                return run(*inputs)
+
+        op = torch.library.custom_op(name, call, mutates_args=self.mutates, schema=schema)
         op.register_fake(functools.partial(output_shapes, run))
         return op
 

@@ -9,12 +9,12 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
 from flopsmith.worker.export.carried.arguments import TensorSpec, tensors_of
-from flopsmith.worker.export.carried.launching import launches_skipped
+from flopsmith.worker.export.carried.launching import launches
 
 
 def output_shapes(run: Callable[..., Any], *inputs: Any) -> Any:
     """`inputs` are fake tensors, whose sizes may be symbols."""
-    with launches_skipped():
+    with launches("skipped"):
         with suppress(Exception):
             return run(*inputs)
         # Host code that asks for a pointer, a value or a plain int needs real tensors.
