@@ -19,6 +19,8 @@ _MOST_GAPS = 8
 _SMALL_BYTES = 2**20
 """PyTorch's allocator keeps tensors up to this size in blocks of their own."""
 _SMALL_TENSORS = 4
+_MOST_GROWTHS = 2
+"""What still lies outside the block then, such as another stream's buffers, can never lie in it."""
 
 
 class Placement:
@@ -26,7 +28,7 @@ class Placement:
         self._base = base
         self._gap_count = min(len(tensors_in(base)), _MOST_GAPS)
         self._room = (self._gap_count + 1) * _MOST_PAGES_A_GAP * _PAGE_BYTES
-        self._slack, self._without_block = self._room, 0
+        self._slack, self._without_block, self._growths = self._room, 0, 0
         self._gaps: list[Tensor] = []
         self._layout: int | None = None
         self._live: Arguments = ()
@@ -47,8 +49,8 @@ class Placement:
     def give_back(self) -> None:
         if self._layout is not None:
             taken = torch.cuda.memory_reserved() - self._without_block
-            if taken > self._room + self._slack // 2:
-                self._room = taken + self._slack
+            if taken > self._room + self._slack // 2 and self._growths < _MOST_GROWTHS:
+                self._room, self._growths = taken + self._slack, self._growths + 1
         self._live, self._gaps, self._layout = (), [], None
         torch.cuda.empty_cache()
 

@@ -50,9 +50,10 @@ class TimedCalls:
         if keep:
             self.kept = [self._placement.lasting_copy(each) for each in self._latest]
         # On the CPU, so that reading them leaves the GPU to the next lane.
-        return [sample(each, seed, SAMPLES_A_LAP).cpu() for each in self._latest]
+        return [sample(each, seed, SAMPLES_A_LAP).to("cpu", copy=True) for each in self._latest]
 
     def give_back(self) -> None:
+        _poison(self._latest)
         self._latest = []
         self._placement.give_back()
 

@@ -147,3 +147,16 @@ def test_a_variant_in_a_search_inherits_no_answer_from_the_one_before():
     assert calls.inspect(0, keep=False)[0].eq(1).all()
     calls.lap(lambda _: buffer, [], layout=0)
     assert calls.inspect(0, keep=False)[0].isnan().all()
+
+
+def test_memory_that_can_never_lie_in_the_block_stops_making_it_grow(monkeypatch):
+    blocks, side_stream = [], 2**31
+    monkeypatch.setattr(placement, "_bytes", lambda size: blocks.append(size) or torch.empty(0))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: max(blocks, default=-side_stream))
+    place, sizes = placement.Placement((torch.ones(8),)), []
+    for layout in range(8):
+        place.inputs(layout)
+        sizes.append(max(blocks))
+        place.give_back()
+        blocks.clear()
+    assert sizes[0] < sizes[1] < sizes[-1] < 3 * side_stream

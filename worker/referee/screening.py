@@ -36,6 +36,8 @@ class Screening:
         contenders = [source for source, time_us in times.items() if time_us <= limit]
         try:
             results |= self._interleaved(contenders)
+            if self._remote and self._remote.alive:
+                self._remote.ask("give_back")
         except Refused:
             self.stop()  # The first look stands.
         return results
