@@ -7,6 +7,7 @@ import importlib
 import sys
 import warnings
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -78,9 +79,16 @@ def a_layer_keeps_its_weights_and_its_backward():
             y.sum().backward()
 
 
+def a_call_that_fits_no_op_needs_no_backward_to_go_forward():
+    x, weight = torch.randn(3, 20), torch.nn.Parameter(torch.ones(20))
+    with patch.object(library, "dispatch_original") as original:  # The real one needs a card.
+        assert library.dispatch(x, weight, both=1) is original.return_value
+
+
 only_verified_calls_get_the_winner()
 one_graph_serves_verified_and_other_shapes()
 an_op_in_place_has_the_gradients_of_the_reference()
 other_versions_get_the_original_and_one_warning()
 a_layer_keeps_its_weights_and_its_backward()
+a_call_that_fits_no_op_needs_no_backward_to_go_forward()
 print("all as expected")

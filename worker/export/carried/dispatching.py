@@ -20,7 +20,8 @@ def dispatch(function: Exported, arguments: dict[str, Any], original: Callable[[
     tensors = tensors_of(arguments)
     learns = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
     operator, is_verified = _operator_for(function, arguments, tensors)
-    gradients = (operator or function.operators[0]).gradients
+    nearest = operator or function.operators[0]
+    gradients = nearest.gradients
     if operator is not None and not (learns and operator.mutates):
         compiling = torch.compiler.is_compiling()
         # The original's backward needs the original's forward, so the winner would only add time.
@@ -29,7 +30,7 @@ def dispatch(function: Exported, arguments: dict[str, Any], original: Callable[[
             inputs = op_inputs(operator.form, arguments)
             op = operator.winner_op if is_verified else operator.original_op
             return from_op_outputs(operator.returns, op(*inputs), inputs)
-    if learns and gradients == "none":
+    if learns and gradients == "none" and nearest.mutates:  # Autograd would miss the change.
         raise RuntimeError(NO_BACKWARD)
     if learns and function.reference is not None:
         return function.reference(**arguments)
