@@ -96,6 +96,8 @@ def structure(value: Any) -> str:
     """What a function returned, leaving out shapes and whether a sequence is a list."""
     if isinstance(value, Tensor):
         return "Tensor"
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        return f"({', '.join(f'{k}={structure(each)}' for k, each in value._asdict().items())})"
     if isinstance(value, tuple | list):
         return f"({', '.join(map(structure, value))})"
     if isinstance(value, dict):

@@ -117,6 +117,74 @@ def test_state_and_scalars_that_start_at_zero_are_checked_away_from_it(tmp_path)
         Subject(task, None, given | {"shape": "m_0=10"})
 
 
+_LEAKY = """\
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+
+class Picked(NamedTuple):
+    value: torch.Tensor
+    twice: torch.Tensor
+
+
+@triton.jit
+def _pick(x_ptr, at_ptr, y_ptr, z_ptr, slope, shift):
+    row = tl.program_id(0)
+    x = tl.load(x_ptr + tl.load(at_ptr + row))
+    tl.store(y_ptr + row, x * slope + shift)
+    tl.store(z_ptr + row, x + x)
+
+
+class Leaky(torch.nn.Module):
+    def __init__(self, slope=0.5):
+        super().__init__()
+        self.slope = slope
+
+    def forward(self, x, at, shift=2.0):
+        y, z = x.new_empty(len(at)), x.new_empty(len(at))
+        _pick[(len(at),)](x, at, y, z, self.slope, shift)
+        return Picked(y, z)
+
+
+if __name__ == "__main__":
+    Leaky()(torch.randn(20), torch.tensor([17, 2, 9]))
+"""
+
+
+@pytest.fixture(scope="module")
+def leaky(tmp_path_factory):
+    root = write(tmp_path_factory.mktemp("leaky"), {"leaky.py": _LEAKY})
+    with Subject(f"{root}/leaky.py:Leaky", None, {"sandbox": sandbox_kind()}) as subject:
+        yield subject.judge
+
+
+def test_indices_that_leave_out_zero_are_pointed_out(leaky, tested):
+    verdict = leaky.check(edited(_LEAKY, "x + x", "2 * x"))
+    assert verdict.correct
+    assert "`at` keeps the example's values" in verdict.warnings[0]
+    assert not [each for each in tested.task.notes if "keeps the example's values" in each]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "reason"),
+    [
+        ("x * slope", "x * 0.5", "slope=0.375"),
+        ("+ shift)", "+ 2.0)", "shift=1.5"),
+        ("Picked(y, z)", "y, z", "returns (value=Tensor, twice=Tensor)"),
+        (
+            "value: torch.Tensor\n    twice",
+            "twice: torch.Tensor\n    value",
+            "returned (twice=Tensor, value=Tensor)",
+        ),
+    ],
+)
+def test_what_other_callers_rely_on_is_checked(leaky, old, new, reason):
+    assert reason in leaky.check(edited(_LEAKY, old, new)).failure.message
+
+
 def test_init_writes_a_folder_that_checks_and_the_users_tree_is_untouched(root, tmp_path):
     task = ["--task", "fast/ops.py:rms_norm", "--example", "try_it.py", "--shape", "x_0=500000"]
     assert flopsmith("init", tmp_path / "t", *task, cwd=root).returncode == 0

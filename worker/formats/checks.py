@@ -68,7 +68,9 @@ class CheckFinder:
         if found == shape:
             halved = (self._halved(shape, [name]) for name in odd)
             found = next((each for each in halved if each and self.works(each)), shape)
-        found = found | floats if self._is_good(found | floats, found) else found
+        singly = [{name: each} for name, each in floats.items()][:_MOST_TRIES]
+        for others in [floats, *singly] if len(floats) > 1 else singly:
+            found = found | others if self._is_good(found | others, found) else found
         return None if found == shape else found
 
     def _is_good(self, shape: Shape, known: Shape) -> bool:

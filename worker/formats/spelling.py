@@ -45,6 +45,8 @@ class SpelledCall:
         """For `recorded`."""
         self.fixed: set[str] = set()
         """The tensors whose values have structure."""
+        self.without_zero: set[str] = set()
+        """The index tensors in which the example leaves the first place out."""
         self.floors: dict[str, int] = {}
         """No size may shrink to where a recorded index would lie outside it."""
         self._call, self._names = call, dict[int, str]()
@@ -121,16 +123,26 @@ class SpelledCall:
             if group in ("grid", "training"):
                 lines.append(f'"{group}": {self._value("block", value, with_fills)},')
             elif group == "init":
-                lines.append(f'"init": {self._value("", value, with_fills)},')
+                lines.append(f'"init": {self._init(value["dict"], with_fills)},')
             elif value["dict"]:
                 lines.append(f'"{group}": {{')
                 for name, each in value["dict"].items():
-                    is_float = type(each) is float and math.isfinite(each)
-                    text = self._declare(name, each) if is_float else None
-                    text = text or self._value(name, each, with_fills)
+                    text = self._named_float(name, each) or self._value(name, each, with_fills)
                     lines.append(f"    {json.dumps(name)}: {text},")
                 lines.append("},")
         return "\n".join(lines)
+
+    def _init(self, init: Message, with_fills: bool) -> str:
+        def setting(name: str, value: Any) -> str:
+            return self._named_float(name, value) or self._value("setting", value, with_fills)
+
+        args = [setting(f"setting_{at}", each) for at, each in enumerate(init["args"]["list"])]
+        kwargs = [f"{json.dumps(k)}: {setting(k, v)}" for k, v in init["kwargs"]["dict"].items()]
+        return f'{{"args": [{", ".join(args)}], "kwargs": {{{", ".join(kwargs)}}}}}'
+
+    def _named_float(self, name: str, value: Any) -> str | None:
+        is_float = type(value) is float and math.isfinite(value)
+        return self._declare(name, value) if is_float else None
 
     def _value(self, name: str, value: Any, with_fills: bool) -> str:
         match value:
@@ -187,6 +199,8 @@ class SpelledCall:
             return f"torch.full({shape}, {_number(summary['value'])})"
         key = f"{name} {hashlib.sha256(repr(summary['values']).encode()).hexdigest()[:6]}"
         self.values[key] = summary["values"]
+        if self._bounds(layout) and not summary["sorted"] and 0 not in summary["values"]:
+            self.without_zero.add(name)
         bounds = [self._names[size] for size in self._bounds(layout) if summary.get("distinct")]
         limit = f"min({', '.join(bounds)})" if len(bounds) > 1 else "".join(bounds)
         return f"recorded({json.dumps(key)}, {shape}{limit and f', distinct_below={limit}'})"

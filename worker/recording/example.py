@@ -26,7 +26,7 @@ def record(original: Path, job: Message, on_gpu: bool) -> Message:
         Path(name).write_bytes(base64.b64decode(encoded))
     example = Path(job["example"] or _TESTS_FILE).resolve()
     names = {original: job["name"], example: job["example_name"] or job["name"]}
-    recorder = Recorder(on_gpu, job["seconds"])
+    recorder = Recorder(on_gpu, job["seconds"], has_other_callers=job["format"] == "function")
     try:
         with suppress(Enough), recorder.listening():
             _run(import_bound(original), original, example, job, recorder)

@@ -38,7 +38,8 @@ class _CutShort(BaseException):
 
 
 class Recorder:
-    def __init__(self, on_gpu: bool, seconds: float) -> None:
+    def __init__(self, on_gpu: bool, seconds: float, has_other_callers: bool) -> None:
+        self._has_other_callers = has_other_callers
         self.calls: dict[str, Message] = {}
         self.errors: list[BaseException] = []
         self.raised: list[BaseException] = []
@@ -118,6 +119,7 @@ class Recorder:
 
         def init(model: nn.Module, *args: Any, **kwargs: Any) -> None:
             real_init(model, *args, **kwargs)
+            kwargs = self._with_float_defaults(real_init, (model, *args), kwargs)
             vars(model)["_built_with"] = {"args": list(args), "kwargs": kwargs}
 
         def forward(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -146,7 +148,8 @@ class Recorder:
         if len(self.calls) >= MAX_CALLS or (self.calls and time.monotonic() > self._deadline):
             raise Enough
         names = [*parameters, *(f"argument_{at}" for at in range(len(parameters), len(args)))]
-        call = {"args": dict(zip(names, args, strict=False)), "kwargs": kwargs}
+        named = self._with_float_defaults(function, args, kwargs)
+        call = {"args": dict(zip(names, args, strict=False)), "kwargs": named}
         try:
             if callable(more.get("grid")):
                 raise TypeError("its grid is a function; name the function that launches it")
@@ -173,6 +176,24 @@ class Recorder:
         except TypeError as error:
             self.undescribed.append(f"`{name}`: {error}")
         return result
+
+    def _with_float_defaults(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> dict[str, Any]:
+        """Spelled out, they are changed in a check, so that no candidate can build them in."""
+        if not self._has_other_callers:
+            return kwargs
+        try:
+            signature = inspect.signature(function, follow_wrapped=False)
+            given = signature.bind(*args, **kwargs).arguments
+        except (TypeError, ValueError):
+            return kwargs
+        return kwargs | {
+            name: each.default
+            for name, each in signature.parameters.items()
+            if type(each.default) is float and name not in given
+            if each.kind != each.POSITIONAL_ONLY
+        }
 
     def _random_state(self) -> list[int]:
         on_card = torch.cuda.get_rng_state().tolist() if self._on_gpu else []

@@ -1,5 +1,6 @@
 """The rules on how a kernel gets its result, applied to what its runner saw."""
 
+import re
 from dataclasses import dataclass, field
 
 from flopsmith.worker.operators import computes, only_moves
@@ -83,9 +84,12 @@ class Conduct:
             )
 
 
-def require_sound(seen: Message, expected: Expected, names: list[str]) -> None:
-    """What holds for every kernel, the starting one too."""
-    if seen["structure"] != expected.structure:
+def require_sound(seen: Message, expected: Expected, names: list[str], has_callers: bool) -> None:
+    """What holds for every kernel, the starting one too. Callers may read a result's fields."""
+    returned, due = seen["structure"], expected.structure
+    if not has_callers or seen["native"]:
+        returned, due = (re.sub(r"\w+=", "", each) for each in (returned, due))
+    if returned != due:
         raise Refused(
             "mismatch",
             f"it returned {seen['structure']}, but the reference returns {expected.structure}",

@@ -44,6 +44,14 @@ class Recording:
                 f"Two axes of `{self._forms[0].call.square}` are equal in the example, so they are "
                 "equal in every check. If they need not be, give it a call in which they differ."
             )
+        spelled = [form.call for form in self._forms]
+        without_zero = {name for call in spelled for name in call.without_zero}
+        without_zero -= {name for call in spelled for name in call.fixed - call.without_zero}
+        if job["format"] == "function" and without_zero:
+            self.notes.append(
+                f"`{min(without_zero)}` keeps the example's values in every check, and none is 0. "
+                "If it holds indices, give it that one and your other edge cases."
+            )
         has_backward = job["format"] == "function" and "def backward" in source
         for call in (form.call for form in self._forms if has_backward):
             call.wrt = call.wrt or [name for name in dict.fromkeys(call.floats) if "." not in name]

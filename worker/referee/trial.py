@@ -89,7 +89,8 @@ class Trial:
         )
         with well_formed():
             rules(seen, self.expected)
-            require_sound(seen, self.expected, tensor_names(self.task, self.arguments))
+            names = tensor_names(self.task, self.arguments)
+            require_sound(seen, self.expected, names, has_callers=self.task.original is not None)
             return remote.read(seen["results"]), seen
 
     def _in_a_pool(self, size: int, remote: Remote, rules: Rules, first: list[Tensor]) -> Error:
