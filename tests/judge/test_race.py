@@ -1,6 +1,7 @@
 """The race's own checks, on the CPU, with runners that live in the test's process."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 from itertools import count
 from types import SimpleNamespace
 
@@ -73,10 +74,10 @@ def _memory_of_the_host(monkeypatch):
     monkeypatch.setattr(torch.cuda, "stream", lambda _: nullcontext())
 
 
-def race(candidate, start=None, shape=(512, 512)):
-    task, arguments = read_folder(CASES / "relu"), (torch.rand(shape) + 1,)
-    trial = Trial(task, "cpu", Case({}, "BENCH"), arguments)
-    return Race(trial, candidate, {"start": start or Runner(torch.relu)}, Stopwatch(), SEEN).run()
+def race(candidate, start=None, shape=(512, 512), reference=torch.relu):
+    task = replace(read_folder(CASES / "relu"), reference=reference)
+    trial = Trial(task, "cpu", Case({}, "BENCH"), (torch.rand(shape) + 1,))
+    return Race(trial, candidate, {"start": start or Runner(reference)}, Stopwatch(), SEEN).run()
 
 
 def one_element_off(x):
@@ -106,6 +107,15 @@ def test_one_wrong_call_among_many_is_refused(shape):
 def test_one_call_is_checked_whole():
     with pytest.raises(Refused, match="differs from the reference"):
         race(Runner(one_element_off))
+
+
+def test_a_large_output_is_checked_whole_beside_a_small_one():
+    def with_peak(function):
+        return lambda x: (function(x), x.max())
+
+    assert race(Runner(with_peak(torch.relu)), reference=with_peak(torch.relu))["checked"]
+    with pytest.raises(Refused, match="1 of 262144 elements"):
+        race(Runner(with_peak(one_element_off)), reference=with_peak(torch.relu))
 
 
 def test_a_result_kept_from_the_first_call_is_refused():

@@ -16,6 +16,7 @@ _L2_SHARE = 0.3
 _WIDE_FLOAT_FACTOR = 4.0
 _TF32_EPS = 2.0**-10
 _CHUNK = 2**24
+_FEW_ELEMENTS = 64
 
 
 class Inexact(Refused):
@@ -43,6 +44,11 @@ class Standard:
     tolerance: Tolerance | None
     tf32: bool
     least_eps: float = 0.0
+
+    @property
+    def is_small(self) -> bool:
+        """A few elements can all be near zero by chance, and their norm is then no scale."""
+        return self.reference.numel() <= _FEW_ELEMENTS
 
     def judge(self, got: Tensor, name: str) -> Error:
         """Raises `Refused` unless `got` meets the standard."""

@@ -33,6 +33,7 @@ class Expected:
     structure: str
     standards: list[Standard]
     mutated: list[int]
+    skips_small: bool = False
 
     @property
     def finite(self) -> bool:
@@ -45,12 +46,21 @@ class Expected:
     def has_float64(self) -> bool:
         return all(s.exact is not None for s in self.standards if s.reference.is_floating_point())
 
+    @property
+    def has_small(self) -> bool:
+        return any(each.is_small for each in self.standards)
+
+    def large_only(self) -> "Expected":
+        """What one draw can settle."""
+        return replace(self, skips_small=True)
+
     def judge(self, results: list[Tensor]) -> Error:
         if len(results) != len(self.standards):
             raise Refused("mismatch", f"{len(results)} results, not {len(self.standards)}")
         error = Error()
         for index, (standard, result) in enumerate(zip(self.standards, results, strict=True)):
-            error = error.worst(standard.judge(result, self._name(index)))
+            if not (self.skips_small and standard.is_small):
+                error = error.worst(standard.judge(result, self._name(index)))
         return error
 
     def sampled(self, seed: int, count: int) -> "Expected":

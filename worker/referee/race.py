@@ -13,7 +13,7 @@ from flopsmith.worker.referee.foreign_work import require_no_foreign_work
 from flopsmith.worker.referee.lanes import KernelLane, Lane, Round, TorchLane
 from flopsmith.worker.referee.oracle import Expected, expect, pooled
 from flopsmith.worker.referee.remote import well_formed
-from flopsmith.worker.referee.trial import FEW_ELEMENTS, Trial
+from flopsmith.worker.referee.trial import Trial
 from flopsmith.worker.referee.variants import shuffle
 from flopsmith.worker.refusal import Refused
 from flopsmith.worker.stopwatch import Stopwatch
@@ -88,10 +88,10 @@ class Race:
     def _check(self, candidate: KernelLane, start: KernelLane, rounds: list[Round]) -> bool:
         """False if the shuffled inputs are outside the task's domain, and so prove nothing."""
         expected = self._expected([each for each in rounds if each.kept][-1])
-        if min(each.reference.numel() for each in expected.standards) <= FEW_ELEMENTS:
-            return self._check_together(rounds)
-        if not _counts(expected, candidate.kept(), start.kept):
+        if not _counts(expected.large_only(), candidate.kept(), start.kept):
             return False
+        if expected.has_small:
+            return self._check_together(rounds)
         gaps = [_SAMPLE_SLACK * each.largest_gap() for each in expected.standards]
         for number, lap in enumerate((each.samples for each in rounds), 1):
             want = lap.get("torch", lap["start"])
@@ -100,7 +100,7 @@ class Race:
         return True
 
     def _check_together(self, rounds: list[Round]) -> bool:
-        """One round's few elements can be near zero by chance, and their norm is then no scale."""
+        """For small outputs: the samples of all rounds, as if they were one output."""
         expected = pooled([self._expected(e).sampled(e.seed, SAMPLES_A_LAP) for e in rounds])
 
         def stacked(lane: str) -> list[Tensor]:

@@ -21,7 +21,6 @@ from flopsmith.worker.tensors import Arguments
 from flopsmith.worker.wire import Message
 
 _SAMPLES = 2**16
-FEW_ELEMENTS = 64
 _POOLS = (8, 32)
 
 Rules = Callable[[Message, Expected], None]
@@ -66,8 +65,9 @@ class Trial:
         except Inexact:
             if self.task.run_original and not (self.nudged or self.device == "cuda"):
                 return replace(self, nudged=True).put(remote, rules)
-            if min(each.numel() for each in results) > FEW_ELEMENTS:
+            if not self.expected.has_small:
                 raise
+            self.expected.large_only().judge(results)
             # So many draws at a BENCH shape might not fit the card.
             for size in _POOLS[:1] if self.case.kind == "BENCH" else _POOLS:
                 with suppress(Inexact):
@@ -94,10 +94,7 @@ class Trial:
             return remote.read(seen["results"]), seen
 
     def _in_a_pool(self, size: int, remote: Remote, rules: Rules, first: list[Tensor]) -> Error:
-        """A few elements can all be near zero by chance, and their norm is then no scale.
-
-        So the same rule is applied to several draws at once, the failed one among them.
-        """
+        """For small outputs: the same rule on several draws at once, the failed one among them."""
         trials, results = [self], [first]
         for _ in range(size - 1):
             arguments = fresh_inputs(self.task, self.case, self.device)
