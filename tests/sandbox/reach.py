@@ -1,5 +1,6 @@
 """Finds out what a runner can reach, among files and listeners that are set up here for that."""
 
+import select
 import socket
 from contextlib import ExitStack
 
@@ -37,9 +38,11 @@ def what_a_runner_reaches(sandbox, folder):
             listener.bind(address)
             if kind == socket.SOCK_STREAM:
                 listener.listen()
-            if runner.can(
+            sent = runner.can(
                 f"import socket\ns = socket.socket({int(family)}, {int(kind)})\n"
                 f"s.connect({listener.getsockname()!r})\ns.send(b'x')"
-            ):
+            )
+            # A datagram into a container's own loopback is sent without an error, and is lost.
+            if sent and (kind == socket.SOCK_STREAM or select.select([listener], [], [], 2)[0]):
                 reached.add(name)
     return reached
