@@ -70,6 +70,19 @@ def demo(n):
         assert "writes past the end" in subject.verdict().warnings[0]
 
 
+def test_an_import_may_stand_among_the_tests_and_an_empty_call_is_checked_but_not_timed(tmp_path):
+    kernel = edited(KERNEL_ABOVE_TESTS, "import torch\n", "")
+    kernel = edited(kernel, "    add_kernel[", "    assert torch.is_tensor(x)\n    add_kernel[")
+    kernel = edited(kernel, "BLOCK=128)\n", "BLOCK=128)\n    return out\n")
+    tests = edited(TESTS, "def test_add", "import json\nimport torch\n\n\ndef test_add")
+    tests = edited(tests, "    return", "    add_into(x[:0], y[:0], out[:0], 0)\n    return")
+    with subject_of(tmp_path, kernel + tests) as subject:
+        assert subject.source == f"{kernel}import torch\n"
+        assert subject.verdict().correct
+        assert [shape["call"] for shape in subject.judge.setup.bench] == ["add_into_1"]
+        assert "add_into_2" in subject.judge.setup.task_source.partition("CHECK")[2].split("]")[0]
+
+
 def test_a_removed_triton_feature_is_named(tmp_path):
     old = edited(KERNEL_ABOVE_TESTS, "import torch\n", "import torch\nfrom triton.ops import x\n")
     with pytest.raises(UsageError, match=r"line 2: .*triton\.ops.* no longer has that"):

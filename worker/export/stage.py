@@ -17,7 +17,7 @@ from flopsmith.worker.modules import import_file
 from flopsmith.worker.project import PROJECT, import_as, write_files
 from flopsmith.worker.redirect import Redirect
 from flopsmith.worker.runner.absent_gpu import pretend_gpu
-from flopsmith.worker.triton_api import interpreter, startup
+from flopsmith.worker.triton_api import caches, interpreter, startup
 from flopsmith.worker.triton_api.offline import StandInDriver
 from flopsmith.worker.wire import Message
 
@@ -32,7 +32,7 @@ class Stage:
         write_files(folder, files)
         sys.path += [str(folder), str(folder / PROJECT)]
         startup.renew_thread_pool()
-        startup.use_cache(folder)
+        caches.use_cache(folder)
         torch._inductor.config.compile_threads = 1
         if absent_card and interprets:
             interpreter.enable(absent_card, tf32=False)

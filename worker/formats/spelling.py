@@ -54,6 +54,8 @@ class SpelledCall:
         self._derived: dict[int, str] = {}
         self._name_sizes()
         self.elements = sum(math.prod(layout["shape"]) for _, layout in self._tensors)
+        self.is_empty = any(0 in layout["shape"] for _, layout in self._tensors[:1])
+        """By its first tensor: a later one may be empty only to stand for None."""
         self.floats = [name for name, layout in self._tensors if "float" in layout["dtype"]]
         self.square = next((name for name, each in self._tensors if self._is_square(each)), None)
         """A tensor with two axes that share a name, perhaps only by chance."""

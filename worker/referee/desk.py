@@ -16,6 +16,7 @@ from flopsmith.worker.modules import line_in
 from flopsmith.worker.process.spawner import Spawner
 from flopsmith.worker.process.turn import Turn
 from flopsmith.worker.referee import devices
+from flopsmith.worker.referee.entrant import Entrant
 from flopsmith.worker.referee.lanes import RivalFailed
 from flopsmith.worker.referee.lowering import lower
 from flopsmith.worker.referee.original import OriginalFailed
@@ -43,6 +44,7 @@ class Desk:
         gc.enable()
         self._spawner, self._turn = Spawner(serve), turn
         self._session: Session | None = None
+        self._forerunner: Entrant | None = None
         self._has_card = False
 
     def answer(self, request: Message) -> Message:
@@ -70,13 +72,15 @@ class Desk:
 
     def _open(self, arguments: Message) -> Message:
         self._share_card(on_gpu := arguments["on_gpu"])
-        self._session = Session(self._spawner, self._turn, **arguments)
+        self._session = Session(self._spawner, self._turn, self._forerunner, **arguments)
         return self._session.open() | {"card_use": devices.memory_in_use() if on_gpu else 0}
 
     def _lower(self, arguments: Message) -> Message:
         self._share_card(on_gpu := arguments["on_gpu"])
         stage = Stage(self._spawner, "cuda" if on_gpu else "cpu", arguments["card"], tf32=True)
-        return lower(stage, arguments["files"], arguments["job"], arguments["seconds"])
+        lowered = lower(stage, arguments["files"], arguments["job"], arguments["seconds"])
+        self._forerunner = lowered.original
+        return {"files": lowered.files, "notes": lowered.notes}
 
     def _share_card(self, on_gpu: bool) -> None:
         if on_gpu and not self._has_card:

@@ -1,16 +1,16 @@
 """A kernel under examination, with the runner that holds it."""
 
 import shutil
-from pathlib import Path
 
 from flopsmith.worker.referee.remote import Remote, Stage
-from flopsmith.worker.triton_api.startup import copy_launchers
+from flopsmith.worker.triton_api.caches import copy_cache, copy_launchers
 
 
 class Entrant:
     """Its folder, and so its compiler cache, is its own: no kernel can replace another's code."""
 
-    def __init__(self, stage: Stage, source: str, seconds: float, seed: Path | None) -> None:
+    def __init__(self, stage: Stage, source: str, seconds: float, seed: "Entrant | None") -> None:
+        """It inherits the launchers of `seed`, and its kernels too if it is the same program."""
         self.source = source
         self.folder = stage.new_folder()
         self._stage = stage
@@ -18,7 +18,8 @@ class Entrant:
         self._remote: Remote | None = None
         self._loaded = False
         if seed:
-            copy_launchers(seed, self.folder)
+            is_same = (seed.source, seed._stage.tf32) == (source, stage.tf32)
+            (copy_cache if is_same else copy_launchers)(seed.folder, self.folder)
 
     def prepare(self) -> Remote:
         """Starts the runner without importing the kernel, which may still be compiling."""

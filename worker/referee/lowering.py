@@ -4,13 +4,14 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from flopsmith.worker.formats.folder import importing, read_folder
 from flopsmith.worker.formats.kernelbench import Problem
 from flopsmith.worker.formats.shape_lists import spelled, timed_shapes
 from flopsmith.worker.project import import_as, runner_files, write_files
+from flopsmith.worker.referee.entrant import Entrant
 from flopsmith.worker.referee.original import OriginalRunner
 from flopsmith.worker.referee.probing import Probe
 from flopsmith.worker.referee.recording import Recording
@@ -21,23 +22,39 @@ from flopsmith.worker.wire import Message
 _PROBE_SECONDS = {"cpu": 20.0, "cuda": 120.0}
 
 
-def lower(stage: Stage, files: dict[str, str], job: Message, seconds: float) -> Message:
-    """The `files` to add to the task's, and `notes` for its user."""
+@dataclass
+class Lowered:
+    files: dict[str, str]
+    """To add to the task's."""
+    notes: list[str] = field(default_factory=list)
+    original: Entrant | None = None
+    """Stopped. Its cache has the original compiled at the task's shapes."""
+
+
+def lower(stage: Stage, files: dict[str, str], job: Message, seconds: float) -> Lowered:
     if job["format"] == "folder":
         with _read(files) as task:
             bench = spelled("BENCH", timed_shapes(task.bench, job["shapes"]))
-        return {"files": {"task.py": f"{files['task.py']}\n\n{bench}\n"}, "notes": []}
+        return Lowered({"task.py": f"{files['task.py']}\n\n{bench}\n"})
     if job["format"] == "kernelbench":
-        return {"files": {"task.py": _kernelbench(files, job, seconds)}, "notes": []}
-    stage = replace(stage, files=runner_files(files, job["module"]))
-    recording = Recording(stage, files["original.py"], job, seconds)
-    original = OriginalRunner(stage, files["original.py"], _PROBE_SECONDS[stage.device])
+        return Lowered({"task.py": _kernelbench(files, job, seconds)})
+    return _recorded(replace(stage, files=runner_files(files, job["module"])), files, job, seconds)
+
+
+def _recorded(stage: Stage, files: dict[str, str], job: Message, seconds: float) -> Lowered:
+    source = files["original.py"]
+    recorder = Entrant(replace(stage, sealed=False), source, seconds, seed=None)
+    try:
+        recording = Recording(recorder, job, seconds)
+        original = OriginalRunner(stage, source, _PROBE_SECONDS[stage.device], seed=recorder)
+    finally:
+        recorder.discard()
     try:
         with _read(files | recording.draft()) as task:
             probe = Probe(replace(task, run_original=original.run), stage.device, seconds)
-            return {"files": recording.task_files(probe), "notes": recording.notes}
+            return Lowered(recording.task_files(probe), recording.notes, original.entrant)
     finally:
-        original.stop()
+        original.entrant.reset()
 
 
 def _kernelbench(files: dict[str, str], job: Message, seconds: float) -> str:

@@ -14,15 +14,15 @@ class OriginalFailed(Exception):
 
 
 class OriginalRunner:
-    def __init__(self, stage: Stage, source: str, seconds: float) -> None:
+    def __init__(self, stage: Stage, source: str, seconds: float, seed: Entrant | None) -> None:
         """`seconds` is for each call."""
-        self._entrant, self.seconds = Entrant(stage, source, seconds, seed=None), seconds
+        self.entrant, self.seconds = Entrant(stage, source, seconds, seed), seconds
 
     def run(self, arguments: Arguments) -> Outcome:
         plainly = {"recipe": [], "veiled": False, "same_address": False, "sampling": None}
         try:
-            self._entrant.allow(self.seconds)
-            remote = self._entrant.remote
+            self.entrant.allow(self.seconds)
+            remote = self.entrant.remote
             remote.stage(_KEY, arguments)
             seen = remote.ask("call", key=_KEY, mutated=None, **plainly)
             with well_formed():
@@ -30,11 +30,8 @@ class OriginalRunner:
                     raise Refused("rule", f"it writes {seen['overrun']}")
                 return Outcome(seen["structure"], remote.read(seen["results"]), seen["mutated"])
         except Refused as refusal:
-            self._entrant.reset()
+            self.entrant.reset()
             where = f" (line {refusal.line})" if refusal.line else ""
             if "SIGSEGV" in refusal.message:
                 where = ", as an access far out of bounds does"
             raise OriginalFailed(f"{refusal.message.rstrip('.')}{where}") from refusal
-
-    def stop(self) -> None:
-        self._entrant.discard()

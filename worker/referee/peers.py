@@ -24,10 +24,7 @@ def compile_peers(
     does the slow part first, the imports and Triton's builds, while others may still use the card.
     """
     trusted, source = replace(stage, sealed=False, files={}), peer_source(files)
-    peers = [
-        Entrant(trusted, source, _SECONDS_A_COMPILE, baseline.start.folder)
-        for _ in range(_COMPILES)
-    ]
+    peers = [Entrant(trusted, source, _SECONDS_A_COMPILE, baseline.start) for _ in range(_COMPILES)]
     try:
         mutated = {}
         for case in baseline.benches:

@@ -2,7 +2,6 @@
 
 import itertools
 import re
-from dataclasses import replace
 
 from flopsmith.worker.errors import EnvironmentFault, UsageError
 from flopsmith.worker.formats import recorded
@@ -10,7 +9,6 @@ from flopsmith.worker.formats.recorded import MAX_FORMS, MAX_TIMED, Form
 from flopsmith.worker.formats.shape_lists import timed_shapes
 from flopsmith.worker.referee.entrant import Entrant
 from flopsmith.worker.referee.probing import Probe
-from flopsmith.worker.referee.remote import Stage
 from flopsmith.worker.refusal import Refused
 from flopsmith.worker.task import Shape
 from flopsmith.worker.wire import Message
@@ -24,9 +22,9 @@ _EXACT_DOTS = re.compile(r"allow_tf32\s*=\s*False|[\"']ieee[\"']")
 class Recording:
     """Making one raises `UsageError` if no call could be recorded."""
 
-    def __init__(self, stage: Stage, source: str, job: Message, seconds: float) -> None:
-        self._job = job
-        report = _run_example(stage, source, job, seconds)
+    def __init__(self, recorder: Entrant, job: Message, seconds: float) -> None:
+        self._job, source = job, recorder.source
+        report = _run_example(recorder, job, seconds)
         calls = [each for each in report["calls"] if each["launches"]] or report["calls"]
         is_triton = any(each["launches"] for each in calls)
         if not calls or (report["fault"] and not is_triton and "triton" in source):
@@ -74,7 +72,8 @@ class Recording:
         if len(forms) < len(found):
             self.notes.append(f"Some calls were left out. {probe.complaint('One')}")
         checks = self._affordable([checks for _, checks in found if checks], probe)
-        largest = sorted(forms, key=lambda form: -form.call.elements)
+        worth_timing = [form for form in forms if not form.call.is_empty] or forms
+        largest = sorted(worth_timing, key=lambda form: -form.call.elements)
         bench = timed_shapes([form.shapes[0] for form in largest], self._job["shapes"])
         for form, shape in itertools.product(forms, bench):
             _require_room_for_indices(form, shape)
@@ -142,14 +141,13 @@ def _require_room_for_indices(form: Form, shape: Shape) -> None:
             )
 
 
-def _run_example(stage: Stage, source: str, job: Message, seconds: float) -> Message:
-    entrant = Entrant(replace(stage, sealed=False), source, seconds, seed=None)
+def _run_example(recorder: Entrant, job: Message, seconds: float) -> Message:
     try:
         job = job | {"seconds": seconds / 3}
-        return dict(entrant.prepare().ask("record", source=source, job=job))
+        return dict(recorder.prepare().ask("record", source=recorder.source, job=job))
     except Refused as refusal:
         example = job["example_name"] or job["name"]
         remedy = " Make it shorter, or raise --timeout." * (refusal.kind == "timeout")
         raise UsageError(f"{example} could not be recorded: {refusal.message}.{remedy}") from None
     finally:
-        entrant.discard()
+        recorder.reset()

@@ -22,7 +22,8 @@ from flopsmith.worker.referee.screening import Screening
 from flopsmith.worker.referee.surveys import Surveys
 from flopsmith.worker.refusal import Refused
 from flopsmith.worker.stopwatch import Stopwatch
-from flopsmith.worker.triton_api.startup import copy_launchers, set_precision
+from flopsmith.worker.triton_api.caches import copy_launchers
+from flopsmith.worker.triton_api.startup import set_precision
 from flopsmith.worker.wire import Message, plain
 
 TASK_FOLDER = "task"
@@ -33,13 +34,14 @@ class Session:
         self,
         spawner: Spawner,
         turn: Turn,
+        forerunner: Entrant | None,
         files: dict[str, str],
         start: str,
         card: Message,
         on_gpu: bool,
         seconds: float,
     ) -> None:
-        """`seconds` is the starting kernel's time limit."""
+        """`seconds` is the starting kernel's time limit. What `forerunner` compiled is reused."""
         folder = Path(TASK_FOLDER).resolve()
         write_files(folder, files)
         task = read_folder(folder)
@@ -47,12 +49,12 @@ class Session:
         support = runner_files(files, task.original.module) if task.original else {}
         self._stage = Stage(spawner, "cuda" if on_gpu else "cpu", card, task.tf32, files=support)
         if task.original and not task.reference:
-            original = OriginalRunner(self._stage, task.original.source, seconds)
+            original = OriginalRunner(self._stage, task.original.source, seconds, forerunner)
             task = replace(task, run_original=original.run)
         self._turn, self._seconds, self._files = turn, seconds, files
         self._peers: dict[str, Entrant] = {}
         self._surveys = Surveys(self._stage)
-        self._start = Entrant(self._stage, start, seconds, seed=None)
+        self._start = Entrant(self._stage, start, seconds, forerunner)
         self._baseline = Baseline(task, folder / "task.py", self._stage.device, self._start)
         self._stopwatch = Stopwatch(card["cache_bytes"]) if on_gpu else None
         self._passed: dict[str, Entrant] = {}
@@ -164,7 +166,7 @@ class Session:
                 wait(compiling)
 
     def _entrant(self, source: str, seconds: float) -> Entrant:
-        return Entrant(self._stage, source, seconds, seed=self._start.folder)
+        return Entrant(self._stage, source, seconds, seed=self._start)
 
     @cached_property
     def _workshop(self) -> Path:

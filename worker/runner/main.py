@@ -26,7 +26,7 @@ from flopsmith.worker.stopwatch import Stopwatch
 from flopsmith.worker.survey.capture import survey
 from flopsmith.worker.tensors import Arguments, copy_of, map_tensors, sample, tensors_in
 from flopsmith.worker.timed_calls import TimedCalls
-from flopsmith.worker.triton_api import interpreter, launches, startup
+from flopsmith.worker.triton_api import caches, interpreter, launches, startup
 from flopsmith.worker.wire import Channel, ChannelClosed, Message
 
 
@@ -65,7 +65,7 @@ class Runner:
         self._staged: dict[str, Arguments] = {}
         self._own_names: set[str] = set()
         startup.renew_thread_pool()
-        startup.use_cache(Path.cwd())
+        caches.use_cache(Path.cwd())
         startup.set_precision(tf32)
 
     def verify_seal(self) -> None:

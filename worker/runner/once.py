@@ -8,12 +8,12 @@ import torch
 from flopsmith.worker.native.build import watch_builds
 from flopsmith.worker.runner.kernel import KernelFile
 from flopsmith.worker.tensors import copy_of, map_tensors
-from flopsmith.worker.triton_api import startup
+from flopsmith.worker.triton_api import caches, startup
 
 
 def main() -> None:
     job = torch.load(sys.argv[1], mmap=True)
-    startup.use_cache(Path.cwd())
+    caches.use_cache(Path.cwd())
     startup.set_precision(job["tf32"])
     watch_builds(job["card"], on_gpu=True)
     run = KernelFile(job["source"]).load()

@@ -2,8 +2,6 @@
 
 import functools
 import importlib
-import shutil
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -32,10 +30,6 @@ def renew_thread_pool() -> None:
     torch.set_num_threads(1)
 
 
-def use_cache(folder: Path) -> None:
-    triton.knobs.cache.dir = str(folder / "triton")
-
-
 def set_precision(tf32: bool) -> None:
     """What PyTorch does with fp32 products, and `tl.dot` when the kernel does not say."""
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
@@ -56,12 +50,3 @@ def _honour_allow_tf32() -> None:
         return real_dot(*args, **kwargs)
 
     tl.dot = tl.core.dot = dot
-
-
-def copy_launchers(source: Path, destination: Path) -> None:
-    """Spares a new runner the C builds that another has done. Compiled kernels are not shared."""
-    for built in source.glob("triton/*/*.so"):
-        if built.resolve() == built and built.is_file():
-            copy = destination / built.relative_to(source)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(built, copy)
