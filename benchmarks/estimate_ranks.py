@@ -2,7 +2,8 @@
 
     python -m benchmarks.estimate_ranks BENCHMARK_FOLDER/*/
 
-Run it with no GPU, and with the Triton that the benchmark had.
+Run it with no GPU, and with the Triton that the benchmark had. The estimate is for the card
+that was timed, from its datasheet.
 """
 
 import statistics
@@ -10,7 +11,9 @@ import sys
 from pathlib import Path
 
 from benchmarks.measured import judge_for, read_run
-from flopsmith.graph.store.folder import MANIFEST
+from flopsmith.graph.store.folder import MANIFEST, read_manifest
+from flopsmith.judge.cards import card_for_device, datasheet_ceilings
+from flopsmith.judge.speed import estimated_us
 
 
 def rank_correlation(pairs: list[tuple[float, float]]) -> float:
@@ -25,20 +28,29 @@ def rank_correlation(pairs: list[tuple[float, float]]) -> float:
         return 0
 
 
+def measured_and_estimated(path: Path) -> list[tuple[float, float]]:
+    """The fastest first."""
+    run, device = read_run(path), read_manifest(path).device
+    assert device
+    with judge_for(run.task, run.target) as judge:
+        card = card_for_device(judge.card.model_dump() | {"name": device.name})
+        setup = judge.setup.model_copy(update={"card": card, "ceilings": datasheet_ceilings(card)})
+        start = judge.survey(run.task.start)
+        surveys = judge.survey_variants([each.source for each in run.variants])
+    return [
+        (variant.time_us, estimate)
+        for variant, survey in zip(run.variants, surveys, strict=True)
+        if (estimate := estimated_us(setup, survey, start))
+    ]
+
+
 def main() -> None:
-    print("task, variants, correlation; the same for the starting kernel's variants alone")
+    print("task, variants, correlation, and how much slower than the fastest its favourite is")
     for path in (each for each in map(Path, sys.argv[1:]) if (each / MANIFEST).exists()):
-        run = read_run(path)
-        with judge_for(run.task, run.target) as judge:
-            estimates = judge.screen([each.source for each in run.variants])
-        pairs = [
-            (variant.is_of_start, (variant.time_us, estimate.time_us))
-            for variant, estimate in zip(run.variants, estimates, strict=True)
-            if estimate.time_us
-        ]
-        groups = [pair for _, pair in pairs], [pair for is_of_start, pair in pairs if is_of_start]
-        figures = (f"{len(group):5} {rank_correlation(group):5.2f}" for group in groups)
-        print(f"{run.task.name:18}", *figures, flush=True)
+        if pairs := measured_and_estimated(path):
+            loss = min(pairs, key=lambda pair: (pair[1], -pair[0]))[0] / pairs[0][0] - 1
+            figures = f"{len(pairs):5} {rank_correlation(pairs):5.2f} {loss:6.1%}"
+            print(f"{path.name:18} {figures}", flush=True)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,6 @@ class Variant(NamedTuple):
     source: str
     time_us: float
     config: dict[str, int]
-    is_of_start: bool
 
 
 class MeasuredRun(NamedTuple):
@@ -74,4 +73,4 @@ def _variants(judge: SandboxedJudge, source: str, search: Tuning) -> Iterator[Va
         space = read_space(judge, source)
         for config, time_us in timed:
             variant = space.source(tuple(config[knob.label] for knob in space.knobs))
-            yield Variant(variant, time_us, config, source == judge.task.start)
+            yield Variant(variant, time_us, config)

@@ -3,7 +3,8 @@
     python benchmarks/public_tasks.py RESULTS.jsonl FOLDER_OR_FILE... [--jobs 2]
 
 Each file's own kernel is judged, and then a copy in which every stored value is one too large.
-With --alone, each is first run as a script, outside any sandbox, to see whether it works at all.
+With --alone, a file whose tests did not end well under the judge is run as a script, outside any
+sandbox, to see whether it works at all.
 Files that RESULTS.jsonl already holds are not judged again.
 """
 
@@ -26,6 +27,7 @@ from flopsmith.judge.parsing import parse_python
 from flopsmith.worker.errors import FlopsmithError
 
 _STORES = ("store", "atomic_add", "atomic_max", "atomic_min")
+_EXAMPLE_FAILED = "The example did not pass"
 
 
 def with_wrong_stores(source: str) -> str:
@@ -48,8 +50,6 @@ def runs_alone(path: Path) -> bool:
 
 def judged(path: Path, target: str | None, alone: bool) -> dict[str, Any]:
     began, row = time.monotonic(), dict[str, Any](file=f"{path.parent.name}/{path.name}")
-    if alone and not runs_alone(path):
-        return row | {"outcome": "fails on its own"}
     try:
         with Subject(path, None, {"target": target}) as subject:
             verdict = subject.verdict()
@@ -60,6 +60,9 @@ def judged(path: Path, target: str | None, alone: bool) -> dict[str, Any]:
                 row["wrong_copy"] = wrong.failure.kind if wrong.failure else "not refused"
     except FlopsmithError as error:
         row |= {"outcome": f"exit {error.exit_code}", "why": str(error)}
+    tests_ended_well = row["outcome"] == "passes" and _EXAMPLE_FAILED not in str(row["why"])
+    if alone and not tests_ended_well and not runs_alone(path):
+        row = {"file": row["file"], "outcome": "fails on its own", "why": row["why"]}
     return row | {"seconds": round(time.monotonic() - began)}
 
 

@@ -24,6 +24,8 @@ def cache_of(entrant):
 def seed(tmp_path, monkeypatch):
     (tmp_path / "tâches").mkdir()
     monkeypatch.chdir(tmp_path / "tâches")
+    for module in (triton.runtime.cache, triton.runtime.autotuner):
+        monkeypatch.setattr(module, "triton_key", None)  # So that it is put back.
     with triton.knobs.cache.scope():
         cache = cache_of(entrant := Entrant(STAGE, "one kernel", 1, seed=None))
         cache.put(b"host code", "launcher.so")

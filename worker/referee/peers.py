@@ -1,5 +1,6 @@
 """Enters `torch.compile` in a race."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ from flopsmith.worker.runner.peer import peer_source
 _COMPILES = 2
 """Its own search varies, so it gets the better of several."""
 _SECONDS_A_COMPILE = 300
+_LEAST_SECONDS_ALONE = 45
 
 
 def compile_peers(
@@ -26,24 +28,43 @@ def compile_peers(
     trusted, source = replace(stage, sealed=False, files={}), peer_source(files)
     peers = [Entrant(trusted, source, _SECONDS_A_COMPILE, baseline.start) for _ in range(_COMPILES)]
     try:
-        mutated = {}
-        for case in baseline.benches:
-            trial = baseline.trial(case)
-            mutated[case.key] = trial.expected.mutated
-            for peer in peers:
-                peer.prepare().stage(case.key, trial.arguments)
+        mutated = {case.key: baseline.trial(case).expected.mutated for case in baseline.benches}
+        for peer in peers:
+            _stage(peer, baseline)
+        began = time.monotonic()
         with ThreadPoolExecutor(_COMPILES) as pool:
             list(pool.map(lambda peer: _compile(peer, mutated), peers))
+        # One that hangs holds up every run on the card, so it gets no longer than it can need.
+        seconds = max(2 * (time.monotonic() - began), _LEAST_SECONDS_ALONE)
         turn.take("alone")
         for peer in peers:
-            peer.allow(_SECONDS_A_COMPILE)
-            peer.remote.ask("load", source=source)
-            _compile(peer, mutated)
+            _compile_again(peer, baseline, mutated, seconds)
     except Refused:
         for peer in peers:
             peer.discard()
         raise
     return {f"compiled {number}": peer for number, peer in enumerate(peers)}
+
+
+def _stage(peer: Entrant, baseline: Baseline) -> None:
+    for case, arguments in baseline.bench_inputs.items():
+        peer.prepare().stage(case.key, arguments)
+
+
+def _compile_again(
+    peer: Entrant, baseline: Baseline, mutated: dict[str, list[int]], seconds: float
+) -> None:
+    """After a time-out, once more in a new runner: a lost peer would flatter the winner."""
+    try:
+        peer.allow(seconds)
+        peer.remote.ask("load", source=peer.source)
+        _compile(peer, mutated)
+    except Refused as refusal:
+        if refusal.kind != "timeout":
+            raise
+        peer.allow(_SECONDS_A_COMPILE)
+        _stage(peer, baseline)
+        _compile(peer, mutated)
 
 
 def _compile(peer: Entrant, mutated: dict[str, list[int]]) -> None:

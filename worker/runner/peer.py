@@ -26,8 +26,9 @@ def compiled_reference(files: dict[str, str]) -> Callable[..., Any]:
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(prefix="inductor-", dir=folder)
     torch.compiler.reset()
     utils.clear_caches()
-    if not os.access("/dev/shm", os.W_OK):
-        config.compile_threads = 1  # Its pool of compilers needs shared semaphores.
+    # Its pool of processes works in the background, and a runner is frozen between requests.
+    # Without the pool it builds the same kernels, on threads.
+    config.compile_threads = 1
     write_files(folder, files)
     sys.path.append(str(folder))
     task = import_file(folder / "task.py")

@@ -11,6 +11,9 @@ _CACHE = "triton"
 
 def use_cache(folder: Path) -> None:
     triton.knobs.cache.dir = str(folder / _CACHE)
+    # Triton hashes its 500 MB library to tell versions apart, and no cache here outlives a worker.
+    for module in (triton.runtime.cache, triton.runtime.autotuner):
+        module.triton_key = lambda: triton.__version__
 
 
 def copy_launchers(source: Path, destination: Path) -> None:

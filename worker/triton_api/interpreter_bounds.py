@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import triton.language as tl
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
 
 from flopsmith.worker.survey.buffers import tensor_behind
@@ -29,7 +30,8 @@ def mask_stray_accesses() -> None:
             inside = np.zeros(addresses.shape, bool)
             for start, end in extents:
                 inside |= (addresses >= start) & (addresses < end)
-            narrowed = TensorHandle(inside & mask.data.astype(bool), mask.dtype)
+            # A block pointer's mask is a bare array, whose `data` is its buffer.
+            narrowed = TensorHandle(inside & np.asarray(mask.data, bool), tl.int1)
             return real(self, *args[:mask_at], narrowed, *args[mask_at + 1 :])
 
         setattr(InterpreterBuilder, method, confined)

@@ -22,7 +22,6 @@ def warm_up() -> None:
         )
     for module in ("triton.compiler.code_generator", "triton.runtime.interpreter"):
         importlib.import_module(module)
-    triton.runtime.cache.triton_key()  # Hashes several hundred megabytes.
 
 
 def renew_thread_pool() -> None:
