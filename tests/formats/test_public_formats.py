@@ -83,6 +83,20 @@ def test_an_import_may_stand_among_the_tests_and_an_empty_call_is_checked_but_no
         assert "add_into_2" in subject.judge.setup.task_source.partition("CHECK")[2].split("]")[0]
 
 
+def test_a_call_with_no_fixed_answer_is_left_out_and_named(tmp_path):
+    half = """
+def half_written(x):
+    out = torch.empty(x.shape, dtype=torch.int32, device="cuda")
+    add_kernel[(1,)](x, x, out, 2, BLOCK=128)
+    return out
+"""
+    tests = edited(TESTS, "    return", "    half_written(x)\n    return")
+    with subject_of(tmp_path, KERNEL_ABOVE_TESTS + half + tests) as subject:
+        verdict = subject.verdict()
+    assert verdict.correct
+    assert "`half_written` cannot be judged: it gives different results" in verdict.warnings[0]
+
+
 def test_a_removed_triton_feature_is_named(tmp_path):
     old = edited(KERNEL_ABOVE_TESTS, "import torch\n", "import torch\nfrom triton.ops import x\n")
     with pytest.raises(UsageError, match=r"line 2: .*triton\.ops.* no longer has that"):

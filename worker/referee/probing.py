@@ -3,16 +3,18 @@
 import json
 import secrets
 import time
+from contextlib import suppress
 
 from flopsmith.worker.errors import UsageError
 from flopsmith.worker.formats.checks import CheckFinder
 from flopsmith.worker.modules import summary
+from flopsmith.worker.referee.compare import Inexact
 from flopsmith.worker.referee.needs import Needs
-from flopsmith.worker.referee.oracle import expect
+from flopsmith.worker.referee.oracle import Expected, expect
 from flopsmith.worker.referee.original import OriginalFailed
 from flopsmith.worker.refusal import Refused
 from flopsmith.worker.task import Shape, Task
-from flopsmith.worker.tensors import tensors_in
+from flopsmith.worker.tensors import Arguments, tensors_in
 
 _MOST_ELEMENTS = 2**26
 """A CHECK shape may have 256 MB of inputs."""
@@ -49,15 +51,18 @@ class Probe:
         try:
             arguments = self._task.draw(shape, secrets.randbits(63), self._device)
             expected = expect(self._task, arguments, nudged=False)
+            self._seconds[json.dumps(shape)] = time.monotonic() - began
+            if self.needs_finite and not expected.finite:
+                return False
+            self._require_repeatable(arguments, expected)
         except Exception as error:
             self._last_error = str(error) if isinstance(error, OriginalFailed) else summary(error)
             if isinstance(error.__cause__, Refused) and error.__cause__.kind == "timeout":
                 self._most_elements = elements // 2
             return False
-        self._seconds[json.dumps(shape)] = time.monotonic() - began
         if not expected.standards:
             self._last_error = "its call returns no tensor, and changes none"
-        return bool(expected.standards) and (expected.finite or not self.needs_finite)
+        return bool(expected.standards)
 
     def interpreted_seconds(self, shape: Shape) -> float:
         """Of a shape that `works`."""
@@ -70,6 +75,21 @@ class Probe:
 
     def complaint(self, name: str) -> UsageError:
         return UsageError(f"{name} cannot be judged: {self._last_error[:600].rstrip('.')}.")
+
+    def _require_repeatable(self, arguments: Arguments, expected: Expected) -> None:
+        """For results that may hold stray memory. Among integers, no NaN gives that away."""
+        are_floats = all(each.reference.is_floating_point() for each in expected.standards)
+        if self._task.run_original is None or (are_floats and expected.finite):
+            return
+        again = self._task.run_original(arguments)
+        try:
+            with suppress(Inexact):  # Rounding is for a verdict to weigh.
+                expected.judge(again.results)
+        except Refused:
+            raise OriginalFailed(
+                "it gives different results for the same inputs, as when it reads out of bounds "
+                "or leaves integers unwritten"
+            ) from None
 
     def _count(self, shape: Shape) -> int | None:
         try:

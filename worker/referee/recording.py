@@ -65,12 +65,15 @@ class Recording:
         return recorded.task_files(self._forms, self._settings, shapes, shapes)
 
     def task_files(self, probe: Probe) -> dict[str, str]:
-        found = [(form, self._checks(form, probe)) for form in self._forms]
+        found = []
+        for form in self._forms:
+            found.append((form, self._checks(form, probe)))
+            if not found[-1][1]:
+                call = f"A call of `{form.call.function}`"
+                self.notes.append(f"Some calls were left out. {probe.complaint(call)}")
         forms = [form for form, checks in found if checks]
         if not forms:
             raise probe.complaint(self._job["name"])
-        if len(forms) < len(found):
-            self.notes.append(f"Some calls were left out. {probe.complaint('One')}")
         checks = self._affordable([checks for _, checks in found if checks], probe)
         worth_timing = [form for form in forms if not form.call.is_empty] or forms
         largest = sorted(worth_timing, key=lambda form: -form.call.elements)
