@@ -29,15 +29,17 @@ def seed(tmp_path, monkeypatch):
     with triton.knobs.cache.scope():
         cache = cache_of(entrant := Entrant(STAGE, "one kernel", 1, seed=None))
         cache.put(b"host code", "launcher.so")
+        cache.put("the config that was fastest at some shape", "kernel.autotune.json")
         cache.put_group("kernel.json", {"kernel.cubin": cache.put(b"device code", "kernel.cubin")})
         yield entrant
 
 
-def test_the_same_program_inherits_its_kernels_as_copies(seed):
+def test_the_same_program_inherits_copies_of_its_kernels_but_no_autotuned_choice(seed):
     heir = Entrant(STAGE, seed.source, 1, seed)
     shutil.rmtree(seed.folder)
     group = cache_of(heir).get_group("kernel.json")
     assert Path(group["kernel.cubin"]).read_bytes() == b"device code"
+    assert not cache_of(heir).has_file("kernel.autotune.json")
 
 
 @pytest.mark.parametrize(("source", "tf32"), [("another kernel", False), ("one kernel", True)])

@@ -35,7 +35,8 @@ def compile_peers(
         with ThreadPoolExecutor(_COMPILES) as pool:
             list(pool.map(lambda peer: _compile(peer, mutated), peers))
         # One that hangs holds up every run on the card, so it gets no longer than it can need.
-        seconds = max(2 * (time.monotonic() - began), _LEAST_SECONDS_ALONE)
+        rehearsal = time.monotonic() - began
+        seconds = min(max(2 * rehearsal, _LEAST_SECONDS_ALONE), _SECONDS_A_COMPILE)
         turn.take("alone")
         for peer in peers:
             _compile_again(peer, baseline, mutated, seconds)

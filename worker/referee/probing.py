@@ -83,9 +83,10 @@ class Probe:
             return
         again = self._task.run_original(arguments)
         try:
-            with suppress(Inexact):  # Rounding is for a verdict to weigh.
-                expected.judge(again.results)
-        except Refused:
+            for standard, result in zip(expected.standards, again.results, strict=True):
+                with suppress(Inexact):  # Rounding is for a verdict to weigh.
+                    standard.judge(result, "a result")
+        except (Refused, ValueError):
             raise OriginalFailed(
                 "it gives different results for the same inputs, as when it reads out of bounds "
                 "or leaves integers unwritten"

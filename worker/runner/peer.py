@@ -26,8 +26,8 @@ def compiled_reference(files: dict[str, str]) -> Callable[..., Any]:
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(prefix="inductor-", dir=folder)
     torch.compiler.reset()
     utils.clear_caches()
-    # Its pool of processes works in the background, and a runner is frozen between requests.
-    # Without the pool it builds the same kernels, on threads.
+    # After an idle minute its pool of processes shuts down. A runner is frozen while it waits, so
+    # that falls together with the next compile, whose new pool can then deadlock.
     config.compile_threads = 1
     write_files(folder, files)
     sys.path.append(str(folder))

@@ -28,7 +28,7 @@ def copy_cache(source: Path, destination: Path) -> None:
     for built, copy in _entries(source, destination, "*"):
         if built.name.startswith("__grp__"):  # It lists a kernel's files by their absolute paths.
             copy.write_bytes(built.read_bytes().replace(old, new))
-        else:
+        elif not built.name.endswith(".autotune.json"):  # Every rival makes its own choice.
             shutil.copyfile(built, copy)
 
 
