@@ -119,7 +119,7 @@ def test_no_container_outlives_the_orchestrator(engine, start_busy_orchestrator,
     orchestrator, _ = start_busy_orchestrator("docker")
     assert engine.workers()
     os.killpg(orchestrator.pid, number)
-    orchestrator.wait()
+    assert orchestrator.wait() == -number
     assert eventually(lambda: not engine.workers() and not processes_with(f": {marker}"))
 
 

@@ -47,7 +47,7 @@ def test_a_worker_that_is_too_slow_is_stopped(puppet):
 def test_nothing_outlives_the_orchestrator(start_busy_orchestrator, marker, kind, number):
     orchestrator, scratch = start_busy_orchestrator(kind)
     os.killpg(orchestrator.pid, number)
-    orchestrator.wait()
+    assert orchestrator.wait() == -number
     assert eventually(lambda: not processes_with(marker) and not scratch.parent.exists())
 
 
