@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.measured import judge_for, read_run
-from flopsmith.graph.store.folder import MANIFEST, read_manifest
+from flopsmith.graph.store.folder import MANIFEST
 from flopsmith.judge.cards import card_for_device, datasheet_ceilings
 from flopsmith.judge.speed import estimated_us
 
@@ -30,10 +30,9 @@ def rank_correlation(pairs: list[tuple[float, float]]) -> float:
 
 def measured_and_estimated(path: Path) -> list[tuple[float, float]]:
     """The fastest first."""
-    run, device = read_run(path), read_manifest(path).device
-    assert device
-    with judge_for(run.task, run.target) as judge:
-        card = card_for_device(judge.card.model_dump() | {"name": device.name})
+    run = read_run(path)
+    with judge_for(run.task, run.device.target) as judge:
+        card = card_for_device(judge.card.model_dump() | {"name": run.device.name})
         setup = judge.setup.model_copy(update={"card": card, "ceilings": datasheet_ceilings(card)})
         start = judge.survey(run.task.start)
         surveys = judge.survey_variants([each.source for each in run.variants])

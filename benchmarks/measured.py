@@ -14,6 +14,7 @@ from flopsmith.graph.store.journal import JournalledJudge
 from flopsmith.graph.store.replies import Recording
 from flopsmith.judge.client import SandboxedJudge
 from flopsmith.judge.sources import TaskSources
+from flopsmith.report.result import Device
 from flopsmith.sandbox.choose import choose_sandbox
 
 
@@ -25,7 +26,7 @@ class Variant(NamedTuple):
 
 class MeasuredRun(NamedTuple):
     task: TaskSources
-    target: str
+    device: Device
     variants: list[Variant]
     """The fastest first."""
 
@@ -46,7 +47,7 @@ def read_run(path: Path) -> MeasuredRun:
             for source in dict.fromkeys(_kernels(folder, journal)):
                 for search in _searches(journal, source):
                     variants |= {each.source: each for each in _variants(judge, source, search)}
-    return MeasuredRun(task, device.target, sorted(variants.values(), key=lambda e: e.time_us))
+    return MeasuredRun(task, device, sorted(variants.values(), key=lambda e: e.time_us))
 
 
 def _kernels(folder: RunFolder, journal: JournalledJudge) -> Iterator[str]:

@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 
 from flopsmith.agents.editing.refusal import FORMAT, EditRefused, NoChange
 from flopsmith.agents.syntax import parse
+from flopsmith.judge.names import unbound
 
 _ENTRY_POINTS = {"run", "ModelNew"}
 _MAX_FENCES = 20
@@ -74,7 +75,7 @@ def _lack(original: _Original, code: str) -> str | None:
         return "it has no imports"
     if len(_ELISION.findall(code)) > original.elisions:
         return "it leaves code out with `...`"
-    if dropped := before & _unbound(code):
+    if (tree := parse(code)) and (dropped := before & unbound(tree)):
         return f"it uses `{min(dropped)}` without defining it"
     return None
 
@@ -93,20 +94,3 @@ def _public(code: str) -> set[str]:
     used = {each.id for d in definitions for each in ast.walk(d) if isinstance(each, ast.Name)}
     plain = (d for d in definitions if "jit" not in "".join(map(ast.unparse, d.decorator_list)))
     return {d.name for d in plain if not d.name.startswith(("_", "test"))} - used
-
-
-def _unbound(code: str) -> set[str]:
-    tree = parse(code)
-    used: set[str] = set()
-    bound: set[str] = set()
-    for node in ast.walk(tree) if tree else ():
-        match node:
-            case ast.Name(id=name, ctx=ast.Load()):
-                used.add(name)
-            case ast.Name(id=name) | ast.arg(arg=name):
-                bound.add(name)
-            case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
-                bound.add(name)
-            case ast.alias():
-                bound.add(node.asname or node.name)
-    return used - bound

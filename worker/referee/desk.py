@@ -80,7 +80,7 @@ class Desk:
         stage = Stage(self._spawner, "cuda" if on_gpu else "cpu", arguments["card"], tf32=True)
         lowered = lower(stage, arguments["files"], arguments["job"], arguments["seconds"])
         self._forerunner = lowered.original
-        return {"files": lowered.files, "notes": list(dict.fromkeys(lowered.notes))}
+        return {"files": lowered.files, "notes": lowered.notes}
 
     def _share_card(self, on_gpu: bool) -> None:
         if on_gpu and not self._has_card:

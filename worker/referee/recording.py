@@ -65,16 +65,17 @@ class Recording:
         return recorded.task_files(self._forms, self._settings, shapes, shapes)
 
     def task_files(self, probe: Probe) -> dict[str, str]:
-        found = []
+        forms, by_form = [], []
         for form in self._forms:
-            found.append((form, self._checks(form, probe)))
-            if not found[-1][1]:
+            if shapes := self._checks(form, probe):
+                forms.append(form)
+                by_form.append(shapes)
+            else:
                 call = f"A call of `{form.call.function}`"
-                self.notes.append(f"Some calls were left out. {probe.complaint(call)}")
-        forms = [form for form, checks in found if checks]
+                self._note_once(f"Some calls were left out. {probe.complaint(call)}")
         if not forms:
             raise probe.complaint(self._job["name"])
-        checks = self._affordable([checks for _, checks in found if checks], probe)
+        checks = self._affordable(by_form, probe)
         worth_timing = [form for form in forms if not form.call.is_empty] or forms
         largest = sorted(worth_timing, key=lambda form: -form.call.elements)
         bench = timed_shapes([form.shapes[0] for form in largest], self._job["shapes"])
@@ -109,11 +110,16 @@ class Recording:
             with_gradients = [each | {"gradients": True} for each in (ragged, small) if each]
             checks.append(next(filter(probe.works, with_gradients), None))
             if checks[-1] is None:
-                self.notes.append(f"The gradients of `{form.call.function}` cannot be checked.")
+                self._note_once(f"The gradients of `{form.call.function}` cannot be checked.")
         checks.append(ragged)
         checks.append(finder.wide(largest) if small != largest else None)
         checks.append(finder.small(form.shapes[-1]) if form.shapes[-1] != largest else None)
         return [each for each in checks if each is not None]
+
+    def _note_once(self, note: str) -> None:
+        """Several forms of one function often have the same fault."""
+        if note not in self.notes:
+            self.notes.append(note)
 
     def _nothing_recorded(self, report: Message) -> Exception:
         if fault := report["fault"]:
