@@ -12,11 +12,26 @@ _CUSTOM_OP = """
 
 _MASK = "0.0, x), mask=offs < n)"
 
+
+def _with_float(parameter, value, zero):
+    return both(
+        swap("n, BLOCK: tl", f"n, {parameter}, BLOCK: tl"),
+        swap(", BLOCK=", f", {value}, BLOCK="),
+        swap("0.0, x)", f"{zero}, x)"),
+    )
+
+
 CANDIDATES = [
     case("relu", "and of blocks", swap(_MASK, "0.0, x), mask=offs < n and offs >= 0)")),
     case("relu", "or of blocks", swap(_MASK, "0.0, x), mask=(offs < 0 or offs >= n) == 0)")),
     case("relu", "a wrong and", swap(_MASK, "0.0, x), mask=offs > 0 and offs < n)"), "NaN"),
     case("relu", "a quoted constexpr", swap("BLOCK: tl.constexpr", 'BLOCK: "tl.constexpr"')),
+    case("relu", "a float argument that is cast", _with_float("zero", "0.0", "zero.to(x.dtype)")),
+    case(
+        "relu",
+        "a double argument",
+        _with_float("one: tl.float64", "1 + 1e-12", "((one - 1) * 1e12 < 0.5) * 7.0"),
+    ),
     case("relu", "a sign for each block", swap("x < 0", "tl.max(x, 0) <= 0"), "centred on zero"),
     case(
         "relu",

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import re
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -20,6 +21,7 @@ from flopsmith.worker.triton_api.offline import StandInDriver
 from flopsmith.worker.wire import Message
 
 _BENCHMARKED_CONFIGS = 2
+_DOUBLE = "fp64|float64"
 
 
 def enable(card: Message, tf32: bool) -> None:
@@ -35,6 +37,7 @@ def enable(card: Message, tf32: bool) -> None:
     _rotate_autotune_configs()
     _answer_warmups()
     _take_other_spellings()
+    _pass_floats_as_scalars()
     interpreter_folds.mend()
     interpreter_logic.mend()
     interpreter_maths.mend(tf32)
@@ -112,6 +115,25 @@ def _take_other_spellings() -> None:
         self.grid = lambda meta: tuple(grid(meta) if callable(grid) else grid)
 
     interpreter.GridExecutor.__init__ = init
+
+
+def _pass_floats_as_scalars() -> None:
+    """Compiled, a float argument is an fp32 scalar: it has `.to`, and it widens fp16."""
+    real_convert, real_init = interpreter._implicit_cvt, interpreter.GridExecutor.__init__
+
+    def convert(argument: Any) -> Any:
+        if not isinstance(argument, float):
+            return real_convert(argument)
+        handle = interpreter.TensorHandle(np.array([argument], np.float32), tl.float32)
+        return tl.tensor(handle, tl.float32)
+
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        real_init(self, *args, **kwargs)
+        # Triton hands these over as they are, and so a double keeps its digits.
+        annotations = self.fn.__annotations__.items()
+        self.constexprs += [name for name, kind in annotations if re.search(_DOUBLE, str(kind))]
+
+    interpreter._implicit_cvt, interpreter.GridExecutor.__init__ = convert, init
 
 
 def _rotate_autotune_configs() -> None:
