@@ -73,7 +73,10 @@ def _located(task: str) -> tuple[Path, str | None]:
         path = Path(named[1]).expanduser()
         if found := path if path.is_file() else _installed(named[1]):
             return found, named[2]
-        raise UsageError(f"There is no file or installed module {named[1]}.")
+        raise UsageError(
+            f"There is no file {named[1]}, and no such module is installed beside flopsmith. "
+            "For a module of another Python, give its file's path."
+        )
     known = built_in_tasks()
     guess = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(task, known, 1))
     raise UsageError(
