@@ -1,14 +1,14 @@
 """Alters inputs in a way that referee and runner repeat bit for bit, so that no data travels."""
 
 from itertools import count
-from typing import Literal
 
 from torch import Tensor
 
-from flopsmith.worker.tensors import Arguments, flat, laid_out_like, map_tensors
+from flopsmith.worker.patterns import PATTERNS
+from flopsmith.worker.tensors import Arguments, copy_of, flat, laid_out_like, map_tensors
 
-Step = tuple[int, Literal["scale", "sign", "centre", "roll"], float]
-"""Which tensor, counted as `tensors_in` does; what to do to it; by how much."""
+Step = tuple[int, str, float]
+"""Which tensor, counted as `tensors_in` does; scale, sign, centre, roll or a pattern; how much."""
 Recipe = list[Step]
 
 
@@ -28,6 +28,8 @@ def derive(arguments: Arguments, recipe: Recipe) -> Arguments:
 
 
 def _altered(tensor: Tensor, action: str, amount: float) -> Tensor:
+    if action in PATTERNS:
+        return flat(copy_of(tensor).copy_(PATTERNS[action](tensor)))
     if action == "roll":
         return flat(tensor).roll(int(amount))
     # PyTorch has no arithmetic on 8-bit floats.

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import numpy as np
@@ -15,7 +15,8 @@ from flopsmith.worker.redirect import Redirect
 from flopsmith.worker.tensors import Arguments, copy_of, map_tensors
 
 Shape = dict[str, Any]
-Domain = tuple[float, float] | Literal["fixed"]
+Domain = tuple[float, float] | str
+"""A range, "fixed", or one of `PATTERNS`."""
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ import torch
 from flopsmith.worker.described import Caller, flatten
 from flopsmith.worker.errors import UsageError
 from flopsmith.worker.modules import import_file, line_in, summary
+from flopsmith.worker.patterns import PATTERNS
 from flopsmith.worker.project import import_as
 from flopsmith.worker.redirect import Redirect
 from flopsmith.worker.task import Domain, Original, Shape, Task, Tolerance
@@ -124,15 +125,16 @@ def _tolerance(declared: Any) -> Tolerance | None:
 
 
 def _domains(declared: Any, names: list[str] | None) -> dict[str, Domain]:
-    form = 'DOMAIN in task.py must map parameters of `reference` to (low, high) or "fixed"'
+    words = ["fixed", *PATTERNS]
+    form = f"DOMAIN in task.py must map parameters of `reference` to (low, high) or one of {words}"
     if not isinstance(declared, dict):
         raise UsageError(f"{form}.")
     domains: dict[str, Domain] = {}
     for name, domain in declared.items():
         is_known = names is None or name in names
         match domain:
-            case "fixed" if is_known:
-                domains[name] = "fixed"
+            case str() if is_known and domain in words:
+                domains[name] = domain
             case (float() | int() | None as low, float() | int() | None as high) if is_known:
                 domains[name] = (
                     -math.inf if low is None else low,

@@ -20,7 +20,7 @@ from original import ModelNew
 
 reference = "original.py"
 LIBRARY_CALLS = True
-{tf32}
+{settings}
 {bench}
 {check}
 
@@ -62,12 +62,13 @@ class Problem:
         kept = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.FunctionDef)
         self._body = [self._freed(each) for each in self._tree.body if isinstance(each, kept)]
 
-    def task_source(self, bench: list[Shape], check: list[Shape], tf32: bool) -> str:
+    def task_source(self, bench: list[Shape], check: list[Shape], **settings: object) -> str:
+        """Of the `settings`, such as `TF32`, only those that are set are written."""
         imports = [e for e in self._tree.body if isinstance(e, ast.Import | ast.ImportFrom)]
         lines = [ast.unparse(each) for each in imports if "__future__" not in ast.unparse(each)]
         return _TASK.format(
             imports="\n".join(dict.fromkeys([*lines, "import torch"])),
-            tf32="TF32 = True\n" * tf32,
+            settings="".join(f"{name} = {value!r}\n" for name, value in settings.items() if value),
             bench=spelled("BENCH", bench),
             check=spelled("CHECK", check),
             parameters=", ".join(self.shape),

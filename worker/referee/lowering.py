@@ -62,14 +62,15 @@ def _kernelbench(files: dict[str, str], job: Message, seconds: float) -> str:
         import_as(folder / "original.py", None)
     problem = Problem(files["original.py"])
     bench = timed_shapes([problem.shape], job["shapes"])
-    with _read(files | {"task.py": problem.task_source(bench, bench, tf32=False)}) as task:
+    with _read(files | {"task.py": problem.task_source(bench, bench)}) as task:
         probe = Probe(task, "cpu", seconds)
         finder = probe.finder({})
         small = finder.small(bench[0])
         if small is None:
             raise probe.complaint(job["name"])
         checks = [each for each in (small, finder.ragged(small), finder.wide(bench[0])) if each]
-        return problem.task_source(bench, checks or [small], probe.has_products(small))
+        settings = {"TF32": probe.has_products(small), "DOMAIN": probe.patterns(small)}
+        return problem.task_source(bench, checks or [small], **settings)
 
 
 @contextmanager

@@ -8,10 +8,12 @@ from contextlib import suppress
 from flopsmith.worker.errors import UsageError
 from flopsmith.worker.formats.checks import CheckFinder
 from flopsmith.worker.modules import summary
+from flopsmith.worker.patterns import pattern_of
 from flopsmith.worker.referee.compare import Inexact
 from flopsmith.worker.referee.needs import Needs
 from flopsmith.worker.referee.oracle import Expected, expect
 from flopsmith.worker.referee.original import OriginalFailed
+from flopsmith.worker.referee.variants import tensor_names
 from flopsmith.worker.refusal import Refused
 from flopsmith.worker.task import Shape, Task
 from flopsmith.worker.tensors import Arguments, tensors_in
@@ -72,6 +74,12 @@ class Probe:
         needs = Needs()
         needs.add(self._task, self._task.draw(shape, 0, "cpu"))
         return needs.matrix_flops > 0
+
+    def patterns(self, shape: Shape) -> dict[str, str]:
+        """The inputs that the task makes triangular or symmetric."""
+        arguments = self._task.draw(shape, 0, "cpu")
+        named = zip(tensor_names(self._task, arguments), tensors_in(arguments), strict=True)
+        return {name: found for name, tensor in named if (found := pattern_of(tensor))}
 
     def complaint(self, name: str) -> UsageError:
         return UsageError(f"{name} cannot be judged: {self._last_error[:600].rstrip('.')}.")

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
+from flopsmith.worker.errors import UsageError
+from flopsmith.worker.patterns import PATTERNS, can_have
 from flopsmith.worker.recipe import Recipe
 from flopsmith.worker.task import Task
 from flopsmith.worker.tensors import Arguments, flat, tensors_in
@@ -21,7 +23,8 @@ def variants(task: Task, arguments: Arguments) -> Iterator[tuple[str, Recipe]]:
                 if _stays_inside(task, name, tensor, factor):
                     yield f"with `{name}` {phrase}", [(index, "scale", factor)]
             if _is_positive(tensor) and _stays_inside(task, name, tensor, -1.0):
-                yield f"with `{name}` centred on zero", [(index, "centre", 0.0)]
+                restored = _back_in_pattern(task, index, name, tensor)
+                yield f"with `{name}` centred on zero", [(index, "centre", 0.0), *restored]
 
 
 def one_signed(task: Task, arguments: Arguments) -> Iterator[tuple[str, Recipe]]:
@@ -42,7 +45,7 @@ def shuffle(task: Task, arguments: Arguments) -> Recipe:
         factor = _random.uniform(0.75, 1)
         if tensor.is_floating_point() and _stays_inside(task, name, tensor, factor):
             recipe.append((index, "scale", factor))
-    return recipe
+    return recipe + [step for each in chosen for step in _back_in_pattern(task, *each)]
 
 
 def tensor_names(task: Task, arguments: Arguments) -> list[str]:
@@ -55,6 +58,17 @@ def _alterable(task: Task, arguments: Arguments) -> list[tuple[int, str, Tensor]
     return [
         (i, name, t) for i, (name, t) in named if t.numel() and task.domains.get(name) != "fixed"
     ]
+
+
+def _back_in_pattern(task: Task, index: int, name: str, tensor: Tensor) -> Recipe:
+    pattern = str(task.domains.get(name))
+    if pattern not in PATTERNS:
+        return []
+    if not can_have(pattern, tensor):
+        raise UsageError(
+            f'DOMAIN in task.py calls `{name}` "{pattern}", but its shape is {list(tensor.shape)}.'
+        )
+    return [(index, pattern, 0.0)]
 
 
 def _is_positive(tensor: Tensor) -> bool:
