@@ -153,7 +153,7 @@ class SandboxedJudge:
         ]
         start = self.survey(setup.start_source)
         if self.has_gpu:
-            return speeds.with_measured_speed(verdict, setup, hearing.races, start)
+            return speeds.with_measured_speed(verdict, setup, hearing.races, start, hearing.survey)
         rival = self.survey(best) if best else None
         return speeds.with_estimated_speed(verdict, setup, hearing.survey, start, rival)
 

@@ -102,6 +102,11 @@ def flops_needed(work: Work, survey: Survey | None) -> float:
     return min(work.matrix_flops, counted or work.matrix_flops)
 
 
+def flops_done(work: Work, survey: Survey) -> float:
+    """As `flops_needed`, but a kernel that is seen to need no products at all is believed."""
+    return min(work.matrix_flops, matrix_flops(survey)) if _is_exact(survey) else work.matrix_flops
+
+
 def matrix_flops(survey: Survey) -> float:
     dots = sum(dot.flops * each.repeats for each in survey.launches for dot in each.dots)
     return dots + sum(each.matrix_flops * each.repeats for each in survey.operators)

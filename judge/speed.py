@@ -14,6 +14,7 @@ from flopsmith.judge.roofline import (
     device_us,
     estimate_us,
     floor_us,
+    flops_done,
     flops_needed,
     task_matrix_rate,
 )
@@ -40,13 +41,24 @@ class Race(BaseModel):
 
 
 def with_measured_speed(
-    verdict: Verdict, setup: Setup, races: Sequence[Race], start: Survey
+    verdict: Verdict, setup: Setup, races: Sequence[Race], start: Survey, mine: Survey | None = None
 ) -> Verdict:
     speed = _measured_speed(races)
     if setup.library_calls:
         speed.library_share = _traced_library_share(races)
-    if failure := _impossible_time(setup, speed, start):
+    flops = usual = flops_needed(setup.work, start)
+    # PyTorch multiplies zeros too, so only a start that is a kernel shows what a task needs.
+    if mine and _start_is_pytorch(setup, start):
+        flops = flops_done(setup.work, mine)
+    if failure := _impossible_time(setup, speed, start, flops):
         return Verdict.refusal(failure)
+    if flops < _SKIPPING * usual:
+        verdict = _completed(
+            verdict,
+            speed,
+            f"It leaves out {1 - flops / usual:.0%} of the matrix FLOPs that PyTorch does. Its "
+            "values were right, but read it to see what it assumes about the inputs.",
+        )
     return _completed(verdict, speed, _host_warning(speed))
 
 
@@ -68,6 +80,10 @@ def with_estimated_speed(
 def _completed(verdict: Verdict, speed: Speed | None, warning: str | None) -> Verdict:
     warnings = [*verdict.warnings, *filter(None, [warning])]
     return verdict.model_copy(update={"speed": speed, "warnings": warnings})
+
+
+def _start_is_pytorch(setup: Setup, start: Survey) -> bool:
+    return setup.library_calls and not start.launches
 
 
 def _measured_speed(races: Sequence[Race]) -> Speed:
@@ -123,7 +139,7 @@ def _estimated_speed(
         for name, (size, flops) in zip(setup.work.operators, setup.work.steps, strict=True)
     ]
     torch_us = sum(each.time_us for each in torch_kernels) or None
-    if setup.library_calls and not start.launches:  # The start is PyTorch, and has one time.
+    if _start_is_pytorch(setup, start):  # Then the two have one time.
         torch_us = start_us
     return Speed(
         basis="estimated",
@@ -169,14 +185,14 @@ def _skipped_work(setup: Setup, survey: Survey, start: Survey) -> str | None:
     return None
 
 
-def _impossible_time(setup: Setup, speed: Speed, start: Survey) -> Failure | None:
+def _impossible_time(setup: Setup, speed: Speed, start: Survey, flops: float) -> Failure | None:
     card, work = setup.card, setup.work
     if card.bytes_per_s is None or card.matrix_flops is None:
         return None
     # A kernel is over once its last stores are in the cache.
     moved = bytes_needed(work, start) - min(work.output_bytes, card.cache_bytes * len(setup.bench))
     peak = card.matrix_flops * (2 if any(t in setup.signature for t in ("float8", "int8")) else 1)
-    limit_us = 1e6 * max(moved / card.bytes_per_s, flops_needed(work, start) / peak)
+    limit_us = 1e6 * max(moved / card.bytes_per_s, flops / peak)
     # If the starting kernel beats the limit, the task needs less than was counted.
     if speed.time_us >= limit_us or speed.start_us < limit_us:
         return None

@@ -4,7 +4,7 @@ import pytest
 
 from flopsmith.judge.cards import card_for_target, datasheet_ceilings
 from flopsmith.judge.ceilings import cached_ceilings
-from flopsmith.judge.evidence import Survey
+from flopsmith.judge.evidence import Operator, Survey
 from flopsmith.judge.intervals import paired_ratio
 from flopsmith.judge.setup import Setup, Work
 from flopsmith.judge.speed import Race, with_measured_speed
@@ -28,10 +28,10 @@ GEMM = Setup(
 )
 
 
-def verdict_on(host_us=10, **times):
+def verdict_on(host_us=10, setup=GEMM, mine=None, **times):
     laps = {lane: [{"us": us, "kernels": [(lane, us)]}] * 12 for lane, us in times.items()}
     races = [Race(laps=laps, host_us=host_us)]
-    return with_measured_speed(Verdict(correct=True), GEMM, races, Survey())
+    return with_measured_speed(Verdict(correct=True), setup, races, Survey(), mine)
 
 
 def test_the_interval_holds_the_true_ratio_95_times_in_100():
@@ -49,6 +49,34 @@ def test_a_time_under_the_datasheet_is_refused():
     failure = verdict_on(candidate=138, start=1000, torch=180).failure
     assert failure.kind == "rule"
     assert "138.9 us" in failure.message
+
+
+def doing(share, **more):
+    flops = int(share * GEMM.work.matrix_flops)
+    product = Operator(
+        name="mm", line=1, shape=0, repeats=1, reads={}, writes={}, matrix_flops=flops
+    )
+    return Survey(operators=[product], **more)
+
+
+@pytest.mark.parametrize(
+    ("start_is_pytorch", "mine", "time_us", "passes"),
+    [
+        (True, doing(0.5), 70, True),
+        (True, doing(0.5), 69, False),
+        (True, doing(0), 21, True),
+        (True, doing(0), 19, False),  # Still bound to read its inputs.
+        (True, doing(0.5, gap="not counted"), 70, False),
+        (False, doing(0.5), 70, False),
+    ],
+)
+def test_against_pytorch_the_limit_is_for_the_products_that_are_done(
+    start_is_pytorch, mine, time_us, passes
+):
+    setup = GEMM.model_copy(update={"library_calls": start_is_pytorch})
+    verdict = verdict_on(setup=setup, mine=mine, candidate=time_us, start=180, torch=180)
+    assert verdict.correct is passes
+    assert any("of the matrix FLOPs" in each for each in verdict.warnings) is passes
 
 
 def test_a_win_that_the_host_would_eat_is_flagged():
