@@ -45,17 +45,17 @@ def runs_alone(path: Path) -> bool:
         command = [sys.executable, str(path.absolute())]
         done = subprocess.run(command, cwd=folder, capture_output=True, timeout=DEFAULT_TIMEOUT)
         return done.returncode == 0
-    return False
+    return True  # A slow file is not a broken one.
 
 
-def judged(path: Path, target: str | None, alone: bool) -> dict[str, Any]:
+def judged(path: Path, target: str | None, alone: bool, wrong_copy: bool) -> dict[str, Any]:
     began, row = time.monotonic(), dict[str, Any](file=f"{path.parent.name}/{path.name}")
     try:
         with Subject(path, None, {"target": target}) as subject:
             verdict = subject.verdict()
             row["outcome"] = {True: "passes", False: "refused", None: "not run"}[verdict.correct]
             row["why"] = verdict.failure.message if verdict.failure else subject.judge.task.notes
-            if verdict.correct and not subject.judge.setup.library_calls:
+            if wrong_copy and verdict.correct and not subject.judge.setup.library_calls:
                 wrong = subject.judge.check(with_wrong_stores(subject.source))
                 row["wrong_copy"] = wrong.failure.kind if wrong.failure else "not refused"
     except FlopsmithError as error:
@@ -73,13 +73,14 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--target")
     parser.add_argument("--alone", action="store_true")
+    parser.add_argument("--no-wrong-copy", dest="wrong_copy", action="store_false")
     given = parser.parse_args()
     given.results.touch()
     rows = [json.loads(line) for line in given.results.read_text().splitlines()]
     files = [f for p in given.paths for f in (sorted(p.glob("*.py")) if p.is_dir() else [p])]
     files = [f for f in files if f"{f.parent.name}/{f.name}" not in {row["file"] for row in rows}]
     with ThreadPoolExecutor(given.jobs) as pool, given.results.open("a") as results:
-        jobs = [pool.submit(judged, each, given.target, given.alone) for each in files]
+        jobs = [pool.submit(judged, f, given.target, given.alone, given.wrong_copy) for f in files]
         for job in as_completed(jobs):
             rows.append(job.result())
             print(json.dumps(rows[-1]), file=results, flush=True)

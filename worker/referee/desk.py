@@ -77,7 +77,7 @@ class Desk:
 
     def _lower(self, arguments: Message) -> Message:
         self._share_card(on_gpu := arguments["on_gpu"])
-        stage = Stage(self._spawner, "cuda" if on_gpu else "cpu", arguments["card"], tf32=True)
+        stage = Stage(self._spawner, "cuda" if on_gpu else "cpu", arguments["card"], tf32=False)
         lowered = lower(stage, arguments["files"], arguments["job"], arguments["seconds"])
         self._forerunner = lowered.original
         return {"files": lowered.files, "notes": lowered.notes}

@@ -14,7 +14,7 @@ from flopsmith.worker.project import import_as, runner_files, write_files
 from flopsmith.worker.referee.entrant import Entrant
 from flopsmith.worker.referee.original import OriginalRunner
 from flopsmith.worker.referee.probing import Probe
-from flopsmith.worker.referee.recording import Recording
+from flopsmith.worker.referee.recording import Recording, written_for_tf32
 from flopsmith.worker.referee.remote import Stage
 from flopsmith.worker.task import Task
 from flopsmith.worker.wire import Message
@@ -38,11 +38,13 @@ def lower(stage: Stage, files: dict[str, str], job: Message, seconds: float) -> 
         return Lowered({"task.py": f"{files['task.py']}\n\n{bench}\n"})
     if job["format"] == "kernelbench":
         return Lowered({"task.py": _kernelbench(files, job, seconds)})
-    return _recorded(replace(stage, files=runner_files(files, job["module"])), files, job, seconds)
+    return _recorded(stage, files, job, seconds)
 
 
 def _recorded(stage: Stage, files: dict[str, str], job: Message, seconds: float) -> Lowered:
     source = files["original.py"]
+    # At the task's own precision, so that what is compiled here serves the task too.
+    stage = replace(stage, tf32=written_for_tf32(source), files=runner_files(files, job["module"]))
     recorder = Entrant(replace(stage, sealed=False), source, seconds, seed=None)
     try:
         recording = Recording(recorder, job, seconds)

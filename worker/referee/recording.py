@@ -19,6 +19,11 @@ _INTERPRETED_SECONDS = 6
 _EXACT_DOTS = re.compile(r"allow_tf32\s*=\s*False|[\"']ieee[\"']")
 
 
+def written_for_tf32(source: str) -> bool:
+    """That is Triton's own default for fp32 products."""
+    return ".dot(" in source and not _EXACT_DOTS.search(source)
+
+
 class Recording:
     """Making one raises `UsageError` if no call could be recorded."""
 
@@ -56,8 +61,7 @@ class Recording:
         self._settings: dict[str, object] = {
             "MODULE": job["module"],
             "LIBRARY_CALLS": not is_triton,
-            # Triton's own default for fp32 products, which the original was written for.
-            "TF32": is_triton and ".dot(" in source and not _EXACT_DOTS.search(source),
+            "TF32": is_triton and written_for_tf32(source),
         }
 
     def draft(self) -> dict[str, str]:
