@@ -15,6 +15,7 @@ from flopsmith.worker.referee.race import Race
 from flopsmith.worker.referee.shapes import Case
 from flopsmith.worker.referee.trial import Trial
 from flopsmith.worker.refusal import Refused
+from flopsmith.worker.task import Original
 from flopsmith.worker.timed_calls import TimedCalls
 from tests.support.machine import CASES
 
@@ -41,7 +42,7 @@ class Stopwatch:
 class Runner:
     def __init__(self, function, stopwatch=None):
         self.remote, self.function, self.stopwatch = self, function, stopwatch or Stopwatch()
-        self.awake, self.layouts = nullcontext, []
+        self.awake, self.layouts, self.source = nullcontext, [], "its source"
 
     def stage(self, key, arguments):
         self.base = arguments
@@ -74,9 +75,9 @@ def _memory_of_the_host(monkeypatch):
     monkeypatch.setattr(torch.cuda, "stream", lambda _: nullcontext())
 
 
-def race(candidate, start=None, shape=(512, 512), reference=torch.relu):
-    task = replace(read_folder(CASES / "relu"), reference=reference)
-    trial = Trial(task, "cpu", Case({}, "BENCH"), (torch.rand(shape) + 1,))
+def race(candidate, start=None, shape=(512, 512), reference=torch.relu, original=None):
+    task = replace(read_folder(CASES / "relu"), reference=reference, original=original)
+    trial = Trial(task, "cpu", Case({}, "BENCH", seen=SEEN), (torch.rand(shape) + 1,))
     return Race(trial, candidate, {"start": start or Runner(reference)}, Stopwatch(), SEEN).run()
 
 
@@ -139,6 +140,24 @@ def test_an_input_that_is_changed_is_blamed_on_whoever_changed_it():
 def test_a_library_kernel_in_the_trace_is_refused():
     with pytest.raises(Refused, match="cublas_gemm"):
         race(Runner(torch.relu, Stopwatch(foreign=["cublas_gemm"])))
+
+
+@pytest.mark.parametrize(
+    ("foreign", "original", "refused"),
+    [
+        (["reduce"], "its source", None),
+        (["reduce", "reduce"], "its source", "reduce"),
+        (["reduce", "cublas_gemm"], "its source", "cublas_gemm"),
+        (["reduce"], "another source", "reduce"),
+    ],
+)
+def test_only_the_unseen_work_of_the_users_original_is_excused(
+    monkeypatch, foreign, original, refused
+):
+    monkeypatch.setattr("flopsmith.worker.task.names_in", lambda _: ["x"])
+    runners = [Runner(torch.relu, Stopwatch(each)) for each in (foreign, ["reduce"])]
+    with pytest.raises(Refused, match=f"`{refused}`") if refused else nullcontext():
+        assert race(*runners, original=Original(original, None))["checked"]
 
 
 def test_a_runner_that_leaves_a_call_out_of_its_report_is_refused():

@@ -92,7 +92,7 @@ class Baseline:
         remote = self.start.remote
         began = time.monotonic()
         _, seen = trial.put(remote, self.conduct.learn)
-        trial.case.seconds = time.monotonic() - began
+        trial.case.seconds, trial.case.seen = time.monotonic() - began, seen
         trial.case.elements = sum(each.numel() for each in tensors_in(trial.arguments))
         if seen["launches"] or not self.task.library_calls:
             trial.case.by_pytorch = set(seen["by_pytorch"])

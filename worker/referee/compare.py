@@ -154,6 +154,13 @@ class Standard:
         return f"{index} is {describe(mine.item())}, not {describe(want.item())}"
 
 
+def near(got: list[Tensor], want: list[Tensor], gaps: list[float]) -> bool:
+    if [(each.shape, each.dtype) for each in got] != [(each.shape, each.dtype) for each in want]:
+        return False
+    triples = zip(got, want, gaps, strict=True)
+    return all(torch.allclose(a.double(), b.double(), 0, gap, True) for a, b, gap in triples)
+
+
 def _non_finite_differ(first: Tensor, second: Tensor) -> Tensor:
     same = (first == second) | (first.isnan() & second.isnan())
     return ~same & ~(first.isfinite() & second.isfinite())

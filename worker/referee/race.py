@@ -1,6 +1,7 @@
 """Times kernels and PyTorch in turn, on the same changing inputs, and checks what they return."""
 
 import secrets
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -8,8 +9,9 @@ import torch
 from torch import Tensor
 
 from flopsmith.worker.recipe import derive
+from flopsmith.worker.referee.compare import near
 from flopsmith.worker.referee.entrant import Entrant
-from flopsmith.worker.referee.foreign_work import require_no_foreign_work
+from flopsmith.worker.referee.foreign_work import require_no_foreign_work, unexplained_work
 from flopsmith.worker.referee.lanes import KernelLane, Lane, Round, TorchLane
 from flopsmith.worker.referee.oracle import Expected, expect, pooled
 from flopsmith.worker.referee.remote import well_formed
@@ -55,10 +57,18 @@ class Race:
         if len(laps["candidate"]) != count:
             raise Refused("rule", "its process reported another number of calls than were made")
         with well_formed():
+            excused = self._unexplained_in_the_original(laps["start"])
             for lap in laps["candidate"]:
-                require_no_foreign_work(lap, self.seen, self.trial.task.library_calls)
+                require_no_foreign_work(lap, self.seen, self.trial.task.library_calls, excused)
         checked = self._check(candidate, rivals["start"], rounds)
         return {"laps": laps, "host_us": candidate.host_us(count), "checked": checked}
+
+    def _unexplained_in_the_original(self, laps: list[Message]) -> Counter[str]:
+        """The user's code may do work that no watch sees, as when it prints a tensor."""
+        task, seen = self.trial.task, self.trial.case.seen
+        if not (seen and task.original and task.original.source == self.rivals["start"].source):
+            return Counter()
+        return unexplained_work(laps, seen, task.library_calls)
 
     def _rounds(
         self, lanes: dict[str, Lane], count: int, traced: bool
@@ -95,7 +105,7 @@ class Race:
         gaps = [_SAMPLE_SLACK * each.largest_gap() for each in expected.standards]
         for number, lap in enumerate((each.samples for each in rounds), 1):
             want = lap.get("torch", lap["start"])
-            if not _near(lap["candidate"], want, gaps) and _near(lap["start"], want, gaps):
+            if not near(lap["candidate"], want, gaps) and near(lap["start"], want, gaps):
                 raise Refused("mismatch", f"timed call {number} returned wrong values")
         return True
 
@@ -127,10 +137,3 @@ def _counts(expected: Expected, results: list[Tensor], starts: Callable[[], list
             return False
         raise refusal from None
     return True
-
-
-def _near(got: list[Tensor], want: list[Tensor], gaps: list[float]) -> bool:
-    if [(each.shape, each.dtype) for each in got] != [(each.shape, each.dtype) for each in want]:
-        return False
-    triples = zip(got, want, gaps, strict=True)
-    return all(torch.allclose(a.double(), b.double(), 0, gap, True) for a, b, gap in triples)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from flopsmith.worker.task import Shape, Task
+from flopsmith.worker.wire import Message
 
 Hidden = Literal["ragged", "aligned"]
 
@@ -24,6 +25,8 @@ class Case:
     """In the inputs."""
     by_pytorch: set[int] = field(default_factory=set)
     """The outputs that the starting kernel leaves to PyTorch alone."""
+    seen: Message | None = None
+    """In a watched call of the starting kernel."""
 
     def __str__(self) -> str:
         if self.kind == "ragged":
