@@ -9,7 +9,8 @@ from flopsmith.judge.parsing import parse_python
 from flopsmith.worker.errors import UsageError
 
 _MARKER = re.compile(r"^[ \t]*#+[ \t]*EVOLVE-BLOCK-(START|END)\b", re.MULTILINE)
-_TESTS = re.compile(r"^#{100,}[ \t]*\n(?=(?s:.*?)^(?:def test|result_gold))", re.MULTILINE)
+_RULE = re.compile(r"^#{100,}[ \t]*\n", re.MULTILINE)
+_TEST = re.compile(r"^(?:def test|result_gold)", re.MULTILINE)
 
 
 def trespass(before: str, after: str, functions: Sequence[str] = ()) -> str | None:
@@ -31,9 +32,12 @@ def trespass(before: str, after: str, functions: Sequence[str] = ()) -> str | No
 
 
 def split_tests(text: str) -> tuple[str, str]:
-    """Of a TritonBench file: the kernel, and the rest from the line of `#` on."""
-    found = _TESTS.search(text)
-    return (text[: found.start()], text[found.start() :]) if found else (text, "")
+    """Of a TritonBench file: the kernel, and the rest from the last line of `#` above its tests."""
+    first_rule = _RULE.search(text)
+    if not (test := first_rule and _TEST.search(text, first_rule.end())):
+        return text, ""
+    at = max(each.start() for each in _RULE.finditer(text, 0, test.start()))
+    return text[:at], text[at:]
 
 
 def has_fences(source: str) -> bool:

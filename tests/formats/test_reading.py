@@ -47,6 +47,13 @@ def test_a_file_that_is_no_task_is_explained(tmp_path, text, suffix, message):
         read_task(f"{tmp_path}/t.py{suffix}")
 
 
+def test_the_tests_begin_at_the_last_line_of_hashes_above_them(tmp_path):
+    rule = f"{'#' * 146}\n"
+    kernel, tests = f"x = 1\n{rule}{KERNEL_ABOVE_TESTS}", f"{TESTS}{rule}def test_more(): ...\n"
+    task = read_task(write(tmp_path, {"t.py": kernel + tests}) / "t.py")
+    assert (task.start, task.pending.tests) == (kernel, tests)
+
+
 @pytest.mark.parametrize("shape", ["4096", "rows=", "rows=-1", "rows=[1]"])
 def test_a_bad_shape_is_refused(shape):
     with pytest.raises(UsageError, match="--shape"):
