@@ -18,6 +18,7 @@ from flopsmith.judge.referee import Disturbed
 from flopsmith.judge.roofline import as_surveyed
 from flopsmith.judge.setup import Setup, Work
 from flopsmith.judge.sources import MAX_SOURCE_BYTES, TaskSources
+from flopsmith.judge.task_sources import ORIGINAL
 from flopsmith.judge.verdict import Accuracy, Failure, Language, Trial, Verdict
 from flopsmith.sandbox.interface import Sandbox
 from flopsmith.worker.errors import UsageError
@@ -27,6 +28,10 @@ _SCREEN_COMPILE_SECONDS = 20.0
 _SCREEN_RUN_SECONDS = 25.0
 _PEER_SECONDS = 900.0
 _BAD_SPILLS = 32
+_DIFFERS_FROM_ITSELF = (
+    "\nThis file is its own reference, so two calls with the same inputs disagree. Look for "
+    "programs that write to one place, a read out of bounds, or autotune configs that differ."
+)
 _FORGED = Failure(kind="rule", message="its process sent a reply that the judge did not write")
 
 
@@ -103,6 +108,9 @@ class SandboxedJudge:
                 on_paper.message += f"\nIf it is not meant for {self.card.target}, give --target."
             raise WrongStart(self.task.name, on_paper)
         if opening.failure:
+            is_the_original = self.task.start == self.task.files.get(ORIGINAL)
+            if is_the_original and not opening.has_reference and opening.failure.kind == "mismatch":
+                opening.failure.message += _DIFFERS_FROM_ITSELF
             raise WrongStart(self.task.name, opening.failure)
         self._surveys[self.task.start] = self._harmless(opening.survey)
         work = Work.model_validate(opening.needs)

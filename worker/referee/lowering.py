@@ -53,7 +53,7 @@ def _recorded(stage: Stage, files: dict[str, str], job: Message, seconds: float)
         recorder.discard()
     try:
         with _read(files | recording.draft()) as task:
-            probe = Probe(replace(task, run_original=original.run), stage.device, seconds)
+            probe = Probe(task, stage.device, seconds, original)
             return Lowered(recording.task_files(probe), recording.notes, original.entrant)
     finally:
         original.entrant.reset()

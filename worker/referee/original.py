@@ -17,15 +17,24 @@ class OriginalRunner:
     def __init__(self, stage: Stage, source: str, seconds: float, seed: Entrant | None) -> None:
         """`seconds` is for each call."""
         self.entrant, self.seconds = Entrant(stage, source, seconds, seed), seconds
+        self.on_gpu = stage.device == "cuda"
+        self.configs = 1
+        """The most that an autotuner had to choose from, in the latest call with a `config`."""
 
-    def run(self, arguments: Arguments) -> Outcome:
+    def run(
+        self, arguments: Arguments, config: int | None = None, zero_bands: bool = False
+    ) -> Outcome:
+        """With `config`, no autotuner chooses. With `zero_bands`, a stray read finds no NaN."""
         plainly = {"recipe": [], "veiled": False, "same_address": False, "sampling": None}
         try:
             self.entrant.allow(self.seconds)
             remote = self.entrant.remote
             remote.stage(_KEY, arguments)
-            seen = remote.ask("call", key=_KEY, mutated=None, **plainly)
+            seen = remote.ask(
+                "call", key=_KEY, mutated=None, config=config, zero_bands=zero_bands, **plainly
+            )
             with well_formed():
+                self.configs = int(seen["configs"])
                 if seen["overrun"]:
                     raise Refused("rule", f"it writes {seen['overrun']}")
                 return Outcome(seen["structure"], remote.read(seen["results"]), seen["mutated"])

@@ -3,16 +3,21 @@
 import json
 import secrets
 import time
-from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 
 from flopsmith.worker.errors import UsageError
 from flopsmith.worker.formats.checks import CheckFinder
 from flopsmith.worker.modules import summary
 from flopsmith.worker.patterns import pattern_of
-from flopsmith.worker.referee.compare import Inexact
 from flopsmith.worker.referee.needs import Needs
 from flopsmith.worker.referee.oracle import Expected, expect
-from flopsmith.worker.referee.original import OriginalFailed
+from flopsmith.worker.referee.original import OriginalFailed, OriginalRunner
+from flopsmith.worker.referee.steadiness import (
+    reads_out_of_bounds,
+    require_configs_agree,
+    require_repeatable,
+)
 from flopsmith.worker.referee.variants import tensor_names
 from flopsmith.worker.refusal import Refused
 from flopsmith.worker.task import Shape, Task
@@ -23,14 +28,20 @@ _MOST_ELEMENTS = 2**26
 
 
 class Probe:
-    def __init__(self, task: Task, device: str, seconds: float) -> None:
+    def __init__(
+        self, task: Task, device: str, seconds: float, original: OriginalRunner | None = None
+    ) -> None:
         """After `seconds`, no further shape is tried."""
+        self._original = original
+        if original:
+            task = replace(task, run_original=partial(original.run, config=0))
         # On a GPU, PyTorch's first index out of range would be this process's last operation.
         self._task, self._device = task, "cpu" if task.reference else device
         self._most_elements = _MOST_ELEMENTS
         self._deadline = time.monotonic() + seconds
         self._elements: dict[str, int | None] = {}
         self._seconds: dict[str, float] = {}
+        self._straying: set[str] = set()
         self._runs_on_meta = task.reference is not None
         self.needs_finite = True
         """An original that meets a shape it was not written for reads or leaves poison."""
@@ -56,7 +67,7 @@ class Probe:
             self._seconds[json.dumps(shape)] = time.monotonic() - began
             if self.needs_finite and not expected.finite:
                 return False
-            self._require_repeatable(arguments, expected)
+            self._require_steady(json.dumps(shape), arguments, expected)
         except Exception as error:
             self._last_error = str(error) if isinstance(error, OriginalFailed) else summary(error)
             if isinstance(error.__cause__, Refused) and error.__cause__.kind == "timeout":
@@ -69,6 +80,10 @@ class Probe:
     def interpreted_seconds(self, shape: Shape) -> float:
         """Of a shape that `works`."""
         return self._seconds[json.dumps(shape)] if self._device == "cpu" else 0
+
+    def strays(self, shape: Shape) -> bool:
+        """Of a shape that `works`: whether the result holds what lies outside the tensors."""
+        return json.dumps(shape) in self._straying
 
     def has_products(self, shape: Shape) -> bool:
         needs = Needs()
@@ -84,21 +99,14 @@ class Probe:
     def complaint(self, name: str) -> UsageError:
         return UsageError(f"{name} cannot be judged: {self._last_error[:600].rstrip('.')}.")
 
-    def _require_repeatable(self, arguments: Arguments, expected: Expected) -> None:
-        """For results that may hold stray memory. Among integers, no NaN gives that away."""
-        are_floats = all(each.reference.is_floating_point() for each in expected.standards)
-        if self._task.run_original is None or (are_floats and expected.finite):
+    def _require_steady(self, key: str, arguments: Arguments, expected: Expected) -> None:
+        if self._original is None:
             return
-        again = self._task.run_original(arguments)
-        try:
-            for standard, result in zip(expected.standards, again.results, strict=True):
-                with suppress(Inexact):  # Rounding is for a verdict to weigh.
-                    standard.judge(result, "a result")
-        except (Refused, ValueError):
-            raise OriginalFailed(
-                "it gives different results for the same inputs, as when it reads out of bounds "
-                "or leaves integers unwritten"
-            ) from None
+        if self._task.reference is None:
+            require_configs_agree(self._task, self._original, arguments, expected)
+            if reads_out_of_bounds(self._original, arguments, expected):
+                self._straying.add(key)
+        require_repeatable(self._task, arguments, expected)
 
     def _count(self, shape: Shape) -> int | None:
         try:

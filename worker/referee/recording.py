@@ -18,6 +18,8 @@ _INTERPRETED_SECONDS = 6
 """For one call at each CHECK shape. A verdict makes about ten times as many."""
 _EXACT_DOTS = re.compile(r"allow_tf32\s*=\s*False|[\"']ieee[\"']")
 
+_Checked = tuple[Form, list[Shape]]
+
 
 def written_for_tf32(source: str) -> bool:
     """That is Triton's own default for fp32 products."""
@@ -69,16 +71,7 @@ class Recording:
         return recorded.task_files(self._forms, self._settings, shapes, shapes)
 
     def task_files(self, probe: Probe) -> dict[str, str]:
-        forms, by_form = [], []
-        for form in self._forms:
-            if shapes := self._checks(form, probe):
-                forms.append(form)
-                by_form.append(shapes)
-            else:
-                call = f"A call of `{form.call.function}`"
-                self._note_once(f"Some calls were left out. {probe.complaint(call)}")
-        if not forms:
-            raise probe.complaint(self._job["name"])
+        forms, by_form = map(list, zip(*self._judgeable(probe), strict=True))
         checks = self._affordable(by_form, probe)
         worth_timing = [form for form in forms if not form.call.is_empty] or forms
         largest = sorted(worth_timing, key=lambda form: -form.call.elements)
@@ -87,6 +80,27 @@ class Recording:
             _require_room_for_indices(form, shape)
         bench = bench if self._job["shapes"] else bench[:MAX_TIMED]
         return recorded.task_files(forms, self._settings, bench, checks)
+
+    def _judgeable(self, probe: Probe) -> list[_Checked]:
+        """The forms that have an answer to be held to, each with its CHECK shapes."""
+        sound: list[_Checked] = []
+        straying: list[_Checked] = []
+        for form in self._forms:
+            if not (shapes := self._checks(form, probe)):
+                call = f"A call of `{form.call.function}`"
+                self._note_once(f"Some calls were left out. {probe.complaint(call)}")
+            else:
+                (straying if probe.strays(shapes[0]) else sound).append((form, shapes))
+        if not (sound or straying):
+            raise probe.complaint(self._job["name"])
+        for form, _ in straying:
+            fault = f"A call of `{form.call.function}` reads out of bounds at the example's shape"
+            self._note_once(
+                f"Some calls were left out. {fault}."
+                if sound
+                else f"{fault}, and a candidate must get the same NaNs from that. Mend it first."
+            )
+        return sound or straying
 
     def _affordable(self, by_form: list[list[Shape]], probe: Probe) -> list[Shape]:
         """Each form's first shape and its gradients, and then the next ones in turn."""

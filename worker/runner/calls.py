@@ -41,13 +41,18 @@ class WatchedCalls:
         self._earlier: list[tuple[Tensor, Tensor]] = []
 
     def call(
-        self, arguments: Arguments, mutated: list[int] | None, veiled: bool, same_address: bool
+        self,
+        arguments: Arguments,
+        mutated: list[int] | None,
+        veiled: bool,
+        same_address: bool,
+        zero_bands: bool,
     ) -> tuple[list[Tensor], Message]:
         """Without `mutated`, any input that the call changes is a result."""
-        placed = self._place(arguments, same_address)
+        placed = self._place(arguments, same_address, zero_bands)
         live, given = tensors_in(placed), tensors_in(arguments)
         provenance = Provenance(zip(live, given, strict=True))
-        watch = Watch(self._inputs, provenance, self._path, self._on_gpu, veiled)
+        watch = Watch(self._inputs, provenance, self._path, self._on_gpu, veiled, zero_bands)
         with watch.watching(), self._surroundings():
             result = self._function(*placed)
         if self._on_gpu:
@@ -85,14 +90,16 @@ class WatchedCalls:
         """Frees the last call's buffers."""
         self._inputs, self._earlier = [], []
 
-    def _place(self, arguments: Arguments, same_address: bool) -> Arguments:
+    def _place(self, arguments: Arguments, same_address: bool, zero_bands: bool) -> Arguments:
         given = tensors_in(arguments)
         if same_address and encode(given) == encode([each.tensor for each in self._inputs]):
             for guarded, tensor in zip(self._inputs, given, strict=True):
                 guarded.body.copy_(raw_bytes(tensor))
         else:
             # Made before the last ones are freed, so that their addresses differ.
-            self._inputs = [Guarded.like(each, with_values=True) for each in given]
+            self._inputs = [
+                Guarded.like(each, with_values=True, zero_bands=zero_bands) for each in given
+            ]
         places = iter(self._inputs)
         placed: Arguments = map_tensors(lambda _: next(places).tensor, arguments)
         return placed

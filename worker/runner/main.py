@@ -26,7 +26,7 @@ from flopsmith.worker.stopwatch import Stopwatch
 from flopsmith.worker.survey.capture import survey
 from flopsmith.worker.tensors import Arguments, copy_of, map_tensors, sample, tensors_in
 from flopsmith.worker.timed_calls import TimedCalls
-from flopsmith.worker.triton_api import caches, interpreter, launches, startup
+from flopsmith.worker.triton_api import autotuning, caches, interpreter, launches, startup
 from flopsmith.worker.wire import Channel, ChannelClosed, Message
 
 
@@ -120,15 +120,19 @@ class Runner:
         veiled: bool,
         same_address: bool,
         sampling: tuple[int, int] | None,
+        config: int | None = None,
+        zero_bands: bool = False,
     ) -> Message:
         arguments = derive(self._staged[key], recipe)
         file, function = self._kernels[-1]
         # A native launch cannot be intercepted, so the GPU's trace stands in for the veil.
         traced = veiled and self._on_gpu and self._builds.count > 0
-        with file.blamed():
+        choosing = nullcontext([1]) if config is None else autotuning.taking_config(config)
+        with file.blamed(), choosing as configs:
             results, seen = self._watched.call(
-                arguments, mutated, veiled and not traced, same_address
+                arguments, mutated, veiled and not traced, same_address, zero_bands
             )
+            seen["configs"] = max(configs, default=1)
             seen["trace"] = self._trace(function, arguments) if traced else None
         seen["native"] = self._on_gpu and self._builds.count > 0
         if sampling:

@@ -30,7 +30,13 @@ class Watch(TorchDispatchMode):
     """
 
     def __init__(
-        self, inputs: list[Guarded], provenance: Provenance, path: Path, on_gpu: bool, veiled: bool
+        self,
+        inputs: list[Guarded],
+        provenance: Provenance,
+        path: Path,
+        on_gpu: bool,
+        veiled: bool,
+        zero_bands: bool,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.buffers = list(inputs)
@@ -46,6 +52,7 @@ class Watch(TorchDispatchMode):
         self.writes = 0
         self._provenance, self._path, self._on_gpu, self._veiled = provenance, path, on_gpu, veiled
         self._integers_alone = not any(each.tensor.is_floating_point() for each in inputs)
+        self._zero_bands = zero_bands
         self._lock = threading.RLock()
         self._lifted = False
 
@@ -158,7 +165,7 @@ class Watch(TorchDispatchMode):
     def _guard(self, tensor: Tensor, known: set[int], with_values: bool) -> Tensor:
         if tensor.numel() == 0 or tensor.is_meta or address(tensor) in known:
             return tensor
-        self.buffers.append(Guarded.like(tensor, with_values))
+        self.buffers.append(Guarded.like(tensor, with_values, self._zero_bands))
         # A tensor of its own, in case the kernel's code reshapes it in place.
         return self.buffers[-1].tensor.detach()
 

@@ -1,0 +1,113 @@
+"""Originals that have no one answer at some shapes, with the real judge."""
+
+from types import SimpleNamespace
+
+import pytest
+import triton
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.errors import OutOfResources
+
+from flopsmith.graph.single import Subject
+from flopsmith.worker.errors import UsageError
+from flopsmith.worker.triton_api.autotuning import taking_config
+from tests.formats.samples import edited, write
+from tests.support.machine import sandbox_kind
+
+_SUMS = """\
+import torch
+import triton
+import triton.language as tl
+
+
+@triton.autotune([triton.Config({"BLOCK": each}) for each in (1, 2, 4, 8)], key=["cols"])
+@triton.jit
+def _sums(x_ptr, y_ptr, cols, BLOCK: tl.constexpr):
+    total = 0.0
+    for first in range(0, cols, BLOCK):
+        offs = first + tl.arange(0, BLOCK)
+        total += tl.sum(tl.load(x_ptr + tl.program_id(0) * cols + offs, offs < cols, 0.0) + 1)
+    tl.store(y_ptr + tl.program_id(0), total)
+
+
+def sums(x):
+    y = x.new_empty(len(x))
+    _sums[(len(x),)](x, y, x.shape[1])
+    return y
+
+
+@triton.jit
+def _next(x_ptr, y_ptr, STEP: tl.constexpr):
+    tl.store(y_ptr + tl.program_id(0), 2 * tl.load(x_ptr + tl.program_id(0) + STEP))
+
+
+def shifted(x, step):
+    y = torch.empty_like(x)
+    _next[(len(x),)](x, y, step)
+    return y
+
+
+def half_written(x):
+    y = torch.empty_like(x)
+    _next[(len(x) // 2,)](x, y, 0)
+    return y
+"""
+
+
+def subject_of(folder, *calls, source=_SUMS):
+    main = "".join(f"    {each}\n" for each in calls)
+    write(folder, {"ops.py": f'{source}\n\nif __name__ == "__main__":\n{main}'})
+    path = folder / "ops.py"
+    return Subject(path, None, {"sandbox": sandbox_kind(), "example": path})
+
+
+def test_a_tile_that_suits_the_example_alone_keeps_other_widths_out_of_the_checks(tmp_path):
+    with subject_of(tmp_path, "sums(torch.randn(6, 16))") as subject:
+        assert subject.verdict().correct
+        checks = subject.judge.setup.task_source.partition("CHECK")[2].split("]")[0]
+    assert '"x_0": 5, "x_1": 16' in checks
+
+
+def test_configs_that_disagree_on_the_example_itself_are_named(tmp_path):
+    with pytest.raises(UsageError, match="depends on which autotune config"):
+        subject_of(tmp_path, "sums(torch.randn(6, 12))")
+
+
+def test_a_call_that_reads_out_of_bounds_is_left_out_beside_sound_ones(tmp_path):
+    calls = ["shifted(torch.randn(6), 0)", "shifted(torch.randn(6), 1)"]
+    with subject_of(tmp_path, *calls, "half_written(torch.randn(6))") as subject:
+        assert subject.judge.task.notes == [
+            "Some calls were left out. A call of `shifted` reads out of bounds at the example's "
+            "shape."
+        ]
+        assert sorted(subject.judge.setup.functions) == ["half_written", "shifted"]
+        assert '"step": 1' not in subject.judge.setup.task_source
+
+
+def test_a_read_out_of_bounds_in_the_only_call_is_pointed_out(tmp_path):
+    with subject_of(tmp_path, "shifted(torch.randn(6), 1)") as subject:
+        assert "reads out of bounds at the example's shape, and" in subject.judge.task.notes[0]
+
+
+def test_an_original_that_differs_from_itself_is_told_so(tmp_path):
+    unsteady = edited(_SUMS, "(x, y, step)\n", "(x, y, step)\n    y.mul_(SCALE)\n")
+    unsteady += "SCALE = 1 + __import__('secrets').randbits(20)  # Another in each process.\n"
+    with subject_of(tmp_path, "shifted(torch.randn(6), 0)", source=unsteady) as it:
+        assert "two calls with the same inputs disagree" in it.verdict().failure.message
+
+
+def test_configs_are_taken_unlike_ones_first_and_those_that_do_not_fit_are_passed_over():
+    def function():
+        """Stands for a kernel's code."""
+
+    def launch(BLOCK, **_):
+        if BLOCK == 256:
+            raise OutOfResources(2, 1, "shared memory")
+        return BLOCK
+
+    configs = [triton.Config({"BLOCK": each}) for each in (32, 64, 256, 8)]
+    tuner = Autotuner(SimpleNamespace(fn=function, run=launch), [], configs, [], None, None)
+    taken = []
+    for number in range(4):
+        with taking_config(number) as counts:
+            taken.append(tuner.run())
+    assert (taken, counts, tuner.configs) == ([32, 8, 8, 64], [4], configs)
