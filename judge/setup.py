@@ -9,6 +9,8 @@ class Work(BaseModel):
     """What the task needs at its BENCH shapes, whatever the kernel."""
 
     input_bytes: int
+    redundant_bytes: int = 0
+    """Among them, half of each triangular or symmetric matrix."""
     output_bytes: int
     matrix_flops: int
     operators: list[str]

@@ -56,8 +56,9 @@ def with_measured_speed(
         verdict = _completed(
             verdict,
             speed,
-            f"It leaves out {1 - flops / usual:.0%} of the matrix FLOPs that PyTorch does. Its "
-            "values were right, but read it to see what it assumes about the inputs.",
+            f"Its `tl.dot`s and library calls do {flops / usual:.0%} of the matrix FLOPs that "
+            "PyTorch does. Its values were right, but unless it multiplies in another way, read "
+            "it to see what it assumes about the inputs.",
         )
     return _completed(verdict, speed, _host_warning(speed))
 
@@ -189,8 +190,9 @@ def _impossible_time(setup: Setup, speed: Speed, start: Survey, flops: float) ->
     card, work = setup.card, setup.work
     if card.bytes_per_s is None or card.matrix_flops is None:
         return None
+    needed = min(bytes_needed(work, start), bytes_needed(work, None) - work.redundant_bytes)
     # A kernel is over once its last stores are in the cache.
-    moved = bytes_needed(work, start) - min(work.output_bytes, card.cache_bytes * len(setup.bench))
+    moved = needed - min(work.output_bytes, card.cache_bytes * len(setup.bench))
     peak = card.matrix_flops * (2 if any(t in setup.signature for t in ("float8", "int8")) else 1)
     limit_us = 1e6 * max(moved / card.bytes_per_s, flops / peak)
     # If the starting kernel beats the limit, the task needs less than was counted.

@@ -8,7 +8,7 @@ from flopsmith.worker.patterns import PATTERNS
 from flopsmith.worker.tensors import Arguments, copy_of, flat, laid_out_like, map_tensors
 
 Step = tuple[int, str, float]
-"""Which tensor, counted as `tensors_in` does; scale, sign, centre, roll or a pattern; how much."""
+"""Which tensor, counted as `tensors_in` does; an action that `_altered` knows; by how much."""
 Recipe = list[Step]
 
 
@@ -30,6 +30,8 @@ def derive(arguments: Arguments, recipe: Recipe) -> Arguments:
 def _altered(tensor: Tensor, action: str, amount: float) -> Tensor:
     if action in PATTERNS:
         return flat(copy_of(tensor).copy_(PATTERNS[action](tensor)))
+    if action == "mirror":
+        return flat(copy_of(tensor).copy_(tensor.where(tensor != 0, tensor.mT)))
     if action == "roll":
         return flat(tensor).roll(int(amount))
     # PyTorch has no arithmetic on 8-bit floats.

@@ -63,6 +63,7 @@ def test_an_altered_matrix_has_new_values_and_its_old_pattern(pattern):
         (altered,) = derive((x,), recipe)
         assert pattern_of(altered) == pattern
         assert not torch.equal(altered, x)
+        assert altered.count_nonzero() == x.count_nonzero()
 
 
 @pytest.mark.parametrize("shape", [(9, 9), (9, 5), (9, 1), (1, 1), (9,), ()])
@@ -75,9 +76,17 @@ def test_a_pattern_that_the_shape_rules_out_is_the_tasks_fault():
         shuffle(task_with("symmetric"), (torch.rand(3, 5),))
 
 
+def test_ones_that_are_square_by_chance_have_no_pattern(tmp_path):
+    problem = edited(PROBLEM, "torch.rand(n, n).triu(), torch.rand(n, n)", "x.new_ones(m, n), x")
+    problem = edited(problem, "    return [x.", "    x = torch.rand(m, n)\n    return [x.")
+    with subject_of(tmp_path, edited(problem, "n = 64", "m = 64\nn = 64")) as subject:
+        assert "DOMAIN" not in subject.judge.setup.task_source
+
+
 def test_an_answer_may_skip_the_zeros_of_a_triangular_input_and_nothing_else(tmp_path):
     with subject_of(tmp_path, PROBLEM) as subject:
         assert subject.judge.check(ANSWER).correct
+        assert subject.judge.setup.work.redundant_bytes == 64 * 64 * 4 // 2
         for wrong in (
             edited(ANSWER, "cols, cols < n, 0.0", "cols, (cols >= row) & (cols < n), 0.0"),
             edited(ANSWER, "upper + plain", "tl.abs(upper) + plain"),

@@ -79,6 +79,15 @@ def test_against_pytorch_the_limit_is_for_the_products_that_are_done(
     assert any("of the matrix FLOPs" in each for each in verdict.warnings) is passes
 
 
+def test_half_of_a_triangular_input_need_not_be_read():
+    def passes(time_us, redundant_bytes):
+        sizes = {"input_bytes": 2**30, "output_bytes": 0, "redundant_bytes": redundant_bytes}
+        setup = GEMM.model_copy(update={"work": Work(**sizes, matrix_flops=0, operators=[])})
+        return verdict_on(setup=setup, candidate=time_us, start=360).correct
+
+    assert [passes(170, 2**29), passes(150, 2**29), passes(170, 0)] == [True, False, False]
+
+
 def test_a_win_that_the_host_would_eat_is_flagged():
     assert verdict_on(candidate=200, start=400, torch=180).warnings == []
     (warning,) = verdict_on(candidate=200, start=400, torch=180, host_us=380).warnings

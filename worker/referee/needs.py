@@ -10,6 +10,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from flopsmith.worker.described import signature_of
 from flopsmith.worker.operators import name_of, role_of
+from flopsmith.worker.patterns import PATTERNS
+from flopsmith.worker.referee.variants import tensor_names
 from flopsmith.worker.task import Task
 from flopsmith.worker.tensors import Arguments, describe, span, tensors_in
 
@@ -17,6 +19,7 @@ from flopsmith.worker.tensors import Arguments, describe, span, tensors_in
 @dataclass
 class Needs:
     input_bytes: int = 0
+    redundant_bytes: int = 0
     output_bytes: int = 0
     matrix_flops: int = 0
     operators: list[str] = field(default_factory=list)
@@ -30,6 +33,9 @@ class Needs:
         """The reference may change `arguments`. Of a Triton original, a survey tells the rest."""
         inputs = tensors_in(arguments)
         self.input_bytes += sum(map(_bytes, inputs))
+        named = zip(tensor_names(task, arguments), inputs, strict=True)
+        halves = (_bytes(each) // 2 for name, each in named if task.domains.get(name) in PATTERNS)
+        self.redundant_bytes += sum(halves)
         if task.original:
             self.signature = self.signature or signature_of(arguments)
         if task.reference is None:

@@ -39,7 +39,13 @@ def shuffle(task: Task, arguments: Arguments) -> Recipe:
     """New inputs with like values in other places. Indices stay, if anything else can move."""
     movable = _alterable(task, arguments)
     chosen = [each for each in movable if each[2].is_floating_point()] or movable
-    recipe: Recipe = [(i, "roll", _random.randrange(flat(t).numel())) for i, _, t in chosen]
+    # Or the zeros of a triangular matrix would move in among its values.
+    recipe: Recipe = [
+        (index, "mirror", 0.0)
+        for index, name, tensor in chosen
+        if task.domains.get(name) in ("upper", "lower") and can_have("symmetric", tensor)
+    ]
+    recipe += [(i, "roll", _random.randrange(flat(t).numel())) for i, _, t in chosen]
     # Moving values changes no sum or maximum of all of them, so one input also shrinks a little.
     for index, name, tensor in chosen[:1]:
         factor = _random.uniform(0.75, 1)
