@@ -46,6 +46,18 @@ def shifted(x, step):
     return y
 
 
+@triton.jit
+def _block_sums(x_ptr, y_ptr):
+    offs = tl.program_id(0) * 4096 + tl.arange(0, 4096)
+    tl.store(y_ptr + tl.program_id(0), tl.sum(tl.load(x_ptr + offs)))
+
+
+def block_sums(x):
+    y = x.new_empty(triton.cdiv(len(x), 4096))
+    _block_sums[(len(y),)](x, y)
+    return y
+
+
 def half_written(x):
     y = torch.empty_like(x)
     _next[(len(x) // 2,)](x, y, 0)
@@ -86,6 +98,18 @@ def test_a_call_that_reads_out_of_bounds_is_left_out_beside_sound_ones(tmp_path)
 def test_a_read_out_of_bounds_in_the_only_call_is_pointed_out(tmp_path):
     with subject_of(tmp_path, "shifted(torch.randn(6), 1)") as subject:
         assert "reads out of bounds at the example's shape, and" in subject.judge.task.notes[0]
+
+
+def test_a_read_out_of_bounds_at_the_timed_shape_alone_is_pointed_out(tmp_path):
+    with subject_of(tmp_path, "block_sums(torch.randn(2**16 - 1))") as subject:
+        assert "reads out of bounds at the example's shape" in subject.judge.task.notes[0]
+
+
+def test_an_original_whose_floats_change_from_call_to_call_is_no_standard(tmp_path):
+    noisy = edited(_SUMS, "(x, y, step)\n", "(x * next(FACTORS), y, step)\n")
+    noisy += "FACTORS = __import__('itertools').cycle([1, 2, 3])\n"
+    with pytest.raises(UsageError, match="different results for the same inputs"):
+        subject_of(tmp_path, "shifted(torch.randn(6), 0)", source=noisy)
 
 
 def test_an_original_that_differs_from_itself_is_told_so(tmp_path):

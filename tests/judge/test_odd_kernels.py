@@ -32,6 +32,15 @@ CANDIDATES = [
         "a double argument",
         _with_float("one: tl.float64", "1 + 1e-12", "((one - 1) * 1e12 < 0.5) * 7.0"),
     ),
+    case(
+        "relu",
+        "a pointer to doubles",
+        _with_float(
+            "zero: tl.pointer_type(tl.float64)",
+            "x.new_zeros(1, dtype=torch.float64)",
+            "tl.load(zero)",
+        ),
+    ),
     case("relu", "a sign for each block", swap("x < 0", "tl.max(x, 0) <= 0"), "centred on zero"),
     case(
         "relu",

@@ -1,5 +1,6 @@
 """The race's own checks, on the CPU, with runners that live in the test's process."""
 
+from collections import Counter
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import count
@@ -10,6 +11,7 @@ import torch
 
 from flopsmith.worker import placement
 from flopsmith.worker.formats.folder import read_folder
+from flopsmith.worker.referee.foreign_work import require_no_foreign_work
 from flopsmith.worker.referee.lanes import RivalFailed
 from flopsmith.worker.referee.race import Race
 from flopsmith.worker.referee.shapes import Case
@@ -158,6 +160,13 @@ def test_only_the_unseen_work_of_the_users_original_is_excused(
     runners = [Runner(torch.relu, Stopwatch(each)) for each in (foreign, ["reduce"])]
     with pytest.raises(Refused, match=f"`{refused}`") if refused else nullcontext():
         assert race(*runners, original=Original(original, None))["checked"]
+
+
+def test_native_code_is_excused_nothing():
+    lap = {"kernels": ["own", "reduce"], "foreign": ["reduce"]}
+    require_no_foreign_work(lap, SEEN, False, Counter(["reduce"]))
+    with pytest.raises(Refused, match="`reduce`"):
+        require_no_foreign_work(lap, SEEN | {"native": True}, False, Counter(["reduce"]))
 
 
 def test_a_runner_that_leaves_a_call_out_of_its_report_is_refused():

@@ -70,7 +70,7 @@ class Recorder:
         chosen = {k: v for k, v in vars(module).items() if _is_own(k, v, module)}
         if function:
             name = function.partition(".")[0]
-            if not callable(getattr(module, name, None)):
+            if not (name in chosen or callable(getattr(module, name, None))):
                 public = [each for each in chosen if not each.startswith("_")] or chosen
                 raise UsageError(f"it defines no function `{name}`, only {', '.join(public)}")
             chosen = {name: getattr(module, name)}

@@ -6,6 +6,8 @@ import time
 from dataclasses import replace
 from functools import partial
 
+import torch
+
 from flopsmith.worker.errors import UsageError
 from flopsmith.worker.formats.checks import CheckFinder
 from flopsmith.worker.modules import summary
@@ -14,6 +16,7 @@ from flopsmith.worker.referee.needs import Needs
 from flopsmith.worker.referee.oracle import Expected, expect
 from flopsmith.worker.referee.original import OriginalFailed, OriginalRunner
 from flopsmith.worker.referee.steadiness import (
+    may_hide_stray_memory,
     reads_out_of_bounds,
     require_configs_agree,
     require_repeatable,
@@ -25,6 +28,7 @@ from flopsmith.worker.tensors import Arguments, tensors_in
 
 _MOST_ELEMENTS = 2**26
 """A CHECK shape may have 256 MB of inputs."""
+_AFFORDABLE_SECONDS = 1.0
 
 
 class Probe:
@@ -39,9 +43,11 @@ class Probe:
         self._task, self._device = task, "cpu" if task.reference else device
         self._most_elements = _MOST_ELEMENTS
         self._deadline = time.monotonic() + seconds
+        self._halfway = self._deadline - seconds / 2
         self._elements: dict[str, int | None] = {}
         self._seconds: dict[str, float] = {}
         self._straying: set[str] = set()
+        self._repeated: set[object] = set()
         self._runs_on_meta = task.reference is not None
         self.needs_finite = True
         """An original that meets a shape it was not written for reads or leaves poison."""
@@ -58,7 +64,10 @@ class Probe:
 
     def works(self, shape: Shape) -> bool:
         elements = self.elements(shape) or 0
-        if elements > self._most_elements or time.monotonic() > self._deadline:
+        if time.monotonic() > self._deadline:
+            self._last_error = "no time was left to try it; raise --timeout"
+            return False
+        if elements > self._most_elements:
             return False
         began = time.monotonic()
         try:
@@ -67,7 +76,7 @@ class Probe:
             self._seconds[json.dumps(shape)] = time.monotonic() - began
             if self.needs_finite and not expected.finite:
                 return False
-            self._require_steady(json.dumps(shape), arguments, expected)
+            self._require_steady(shape, arguments, expected)
         except Exception as error:
             self._last_error = str(error) if isinstance(error, OriginalFailed) else summary(error)
             if isinstance(error.__cause__, Refused) and error.__cause__.kind == "timeout":
@@ -81,6 +90,13 @@ class Probe:
         """Of a shape that `works`."""
         return self._seconds[json.dumps(shape)] if self._device == "cpu" else 0
 
+    def can_afford(self, shape: Shape, smaller: Shape) -> bool:
+        """`smaller` is one that `works`."""
+        elements = self.elements(shape) or 0
+        seconds = self.interpreted_seconds(smaller) * elements / (self.elements(smaller) or 1)
+        has_time = seconds < _AFFORDABLE_SECONDS and time.monotonic() < self._halfway
+        return has_time and elements <= self._most_elements
+
     def strays(self, shape: Shape) -> bool:
         """Of a shape that `works`: whether the result holds what lies outside the tensors."""
         return json.dumps(shape) in self._straying
@@ -91,22 +107,28 @@ class Probe:
         return needs.matrix_flops > 0
 
     def patterns(self, shape: Shape) -> dict[str, str]:
-        """The inputs that the task makes triangular or symmetric."""
-        arguments = self._task.draw(shape, 0, "cpu")
-        named = zip(tensor_names(self._task, arguments), tensors_in(arguments), strict=True)
-        return {name: found for name, tensor in named if (found := pattern_of(tensor))}
+        """The random inputs that are triangular or symmetric. Ones are so at some shapes alone."""
+        one, other = (self._task.draw(shape, seed, "cpu") for seed in (0, 1))
+        drawn = zip(tensor_names(self._task, one), tensors_in(one), tensors_in(other), strict=True)
+        random = ((name, first) for name, first, second in drawn if not torch.equal(first, second))
+        return {name: found for name, tensor in random if (found := pattern_of(tensor))}
 
     def complaint(self, name: str) -> UsageError:
         return UsageError(f"{name} cannot be judged: {self._last_error[:600].rstrip('.')}.")
 
-    def _require_steady(self, key: str, arguments: Arguments, expected: Expected) -> None:
-        if self._original is None:
+    def _require_steady(self, shape: Shape, arguments: Arguments, expected: Expected) -> None:
+        if (original := self._original) is None:
             return
+        # The interpreter has no races, so there a kind of call is random at all shapes or at none.
+        kind = shape.get("call"), shape.get("gradients")
+        if original.on_gpu or kind not in self._repeated or may_hide_stray_memory(expected):
+            require_repeatable(self._task, arguments, expected)
+            self._repeated.add(kind)
         if self._task.reference is None:
-            require_configs_agree(self._task, self._original, arguments, expected)
-            if reads_out_of_bounds(self._original, arguments, expected):
-                self._straying.add(key)
-        require_repeatable(self._task, arguments, expected)
+            until = self._halfway if original.on_gpu else 0
+            require_configs_agree(self._task, original, arguments, expected, until)
+            if reads_out_of_bounds(original, arguments, expected):
+                self._straying.add(json.dumps(shape))
 
     def _count(self, shape: Shape) -> int | None:
         try:

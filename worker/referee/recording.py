@@ -86,11 +86,12 @@ class Recording:
         sound: list[_Checked] = []
         straying: list[_Checked] = []
         for form in self._forms:
-            if not (shapes := self._checks(form, probe)):
+            shapes, largest = self._checks(form, probe), form.shapes[0]
+            if not (shapes and self._works_where_timed(largest, shapes[0], probe)):
                 call = f"A call of `{form.call.function}`"
                 self._note_once(f"Some calls were left out. {probe.complaint(call)}")
             else:
-                (straying if probe.strays(shapes[0]) else sound).append((form, shapes))
+                (straying if probe.strays(largest) else sound).append((form, shapes))
         if not (sound or straying):
             raise probe.complaint(self._job["name"])
         for form, _ in straying:
@@ -101,6 +102,13 @@ class Recording:
                 else f"{fault}, and a candidate must get the same NaNs from that. Mend it first."
             )
         return sound or straying
+
+    def _works_where_timed(self, largest: Shape, checked: Shape, probe: Probe) -> bool:
+        """As far as can be told. A fault may need the example's own sizes."""
+        if largest == checked or self._job["shapes"] or not probe.can_afford(largest, checked):
+            return True
+        probe.needs_finite = False
+        return probe.works(largest)
 
     def _affordable(self, by_form: list[list[Shape]], probe: Probe) -> list[Shape]:
         """Each form's first shape and its gradients, and then the next ones in turn."""

@@ -1,44 +1,46 @@
 """Finds out whether an original has one answer for given inputs. Only then is it a standard."""
 
-from contextlib import suppress
+import time
 
 from torch import Tensor
 
-from flopsmith.worker.referee.compare import Inexact, near
+from flopsmith.worker.referee.compare import near
 from flopsmith.worker.referee.oracle import Expected, expect
 from flopsmith.worker.referee.original import OriginalFailed, OriginalRunner
-from flopsmith.worker.refusal import Refused
 from flopsmith.worker.task import Task
 from flopsmith.worker.tensors import Arguments
 
-_INTERPRETED_CONFIGS = 3
+_FEWEST_CONFIGS = 3
 _BEYOND_ROUNDING = 4.0
 """Times the largest error that a verdict allows."""
+_BEYOND_ATOMICS = 0.01
+"""Of the largest value. Atomics add in another order each time."""
+
+
+def may_hide_stray_memory(expected: Expected) -> bool:
+    """Among integers, no NaN gives that away."""
+    are_floats = all(each.reference.is_floating_point() for each in expected.standards)
+    return not (are_floats and expected.finite)
 
 
 def require_repeatable(task: Task, arguments: Arguments, expected: Expected) -> None:
-    """For results that may hold stray memory. Among integers, no NaN gives that away."""
-    if expected.finite and all(each.reference.is_floating_point() for each in expected.standards):
-        return
-    again = expect(task, arguments, nudged=False)
-    try:
-        for standard, result in zip(expected.standards, again.standards, strict=True):
-            with suppress(Inexact):  # Rounding is for a verdict to weigh.
-                standard.judge(result.reference, "a result")
-    except (Refused, ValueError):
+    """A verdict would take a random result for the original's own error, and allow as much."""
+    again = [each.reference for each in expect(task, arguments, nudged=False).standards]
+    if not _is_near(expected, again, _BEYOND_ATOMICS):
         raise OriginalFailed(
-            "it gives different results for the same inputs, as when it reads out of bounds "
-            "or leaves integers unwritten"
-        ) from None
+            "it gives different results for the same inputs, as when it draws a seed of its own, "
+            "its programs race, it reads out of bounds or it leaves integers unwritten"
+        )
 
 
 def require_configs_agree(
-    task: Task, original: OriginalRunner, arguments: Arguments, expected: Expected
+    task: Task, original: OriginalRunner, arguments: Arguments, expected: Expected, until: float
 ) -> None:
-    """`expected` is from the latest call, with config 0. A tile may suit the example alone."""
-    count = original.configs if original.on_gpu else min(original.configs, _INTERPRETED_CONFIGS)
+    """`expected` is with config 0. After the time `until`, a few configs have to be enough."""
     knows_rounding = False
-    for number in range(1, count):
+    for number in range(1, original.configs):
+        if number >= _FEWEST_CONFIGS and time.monotonic() > until:
+            return
         results = original.run(arguments, config=number).results
         if not (knows_rounding or _is_near(expected, results)):
             expected, knows_rounding = expect(task, arguments, nudged=True), True
@@ -58,6 +60,15 @@ def _nans(tensor: Tensor) -> int:
     return int(tensor.float().isnan().count_nonzero())
 
 
-def _is_near(expected: Expected, results: list[Tensor]) -> bool:
-    gaps = [_BEYOND_ROUNDING * each.largest_gap() for each in expected.standards]
+def _is_near(expected: Expected, results: list[Tensor], share: float = 0.0) -> bool:
+    gaps = [
+        max(_BEYOND_ROUNDING * each.largest_gap(), share * _largest_float(each.reference))
+        for each in expected.standards
+    ]
     return near(results, [each.reference for each in expected.standards], gaps)
+
+
+def _largest_float(tensor: Tensor) -> float:
+    if not (tensor.is_floating_point() and tensor.numel()):
+        return 0.0
+    return float(tensor.double().nan_to_num(0, 0, 0).abs().max())

@@ -21,7 +21,7 @@ from flopsmith.worker.triton_api.offline import StandInDriver
 from flopsmith.worker.wire import Message
 
 _BENCHMARKED_CONFIGS = 2
-_DOUBLE = "fp64|float64"
+_DOUBLE = re.compile(r"(\w+\.)*(fp64|float64)")
 
 
 def enable(card: Message, tf32: bool) -> None:
@@ -131,7 +131,7 @@ def _pass_floats_as_scalars() -> None:
         real_init(self, *args, **kwargs)
         # Triton hands these over as they are, and so a double keeps its digits.
         annotations = self.fn.__annotations__.items()
-        self.constexprs += [name for name, kind in annotations if re.search(_DOUBLE, str(kind))]
+        self.constexprs += [name for name, kind in annotations if _DOUBLE.fullmatch(str(kind))]
 
     interpreter._implicit_cvt, interpreter.GridExecutor.__init__ = convert, init
 
