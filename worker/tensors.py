@@ -37,6 +37,13 @@ def same_bytes(first: Tensor, second: Tensor) -> bool:
     return torch.equal(raw_bytes(first), raw_bytes(second))
 
 
+def largest_float(tensor: Tensor) -> float:
+    """The largest finite magnitude. 0 if it holds no floats."""
+    if not (tensor.is_floating_point() and tensor.numel()):
+        return 0.0
+    return float(tensor.double().nan_to_num(0, 0, 0).abs().max())
+
+
 def address(tensor: Tensor) -> int:
     """Identifies the storage, which all views of a tensor share."""
     return tensor.untyped_storage().data_ptr()

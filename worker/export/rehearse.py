@@ -4,7 +4,7 @@ import torch
 
 from flopsmith.worker.export.judged import JudgedCalls
 from flopsmith.worker.export.stage import Stage
-from flopsmith.worker.tensors import tensors_in
+from flopsmith.worker.tensors import largest_float, tensors_in
 
 
 def rehearse(stage: Stage, winner: str, patched: str) -> bool:
@@ -12,8 +12,7 @@ def rehearse(stage: Stage, winner: str, patched: str) -> bool:
     want, got = _results(stage, "winner", winner), _results(stage, "patched", patched)
     for mine, theirs in zip(got, want, strict=True):
         # Atomics may add in another order.
-        size = theirs.double().nan_to_num(0, 0, 0).abs().max() if theirs.numel() else 0
-        atol = 0.02 * float(size) * theirs.is_floating_point()
+        atol = 0.02 * largest_float(theirs)
         torch.testing.assert_close(
             mine.double(), theirs.double(), atol=atol, rtol=0, equal_nan=True
         )

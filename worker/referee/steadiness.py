@@ -8,7 +8,7 @@ from flopsmith.worker.referee.compare import near
 from flopsmith.worker.referee.oracle import Expected, expect
 from flopsmith.worker.referee.original import OriginalFailed, OriginalRunner
 from flopsmith.worker.task import Task
-from flopsmith.worker.tensors import Arguments
+from flopsmith.worker.tensors import Arguments, largest_float
 
 _FEWEST_CONFIGS = 3
 _BEYOND_ROUNDING = 4.0
@@ -62,13 +62,7 @@ def _nans(tensor: Tensor) -> int:
 
 def _is_near(expected: Expected, results: list[Tensor], share: float = 0.0) -> bool:
     gaps = [
-        max(_BEYOND_ROUNDING * each.largest_gap(), share * _largest_float(each.reference))
+        max(_BEYOND_ROUNDING * each.largest_gap(), share * largest_float(each.reference))
         for each in expected.standards
     ]
     return near(results, [each.reference for each in expected.standards], gaps)
-
-
-def _largest_float(tensor: Tensor) -> float:
-    if not (tensor.is_floating_point() and tensor.numel()):
-        return 0.0
-    return float(tensor.double().nan_to_num(0, 0, 0).abs().max())

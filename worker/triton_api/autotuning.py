@@ -1,8 +1,8 @@
 """Chooses an autotuned kernel's config in the autotuner's place."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
@@ -11,27 +11,37 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import OutOfResources, PTXASError
 
 
+def offered_configs(tuner: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """Those that the autotuner would choose from in this launch."""
+    tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+    return list(tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs)
+
+
+def first_that_fits(tuner: Any, configs: list[Any], launch: Callable[[Any], Any]) -> Any:
+    """An autotuner with one config times nothing, and stores no timings on disk."""
+    for position, config in enumerate(configs, start=1):
+        try:
+            with patch.object(tuner, "configs", [config]):
+                return launch(config)
+        # The autotuner too passes over these.
+        except (OutOfResources, CompileTimeAssertionFailure, PTXASError):
+            if position == len(configs):
+                raise
+    return None
+
+
 @contextmanager
 def taking_config(number: int) -> Iterator[list[int]]:
     """0 is each kernel's first config, and 1 the one least like it. Yields how many each had."""
     real_run, counts = Autotuner.run, list[int]()
 
     def run(self: Any, *args: Any, **kwargs: Any) -> Any:
-        def run_with(config: Any) -> Any:
-            with patch.object(self, "configs", [config]):
-                return real_run(self, *args, **kwargs)
-
-        self.nargs = dict(zip(self.arg_names, args, strict=False))
-        first, *others = self.prune_configs(kwargs) if len(self.configs) > 1 else self.configs
+        first, *others = offered_configs(self, args, kwargs)
         configs = [first, *sorted(others, key=lambda each: -abs(_size(each) - _size(first)))]
         counts.append(len(configs))
         at = number % len(configs)
-        *in_turn, last = configs[at:] + configs[:at]
-        for config in in_turn:
-            # The autotuner too passes over these.
-            with suppress(OutOfResources, CompileTimeAssertionFailure, PTXASError):
-                return run_with(config)
-        return run_with(last)
+        in_turn = configs[at:] + configs[:at]
+        return first_that_fits(self, in_turn, lambda _: real_run(self, *args, **kwargs))
 
     with patch.object(Autotuner, "run", run):
         yield counts

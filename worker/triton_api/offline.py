@@ -19,11 +19,12 @@ import torch
 from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.compiler.compiler import CompiledKernel
-from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime import _allocation, driver
 from triton.runtime.autotuner import Autotuner
-from triton.runtime.errors import OutOfResources, PTXASError
+from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import JITFunction
+
+from flopsmith.worker.triton_api.autotuning import first_that_fits, offered_configs
 
 AMD_OPTIONS = ("waves_per_eu", "matrix_instr_nonkdim", "kpack")
 _MAX_THREADS = 1024
@@ -105,23 +106,16 @@ class OfflineTriton:
             raise
 
     def _first_fit(self, run: Any, tuner: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """An autotuner with one config times nothing, and stores no timings on disk."""
-        configs = tuner.configs
-        if len(configs) == 1:
+        if len(tuner.configs) == 1:
             return run(tuner, *args, **kwargs)
-        tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
-        choices = tuner.prune_configs(kwargs)
-        earlier = len(self.refusals)
-        for position, config in enumerate(choices, start=1):
+        configs, earlier = offered_configs(tuner, args, kwargs), len(self.refusals)
+
+        def launch(config: Any) -> Any:
+            del self.refusals[earlier:]  # Those of a config that was passed over.
             self.autotuned[tuner.base_fn.__name__] = str(config)
-            try:
-                with patch.object(tuner, "configs", [config]):
-                    return run(tuner, *args, **kwargs)
-            except (OutOfResources, CompileTimeAssertionFailure, PTXASError):
-                if position == len(choices):
-                    raise
-                del self.refusals[earlier:]
-        return None
+            return run(tuner, *args, **kwargs)
+
+        return first_that_fits(tuner, configs, launch)
 
     def _load(self, kernel: Any) -> None:
         if kernel._run is not None:
