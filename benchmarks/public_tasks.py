@@ -40,12 +40,13 @@ def with_wrong_stores(source: str) -> str:
     return ast.unparse(tree) + "\n"
 
 
-def runs_alone(path: Path) -> bool:
+def own_error(path: Path) -> str | None:
     with tempfile.TemporaryDirectory() as folder, suppress(subprocess.TimeoutExpired):
         command = [sys.executable, str(path.absolute())]
         done = subprocess.run(command, cwd=folder, capture_output=True, timeout=DEFAULT_TIMEOUT)
-        return done.returncode == 0
-    return True  # A slow file is not a broken one.
+        if done.returncode:
+            return f"exit {done.returncode}: {done.stderr.decode(errors='replace')[-400:]}"
+    return None  # A slow file is not a broken one.
 
 
 def judged(path: Path, target: str | None, alone: bool, wrong_copy: bool) -> dict[str, Any]:
@@ -61,8 +62,8 @@ def judged(path: Path, target: str | None, alone: bool, wrong_copy: bool) -> dic
     except FlopsmithError as error:
         row |= {"outcome": f"exit {error.exit_code}", "why": str(error)}
     tests_ended_well = row["outcome"] == "passes" and _EXAMPLE_FAILED not in str(row["why"])
-    if alone and not tests_ended_well and not runs_alone(path):
-        row = {"file": row["file"], "outcome": "fails on its own", "why": row["why"]}
+    if alone and not tests_ended_well and (error_alone := own_error(path)):
+        row |= {"outcome": "fails on its own", "alone": error_alone}
     return row | {"seconds": round(time.monotonic() - began)}
 
 

@@ -37,6 +37,11 @@ def same_bytes(first: Tensor, second: Tensor) -> bool:
     return torch.equal(raw_bytes(first), raw_bytes(second))
 
 
+def is_finite(tensor: Tensor) -> bool:
+    # PyTorch has no isfinite for fp8.
+    return bool((tensor.float() if tensor.element_size() == 1 else tensor).isfinite().all())
+
+
 def largest_float(tensor: Tensor) -> float:
     """The largest finite magnitude. 0 if it holds no floats."""
     if not (tensor.is_floating_point() and tensor.numel()):

@@ -119,6 +119,30 @@ def test_an_original_that_differs_from_itself_is_told_so(tmp_path):
         assert "two calls with the same inputs disagree" in it.verdict().failure.message
 
 
+def test_probing_keeps_the_runner_after_an_error_and_replaces_it_after_a_crash(tmp_path):
+    fussy = """
+RAISED = []
+
+def fussy(x):
+    if len(x) % 2:
+        RAISED.append(len(x))
+        raise ValueError("odd")
+    if x.shape[1] % 2:
+        assert RAISED, "it was restarted"
+    return shifted(x.flatten(), 0)
+
+def fragile(x):
+    if len(x) % 2:
+        __import__("os").abort()
+    return shifted(x.flatten(), 0)
+"""
+    calls = ["fussy(torch.randn(6, 8))", "fragile(torch.randn(6, 8))"]
+    with subject_of(tmp_path, *calls, source=_SUMS + fussy) as subject:
+        checks = subject.judge.task.files["task.py"]
+    assert '"fussy_1", "x_0": 6, "x_1": 7' in checks
+    assert '"fragile_1", "x_0": 6, "x_1": 7' in checks
+
+
 def test_configs_are_taken_unlike_ones_first_and_those_that_do_not_fit_are_passed_over():
     def function():
         """Stands for a kernel's code."""

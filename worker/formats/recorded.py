@@ -38,8 +38,12 @@ class Form:
         if self.call.wrt:
             parameters.append("gradients=False")
             body += f'\n"wrt": {json.dumps(self.call.wrt)} if gradients else [],'
-        head = f"def {self.name}({', '.join(parameters)}):"
-        return f"\n{head}\n    return {{\n{textwrap.indent(body, ' ' * 8)}\n    }}\n"
+        call = f"{{\n{textwrap.indent(body, ' ' * 8)}\n    }}"
+        if self.call.non_finite:
+            parameters.append("non_finite=False")
+            seen = json.dumps(self.call.non_finite)
+            call = f"with_non_finite({call}, {seen} if non_finite else {{}})"
+        return f"\ndef {self.name}({', '.join(parameters)}):\n    return {call}\n"
 
 
 def forms_of(calls: list[Message]) -> list[Form]:
@@ -52,6 +56,7 @@ def forms_of(calls: list[Message]) -> list[Form]:
     for alike in by_form.values():
         first = alike[0]
         first.wrt = next((each.wrt for each in alike if each.wrt), [])
+        first.non_finite = _non_finite_in_any(alike)
         rank = ranks[first.function] = ranks.get(first.function, 0) + 1
         form = Form(first, shapes=[each.shape for each in alike])
         if len(by_form) > 1:
@@ -59,6 +64,13 @@ def forms_of(calls: list[Message]) -> list[Form]:
             form.shapes = [{"call": form.name, **shape} for shape in form.shapes]
         ranked.append((rank, form))
     return [form for _, form in sorted(ranked, key=lambda pair: pair[0])]
+
+
+def _non_finite_in_any(calls: list[SpelledCall]) -> dict[str, list[str]]:
+    seen: dict[str, set[str]] = {}
+    for name, values in (pair for call in calls for pair in call.non_finite.items()):
+        seen.setdefault(name, set()).update(values)
+    return {name: sorted(values) for name, values in seen.items()}
 
 
 def task_files(

@@ -26,10 +26,18 @@ def strided(tensor, strides):
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, strides))
     return tensor.new_zeros(span).as_strided(tensor.shape, strides).copy_(tensor)
 """,
+    "with_non_finite(": '''
+def with_non_finite(call, seen):
+    """The example had such values among its data."""
+    for name, tensor in {**call.get("args", {}), **call.get("kwargs", {})}.items():
+        for value in seen.get(name, []):
+            tensor.masked_fill_(torch.rand(tensor.shape) < 0.05, float(value))
+    return call
+''',
 }
 
 _NO_SIZE = re.compile(r"block|warp|stage|tile|chunk|seed|axis|ignore|^dim$|^bits$|^B[A-Z]$", re.I)
-_TAKEN = {"call", "gradients", "torch", "tl", "recorded", "strided"}
+_TAKEN = {"call", "gradients", "non_finite", "torch", "tl", *(each[:-1] for each in HELPERS)}
 _SMALLEST_TIED = 5
 """A smaller scalar equals a size by chance too often."""
 
@@ -57,6 +65,14 @@ class SpelledCall:
         self.is_empty = any(0 in layout["shape"] for _, layout in self._tensors[:1])
         """By its first tensor: a later one may be empty only to stand for None."""
         self.floats = [name for name, layout in self._tensors if "float" in layout["dtype"]]
+        self.non_finite: dict[str, list[str]] = {
+            name: self._summary(value["tensor"])["non_finite"]
+            for group in ("args", "kwargs")
+            for name, value in call["values"][group]["dict"].items()
+            if isinstance(value, dict) and "tensor" in value
+            if "non_finite" in self._summary(value["tensor"])
+        }
+        """The values that are not finite, by argument."""
         self.square = next((name for name, each in self._tensors if self._is_square(each)), None)
         """A tensor with two axes that share a name, perhaps only by chance."""
         self.text = self._spelled(with_fills=True)

@@ -20,7 +20,7 @@ from flopsmith.worker.arena import encode
 from flopsmith.worker.described import weights_of
 from flopsmith.worker.errors import UsageError
 from flopsmith.worker.recording.values import summarise
-from flopsmith.worker.tensors import copy_of, tensors_in
+from flopsmith.worker.tensors import copy_of, is_finite, tensors_in
 from flopsmith.worker.triton_api.interpreter_bounds import mask_stray_accesses
 from flopsmith.worker.triton_api.launches import intercepted
 from flopsmith.worker.wire import Message
@@ -153,12 +153,13 @@ class Recorder:
         try:
             if callable(more.get("grid")):
                 raise TypeError("its grid is a function; name the function that launches it")
-            key = json.dumps([name, encode(call := _plain(call | more))])
+            layout = encode(call := _plain(call | more))
         except TypeError as error:
             self.undescribed.append(f"`{name}`: {error}")
             return function(*args, **kwargs)
         with torch.no_grad():
             before = {id(each): copy_of(each) for each in tensors_in(call)}
+            key = json.dumps([name, layout, all(map(is_finite, before.values()))])
         self._inside, launches, randomness = True, self._launches, self._random_state()
         try:
             result = function(*args, **kwargs)

@@ -21,8 +21,22 @@ def summarise(tensor: Tensor, after: Tensor) -> Message:
         raise TypeError("complex tensors are not supported")
     changed = not same_bytes(tensor, after)
     if tensor.is_floating_point():
-        return _of_floats(tensor.float().flatten(), after.float() if changed else None)
+        values, later = tensor.float().flatten(), after.float() if changed else None
+        if non_finite := _non_finite_data(values, changed):
+            return _of_floats(values[values.isfinite()], later) | {"non_finite": non_finite}
+        return _of_floats(values, later)
     return _of_integers(tensor.to(torch.int64).flatten(), tensor.dtype, changed)
+
+
+def _non_finite_data(values: Tensor, changed: bool) -> list[str]:
+    """Those among real data. A mask has no NaN and stays as it is, and junk has no sane range."""
+    finite = values[values.isfinite()]
+    if len(finite) in (0, len(values)) or not (changed or bool(values.isnan().any())):
+        return []
+    if not _SANE[0] < float(finite.abs().max()) < _SANE[1]:
+        return []
+    present = {"nan": values.isnan(), "inf": values.isposinf(), "-inf": values.isneginf()}
+    return [name for name, where in present.items() if bool(where.any())]
 
 
 def _of_floats(values: Tensor, after: Tensor | None) -> Message:

@@ -3,6 +3,7 @@
 import shutil
 
 from flopsmith.worker.referee.remote import Remote, Stage
+from flopsmith.worker.refusal import Refused
 from flopsmith.worker.triton_api.caches import copy_cache, copy_launchers
 
 
@@ -45,6 +46,12 @@ class Entrant:
         """After an error: an illegal access leaves the process without a usable GPU."""
         if self._remote:
             self._remote.stop()
+
+    def recover(self, refusal: Refused) -> None:
+        """Keeps the runner if its kernel only raised an error. On a GPU a new one takes seconds."""
+        only_raised = refusal.kind in ("compile", "runtime") and self._loaded
+        if not (only_raised and self._remote and self._remote.is_sound()):
+            self.reset()
 
     def discard(self) -> None:
         self.reset()

@@ -45,7 +45,7 @@ def _recorded(stage: Stage, files: dict[str, str], job: Message, seconds: float)
     source = files["original.py"]
     # At the task's own precision, so that what is compiled here serves the task too.
     stage = replace(stage, tf32=written_for_tf32(source), files=runner_files(files, job["module"]))
-    recorder = Entrant(replace(stage, sealed=False), source, seconds, seed=None)
+    recorder = Entrant(replace(stage, sealed=False, timed=False), source, seconds, seed=None)
     try:
         recording = Recording(recorder, job, seconds)
         original = OriginalRunner(stage, source, _PROBE_SECONDS[stage.device], seed=recorder)

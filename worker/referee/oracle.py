@@ -15,6 +15,7 @@ from flopsmith.worker.tensors import (
     Arguments,
     copy_of,
     flat,
+    is_finite,
     map_tensors,
     sample,
     structure,
@@ -37,10 +38,7 @@ class Expected:
 
     @property
     def finite(self) -> bool:
-        return all(
-            bool((each.float() if each.element_size() == 1 else each).isfinite().all())
-            for each in (standard.reference for standard in self.standards)
-        )
+        return all(is_finite(each.reference) for each in self.standards)
 
     @property
     def has_float64(self) -> bool:

@@ -1,5 +1,7 @@
 """The user's Triton code as a reference. It has a runner of its own, since kernels can crash."""
 
+from dataclasses import replace
+
 from flopsmith.worker.referee.entrant import Entrant
 from flopsmith.worker.referee.remote import Stage, well_formed
 from flopsmith.worker.refusal import Refused
@@ -16,7 +18,8 @@ class OriginalFailed(Exception):
 class OriginalRunner:
     def __init__(self, stage: Stage, source: str, seconds: float, seed: Entrant | None) -> None:
         """`seconds` is for each call."""
-        self.entrant, self.seconds = Entrant(stage, source, seconds, seed), seconds
+        self.entrant = Entrant(replace(stage, timed=False), source, seconds, seed)
+        self.seconds = seconds
         self.on_gpu = stage.device == "cuda"
         self.configs = 1
         """The most that an autotuner had to choose from, in the latest call with a `config`."""
@@ -39,7 +42,7 @@ class OriginalRunner:
                     raise Refused("rule", f"it writes {seen['overrun']}")
                 return Outcome(seen["structure"], remote.read(seen["results"]), seen["mutated"])
         except Refused as refusal:
-            self.entrant.reset()
+            self.entrant.recover(refusal)
             where = f" (line {refusal.line})" if refusal.line else ""
             if "SIGSEGV" in refusal.message:
                 where = ", as an access far out of bounds does"

@@ -17,6 +17,7 @@ _ENOUGH_CHECKS = 6
 _INTERPRETED_SECONDS = 6
 """For one call at each CHECK shape. A verdict makes about ten times as many."""
 _EXACT_DOTS = re.compile(r"allow_tf32\s*=\s*False|[\"']ieee[\"']")
+_SPECIAL = {"gradients", "non_finite"}
 
 _Checked = tuple[Form, list[Shape]]
 
@@ -91,6 +92,7 @@ class Recording:
                 call = f"A call of `{form.call.function}`"
                 self._note_once(f"Some calls were left out. {probe.complaint(call)}")
             else:
+                shapes += self._non_finite_checks(form, shapes[0], probe)
                 (straying if probe.strays(largest) else sound).append((form, shapes))
         if not (sound or straying):
             raise probe.complaint(self._job["name"])
@@ -111,8 +113,8 @@ class Recording:
         return probe.works(largest)
 
     def _affordable(self, by_form: list[list[Shape]], probe: Probe) -> list[Shape]:
-        """Each form's first shape and its gradients, and then the next ones in turn."""
-        chosen = [s for shapes in by_form for s in shapes if s is shapes[0] or "gradients" in s]
+        """Each form's first shape and its special ones, and then the next ones in turn."""
+        chosen = [s for shapes in by_form for s in shapes if s is shapes[0] or _SPECIAL & s.keys()]
         in_turn = itertools.chain.from_iterable(itertools.zip_longest(*by_form))
         for shape in (each for each in in_turn if each is not None and each not in chosen):
             if len(chosen) >= _ENOUGH_CHECKS + len(by_form):
@@ -141,6 +143,15 @@ class Recording:
         checks.append(finder.wide(largest) if small != largest else None)
         checks.append(finder.small(form.shapes[-1]) if form.shapes[-1] != largest else None)
         return [each for each in checks if each is not None]
+
+    def _non_finite_checks(self, form: Form, small: Shape, probe: Probe) -> list[Shape]:
+        if not form.call.non_finite:
+            return []
+        probe.needs_finite = False
+        if probe.works(shape := small | {"non_finite": True}):
+            return [shape]
+        self._note_once(f"`{form.call.function}` cannot be checked on NaNs and infinities.")
+        return []
 
     def _note_once(self, note: str) -> None:
         """Several forms of one function often have the same fault."""

@@ -34,6 +34,8 @@ class Stage:
     tf32: bool
     sealed: bool = True
     """False for PyTorch's own compiler, which replaces functions as no kernel may."""
+    timed: bool = True
+    """False spares a runner the start of the GPU's tracer."""
     files: dict[str, str] = field(default_factory=dict)
     """For each runner's folder."""
 
@@ -49,7 +51,7 @@ class Remote:
     def __init__(self, stage: Stage, folder: Path, seconds: float) -> None:
         self.folder = folder
         self.alive = True
-        self._device, self._sealed = stage.device, stage.sealed
+        self._stage = stage
         self._child = stage.spawner.spawn(folder)
         self._arena = Arena(self._child.arena_fd)
         self._stays_awake = False
@@ -74,7 +76,7 @@ class Remote:
         limit = self._limit
         self.allow(_PREPARE_SECONDS)
         try:
-            self.ask("prepare", sealed=self._sealed)
+            self.ask("prepare", sealed=self._stage.sealed, timed=self._stage.timed)
         except Refused as refusal:
             raise EnvironmentFault(
                 f"A runner could not start, before any kernel was loaded: {refusal.message}\n"
@@ -122,10 +124,16 @@ class Remote:
 
     def read(self, description: Any, device: str | None = None) -> list[Tensor]:
         with well_formed():
-            tensors = list(self._arena.read(description, device or self._device))
+            tensors = list(self._arena.read(description, device or self._stage.device))
             if not all(isinstance(each, Tensor) for each in tensors):
                 raise TypeError("not tensors")
         return tensors
+
+    def is_sound(self) -> bool:
+        try:
+            return self.alive and self.ask("use_device") is None
+        except Refused:
+            return False
 
     def stop(self) -> None:
         self.alive = False

@@ -83,17 +83,19 @@ class Runner:
         except NotRunnable as native:
             return {"gap": native.message, "native": True}
 
-    def prepare(self, sealed: bool) -> None:
+    def prepare(self, sealed: bool, timed: bool) -> None:
         """Comes before any kernel is loaded, so a failure here is the machine's."""
         if self._on_gpu:
-            self._stopwatch = Stopwatch(self._card["cache_bytes"])
+            self.use_device()
             self._own_names = launches.record_kernel_names()
-            self._stopwatch.start(traced=True)  # The first trace is slow to start.
-            self._stopwatch.lap(lambda: None)
-            self._stopwatch.stop()
         else:
             pretend_gpu(self._card)
             interpreter.enable(self._card, self._tf32)
+        if self._on_gpu and timed:
+            self._stopwatch = Stopwatch(self._card["cache_bytes"])
+            self._stopwatch.start(traced=True)  # The first trace is slow to start.
+            self._stopwatch.lap(lambda: None)
+            self._stopwatch.stop()
         self._builds = watch_builds(self._card, self._on_gpu)
         self._seal = Seal() if sealed else None
 
@@ -104,6 +106,10 @@ class Runner:
         self._kernels.append((file, function))
         self._watched = WatchedCalls(function, file.path, self._on_gpu, self._surroundings)
         return len(self._kernels) - 1
+
+    def use_device(self) -> None:
+        """Fails after an illegal access."""
+        torch.zeros(1, device=self._device).item()
 
     def record(self, source: str, job: Message) -> Message:
         with torch.enable_grad(), self._surroundings():

@@ -1,0 +1,62 @@
+"""Examples with NaNs and infinities among their data."""
+
+import pytest
+import torch
+
+from flopsmith.graph.single import Subject
+from flopsmith.worker.recording.values import summarise
+from tests.formats.samples import edited, write
+from tests.support.machine import sandbox_kind
+
+_CLEAN = """\
+import torch
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _clean(x_ptr, y_ptr, n):
+    offs = tl.program_id(0) * 256 + tl.arange(0, 256)
+    x = tl.load(x_ptr + offs, offs < n)
+    tl.store(y_ptr + offs, tl.where(x != x, 0.0, 2 * x), offs < n)
+
+
+def clean(x):
+    y = torch.empty_like(x)
+    _clean[(triton.cdiv(len(x), 256),)](x, y, len(x))
+    return y
+
+
+if __name__ == "__main__":
+    x = torch.randn(1000, device="cuda")
+    clean(x)
+    x[3] = float("nan")
+    clean(x)
+"""
+NAN, INF = float("nan"), float("inf")
+
+
+def test_a_candidate_must_treat_the_nans_of_a_later_call_as_the_original_does(tmp_path):
+    write(tmp_path, {"ops.py": _CLEAN})
+    path = tmp_path / "ops.py"
+    with Subject(path, None, {"sandbox": sandbox_kind(), "example": path}) as subject:
+        careless = edited(subject.source, "tl.where(x != x, 0.0, 2 * x)", "2 * x")
+        assert "non_finite=True" in subject.judge.check(careless).failure.message
+        assert subject.judge.check(edited(subject.source, "2 * x", "x + x")).correct
+        assert subject.judge.setup.bench == [{"x_0": 1000}]
+
+
+@pytest.mark.parametrize(
+    ("before", "is_changed", "seen"),
+    [
+        ([1, 2, NAN, -INF], False, ["nan", "-inf"]),
+        ([1, 2, INF], True, ["inf"]),
+        ([0, 0, -INF], False, None),  # A mask, whose values are kept.
+        ([NAN, NAN], True, None),
+        ([3e30, 1e-40, NAN], True, None),  # What `torch.empty` holds.
+    ],
+)
+def test_only_those_among_real_data_are_noted(before, is_changed, seen):
+    tensor = torch.tensor(before)
+    after = torch.ones_like(tensor) if is_changed else tensor
+    assert summarise(tensor, after).get("non_finite") == seen
