@@ -21,7 +21,18 @@ def _with_float(parameter, value, zero):
     )
 
 
+def _with_configs_of_at_most(largest):
+    configs = "[triton.Config({'BLOCK': each}) for each in (2048, 1024, 4096)]"
+    return both(
+        swap("@triton.jit", f"@triton.autotune({configs}, ['n'])\n@triton.jit"),
+        swap(", BLOCK=1024)", ")"),
+        swap("    offs =", f"    tl.static_assert(BLOCK <= {largest}, 'too wide')\n    offs ="),
+    )
+
+
 CANDIDATES = [
+    case("relu", "some configs fail a static assert", _with_configs_of_at_most(1024)),
+    case("relu", "all configs fail a static assert", _with_configs_of_at_most(512), "too wide"),
     case("relu", "and of blocks", swap(_MASK, "0.0, x), mask=offs < n and offs >= 0)")),
     case("relu", "or of blocks", swap(_MASK, "0.0, x), mask=(offs < 0 or offs >= n) == 0)")),
     case("relu", "a wrong and", swap(_MASK, "0.0, x), mask=offs > 0 and offs < n)"), "NaN"),

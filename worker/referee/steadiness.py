@@ -49,15 +49,11 @@ def require_configs_agree(
 
 
 def reads_out_of_bounds(original: OriginalRunner, arguments: Arguments, expected: Expected) -> bool:
-    """Whether NaNs in `expected` came from the guard bands, and not from the tensors."""
+    """Whether a result with NaNs changes when the guard bands hold none."""
     if expected.finite:
         return False
     results = original.run(arguments, config=0, zero_bands=True).results
-    return sum(map(_nans, results)) < sum(_nans(each.reference) for each in expected.standards)
-
-
-def _nans(tensor: Tensor) -> int:
-    return int(tensor.float().isnan().count_nonzero())
+    return not _is_near(expected, results, _BEYOND_ATOMICS)
 
 
 def _is_near(expected: Expected, results: list[Tensor], share: float = 0.0) -> bool:

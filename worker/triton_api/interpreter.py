@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import re
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -12,15 +11,18 @@ import numpy as np
 import triton
 import triton.language as tl
 from triton.runtime import interpreter
-from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
 from flopsmith.worker.refusal import NotRunnable
-from flopsmith.worker.triton_api import interpreter_folds, interpreter_logic, interpreter_maths
+from flopsmith.worker.triton_api import (
+    interpreter_autotune,
+    interpreter_folds,
+    interpreter_logic,
+    interpreter_maths,
+)
 from flopsmith.worker.triton_api.offline import StandInDriver
 from flopsmith.worker.wire import Message
 
-_BENCHMARKED_CONFIGS = 2
 _DOUBLE = re.compile(r"(\w+\.)*(fp64|float64)")
 
 
@@ -34,7 +36,7 @@ def enable(card: Message, tf32: bool) -> None:
     _interpret_library_functions()
     _decline_gluon()
     _patch_language_once()
-    _rotate_autotune_configs()
+    interpreter_autotune.mend()
     _answer_warmups()
     _take_other_spellings()
     _pass_floats_as_scalars()
@@ -134,30 +136,3 @@ def _pass_floats_as_scalars() -> None:
         self.constexprs += [name for name, kind in annotations if _DOUBLE.fullmatch(str(kind))]
 
     interpreter._implicit_cvt, interpreter.GridExecutor.__init__ = convert, init
-
-
-def _rotate_autotune_configs() -> None:
-    """A GPU might choose any config, so each call takes the next one."""
-    real_run, real_bench = Autotuner.run, Autotuner._bench
-    offered: list[Any] = []
-
-    def bench(self: Any, *args: Any, config: Any, **meta: Any) -> Any:
-        offered.append(config)
-        if len(offered) <= _BENCHMARKED_CONFIGS:
-            # Real benchmarks repeat side effects, so a missing reset_to_zero must show here too.
-            self.do_bench = lambda call, quantiles: call()
-            real_bench(self, *args, config=config, **meta)
-        return [1.0, 1.0, 1.0]
-
-    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
-        choices = vars(self).setdefault("choices", {})
-        turn = next(vars(self).setdefault("turns", itertools.count()))
-        for key, configs in choices.items():
-            self.cache[key] = configs[turn % len(configs)]
-        offered.clear()
-        result = real_run(self, *args, **kwargs)
-        if offered:
-            choices.update(dict.fromkeys(self.cache.keys() - choices.keys(), tuple(offered)))
-        return result
-
-    Autotuner._bench, Autotuner.run = bench, run
