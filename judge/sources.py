@@ -35,7 +35,7 @@ def read_task(
         sources = _read(str(task), example)
     except OSError as error:
         raise UsageError(f"The task cannot be read: {error.strerror}.") from error
-    require_paired_markers(sources.start, sources.name)
+    require_paired_markers(sources.start, sources.origin.path if sources.origin else sources.name)
     if shapes:
         sources.pending = sources.pending or Pending(format="folder", name="task.py")
         sources.pending.shapes = list(shapes)

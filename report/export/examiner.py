@@ -31,7 +31,8 @@ class Examiner:
             self._worker.stop()
             raise
         self.on_gpu = found["card"] is not None
-        self._stage = {"files": files, "absent_card": None if self.on_gpu else _card_for(target)}
+        self._card = _card_for(target)
+        self._stage = {"files": files, "absent_card": None if self.on_gpu else self._card}
         self.machine = Machine(
             device=found["card"] or INTERPRETER,
             torch=found["torch"].partition("+")[0],
@@ -48,7 +49,8 @@ class Examiner:
 
     def probe(self, start: str, winner: str) -> Facts:
         """Raises `NoModule` if they cannot be run here."""
-        return self._ask(Facts, "probe", "its calls fail here", start=start, winner=winner)
+        job = {"start": start, "winner": winner, "stores": self._stores(start)}
+        return self._ask(Facts, "probe", "its calls fail here", **job)
 
     def verify(self, source: str, facts: Facts) -> list[Finding]:
         """Raises `NoModule` if the module gives a wrong number."""
@@ -77,6 +79,14 @@ class Examiner:
         except NoModule as error:
             return str(error)
         return None
+
+    def _stores(self, start: str) -> list[list[int]]:
+        on_paper = self._stage | {"absent_card": self._card}
+        try:
+            job = {"start": start, "card": self._card, "stage": on_paper}
+            return self._ask(list[list[int]], "stores", "it cannot be compiled", **job)
+        except NoModule:  # The real calls still show what they change.
+            return []
 
     def _ask(self, kind: type[_Answer], do: str, failure: str, **arguments: Any) -> _Answer:
         reply = self._request(

@@ -136,6 +136,12 @@ def test_a_winner_that_is_wrong_here_gets_no_module(tmp_path):
     assert "best.py has been edited" in export.notes[0]
 
 
+def test_an_argument_that_only_rare_values_change_is_declared_as_changed(tmp_path):
+    task = task_in(CASES / "clamp")
+    export = export_run(finished_run(tmp_path / "r", task, task.start), None, _SETTINGS, print)
+    assert "mutates=('x',)" in path_of(export.model_dump(), "module").read_text()
+
+
 def test_host_code_that_cannot_be_traced_is_called_whole(tmp_path):
     task = task_in(CASES / "axpy")
     task.files["task.py"] = task.files["task.py"].replace('{"n": 5}, ', "")

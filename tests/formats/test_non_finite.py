@@ -1,10 +1,13 @@
 """Examples with NaNs and infinities among their data."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from flopsmith.graph.single import Subject
 from flopsmith.worker.recording.values import summarise
+from flopsmith.worker.referee.shapes import hidden_shape
 from tests.formats.samples import edited, write
 from tests.support.machine import sandbox_kind
 
@@ -18,7 +21,7 @@ import triton.language as tl
 def _clean(x_ptr, y_ptr, n):
     offs = tl.program_id(0) * 256 + tl.arange(0, 256)
     x = tl.load(x_ptr + offs, offs < n)
-    tl.store(y_ptr + offs, tl.where(x != x, 0.0, 2 * x), offs < n)
+    tl.store(y_ptr + offs, tl.where((x != x) | (x > 1e30), 0.0, 2 * x), offs < n)
 
 
 def clean(x):
@@ -30,18 +33,22 @@ def clean(x):
 if __name__ == "__main__":
     x = torch.randn(1000, device="cuda")
     clean(x)
-    x[3] = float("nan")
-    clean(x)
+    for value in ("nan", "inf"):
+        x[3] = float(value)
+        clean(x)
 """
 NAN, INF = float("nan"), float("inf")
 
 
-def test_a_candidate_must_treat_the_nans_of_a_later_call_as_the_original_does(tmp_path):
+def test_a_candidate_is_checked_on_the_nans_and_infinities_of_later_calls(
+    tmp_path,
+):
     write(tmp_path, {"ops.py": _CLEAN})
     path = tmp_path / "ops.py"
     with Subject(path, None, {"sandbox": sandbox_kind(), "example": path}) as subject:
-        careless = edited(subject.source, "tl.where(x != x, 0.0, 2 * x)", "2 * x")
-        assert "non_finite=True" in subject.judge.check(careless).failure.message
+        for value, test in (("nan", "(x != x) | "), ("inf", " | (x > 1e30)")):
+            careless = subject.judge.check(edited(subject.source, test, ""))
+            assert f"non_finite={value}" in careless.failure.message
         assert subject.judge.check(edited(subject.source, "2 * x", "x + x")).correct
         assert subject.judge.setup.bench == [{"x_0": 1000}]
 
@@ -50,7 +57,8 @@ def test_a_candidate_must_treat_the_nans_of_a_later_call_as_the_original_does(tm
     ("before", "is_changed", "seen"),
     [
         ([1, 2, NAN, -INF], False, ["nan", "-inf"]),
-        ([1, 2, INF], True, ["inf"]),
+        ([1, 2, INF], False, ["inf"]),
+        ([1e7, 2e7, INF], True, ["inf"]),
         ([0, 0, -INF], False, None),  # A mask, whose values are kept.
         ([NAN, NAN], True, None),
         ([3e30, 1e-40, NAN], True, None),  # What `torch.empty` holds.
@@ -60,3 +68,8 @@ def test_only_those_among_real_data_are_noted(before, is_changed, seen):
     tensor = torch.tensor(before)
     after = torch.ones_like(tensor) if is_changed else tensor
     assert summarise(tensor, after).get("non_finite") == seen
+
+
+def test_a_hidden_shape_has_finite_data():
+    task = SimpleNamespace(check=[{"n": 8}, {"n": 8, "non_finite": "nan"}], bench=[{"n": 64}])
+    assert hidden_shape(task, "ragged").keys() == {"n"}

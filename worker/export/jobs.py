@@ -42,7 +42,7 @@ def serve(channel: Channel, arena: int) -> None:
 
 
 def _do(do: str, stage: Message, **arguments: object) -> object:
-    set_up = Stage(Path.cwd(), interprets=do != "trace", **stage)
+    set_up = Stage(Path.cwd(), interprets=do not in ("trace", "stores"), **stage)
     # Only now, because the code that is exported asks on import whether Triton interprets.
     job = importlib.import_module(f"flopsmith.worker.export.{do}")
     return getattr(job, do)(set_up, **arguments)

@@ -28,7 +28,7 @@ from flopsmith.worker.wire import Message
 _ANY_ARGUMENTS = inspect.signature(lambda *args: None)
 
 
-def probe(stage: Stage, start: str, winner: str) -> Message:
+def probe(stage: Stage, start: str, winner: str, stores: list[list[int]]) -> Message:
     task = stage.task
     facts = {
         "module": getattr(task, "MODULE", None),
@@ -40,7 +40,8 @@ def probe(stage: Stage, start: str, winner: str) -> Message:
     try:
         for shapes in ("CHECK", "BENCH"):
             for index, shape in enumerate(getattr(task, shapes)):
-                functions.add(shapes, index, shape)
+                is_known = shapes == "CHECK" and index < len(stores)
+                functions.add(shapes, index, shape, stores[index] if is_known else [])
     except NoOperator as error:
         return facts | {"no_operator": str(error)}
     return facts | {
@@ -56,7 +57,7 @@ class _Functions:
         self.found: dict[str, Message] = {}
         self.left_out: list[str] = []
 
-    def add(self, shapes: str, index: int, shape: Message) -> None:
+    def add(self, shapes: str, index: int, shape: Message, stored_to: list[int]) -> None:
         """A BENCH call is too large for the interpreter, and is made on `meta` tensors."""
         runs = shapes == "CHECK" or self._stage.device == "cuda"
         device = self._stage.device if runs else "meta"
@@ -70,7 +71,8 @@ class _Functions:
             arguments = self._arguments(case, call)
             record = {"shapes": shapes, "index": index, "arguments": outline(arguments)}
             if runs:
-                operator = self._operator(function, call, arguments)
+                written = [each for at, each in enumerate(call.inputs) if at in stored_to]
+                operator = self._operator(function, call, arguments, _places(written, arguments))
                 operator["gradients"] = operator["gradients"] or self._gradients(case, call)
             elif (unrun := self._unrun_operator(function, call, arguments)) is None:
                 self.left_out.append(f"{shapes}[{index}]")
@@ -138,11 +140,14 @@ class _Functions:
         inputs = list(named_inputs(arguments))
         tensors = {at: e for at, (_, _, e) in enumerate(inputs) if isinstance(e, torch.Tensor)}
         before = {at: (each._version, raw_bytes(each).clone()) for at, each in tensors.items()}
-        result = call()
+        result, form = call(), _form(arguments)
+        operators: list[Message] = function["operators"]
+        alike = [each for each in operators if each["form"] == form]
         mutated = [
             at
             for at, (version, data) in before.items()
             if at in written
+            or any(at in each["mutated"] for each in alike)
             or tensors[at]._version != version
             or not (data.is_meta or torch.equal(data, raw_bytes(tensors[at])))
         ]
@@ -153,12 +158,11 @@ class _Functions:
             kind, value = ("output", next(outputs)) if at is None else ("argument", at)
             return {"kind": kind, "value": value}
 
-        form, returns = _form(arguments), outline(result, returned)
-        operators: list[Message] = function["operators"]
-        for known in operators:
-            if (known["form"], known["returns"]) == (form, returns):
-                known["mutated"] = sorted({*known["mutated"], *mutated})
-                return known
+        returns = outline(result, returned)
+        for known in alike:  # A call that was not verified may get any of them.
+            known["mutated"] = mutated
+        if same := [each for each in alike if each["returns"] == returns]:
+            return same[0]
         operators.append(
             {
                 "form": form,
@@ -193,6 +197,11 @@ class _Functions:
         if unseen_by_autograd and all(unseen_by_autograd):
             return "none"
         return "reference" if is_pytorch else "original"
+
+
+def _places(tensors: list[torch.Tensor], arguments: Message) -> list[int]:
+    inputs = enumerate(named_inputs(arguments))
+    return [at for at, (_, _, value) in inputs if any(value is each for each in tensors)]
 
 
 def _form(arguments: Message) -> str:

@@ -14,7 +14,9 @@ MAX_FORMS = 8
 MAX_TIMED = 4
 
 _IMPORTS = {
-    "recorded(": "import json\nimport math\nfrom pathlib import Path\n",
+    "json.loads": "import json",
+    "math.prod": "import math",
+    "Path(": "from pathlib import Path",
     "torch": "import torch",
     "tl.dtype": "import triton.language as tl",
 }
@@ -38,12 +40,10 @@ class Form:
         if self.call.wrt:
             parameters.append("gradients=False")
             body += f'\n"wrt": {json.dumps(self.call.wrt)} if gradients else [],'
-        call = f"{{\n{textwrap.indent(body, ' ' * 8)}\n    }}"
         if self.call.non_finite:
-            parameters.append("non_finite=False")
-            seen = json.dumps(self.call.non_finite)
-            call = f"with_non_finite({call}, {seen} if non_finite else {{}})"
-        return f"\ndef {self.name}({', '.join(parameters)}):\n    return {call}\n"
+            parameters.append("non_finite=None")
+        head = f"def {self.name}({', '.join(parameters)}):"
+        return f"\n{head}\n    return {{\n{textwrap.indent(body, ' ' * 8)}\n    }}\n"
 
 
 def forms_of(calls: list[Message]) -> list[Form]:
@@ -56,7 +56,7 @@ def forms_of(calls: list[Message]) -> list[Form]:
     for alike in by_form.values():
         first = alike[0]
         first.wrt = next((each.wrt for each in alike if each.wrt), [])
-        first.non_finite = _non_finite_in_any(alike)
+        first.non_finite = {pair for each in alike for pair in each.non_finite}
         rank = ranks[first.function] = ranks.get(first.function, 0) + 1
         form = Form(first, shapes=[each.shape for each in alike])
         if len(by_form) > 1:
@@ -64,13 +64,6 @@ def forms_of(calls: list[Message]) -> list[Form]:
             form.shapes = [{"call": form.name, **shape} for shape in form.shapes]
         ranked.append((rank, form))
     return [form for _, form in sorted(ranked, key=lambda pair: pair[0])]
-
-
-def _non_finite_in_any(calls: list[SpelledCall]) -> dict[str, list[str]]:
-    seen: dict[str, set[str]] = {}
-    for name, values in (pair for call in calls for pair in call.non_finite.items()):
-        seen.setdefault(name, set()).update(values)
-    return {name: sorted(values) for name, values in seen.items()}
 
 
 def task_files(

@@ -26,13 +26,13 @@ def strided(tensor, strides):
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, strides))
     return tensor.new_zeros(span).as_strided(tensor.shape, strides).copy_(tensor)
 """,
-    "with_non_finite(": '''
-def with_non_finite(call, seen):
-    """The example had such values among its data."""
-    for name, tensor in {**call.get("args", {}), **call.get("kwargs", {})}.items():
-        for value in seen.get(name, []):
-            tensor.masked_fill_(torch.rand(tensor.shape) < 0.05, float(value))
-    return call
+    "strewn(": '''
+def strewn(tensor, non_finite):
+    """With "nan", "inf" or "-inf" in a few places, so that some rows have none."""
+    if non_finite and tensor.numel():
+        count = math.prod(tensor.shape[:-1]) // 3 + 1
+        tensor.view(-1)[torch.randint(tensor.numel(), (count,))] = float(non_finite)
+    return tensor
 ''',
 }
 
@@ -65,19 +65,20 @@ class SpelledCall:
         self.is_empty = any(0 in layout["shape"] for _, layout in self._tensors[:1])
         """By its first tensor: a later one may be empty only to stand for None."""
         self.floats = [name for name, layout in self._tensors if "float" in layout["dtype"]]
-        self.non_finite: dict[str, list[str]] = {
-            name: self._summary(value["tensor"])["non_finite"]
-            for group in ("args", "kwargs")
-            for name, value in call["values"][group]["dict"].items()
-            if isinstance(value, dict) and "tensor" in value
-            if "non_finite" in self._summary(value["tensor"])
+        self.non_finite = {
+            (name, value)
+            for name, layout in self._tensors
+            for value in self._summary(layout).get("non_finite", [])
         }
-        """The values that are not finite, by argument."""
+        """The tensors that had such values among their data, with each value."""
         self.square = next((name for name, each in self._tensors if self._is_square(each)), None)
         """A tensor with two axes that share a name, perhaps only by chance."""
-        self.text = self._spelled(with_fills=True)
         self.form = self._spelled(with_fills=False)
         """Equal for calls that differ only in `shape`."""
+
+    @property
+    def text(self) -> str:
+        return self._spelled(with_fills=True)
 
     def _leaves(self, kind: str) -> Iterator[tuple[str, Any]]:
         def walk(name: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -190,6 +191,8 @@ class SpelledCall:
         drawn = _tuple([size if stride else "1" for size, stride in pairs])
         fill = self._fill(name, layout, drawn)
         text = fill if with_fills or _holds_indices(fill) else drawn
+        if with_fills and name in dict(self.non_finite) and "float" in layout["dtype"]:
+            text = f"strewn({text}, non_finite)"
         text += f".to(torch.{layout['dtype']})"
         if 0 in layout["shape"]:
             return text

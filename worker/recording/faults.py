@@ -5,6 +5,7 @@ from pathlib import Path
 
 import triton
 
+from flopsmith.worker.errors import UsageError
 from flopsmith.worker.modules import line_in
 from flopsmith.worker.refusal import NotRunnable
 from flopsmith.worker.triton_api.failures import as_refusal
@@ -23,7 +24,8 @@ def describe_fault(error: BaseException, names: dict[Path, str]) -> Message:
     where = next((f"{name}, line {line}" for name, line in placed if line), None)
     name = next(iter(names.values()))
     refusal = refusals[name]
-    message = f"{where or name}: {refusal.message[:600].rstrip('.')}."
+    cause = str(error) if isinstance(error, UsageError) else refusal.message
+    message = f"{where or name}: {cause[:600].rstrip('.')}."
     if _REMOVED.search(refusal.message):
         message += (
             f" Triton {triton.__version__} no longer has that. Port the kernel, or name a Python "

@@ -19,8 +19,8 @@ from triton.runtime import KernelInterface
 from flopsmith.worker.arena import encode
 from flopsmith.worker.described import weights_of
 from flopsmith.worker.errors import UsageError
-from flopsmith.worker.recording.values import summarise
-from flopsmith.worker.tensors import copy_of, is_finite, tensors_in
+from flopsmith.worker.recording.values import non_finite_in, summarise
+from flopsmith.worker.tensors import copy_of, tensors_in
 from flopsmith.worker.triton_api.interpreter_bounds import mask_stray_accesses
 from flopsmith.worker.triton_api.launches import intercepted
 from flopsmith.worker.wire import Message
@@ -159,7 +159,7 @@ class Recorder:
             return function(*args, **kwargs)
         with torch.no_grad():
             before = {id(each): copy_of(each) for each in tensors_in(call)}
-            key = json.dumps([name, layout, all(map(is_finite, before.values()))])
+            key = json.dumps([name, layout, [*map(non_finite_in, before.values())]])
         self._inside, launches, randomness = True, self._launches, self._random_state()
         try:
             result = function(*args, **kwargs)

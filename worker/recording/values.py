@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from flopsmith.worker.tensors import same_bytes
+from flopsmith.worker.tensors import is_finite, same_bytes
 from flopsmith.worker.wire import Message
 
 MAX_KEPT_VALUES = 2**16
@@ -11,6 +11,7 @@ _LARGEST_INDEX = 2**24
 _FEW = 8
 """So few values may all be negative by chance."""
 _SANE = (1e-6, 1e6)
+_EXTREME = 1e20
 
 
 def summarise(tensor: Tensor, after: Tensor) -> Message:
@@ -22,21 +23,28 @@ def summarise(tensor: Tensor, after: Tensor) -> Message:
     changed = not same_bytes(tensor, after)
     if tensor.is_floating_point():
         values, later = tensor.float().flatten(), after.float() if changed else None
-        if non_finite := _non_finite_data(values, changed):
-            return _of_floats(values[values.isfinite()], later) | {"non_finite": non_finite}
+        if non_finite := non_finite_in(values):
+            finite = values[values.isfinite()]
+            if _is_data(finite, tensor.dtype, changed):
+                return _of_floats(finite, later) | {"non_finite": non_finite}
         return _of_floats(values, later)
     return _of_integers(tensor.to(torch.int64).flatten(), tensor.dtype, changed)
 
 
-def _non_finite_data(values: Tensor, changed: bool) -> list[str]:
-    """Those among real data. A mask has no NaN and stays as it is, and junk has no sane range."""
-    finite = values[values.isfinite()]
-    if len(finite) in (0, len(values)) or not (changed or bool(values.isnan().any())):
+def non_finite_in(tensor: Tensor) -> list[str]:
+    if is_finite(tensor):
         return []
-    if not _SANE[0] < float(finite.abs().max()) < _SANE[1]:
-        return []
+    values = tensor.float()
     present = {"nan": values.isnan(), "inf": values.isposinf(), "-inf": values.isneginf()}
     return [name for name, where in present.items() if bool(where.any())]
+
+
+def _is_data(finite: Tensor, dtype: torch.dtype, changed: bool) -> bool:
+    """A mask has one finite value, and what `torch.empty` holds has extreme ones."""
+    if not len(finite) or finite.min() == finite.max():
+        return False
+    largest = float(finite.abs().max())
+    return not changed or 1 / _EXTREME < largest < min(_EXTREME, torch.finfo(dtype).max / 4)
 
 
 def _of_floats(values: Tensor, after: Tensor | None) -> Message:

@@ -50,7 +50,8 @@ class Entrant:
     def recover(self, refusal: Refused) -> None:
         """Keeps the runner if its kernel only raised an error. On a GPU a new one takes seconds."""
         only_raised = refusal.kind in ("compile", "runtime") and self._loaded
-        if not (only_raised and self._remote and self._remote.is_sound()):
+        holds_memory = "out of memory" in refusal.message
+        if holds_memory or not (only_raised and self._remote and self._remote.is_sound()):
             self.reset()
 
     def discard(self) -> None:

@@ -83,7 +83,10 @@ class Probe:
                 self._most_elements = elements // 2
             return False
         if not expected.standards:
-            self._last_error = "its call returns no tensor, and changes none"
+            self._last_error = (
+                "its call returns no tensor, and changes none that holds random data. If it "
+                "changes only rare values, name a function that also returns that tensor"
+            )
         return bool(expected.standards)
 
     def interpreted_seconds(self, shape: Shape) -> float:

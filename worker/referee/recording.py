@@ -145,13 +145,14 @@ class Recording:
         return [each for each in checks if each is not None]
 
     def _non_finite_checks(self, form: Form, small: Shape, probe: Probe) -> list[Shape]:
-        if not form.call.non_finite:
-            return []
-        probe.needs_finite = False
-        if probe.works(shape := small | {"non_finite": True}):
-            return [shape]
-        self._note_once(f"`{form.call.function}` cannot be checked on NaNs and infinities.")
-        return []
+        """One for each value, or a kernel that looks for any of them could overlook one."""
+        probe.needs_finite, checks = False, []
+        for value in sorted({value for _, value in form.call.non_finite}):
+            if probe.works(shape := small | {"non_finite": value}):
+                checks.append(shape)
+            else:
+                self._note_once(str(probe.complaint(f"`{form.call.function}` on {value}")))
+        return checks
 
     def _note_once(self, note: str) -> None:
         """Several forms of one function often have the same fault."""
