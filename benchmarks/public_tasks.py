@@ -11,19 +11,22 @@ Files that RESULTS.jsonl already holds are not judged again.
 import argparse
 import ast
 import json
+import os
 import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from flopsmith.graph.single import Subject
 from flopsmith.judge.client import DEFAULT_TIMEOUT
 from flopsmith.judge.parsing import parse_python
+from flopsmith.sandbox.card_lock import FOLDER_VARIABLE
 from flopsmith.worker.errors import FlopsmithError
 
 _STORES = ("store", "atomic_add", "atomic_max", "atomic_min")
@@ -67,6 +70,11 @@ def judged(path: Path, target: str | None, alone: bool, wrong_copy: bool) -> dic
     return row | {"seconds": round(time.monotonic() - began)}
 
 
+def share_the_gpu_freely(folder: str) -> None:
+    """A count uses no times, so no job need wait for a quiet card."""
+    os.environ[FOLDER_VARIABLE] = tempfile.mkdtemp(dir=folder)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path)
@@ -80,7 +88,11 @@ def main() -> None:
     rows = [json.loads(line) for line in given.results.read_text().splitlines()]
     files = [f for p in given.paths for f in (sorted(p.glob("*.py")) if p.is_dir() else [p])]
     files = [f for f in files if f"{f.parent.name}/{f.name}" not in {row["file"] for row in rows}]
-    with ThreadPoolExecutor(given.jobs) as pool, given.results.open("a") as results:
+    with (
+        tempfile.TemporaryDirectory() as locks,
+        ProcessPoolExecutor(given.jobs, initializer=partial(share_the_gpu_freely, locks)) as pool,
+        given.results.open("a") as results,
+    ):
         jobs = [pool.submit(judged, f, given.target, given.alone, given.wrong_copy) for f in files]
         for job in as_completed(jobs):
             rows.append(job.result())

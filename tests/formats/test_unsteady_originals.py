@@ -119,6 +119,12 @@ def test_an_original_that_differs_from_itself_is_told_so(tmp_path):
         assert "two calls with the same inputs disagree" in it.verdict().failure.message
 
 
+def test_a_call_whose_grid_is_empty_is_not_timed(tmp_path):
+    calls = ["shifted(torch.randn(6), 0)", "half_written(torch.randn(1))"]
+    with subject_of(tmp_path, *calls) as subject:
+        assert subject.judge.setup.bench == [{"call": "shifted_1", "x_0": 6}]
+
+
 def test_probing_keeps_the_runner_after_an_error_and_replaces_it_after_a_crash(tmp_path):
     fussy = """
 RAISED = []

@@ -62,8 +62,8 @@ class SpelledCall:
         self._derived: dict[int, str] = {}
         self._name_sizes()
         self.elements = sum(math.prod(layout["shape"]) for _, layout in self._tensors)
-        self.is_empty = any(0 in layout["shape"] for _, layout in self._tensors[:1])
-        """By its first tensor: a later one may be empty only to stand for None."""
+        self.is_empty = call["is_idle"] or any(0 in e["shape"] for _, e in self._tensors[:1])
+        """By its grids or its first tensor: a later one may be empty only to stand for None."""
         self.floats = [name for name, layout in self._tensors if "float" in layout["dtype"]]
         self.non_finite = {
             (name, value)

@@ -49,6 +49,7 @@ class Recorder:
         self.cut_short = False
         self._on_gpu, self._deadline = on_gpu, time.monotonic() + seconds
         self._launches = 0
+        self._grids_with_programs: set[bool] = set()
         self._inside = False
         self._kernels: dict[int, str] = {}
         """By id, those whose launches count as calls when no recorded call makes them."""
@@ -93,7 +94,7 @@ class Recorder:
     def _launcher(self, real: Callable[..., Any], kernel: Any, grid: Any) -> Any:
         is_in_backward = torch._C._current_graph_task_id() >= 0
         if self._inside or is_in_backward or id(kernel) not in self._kernels:
-            return real(kernel, grid)
+            return real(kernel, self._noted(grid))
         name, parameters = self._kernels[id(kernel)], list(kernel.arg_names)
 
         def launch(*args: Any, **kwargs: Any) -> Any:
@@ -104,6 +105,12 @@ class Recorder:
             return self._call(name, real(kernel, grid), parameters, args, kwargs, {"grid": fixed})
 
         return launch
+
+    def _noted(self, grid: Any) -> Any:
+        if callable(grid):
+            return lambda meta: self._noted(grid(meta))
+        self._grids_with_programs.add(all(grid))
+        return grid
 
     def _wrapped(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
@@ -160,6 +167,7 @@ class Recorder:
         with torch.no_grad():
             before = {id(each): copy_of(each) for each in tensors_in(call)}
             key = json.dumps([name, layout, [*map(non_finite_in, before.values())]])
+        self._grids_with_programs.clear()
         self._inside, launches, randomness = True, self._launches, self._random_state()
         try:
             result = function(*args, **kwargs)
@@ -169,6 +177,7 @@ class Recorder:
         finally:
             self._inside = False
         facts = {"function": name, "launches": self._launches - launches}
+        facts["is_idle"] = self._grids_with_programs == {False}
         facts["is_random"] = randomness != self._random_state()
         try:
             with torch.no_grad():
