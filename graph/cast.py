@@ -111,6 +111,11 @@ class Cast:
             raise UsageError(f"{self.replayed} holds no replies. Name a run that used a model.")
 
 
+def involves_model_code(model: str, run: Path) -> bool:
+    """A run that goes on as `builtin` still has the kernels that a model wrote for it."""
+    return model != BUILTIN or any(all_answered(run))
+
+
 def updated(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     """Stored settings, with those that are given anew in their place."""
     settings = stored | {name: value for name, value in given.items() if value is not None}

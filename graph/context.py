@@ -9,7 +9,7 @@ from flopsmith.agents.tuner.tune import Effort
 from flopsmith.agents.tuner.tuning import Tuning
 from flopsmith.agents.tuner.worth import replaces
 from flopsmith.graph.budget import Budget
-from flopsmith.graph.cast import Cast
+from flopsmith.graph.cast import Cast, involves_model_code
 from flopsmith.graph.events import Events
 from flopsmith.graph.settings import Settings
 from flopsmith.graph.store.folder import ATTEMPTS, BEST, REPLIES, RunFolder, damaged
@@ -51,7 +51,7 @@ class Run:
         self._lock = threading.Lock()
         self._attempts = {each.id: each for each in folder.load_all(ATTEMPTS, Attempt)}
         sandbox = choose_sandbox(self.settings.sandbox, self.settings.python)
-        if not (cast.is_builtin or sandbox.isolation.admits_model_code):
+        if not sandbox.isolation.admits_model_code and involves_model_code(cast.name, folder.path):
             raise EnvironmentFault(
                 "This machine allows neither namespaces nor Landlock, so code from a model would "
                 "run with all your rights. Pass --sandbox docker, or accept that with "

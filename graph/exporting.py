@@ -4,7 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from flopsmith.graph.settings import BUILTIN, Settings
+from flopsmith.graph.cast import involves_model_code
+from flopsmith.graph.settings import Settings
 from flopsmith.graph.store.folder import BEST, DIFF, RESULT, damaged, load, read_manifest, writing
 from flopsmith.judge.task_sources import TaskSources
 from flopsmith.judge.verdict import Speed, Verdict
@@ -39,7 +40,7 @@ def export_run(
     )
     job = _Job(run)
     require_folder(out)
-    sandbox = _sandbox(settings, job.result)
+    sandbox = _sandbox(settings, run, job.result)
     working("running the winner and the original")
     with Examiner(sandbox, job.task.files, job.result.device.target, settings.timeout) as examiner:
         try:
@@ -177,9 +178,9 @@ def _likely_entries(task: TaskSources) -> set[str]:
     return named or defined & {"run", "ModelNew"} or defined
 
 
-def _sandbox(settings: Settings, result: Result) -> Sandbox:
+def _sandbox(settings: Settings, run: Path, result: Result) -> Sandbox:
     sandbox = choose_sandbox(settings.sandbox, settings.python)
-    if not sandbox.isolation.admits_model_code and result.model != BUILTIN:
+    if not sandbox.isolation.admits_model_code and involves_model_code(result.model, run):
         raise EnvironmentFault(
             "This machine can isolate nothing, and the export runs a model's code. Use --sandbox "
             "docker, or --sandbox process if you trust the winner."

@@ -1,0 +1,48 @@
+"""A machine that can isolate nothing runs no code that a model wrote."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from flopsmith.sandbox.interface import Isolation
+from flopsmith.worker.errors import UsageError
+from tests.support.toy_judge import rewrite
+
+
+@pytest.fixture
+def lose_isolation(monkeypatch):
+    sandbox = SimpleNamespace(isolation=Isolation("local", "none", admits_model_code=False))
+
+    def examiner(*_):
+        raise UsageError("The export was let through.")
+
+    def lose():
+        monkeypatch.setattr("flopsmith.graph.context.choose_sandbox", lambda *_: sandbox)
+        monkeypatch.setattr("flopsmith.graph.exporting.choose_sandbox", lambda *_: sandbox)
+        monkeypatch.setattr("flopsmith.graph.exporting.Examiner", examiner)
+
+    return lose
+
+
+def test_resuming_as_builtin_does_not_run_a_models_attempts(toy, lose_isolation):
+    assert toy.run([rewrite(2)]).status == 0
+    toy.work.clear()
+    lose_isolation()
+    ended = toy.resume("--model", "builtin", "--target", "gfx950")
+    assert (ended.status, toy.work) == (4, [])
+    assert "--sandbox docker" in ended.json["error"]
+
+
+def test_a_models_winner_is_not_exported_from_a_run_that_ended_as_builtin(toy, lose_isolation):
+    assert toy.run([rewrite(2)]).status == 0
+    assert toy.resume("--model", "builtin").result["model"] == "builtin"
+    lose_isolation()
+    assert "can isolate nothing" in toy.flopsmith("export", toy.out, "--json").json["error"]
+
+
+def test_a_run_that_no_model_has_answered_goes_on_as_builtin(toy, lose_isolation):
+    assert toy.start("--model", "manual").status == 3
+    lose_isolation()
+    assert toy.resume().status == 4
+    assert toy.resume("--model", "builtin").result["status"] == "done"
+    assert "let through" in toy.flopsmith("export", toy.out, "--json").json["error"]
