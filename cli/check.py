@@ -31,6 +31,7 @@ def check(
         if as_json:
             print(verdict.model_dump_json(indent=2, ensure_ascii=True))
         else:
-            show_verdict(verdict, subject.source, console, subject.judge.task.starts_from_eager)
+            over_eager = verdict.speed is not None and subject.starts_from_eager()
+            show_verdict(verdict, subject.source, console, over_eager)
     if verdict.failure:
         raise typer.Exit(REFUSED)

@@ -23,12 +23,13 @@ _PAGE_SECONDS_AN_ATTEMPT = 0.2
 
 def publish(run: Run, best: Kernel, **fields: Any) -> Result:
     """`fields` are those of the result."""
+    setup = run.judge.setup
     result = Result(
         run=run.manifest.name,
         task=run.manifest.task.name,
         model=run.cast.name,
         device=run.device,
-        starts_from_eager=run.manifest.task.starts_from_eager,
+        starts_from_eager=setup.starts_from_eager(run.judge.survey(setup.start_source)),
         status="running",
         best=Best(file=BEST, verdict=best.verdict, attempt=best.id, tuning=best.tuning),
         attempts=run.all_attempts(),

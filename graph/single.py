@@ -41,6 +41,11 @@ class Subject:
             raise EnvironmentFault(verdict.failure.message)
         return verdict
 
+    def starts_from_eager(self) -> bool:
+        """Raises `WrongStart` if the task's own kernel is refused."""
+        setup = self.judge.setup
+        return setup.starts_from_eager(self.judge.survey(setup.start_source))
+
     def profile(self) -> Profile | Failure:
         return self._own_failure() or self.judge.profile(self.source, counters=True)
 

@@ -3,6 +3,7 @@
 from pydantic import BaseModel
 
 from flopsmith.judge.cards import Card, Ceilings
+from flopsmith.judge.evidence import Survey
 
 
 class Work(BaseModel):
@@ -39,3 +40,7 @@ class Setup(BaseModel):
     """Whether kernels run on the card. If not, every time is an estimate."""
     torch_version: str
     triton_version: str
+
+    def starts_from_eager(self, start: Survey) -> bool:
+        """Whether the start, of which this is the survey, leaves all its work to PyTorch."""
+        return self.library_calls and not start.launches

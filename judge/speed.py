@@ -48,7 +48,7 @@ def with_measured_speed(
         speed.library_share = _traced_library_share(races)
     flops = usual = flops_needed(setup.work, start)
     # PyTorch multiplies zeros too, so only a start that is a kernel shows what a task needs.
-    if mine and _start_is_pytorch(setup, start):
+    if mine and setup.starts_from_eager(start):
         flops = flops_done(setup.work, mine)
     if failure := _impossible_time(setup, speed, start, flops):
         return Verdict.refusal(failure)
@@ -81,10 +81,6 @@ def with_estimated_speed(
 def _completed(verdict: Verdict, speed: Speed | None, warning: str | None) -> Verdict:
     warnings = [*verdict.warnings, *filter(None, [warning])]
     return verdict.model_copy(update={"speed": speed, "warnings": warnings})
-
-
-def _start_is_pytorch(setup: Setup, start: Survey) -> bool:
-    return setup.library_calls and not start.launches
 
 
 def _measured_speed(races: Sequence[Race]) -> Speed:
@@ -140,7 +136,7 @@ def _estimated_speed(
         for name, (size, flops) in zip(setup.work.operators, setup.work.steps, strict=True)
     ]
     torch_us = sum(each.time_us for each in torch_kernels) or None
-    if _start_is_pytorch(setup, start):  # Then the two have one time.
+    if setup.starts_from_eager(start):  # Then the two have one time.
         torch_us = start_us
     return Speed(
         basis="estimated",

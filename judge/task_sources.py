@@ -39,10 +39,6 @@ class TaskSources(BaseModel):
     """What could not be taken over from the user's example."""
     pending: Pending | None = Field(default=None, exclude=True)
 
-    @property
-    def starts_from_eager(self) -> bool:
-        return self.origin is not None and self.origin.format == "kernelbench"
-
     def as_kernel(self, text: str) -> str:
         """A copy of the user's file may still have its tests, if they are as they were."""
         kernel, tests = split_tests(text)
