@@ -111,12 +111,9 @@ def test_a_benchmark_adds_torch_compile(toy, monkeypatch):
     assert (refused.status, f"such as {toy.out / 'toy'}" in refused.stderr) == (2, True)
 
 
-def test_a_kernelbench_run_is_over_eager(toy):
-    toy.run([rewrite(2)])
-    manifest = json.loads(toy.read("run.json"))
-    manifest["task"]["origin"]["format"] = "kernelbench"
-    (toy.out / "run.json").write_text(json.dumps(manifest))
-    assert "over eager" in toy.resume().stderr
+def test_a_run_that_starts_from_pytorch_is_over_eager(toy, monkeypatch):
+    monkeypatch.setattr("flopsmith.judge.setup.Setup.starts_from_eager", lambda *_: True)
+    assert "over eager" in toy.run([rewrite(2)]).stderr
     assert headline_in(page_of(toy)) == "2.00x over eager PyTorch, estimated"
 
 
