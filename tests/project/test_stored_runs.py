@@ -15,10 +15,21 @@ from flopsmith.graph.store.journal import JournalledJudge
 from flopsmith.judge.profile import Profile
 from flopsmith.judge.verdict import Verdict
 from tests.support.machine import ROOT, flopsmith, sandbox_kind
+from tests.support.surface_judge import SurfaceJudge
+
+RUNS = ROOT / "tests/project/runs"
+WAITING = sorted(RUNS.glob("*-waiting"))
+FINISHED = sorted(set(RUNS.iterdir()) - set(WAITING))
 
 
-@pytest.fixture(params=sorted((ROOT / "tests/project/runs").iterdir()), ids=lambda p: p.name)
+@pytest.fixture(params=FINISHED, ids=lambda path: path.name)
 def run(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "moved")
+
+
+@pytest.fixture(params=WAITING, ids=lambda path: path.name)
+def waiting_run(request, tmp_path):
+    """A manual round of width 2, with the first prompt answered."""
     return shutil.copytree(request.param, tmp_path / "moved")
 
 
@@ -44,6 +55,19 @@ def test_it_resumes_with_its_attempts_and_goes_on(run):
     assert result["best"]["attempt"] == 1
     for old, new in zip(before["attempts"], result["attempts"], strict=True):
         assert [old[key] == new[key] for key in ("id", "summary", "route", "file")] == [True] * 4
+
+
+def test_a_waiting_run_goes_on_from_its_checkpoint(waiting_run, toy, tmp_path, monkeypatch):
+    """The checkpoint holds the names of the nodes that are due, and the keys of the state."""
+    # The toy judge is quick, but cannot run this task's kernel.
+    monkeypatch.setattr(SurfaceJudge, "launches", lambda *_: [])
+    toy.out, reply = waiting_run, tmp_path / "reply.md"
+    reply.write_text("<<<<<<< SEARCH\nno such line\n=======\n>>>>>>> REPLACE\n")
+    attempts = toy.resume("--reply", reply, "--sandbox", "process").result["attempts"]
+    assert [(each["round"], each["route"]) for each in attempts] == [(1, "slow"), (1, "failed")]
+    assert attempts[0]["summary"] == "Use larger blocks."
+    # Without its checkpoint, a run begins again at `baseline` and may end in the same result.
+    assert len(toy.events("baseline")) == 1
 
 
 def test_its_journal_is_found_and_read(run):

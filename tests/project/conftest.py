@@ -1,0 +1,3 @@
+from tests.support.toy_runs import toy
+
+__all__ = ["toy"]
