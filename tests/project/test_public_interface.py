@@ -1,6 +1,7 @@
 """What users build on. Names may be added here; none may go or change."""
 
 import inspect
+import re
 import typing
 
 import pytest
@@ -10,12 +11,15 @@ from pydantic import BaseModel
 import flopsmith
 from flopsmith.cli.app import COMMANDS
 from flopsmith.graph.settings import Settings
+from flopsmith.judge.doctor import Finding
 from flopsmith.judge.profile import Bottleneck, Profile
 from flopsmith.judge.verdict import FailureKind, Verdict
 from flopsmith.report.bench import Table
 from flopsmith.report.export.outcome import Export
 from flopsmith.report.result import Result
 from tests.support import machine
+from tests.support.model_server import http_error
+from tests.support.toy_judge import rewrite
 
 _WHERE = "--target --sandbox --python --timeout"
 _TASK = f"--task --example --shape --json {_WHERE}"
@@ -51,13 +55,25 @@ FIELDS = {
         usage.input_tokens usage.output_tokens usage.dollars""",
     Profile: """kernels.name kernels.registers kernels.spills kernels.shared_bytes kernels.occupancy
         launches bytes_moved bytes_needed bound basis time_us floor_us at_floor findings.evidence
-        findings.technique findings.advice findings.gain findings.line""",
+        findings.bottleneck findings.technique findings.advice findings.gain findings.line""",
     Export: """improved speed.speedup patch patched_file module test no_module functions ops
         gradients verified.device checks.check checks.problem notes files""",
     Table: """format model geomean median waiting_for rows.task rows.error rows.speed.speedup
         rows.over_peer rows.floor_us rows.rounds rows.usage rows.seconds""",
     Settings: """model evaluator base_url rounds width patience max_minutes max_tokens max_dollars
         tune effort translate target sandbox python timeout out example shape""",
+}
+EVENTS = {
+    "started": "task model device sandbox gaps attempts",
+    "working": "text",
+    "notice": "text",
+    "baseline": "verdict",
+    "spent": "usage",
+    "tuned": "search summary trials cut_short",
+    "attempt": "attempt evaluator_fallback",
+    "promoted": "attempt",
+    "finished": "stopped best speedup basis",
+    "error": "message",
 }
 
 
@@ -68,6 +84,11 @@ def paths_in(kind):
             yield from (f"{name}.{each}" for each in paths_in(getattr(field, "annotation", None)))
     for inner in typing.get_args(kind):
         yield from paths_in(inner)
+
+
+def test_the_package_keeps_its_names():
+    names = {"EnvironmentFault", "FlopsmithError", "UsageError", "build_graph", "check", "optimize"}
+    assert names <= set(flopsmith.__all__) <= set(vars(flopsmith))
 
 
 def test_the_functions_keep_their_parameters():
@@ -100,6 +121,42 @@ def test_each_command_keeps_its_flags(name):
 @pytest.mark.parametrize("kind", FIELDS, ids=lambda kind: kind.__name__)
 def test_the_json_keeps_its_fields(kind):
     assert set(FIELDS[kind].split()) - set(paths_in(kind)) == set()
+
+
+def test_nodes_keep_the_names_that_checkpoints_store():
+    names = """baseline optimize tune judge diagnose find_bottleneck push_further settle polish
+        confirm translate deliver"""
+    assert set(names.split()) <= set(flopsmith.build_graph("builtin").nodes)
+
+
+def test_doctor_keeps_its_json(toy, monkeypatch):
+    found = [Finding(name="torch", status="ok", found="2.13")]
+    monkeypatch.setattr("flopsmith.judge.doctor.examine_machine", lambda _: found)
+    report = toy.flopsmith("doctor", "--json").result
+    assert report["can_run"] is True
+    assert {"name", "status", "found", "remedy"} <= set(report["findings"][0])
+
+
+def test_init_and_report_keep_their_json(toy):
+    assert {"folder", "files", "notes"} <= set(toy.flopsmith("init", "mine", "--json").result)
+    assert toy.start("--model", "builtin").status == 0
+    assert "report" in toy.flopsmith("report", toy.out, "--json").result
+
+
+def test_events_keep_their_names_and_fields(toy):
+    replies = [http_error(401, "bad key"), rewrite(2)]
+    assert toy.run(replies, "--rounds", 1, "--tune", "--effort", "quick").status == 4
+    assert toy.resume().status == 0
+    for name, fields in EVENTS.items():
+        assert toy.events(name), name
+        assert {"level", "timestamp", *fields.split()} <= set(toy.events(name)[0])
+
+
+def test_the_docs_list_the_same_events():
+    page = (machine.ROOT / "docs/runs.md").read_text(encoding="utf-8")
+    table = page.partition("### Events")[2].partition("\n#")[0]
+    first_cells = "".join(re.findall(r"^\|[^|]*", table, re.M))
+    assert set(re.findall(r"`(\w+)`", first_cells)) == set(EVENTS)
 
 
 def test_settings_that_would_be_ignored_are_refused():
