@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from flopsmith.judge.client import DEFAULT_TIMEOUT
+from flopsmith.sandbox.choose import SandboxKind
 from flopsmith.worker.errors import UsageError
 
 BUILTIN = "builtin"
@@ -37,7 +38,7 @@ class Settings(BaseModel):
     """False for `flopsmith translate`, which takes the kernel as it is."""
     translate: bool = False
     target: str | None = None
-    sandbox: Literal["auto", "local", "docker", "ray", "process"] = "auto"
+    sandbox: SandboxKind = "auto"
     python: Path | None = None
     timeout: float = Field(default=DEFAULT_TIMEOUT, gt=0, le=86_400)
     out: Path | None = None

@@ -1,11 +1,13 @@
 """The rules of docs/architecture.md that a tool can check."""
 
 import ast
+import re
 import subprocess
 import sys
 
 import pytest
 
+import flopsmith
 from tests.support.machine import ROOT
 
 LAYERS = ["cli", "graph", "report", "agents", "prompts", "judge", "sandbox", "worker"]
@@ -19,6 +21,17 @@ def imports(layer):
                 yield from ((path, alias.name) for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
                 yield from ((path, f"{node.module}.{alias.name}") for alias in node.names)
+
+
+def test_the_drawing_has_the_edges_of_the_graph():
+    page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    rows = page.partition("```mermaid\ngraph TD\n")[2].partition("```")[0].splitlines()
+    edge = re.compile(r" *(\w+)\S* (-->|-\.->)(?:\|(.+)\|)? (\w+)\S*")
+    real = [
+        (each.source, "-.->" if each.conditional else "-->", each.data or "", each.target)
+        for each in flopsmith.build_graph("builtin").get_graph().edges
+    ]
+    assert sorted(edge.fullmatch(row).groups("") for row in rows) == sorted(real)
 
 
 @pytest.mark.parametrize("layer", LAYERS)
