@@ -81,8 +81,7 @@ def leader_of(siblings: Sequence[Attempt]) -> Attempt:
 
 def lags_behind_triton(verdict: Verdict) -> bool:
     """Whether a translation is slower than the kernel it was timed against, beyond the noise."""
-    ratio = verdict.speed and (verdict.speed.over_best or verdict.speed)
-    high = ratio.high if ratio else None
+    high = verdict.speed.gain.high if verdict.speed else None
     return verdict.language == "native" and high is not None and high < 1 / MEASURED_MARGIN
 
 

@@ -174,7 +174,7 @@ class Run:
 
 def gain_of(verdict: Verdict) -> float:
     """Over the best kernel of its time. 0 for a kernel that is wrong or has no time."""
-    return (verdict.speed.over_best or verdict.speed).speedup if verdict.speed else 0
+    return verdict.speed.gain.speedup if verdict.speed else 0
 
 
 def _attempt_name(number: int) -> str:

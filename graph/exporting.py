@@ -8,7 +8,6 @@ from flopsmith.graph.cast import involves_model_code
 from flopsmith.graph.settings import Settings
 from flopsmith.graph.store.folder import BEST, DIFF, RESULT, damaged, load, read_manifest, writing
 from flopsmith.judge.task_sources import TaskSources
-from flopsmith.judge.verdict import Speed, Verdict
 from flopsmith.report.export.destination import require_folder, write_export
 from flopsmith.report.export.diff import diff
 from flopsmith.report.export.examiner import Examiner
@@ -63,7 +62,8 @@ class _Job:
         self._name = identifier(self.task.name)
         self._was_judged = _is_as_judged(run, self.task, self.winner)
         speed = self.result.best.verdict.speed if self._was_judged else None
-        improved = self.winner != self.task.start and _clears_the_noise(speed)
+        # A run also reports the start with its autotuner pinned, which may be no faster.
+        improved = self.winner != self.task.start and (speed is None or speed.beats_start)
         self.export = Export(task=self.task.name, improved=improved, speed=speed, patched_file="")
         if not self._was_judged:
             self.export.notes.append(f"{BEST} has been edited, so the run's verdict is not on it.")
@@ -150,12 +150,6 @@ def _read_winner(path: Path) -> str:
     if not bound_by(File.of(source).body):
         raise damaged(path, "it defines nothing")
     return source
-
-
-def _clears_the_noise(speed: Speed | None) -> bool:
-    """A run also reports the start with its autotuner pinned, which may be no faster."""
-    over_start = speed and speed.model_copy(update={"over_best": None})
-    return speed is None or Verdict(correct=True, speed=over_start).beats_best
 
 
 def _is_as_judged(run: Path, task: TaskSources, winner: str) -> bool:

@@ -1,7 +1,5 @@
 """Writes what a run has found so far: the best kernel, its diff, the result and the page."""
 
-import difflib
-import re
 import time
 from contextlib import suppress
 from typing import Any
@@ -11,12 +9,12 @@ from flopsmith.graph.reporting import try_to_write_page
 from flopsmith.graph.settings import MANUAL
 from flopsmith.graph.store.folder import BACKGROUND, BEST, DIFF, RESULT, damaged
 from flopsmith.judge.profile import Profile
+from flopsmith.report.export.diff import diff
 from flopsmith.report.page.record import Background
 from flopsmith.report.page.roof import Roof
 from flopsmith.report.result import PAGE, Best, Result
 from flopsmith.worker.errors import FlopsmithError
 
-_NO_NEWLINE = "\n\\ No newline at end of file\n"
 _PAGE_SECONDS_AN_ATTEMPT = 0.2
 """A page takes longer to write with each attempt, so it is left to stand longer."""
 
@@ -37,7 +35,8 @@ def publish(run: Run, best: Kernel, **fields: Any) -> Result:
     ).model_copy(update=fields)
     run.folder.amend(seconds=run.budget.seconds)
     run.folder.write(BEST, best.source)
-    run.folder.write(DIFF, _patch(run.manifest.task.start, best.source))
+    patch = diff("kernel.py", run.manifest.task.start.encode(), best.source.encode())
+    run.folder.write(DIFF, patch.decode())
     run.folder.store(RESULT, result)
     with suppress(Exception):  # The page can do without it.
         run.folder.store(BACKGROUND, _background(run, best))
@@ -100,9 +99,3 @@ def _background(run: Run, best: Kernel) -> Background:
         tuned_start=start.verdict.speed if start.tuning else None,
         profile=run.judge.recall("profile", [run.kernel(best.id).source], Profile),
     )
-
-
-def _patch(start: str, best: str) -> str:
-    before, after = (re.findall(r".*\n|.+", each) for each in (start, best))
-    lines = difflib.unified_diff(before, after, "a/kernel.py", "b/kernel.py")
-    return "".join(line if line.endswith("\n") else line + _NO_NEWLINE for line in lines)

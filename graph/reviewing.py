@@ -46,5 +46,5 @@ def _step(verdict: Verdict, parent: Kernel, best: Kernel) -> float | None:
     if speed is None or before is None:
         return None
     if parent.id == best.id:
-        return (speed.over_best or speed).speedup
+        return speed.gain.speedup
     return speed.speedup / before.speedup

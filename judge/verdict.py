@@ -57,6 +57,21 @@ class Speed(Ratio):
     kernels: list[TracedKernel] = []
     torch_kernels: list[TracedKernel] = []
 
+    @property
+    def gain(self) -> Ratio:
+        """Over the best kernel at the time, which may be the start."""
+        return self.over_best or self
+
+    @property
+    def beats_start(self) -> bool:
+        return self.clears_the_noise(self)
+
+    def clears_the_noise(self, ratio: Ratio) -> bool:
+        """`ratio` is one of its own, and so has the same basis."""
+        if self.basis == "estimated":
+            return ratio.speedup > ESTIMATED_MARGIN
+        return ratio.low is not None and ratio.low > MEASURED_MARGIN
+
 
 class Accuracy(BaseModel):
     """The worst error against float64 over all calls, in units of which 3 are allowed."""
@@ -87,10 +102,7 @@ class Verdict(BaseModel):
         """Whether the gain over the best kernel at the time clears the noise."""
         if not self.correct or self.speed is None:
             return False
-        gain = self.speed.over_best or self.speed
-        if self.speed.basis == "estimated":
-            return gain.speedup > ESTIMATED_MARGIN
-        return gain.low is not None and gain.low > MEASURED_MARGIN
+        return self.speed.clears_the_noise(self.speed.gain)
 
 
 class Trial(BaseModel):

@@ -58,7 +58,7 @@ def show_page(folder: Path, console: Console) -> None:
 def _show_translation(translation: Translation, folder: Path, console: Console) -> None:
     verdict, outcome = translation.verdict, "compiled, not run"
     if speed := verdict.speed:
-        over_triton = ratio_text(speed.over_best or speed)
+        over_triton = ratio_text(speed.gain)
         outcome = f"correct, {time_text(speed.time_us)} {speed.basis}, {over_triton} over Triton"
     sanitizer = ", clean under compute-sanitizer" * verdict.sanitized
     say([f"{folder / translation.file} ({outcome}{sanitizer})"], "Translation", "bold", console)

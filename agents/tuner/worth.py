@@ -12,6 +12,6 @@ def replaces(verdict: Verdict, original: str) -> bool:
 def is_no_slower(verdict: Verdict) -> bool:
     if not verdict.correct or verdict.speed is None:
         return False
-    ratio = verdict.speed.over_best or verdict.speed
+    ratio = verdict.speed.gain
     margin = MEASURED_MARGIN if verdict.speed.basis == "measured" else ESTIMATED_MARGIN
     return (ratio.high or ratio.speedup) * margin >= 1

@@ -112,5 +112,5 @@ def _contenders(run: Run, state: State) -> dict[str, tuple[int, str | None]]:
 
 def _over_start(verdict: Verdict) -> float:
     """0 unless the gain clears the noise."""
-    speed = verdict.speed and verdict.speed.model_copy(update={"over_best": None})
-    return speed.speedup if speed and verdict.model_copy(update={"speed": speed}).beats_best else 0
+    speed = verdict.speed
+    return speed.speedup if verdict.correct and speed and speed.beats_start else 0

@@ -52,7 +52,7 @@ def _translated(translation: Translation | None) -> Headline:
     if translation.verdict.correct is None:
         doubt = "Only a GPU can show whether it is right, and how fast it is."
         return Headline("The translation compiles, but has not been run", "open", [doubt])
-    gain = f", at {(speed.over_best or speed).speedup:.2f}x over Triton" if speed else ""
+    gain = f", at {speed.gain.speedup:.2f}x over Triton" if speed else ""
     return Headline(f"The translation is correct{gain}", "good", [_PROOF])
 
 

@@ -96,7 +96,10 @@ def test_a_win_that_the_host_would_eat_is_flagged():
 
 @pytest.mark.parametrize(("best", "promoted"), [(201.9, False), (202.1, True)])
 def test_promotion_is_over_the_best_and_not_the_start(best, promoted):
-    assert verdict_on(candidate=200, start=1000, torch=180, best=best).beats_best is promoted
+    verdict = verdict_on(candidate=200, start=1000, torch=180, best=best)
+    assert verdict.beats_best is promoted
+    assert verdict.speed.beats_start
+    assert verdict.speed.gain.speedup == pytest.approx(best / 200)
 
 
 @pytest.mark.parametrize(
@@ -111,6 +114,8 @@ def test_promotion_is_over_the_best_and_not_the_start(best, promoted):
 def test_a_gain_must_clear_the_noise(basis, speedup, low, promoted):
     speed = Speed(basis=basis, speedup=speedup, low=low, time_us=1, start_us=speedup)
     assert Verdict(correct=True, speed=speed).beats_best is promoted
+    assert speed.beats_start is promoted
+    assert not {"gain", "beats_start"} & set(speed.model_dump())
 
 
 def test_torch_compile_gets_the_better_of_its_compiles():
