@@ -101,7 +101,10 @@ def _is_mid_round(graph: Graph, config: RunnableConfig, folder: RunFolder) -> bo
 
 
 def _forget_plan(saver: SqliteSaver, folder: RunFolder) -> None:
-    """It has cost nothing yet, and the budget, the model or the card may have changed."""
+    """Deletes the checkpoints and the unanswered prompts, so that the next round is planned anew.
+
+    No reply is lost by that, and the budget, the model or the card may have changed.
+    """
     saver.delete_thread(_THREAD)
     with writing(folder.path):
         for prompt in unanswered_prompts(folder.path):
