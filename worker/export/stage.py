@@ -9,7 +9,6 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-import triton
 
 from flopsmith.worker.export.carried.surrounding import surround
 from flopsmith.worker.export.layout import place_in_project
@@ -18,7 +17,7 @@ from flopsmith.worker.project import PROJECT, import_as, write_files
 from flopsmith.worker.redirect import Redirect
 from flopsmith.worker.runner.absent_gpu import pretend_gpu
 from flopsmith.worker.triton_api import caches, interpreter, startup
-from flopsmith.worker.triton_api.offline import StandInDriver
+from flopsmith.worker.triton_api.offline import stand_in_for
 from flopsmith.worker.wire import Message
 
 
@@ -37,7 +36,7 @@ class Stage:
         if absent_card and interprets:
             interpreter.enable(absent_card, tf32=False)
         elif absent_card:
-            triton.runtime.driver.set_active(StandInDriver(absent_card))
+            stand_in_for(absent_card)
         with self.surroundings():
             self.task: Any = import_file(folder / "task.py")
         if module := getattr(self.task, "MODULE", None):  # Its package may import it.

@@ -7,11 +7,11 @@ from types import FrameType, ModuleType
 from typing import Any
 
 import torch
-import triton
 
 from flopsmith.worker.export.carried.launching import config_key, config_settings
 from flopsmith.worker.export.judged import JudgedCalls
 from flopsmith.worker.export.stage import Stage
+from flopsmith.worker.triton_api.autotuning import watch_choices
 from flopsmith.worker.triton_api.launches import intercepted
 from flopsmith.worker.wire import Message
 
@@ -60,19 +60,9 @@ def _record_configs(module: ModuleType) -> dict[str, Message]:
     """Gains each autotuner's choice, by kernel and key."""
     configs: dict[str, Message] = {}
 
-    def watch(tuner: Any) -> None:
-        def run(*args: Any, **kwargs: Any) -> Any:
-            result = type(tuner).run(tuner, *args, **kwargs)
-            key = config_key(tuner, dict(zip(tuner.arg_names, args, strict=False)) | kwargs)
-            chosen = configs.setdefault(tuner.base_fn.__name__, {})
-            chosen.setdefault(key, config_settings(tuner.best_config))
-            return result
+    def note(name: str, tuner: Any, arguments: Message, config: Any) -> None:
+        chosen = configs.setdefault(name, {})
+        chosen.setdefault(config_key(tuner, arguments), config_settings(config))
 
-        tuner.run = run
-
-    for kernel in list(vars(module).values()):
-        while isinstance(kernel, triton.runtime.Heuristics):
-            kernel = kernel.fn
-        if isinstance(kernel, triton.runtime.Autotuner):
-            watch(kernel)
+    watch_choices(list(vars(module).values()), note)
     return configs

@@ -1,13 +1,13 @@
 """Chooses an autotuned kernel's config in the autotuner's place."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
 from triton.compiler.errors import CompileTimeAssertionFailure
-from triton.runtime.autotuner import Autotuner
+from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.errors import OutOfResources, PTXASError
 
 
@@ -45,6 +45,27 @@ def taking_config(number: int) -> Iterator[list[int]]:
 
     with patch.object(Autotuner, "run", run):
         yield counts
+
+
+def watch_choices(
+    values: Iterable[Any], chose: Callable[[str, Any, dict[str, Any], Any], None]
+) -> None:
+    """After each launch of an autotuner among `values`: `chose(name, tuner, arguments, config)`."""
+
+    def watch(tuner: Any) -> None:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            result = type(tuner).run(tuner, *args, **kwargs)
+            arguments = dict(zip(tuner.arg_names, args, strict=False)) | kwargs
+            chose(tuner.base_fn.__name__, tuner, arguments, tuner.best_config)
+            return result
+
+        tuner.run = run
+
+    for kernel in values:
+        while isinstance(kernel, Heuristics):
+            kernel = kernel.fn
+        if isinstance(kernel, Autotuner):
+            watch(kernel)
 
 
 def _size(config: Any) -> float:

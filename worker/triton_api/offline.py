@@ -158,6 +158,11 @@ class OfflineTriton:
         self._on_call(Call(binary, grid, constants, arguments))
 
 
+def stand_in_for(card: Mapping[str, Any]) -> None:
+    """For the rest of this process, Triton believes in `card`."""
+    driver.set_active(StandInDriver(card))
+
+
 def exhausted_resource(error: Exception) -> tuple[str, int, int] | None:
     """What a launch ran out of, how much it needs and how much there is."""
     return (error.name, error.required, error.limit) if isinstance(error, OutOfResources) else None
