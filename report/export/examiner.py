@@ -23,7 +23,7 @@ class Examiner:
         self, sandbox: Sandbox, files: Mapping[str, str], target: str, seconds: float
     ) -> None:
         """With no GPU, code that asks is told that it has a card for `target`."""
-        self._seconds = seconds
+        self._seconds, self._was_miscompiled = seconds, False
         self._worker = sandbox.start("flopsmith.worker.export.serve")
         try:
             found = self._request({"do": "machine"})["answer"]
@@ -57,11 +57,7 @@ class Examiner:
         places = [each for each in places_of(facts) if each[0] in self.machine.shapes]
         job = {"source": source, "places": places, "samples": samples_of(facts)}
         findings = self._ask(list[Finding], "verify", "it fails as an op", **job)
-        for each in findings:
-            if each.problem and (
-                each.check == "values" or (each.check == "gradients" and each.is_wrong)
-            ):
-                raise NoModule(f"as an op it fails the check of its {each.check}: {each.problem}")
+        self._refuse_wrong_numbers(findings)
         if self.on_gpu:
             return findings
         try:
@@ -79,6 +75,21 @@ class Examiner:
         except NoModule as error:
             return str(error)
         return None
+
+    def _refuse_wrong_numbers(self, findings: list[Finding]) -> None:
+        """A `triton_op` that compiles wrongly gets one more round, as a `custom_op`."""
+        failed = [each for each in findings if each.problem]
+        fatal = [each for each in failed if each.is_wrong or each.check == "values"]
+        if self._was_miscompiled:  # Unless these pass, the first round's op might be kept.
+            fatal += [each for each in failed if each.check in ("opcheck", "compiles")]
+        elif self.on_gpu and fatal and all(each.check == "compiles" for each in fatal):
+            self._was_miscompiled = True
+            return
+        if fatal:
+            check = {"compiles": "compiled form", "cuda_graph": "CUDA graph"}.get(
+                fatal[0].check, fatal[0].check
+            )
+            raise NoModule(f"as an op it fails the check of its {check}: {fatal[0].problem}")
 
     def _stores(self, start: str) -> list[list[int]]:
         on_paper = self._stage | {"absent_card": self._card}

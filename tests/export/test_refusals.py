@@ -9,7 +9,7 @@ from rich.console import Console
 
 from flopsmith.graph import exporting
 from flopsmith.report.export.destination import write_export
-from flopsmith.report.export.facts import NoModule
+from flopsmith.report.export.facts import Finding, NoModule
 from flopsmith.report.export.outcome import Export, show_export
 from flopsmith.worker.errors import UsageError
 from tests.export.finished_runs import CASES, finished_run, task_in
@@ -79,6 +79,28 @@ def test_there_is_a_patch_only_if_something_was_faster(tmp_path, monkeypatch, is
     show_export(exporting.export_run(run, None, {"sandbox": "process"}, print), console)
     assert (run / "export" / "axpy.patch").exists() == is_faster
     assert ("Nothing beat the start" in console.export_text()) != is_faster
+
+
+def examiner(on_gpu):
+    found = _CannotRun()
+    found.on_gpu, found._was_miscompiled = on_gpu, False
+    return found
+
+
+@pytest.mark.parametrize("check", ["compiles", "fallback", "cuda_graph"])
+def test_any_wrong_number_withholds_the_module(check):
+    examiner(False)._refuse_wrong_numbers([Finding(check=check, problem="it raised")])
+    wrong = Finding(check=check, problem="off by one", is_wrong=True)
+    with pytest.raises(NoModule, match="off by one"):
+        examiner(False)._refuse_wrong_numbers([wrong])
+
+
+def test_a_triton_op_that_compiles_wrongly_must_pass_as_a_custom_op():
+    on_a_card = examiner(True)
+    on_a_card._refuse_wrong_numbers([Finding(check="compiles", problem="off", is_wrong=True)])
+    on_a_card._refuse_wrong_numbers([Finding(check="compiles", problem=None)])
+    with pytest.raises(NoModule, match="it raised"):
+        on_a_card._refuse_wrong_numbers([Finding(check="opcheck", problem="it raised")])
 
 
 @pytest.mark.parametrize("name", ["b.py", "export.json", "sub"])
