@@ -64,6 +64,7 @@ class Operator(BaseModel):
     outputs: int
     gradients: Literal["reference", "original", "none"]
     can_fall_back: bool
+    is_random: bool = False
     calls: list[Call]
 
 

@@ -25,6 +25,7 @@ _SUPPORT = (
     "machines",
     "launching",
     "shapes",
+    "guarding",
     "gradients",
     "operators",
     "dispatching",

@@ -85,7 +85,19 @@ def a_call_that_fits_no_op_needs_no_backward_to_go_forward():
         assert library.dispatch(x, weight, both=1) is original.return_value
 
 
+def the_interpreter_says_why_a_call_is_not_one_graph():
+    if device == "cpu":
+        y = torch.randn(300)
+        with pytest.raises(RuntimeError, match="No op stands for this call"):
+            torch.compile(lambda y: axpy.run(y, y), fullgraph=True, backend="aot_eager")(y)
+        want = 4 * y
+        torch.compile(lambda y: axpy.run(y, y), backend="aot_eager")(y)
+        assert_close(y, want)
+        torch.compiler.reset()
+
+
 only_verified_calls_get_the_winner()
+the_interpreter_says_why_a_call_is_not_one_graph()
 one_graph_serves_verified_and_other_shapes()
 an_op_in_place_has_the_gradients_of_the_reference()
 other_versions_get_the_original_and_one_warning()

@@ -30,3 +30,11 @@ def library(tmp_path_factory):
     top, task = tmp_path_factory.mktemp("library"), task_in(CASES / "library")
     run = finished_run(top / "run", task, library_winner(task.start))
     return export_run(run, top / "out", {"sandbox": sandbox_kind()}, print).model_dump(mode="json")
+
+
+@pytest.fixture(scope="session")
+def modes(tmp_path_factory):
+    """A function with an integer flag, and a random one that reads its seed with `.item()`."""
+    top, task = tmp_path_factory.mktemp("modes"), task_in(CASES / "modes")
+    run = finished_run(top / "run", task, task.start)
+    return export_run(run, top / "out", {"sandbox": sandbox_kind()}, print).model_dump(mode="json")

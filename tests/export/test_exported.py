@@ -117,6 +117,20 @@ def test_launches_reach_the_graph_through_wrap_triton(axpy, library):
     assert json.loads(output) == [[1], [1, 1]]
 
 
+def test_a_flag_a_seed_and_an_item_pass_the_checks(modes):
+    checks = [each for each in modes["checks"] if each["check"] != "cuda_graph"]
+    assert {"opcheck", "compiles", "gradients", "fallback"} <= passed({"checks": checks})
+    assert modes["notes"] == []
+    assert path_of(modes, "module").read_text().count("is_random=True") == 1
+
+
+def test_a_bench_call_joins_the_op_that_has_its_flag(modes):
+    record = path_of(modes, "module").read_text().partition('"calls": {')[2]
+    in_place, apart = record.split("flopsmith::")[1:3]
+    assert "BENCH" not in in_place
+    assert "BENCH" in apart
+
+
 def test_a_raw_kernel_gets_a_patch_and_a_reason(tmp_path):
     task = task_in(CASES / "axpy")
     task.files = {"task.py": _RAW_LAUNCH, "original.py": task.start}

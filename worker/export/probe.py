@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from flopsmith.worker.export.carried.arguments import tensors_of
+from flopsmith.worker.export.carried.arguments import flags_in, tensors_of
 from flopsmith.worker.export.carried.cases import Call, Case
+from flopsmith.worker.export.carried.guarding import random_state
 from flopsmith.worker.export.carried.weights import settings_of, weight_names, weights_of
 from flopsmith.worker.export.outlines import (
     NoOperator,
@@ -73,6 +74,7 @@ class _Functions:
             if runs:
                 written = [each for at, each in enumerate(call.inputs) if at in stored_to]
                 operator = self._operator(function, call, arguments, _places(written, arguments))
+                operator["integers"].append(_integers(arguments))
                 operator["gradients"] = operator["gradients"] or self._gradients(case, call)
             elif (unrun := self._unrun_operator(function, call, arguments)) is None:
                 self.left_out.append(f"{shapes}[{index}]")
@@ -84,10 +86,16 @@ class _Functions:
     def _unrun_operator(self, function: Message, call: Call, arguments: Message) -> Message | None:
         """Only a call that has run can show which tensors a kernel writes."""
         kind = _form(arguments | {"settings_": None})
-        like = next((each for each in function["operators"] if each["kind"] == kind), None)
-        if like is None:
+        alike = [
+            each
+            for each in function["operators"]
+            if each["kind"] == kind and _has_run_with_its_flags(each, arguments)
+        ]
+        if not alike:
             return None
-        if like["form"] == _form(arguments) and like["can_fall_back"]:
+        like, form = alike[0], _form(arguments)
+        is_only = sum(each["form"] == form for each in alike) == 1
+        if is_only and like["form"] == form and like["can_fall_back"]:
             return dict(like)
         try:
             with intercepted(False, lambda launch: None, lambda benchmark: benchmark()):
@@ -95,6 +103,7 @@ class _Functions:
         except Exception:  # Its host code reads a value.
             return None
         operator["gradients"] = like["gradients"]
+        operator["is_random"] |= like["is_random"]
         return operator
 
     def _function(self, case: Case, call: Call) -> Message:
@@ -140,7 +149,9 @@ class _Functions:
         inputs = list(named_inputs(arguments))
         tensors = {at: e for at, (_, _, e) in enumerate(inputs) if isinstance(e, torch.Tensor)}
         before = {at: (each._version, raw_bytes(each).clone()) for at, each in tensors.items()}
+        randomness = random_state()
         result, form = call(), _form(arguments)
+        is_random = random_state() != randomness
         operators: list[Message] = function["operators"]
         alike = [each for each in operators if each["form"] == form]
         mutated = [
@@ -162,6 +173,7 @@ class _Functions:
         for known in alike:  # A call that was not verified may get any of them.
             known["mutated"] = mutated
         if same := [each for each in alike if each["returns"] == returns]:
+            same[0]["is_random"] |= is_random
             return same[0]
         operators.append(
             {
@@ -173,6 +185,8 @@ class _Functions:
                 "outputs": next(outputs),
                 "gradients": None,
                 "can_fall_back": all(kind == "torch.Tensor" for _, kind, _ in named_inputs(result)),
+                "is_random": is_random,
+                "integers": [],
                 "calls": [],
             }
         )
@@ -197,6 +211,15 @@ class _Functions:
         if unseen_by_autograd and all(unseen_by_autograd):
             return "none"
         return "reference" if is_pytorch else "original"
+
+
+def _integers(arguments: Message) -> list[int | None]:
+    return [value if kind == "int" else None for _, kind, value in named_inputs(arguments)]
+
+
+def _has_run_with_its_flags(operator: Message, arguments: Message) -> bool:
+    own, ran = _integers(arguments), operator["integers"]
+    return bool(ran) and all(own[at] in values for at, values in flags_in(ran) if own[at] in (0, 1))
 
 
 def _places(tensors: list[torch.Tensor], arguments: Message) -> list[int]:

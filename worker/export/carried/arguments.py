@@ -4,7 +4,7 @@ The files in this folder are copied into what is exported, so they need only tor
 `torch.compile` traces this one.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,6 +52,15 @@ def op_inputs(recorded: Any, value: Any) -> list[Any]:
     if isinstance(recorded, (tuple, list)):
         return [each for a, b in zip(recorded, value, strict=True) for each in op_inputs(a, b)]
     return [value] if isinstance(recorded, TensorSpec) or _is_number(recorded) else []
+
+
+def flags_in(calls: Sequence[Sequence[Any]]) -> list[tuple[int, tuple[int, ...]]]:
+    """The place and the values of each integer input that is 0 or 1 in all `calls`."""
+    return [
+        (at, tuple(sorted(set(values))))
+        for at, values in enumerate(zip(*calls, strict=True))
+        if all(type(each) is int and each in (0, 1) for each in values)
+    ]
 
 
 def from_op_inputs(recorded: Any, inputs: Iterator[Any]) -> Any:

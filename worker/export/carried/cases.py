@@ -22,7 +22,7 @@ class Case:
             made if isinstance(made, dict) else {"function": "run", "args": dict(enumerate(made))}
         )
         self.function, self.init, self.device = call["function"], call.get("init"), device
-        self.wrt, self.grid = call.get("wrt"), call.get("grid")
+        self.wrt, self.grid, self.seed = call.get("wrt"), call.get("grid"), call.get("seed")
         self._values = {group: call.get(group, {}) for group in ("args", "kwargs", "weights")}
 
     def bind(self, function: Any, learns: bool = False, wide: bool = False) -> "Call":
@@ -39,7 +39,7 @@ class Case:
         values = tree_map_only(torch.Tensor, copy, self._values)
         if self.init is not None:
             function = self._module(function, values["weights"])
-        call = Call(function, list(values["args"].values()), values["kwargs"])
+        call = Call(function, list(values["args"].values()), values["kwargs"], self.seed)
         if learns:
             named = values["args"] | values["kwargs"]
             chosen = [named[name] for name in self.wrt if name in named] if self.wrt else named
@@ -62,9 +62,13 @@ class Case:
 
 class Call:
     def __init__(
-        self, function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]
+        self,
+        function: Callable[..., Any],
+        args: list[Any],
+        kwargs: dict[str, Any],
+        seed: int | None,
     ) -> None:
-        self.function, self.args, self.kwargs = function, args, kwargs
+        self.function, self.args, self.kwargs, self._seed = function, args, kwargs, seed
 
     def __call__(self) -> Any:
         return self.function(*self.args, **self.kwargs)
@@ -73,7 +77,15 @@ class Call:
     def inputs(self) -> list[torch.Tensor]:
         return leaves_of([self.args, self.kwargs])
 
+    def reseed(self) -> None:
+        if self._seed is not None:
+            torch.manual_seed(self._seed)
+
     def results(self) -> list[torch.Tensor]:
+        self.reseed()
+        return self.unseeded_results()
+
+    def unseeded_results(self) -> list[torch.Tensor]:
         """Its outputs, and then its inputs, which it may have changed."""
         with torch.no_grad():
             return [*leaves_of(self()), *self.inputs]
@@ -82,6 +94,7 @@ class Call:
         """Of its outputs and of what it changes in place, for its inputs and its weights."""
         weights: Any = getattr(self.function, "parameters", list)()
         sources = [each for each in (*self.inputs, *weights) if each.requires_grad]
+        self.reseed()
         with torch.enable_grad():
             # Autograd lets nothing change a leaf in place.
             args, kwargs = tree_map_only(torch.Tensor, _unless_constant, (self.args, self.kwargs))

@@ -12,7 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from flopsmith.worker.export.carried.cases import Call, Case
 
-ALLOWED_UNITS = 4
+UNITS_FROM_THE_REFERENCE = 4
+"""The judge allows 3 from the float64 result, and the reference lies up to 1 from that."""
 
 
 class WrongNumbers(AssertionError):
@@ -56,7 +57,7 @@ class Checks:
 
     def opcheck(self) -> None:
         op, given = self.op_call
-        learns = self._operator.gradients == "reference" and not self._operator.mutates
+        learns = self._operator.gradients == "reference" and self._op_has_gradients
         inputs = [
             each.detach().requires_grad_(learns and each.is_floating_point())
             if isinstance(each, torch.Tensor)
@@ -64,7 +65,7 @@ class Checks:
             for each in given
         ]
         # Sums may be reordered from one run to the next.
-        with torch.enable_grad():
+        with torch.enable_grad(), self._winner_seeded():
             torch.library.opcheck(op, tuple(inputs), atol=1e-2, rtol=1e-2)
 
     def compiles(self) -> None:
@@ -81,7 +82,7 @@ class Checks:
             want = self.case.bind(self.reference, learns=True).gradients()
             got = self.case.bind(self.exported, learns=True).gradients()
         self._require_close(got, want, [])
-        if not self._operator.mutates:
+        if self._op_has_gradients:
             compiled = self._compiled(learns=True).gradients()
             self._require_close(compiled, want, self._in_float64(learns=True))
 
@@ -89,10 +90,12 @@ class Checks:
         call, graph = self.case.bind(self.exported), torch.cuda.CUDAGraph()
         before = [each.untyped_storage().clone() for each in call.inputs]
         call.results()
+        call.reseed()  # Not during the capture, which forbids it.
         with torch.cuda.graph(graph):
-            got = call.results()
+            got = call.unseeded_results()
         for tensor, values in zip(call.inputs, before, strict=True):
             tensor.untyped_storage().copy_(values)
+        call.reseed()
         graph.replay()
         self._require_right(got)
 
@@ -107,6 +110,23 @@ class Checks:
     def _operator(self) -> Any:
         operators = self._module.FUNCTIONS[self.case.function].operators
         return next(each for each in operators if each.name == self.op_call[0].name())
+
+    @property
+    def _op_has_gradients(self) -> bool:
+        return not (self._operator.mutates or self._operator.is_random)
+
+    def _winner_seeded(self) -> AbstractContextManager[Any]:
+        """`opcheck` compares several runs."""
+        function, seed = self._operator.function, self.case.seed
+        if seed is None or not self._operator.is_random:
+            return nullcontext()
+        winner = function.winner
+
+        def seeded(**arguments: Any) -> Any:
+            torch.manual_seed(seed)
+            return winner(**arguments)
+
+        return patch.object(function, "winner", seeded)
 
     def _compiled(self, learns: bool = False) -> Call:
         torch.compiler.reset()
@@ -149,7 +169,7 @@ class Checks:
                 eps = max(torch.finfo(theirs.dtype).eps, least) * (1 if exact else 2)
                 mine, theirs = mine.double(), theirs.double()
                 size, own = (e.nan_to_num(0, 0, 0).abs().max() for e in (theirs, theirs - truth))
-                limits["atol"] = ALLOWED_UNITS * max(eps * float(size), float(own))
+                limits["atol"] = UNITS_FROM_THE_REFERENCE * max(eps * float(size), float(own))
                 limits |= {} if exact else getattr(self._task, "TOLERANCE", {})
             try:
                 torch.testing.assert_close(mine, theirs, equal_nan=True, **limits)

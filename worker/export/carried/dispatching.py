@@ -1,6 +1,7 @@
 """Sends a call to the winner if it is one that was verified, and else to the original."""
 
 from collections.abc import Callable
+from itertools import combinations
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from flopsmith.worker.export.carried.arguments import (
     tensors_of,
 )
 from flopsmith.worker.export.carried.gradients import NO_BACKWARD
+from flopsmith.worker.export.carried.guarding import overlap
 from flopsmith.worker.export.carried.machines import verified_shapes
 from flopsmith.worker.export.carried.operators import Exported, Operator
 
@@ -22,7 +24,9 @@ def dispatch(function: Exported, arguments: dict[str, Any], original: Callable[[
     operator, is_verified = _operator_for(function, arguments, tensors)
     nearest = operator or function.operators[0]
     gradients = nearest.gradients
-    if operator is not None and not (learns and operator.mutates):
+    # The op's backward runs the forward again, and that must give the same.
+    cannot_rerun = nearest.mutates or (nearest.is_random and gradients != "none")
+    if operator is not None and not (learns and cannot_rerun):
         compiling = torch.compiler.is_compiling()
         # The original's backward needs the original's forward, so the winner would only add time.
         is_needless = learns and gradients == "original" and not compiling
@@ -41,7 +45,7 @@ def _operator_for(
     function: Exported, arguments: dict[str, Any], tensors: list[torch.Tensor]
 ) -> tuple[Operator | None, bool]:
     """The one whose schema fits, if any, and whether this very call was verified."""
-    fitting = [e for e in function.operators if call_matches(e.form, arguments, exactly=False)]
+    fitting = [e for e in function.operators if _fits(e, arguments)]
     if not fitting:
         return None, False
     device = tensors[0].device
@@ -57,8 +61,23 @@ def _operator_for(
                 call["arguments"], arguments, exactly=True
             ):
                 return operator, True
+    for operator in fitting[1:]:  # They differ in what they return.
+        for call in operator.calls:
+            if call_matches(call["arguments"], arguments, exactly=True):
+                return operator, False
     return fitting[0], False
 
 
+def _fits(operator: Operator, arguments: dict[str, Any]) -> bool:
+    if not call_matches(operator.form, arguments, exactly=False):
+        return False
+    inputs = op_inputs(operator.form, arguments)
+    return all(any(bool(inputs[at] == each) for each in values) for at, values in operator.flags)
+
+
 def _repeats_a_tensor(tensors: list[torch.Tensor]) -> bool:
-    return any(each is other for index, each in enumerate(tensors) for other in tensors[:index])
+    if torch.compiler.is_compiling():  # It cannot ask about memory here, so the op does.
+        return any(each is other for index, each in enumerate(tensors) for other in tensors[:index])
+    if len({each.untyped_storage() for each in tensors}) == len(tensors):
+        return False
+    return any(overlap(*pair) for pair in combinations(tensors, 2))

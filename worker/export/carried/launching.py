@@ -13,6 +13,7 @@ from flopsmith.worker.export.carried.arguments import tensors_of
 from flopsmith.worker.export.carried.machines import INTERPRETING, machine_record
 
 _launching = threading.local()
+_NOT_TRACEABLE = "No op stands for this call, and Triton's interpreter cannot be traced."
 
 
 def traceable(kernel: Any) -> Any:
@@ -22,9 +23,11 @@ def traceable(kernel: Any) -> Any:
 
 def skippable(kernel: Any) -> Any:
     """For the original: the kernel as it is, except while only output shapes are wanted."""
+    if INTERPRETING and isinstance(kernel, triton.KernelInterface):
+        return _interpreted(kernel)
     if torch.compiler.is_dynamo_compiling() or not isinstance(kernel, triton.KernelInterface):
         return kernel
-    return _Launcher(kernel) if INTERPRETING or _manner() == "skipped" else kernel
+    return _Launcher(kernel) if _manner() == "skipped" else kernel
 
 
 @contextmanager
@@ -85,6 +88,19 @@ class _Launcher:
             # The compiler would take it for a constant, and silently drop or misorder the launch.
             raise TypeError("a kernel gets a tensor inside a descriptor, a tuple or a wrapper")
         return wrapped[grid](*args, **kwargs)
+
+
+def _interpreted(kernel: Any) -> _Launcher:
+    """The compiler would follow a launch into the interpreter, and fail there."""
+    if torch.compiler.is_dynamo_compiling():
+        torch._dynamo.graph_break(msg=_NOT_TRACEABLE)
+    return _UntracedLauncher(kernel)
+
+
+class _UntracedLauncher(_Launcher):
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return super()._launch(grid, *args, **kwargs)
 
 
 def _hides_a_tensor(argument: Any) -> bool:

@@ -1,17 +1,35 @@
 """Registers the winner as a PyTorch op, and the original as a second one to fall back to."""
 
-import functools
+import inspect
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 
-from flopsmith.worker.export.carried.arguments import from_op_inputs, op_outputs, tensors_of
+from flopsmith.worker.export.carried.arguments import (
+    flags_in,
+    from_op_inputs,
+    op_inputs,
+    op_outputs,
+    tensors_of,
+)
 from flopsmith.worker.export.carried.gradients import (
     opaque_backward,
     register_gradients,
     traced_backward,
+)
+from flopsmith.worker.export.carried.guarding import (
+    FirstCalls,
+    random_gradients,
+    refusing_other_writes,
+    refusing_random_numbers,
+    refusing_to_capture_a_seed,
+    require_apart,
+    require_result,
+    shares_memory,
 )
 from flopsmith.worker.export.carried.launching import launches
 from flopsmith.worker.export.carried.machines import INTERPRETING, VERIFIED
@@ -44,17 +62,24 @@ class Operator:
     """False if the result holds a number, which other shapes would change."""
     is_traceable: bool
     """False if the compiler cannot follow the winner's host code, and must call it whole."""
+    is_random: bool = False
+    """It is then called whole too, since the compiler would draw other numbers."""
 
     def register(self, body: Callable[..., Any]) -> Any:
         self.calls: list[dict[str, Any]] = VERIFIED["calls"][self.name]
         self.form = self.calls[0]["arguments"]
+        self.flags = flags_in([op_inputs(self.form, each["arguments"]) for each in self.calls])
+        self._names = list(inspect.signature(body).parameters)
+        self._forwards, self._backwards = FirstCalls(), FirstCalls()
         self.function.operators.append(self)
         schema = torch.library.infer_schema(body, mutates_args=self.mutates)
-        if INTERPRETING or not self.is_traceable:
-            op = self._opaque(self.name, schema, self.run_winner)
+        if INTERPRETING or not self.is_traceable or self.is_random:
+            op = self._opaque(self.name, schema, self.run_winner, self.run_winner)
         else:
             op = torch.library.triton_op(self.name, body, mutates_args=self.mutates)
-        fallback = self._opaque(f"{self.name}_original", schema, self._run_original)
+        fallback = self._opaque(
+            f"{self.name}_original", schema, self._watch_original, self._run_original
+        )
         if not self.mutates:
             backward = self._backward(schema[1 : schema.rindex(") ->")])
             register_gradients(op, backward)
@@ -67,42 +92,74 @@ class Operator:
         return op
 
     def run_winner(self, *inputs: Any) -> Any:
-        return self._run(self.function.winner, [with_fixed_sizes(each) for each in inputs])
+        fixed = [with_fixed_sizes(each) for each in inputs]
+        self._require_apart_if_compiling(fixed)
+        return self._as_outputs(self._result(self.function.winner, fixed), fixed)
 
     def _run_original(self, *inputs: Any) -> Any:
-        return self._run(self.function.original, inputs)
+        result = self._result(self.function.original, inputs)
+        require_result(self.returns, result, inputs, self._names)
+        return self._as_outputs(result, inputs)
 
-    def _run(self, version: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+    def _watch_original(self, *inputs: Any) -> Any:
+        with self._forwards.checking(inputs) as is_due, ExitStack() as checks:
+            if is_due:
+                checks.enter_context(refusing_other_writes(self._named(inputs), self.mutates))
+            # A traced backward pass has no real run in which to notice.
+            if is_due and self.gradients == "reference" and not (self.is_random or self.mutates):
+                checks.enter_context(refusing_random_numbers())
+            return self._run_original(*inputs)
+
+    def _require_apart_if_compiling(self, inputs: Sequence[Any]) -> None:
+        if self.mutates and isinstance(tensors_of(inputs)[0], FakeTensor):
+            require_apart(self._named(inputs), self.mutates)
+
+    def _named(self, inputs: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(self._names, inputs, strict=True))
+
+    def _as_outputs(self, result: Any, inputs: Sequence[Any]) -> Any:
         outputs: list[torch.Tensor] = []
-        for each in self._outputs(version, inputs):
+        for each in op_outputs(self.returns, result):
             # An op's outputs may share memory neither with its inputs nor with each other.
-            is_shared = any(_shares_memory(each, e) for e in (*tensors_of(inputs), *outputs))
+            is_shared = any(shares_memory(each, e) for e in (*tensors_of(inputs), *outputs))
             outputs.append(each.clone() if is_shared else each)
         return tuple(outputs) if len(outputs) > 1 else next(iter(outputs), None)
 
-    def _outputs(self, version: Callable[..., Any], inputs: Sequence[Any]) -> list[torch.Tensor]:
-        return op_outputs(self.returns, version(**from_op_inputs(self.form, iter(inputs))))
+    def _result(self, version: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+        return version(**from_op_inputs(self.form, iter(inputs)))
 
-    def _opaque(self, name: str, schema: str, run: Callable[..., Any]) -> Any:
+    def _opaque(
+        self, name: str, schema: str, run: Callable[..., Any], run_for_shapes: Callable[..., Any]
+    ) -> Any:
         def call(*inputs: Any) -> Any:
-            with launches("direct"):
+            guard = refusing_to_capture_a_seed(inputs) if self.is_random else nullcontext()
+            with launches("direct"), guard:
                 return run(*inputs)
 
+        def shapes(*inputs: Any) -> Any:
+            self._require_apart_if_compiling(inputs)
+            return output_shapes(run_for_shapes, *inputs)
+
         op = torch.library.custom_op(name, call, mutates_args=self.mutates, schema=schema)
-        op.register_fake(functools.partial(output_shapes, run))
+        op.register_fake(shapes)
         return op
 
     def _backward(self, parameters: str) -> Callable[..., list[torch.Tensor]]:
         def forward(inputs: list[Any]) -> list[torch.Tensor]:
-            return self._outputs(self.function.reference or self.function.original, inputs)
+            if self.is_random:
+                raise random_gradients()
+            version = self.function.reference or self.function.original
+            return op_outputs(self.returns, self._result(version, inputs))
+
+        def watched_forward(inputs: list[Any]) -> list[torch.Tensor]:
+            with self._backwards.checking(inputs) as is_due, ExitStack() as checks:
+                if is_due:
+                    checks.enter_context(refusing_random_numbers())
+                return forward(inputs)
 
         if self.gradients == "reference":
             return traced_backward(forward)
         has_backward = self.gradients == "original"
         return opaque_backward(
-            f"{self.name}_backward", parameters, forward if has_backward else None
+            f"{self.name}_backward", parameters, watched_forward if has_backward else None
         )
-
-
-def _shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]

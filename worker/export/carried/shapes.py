@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
@@ -14,6 +15,16 @@ from flopsmith.worker.export.carried.launching import launches
 
 def output_shapes(run: Callable[..., Any], *inputs: Any) -> Any:
     """`inputs` are fake tensors, whose sizes may be symbols."""
+    symbols = _symbols_of_values(tensors_of(inputs)[0])
+    earlier = len(symbols)
+    outputs = _without_launches(run, inputs)
+    if len(symbols) > earlier:
+        needed = free_symbols(tensors_of(outputs))
+        symbols[earlier:] = [each for each in symbols[earlier:] if each in needed]
+    return outputs
+
+
+def _without_launches(run: Callable[..., Any], inputs: tuple[Any, ...]) -> Any:
     with launches("skipped"):
         with suppress(Exception):
             return run(*inputs)
@@ -33,6 +44,12 @@ def with_fixed_sizes(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         _spec_of(value)
     return int(value) if isinstance(value, torch.SymInt) else value
+
+
+def _symbols_of_values(tensor: Any) -> list[Any]:
+    """Each `.item()` adds one, and the compiler refuses any that no output's shape has."""
+    shape_env = getattr(getattr(tensor, "fake_mode", None), "shape_env", None)
+    return getattr(shape_env, "pending_fresh_unbacked_symbols", [])
 
 
 def _spec_of(tensor: torch.Tensor) -> TensorSpec:

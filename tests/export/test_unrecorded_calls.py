@@ -1,0 +1,127 @@
+"""Compiled calls that behave unlike the recorded ones give the original's result, or raise."""
+
+import inspect
+import itertools
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from flopsmith.worker.export.carried import guarding
+from flopsmith.worker.export.carried.arguments import Returned, TensorSpec
+from flopsmith.worker.export.carried.dispatching import dispatch
+from flopsmith.worker.export.carried.machines import VERIFIED, this_machine
+from flopsmith.worker.export.carried.operators import Exported, Operator
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+
+MATRIX = TensorSpec(torch.float32, (4, 6), (6, 1))
+OUTPUT = Returned(0)
+_numbers = itertools.count()
+
+
+@pytest.fixture(autouse=True)
+def on_a_verified_machine(monkeypatch):
+    machine = {**this_machine(torch.device("cpu")), "shapes": ("CHECK",)}
+    monkeypatch.setitem(VERIFIED, "machines", [machine])
+    monkeypatch.setitem(VERIFIED, "calls", {})
+    torch.compiler.reset()
+
+
+def exported(original, recorded, mutates=(), returns=OUTPUT, gradients="none", is_random=False):
+    """`original(x, other)` as a module would hold it, recorded with `other=recorded`."""
+
+    def body(): ...
+
+    kinds = {"x": torch.Tensor, "other": torch.Tensor if recorded is MATRIX else type(recorded)}
+    plain = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    body.__signature__ = inspect.Signature(
+        [inspect.Parameter(name, plain, annotation=kind) for name, kind in kinds.items()],
+        return_annotation=None if returns.is_argument else torch.Tensor,
+    )
+    name, function = f"flopsmith::unrecorded_{next(_numbers)}", Exported(original, original)
+    VERIFIED["calls"][name] = [{"shapes": "CHECK", "arguments": {"x": MATRIX, "other": recorded}}]
+    Operator(name, function, mutates, returns, gradients, True, False, is_random).register(body)
+    return lambda x, other: dispatch(function, {"x": x, "other": other}, lambda: original(x, other))
+
+
+def compiled(function):
+    return torch.compile(function, backend="aot_eager", fullgraph=True)
+
+
+def scale_contiguous(x, other):
+    return x.contiguous().mul_(other)
+
+
+def step(x, other):
+    y = x + 1
+    if other:
+        x.copy_(y)
+    return y
+
+
+def dropout(x, other):
+    return x * (torch.rand_like(x) > other) if other else x * 1
+
+
+def test_a_copy_is_not_taken_for_the_argument():
+    scale = compiled(exported(scale_contiguous, 2.0, ("x",), Returned(0, is_argument=True)))
+    assert_close(scale(torch.ones(3, 6), 2.0), torch.full((3, 6), 2.0))
+    with pytest.raises(RuntimeError, match="change `x` in place and return it"):
+        scale(torch.ones(4, 12)[:, :6], 2.0)
+
+
+def test_a_result_with_other_parts_raises():
+    with pytest.raises(RuntimeError, match="other parts"):
+        guarding.require_result((OUTPUT, None), (torch.ones(1), torch.ones(1)), [], [])
+
+
+def test_another_value_of_a_flag_gets_the_original():
+    x = torch.zeros(4, 6)
+    compiled(exported(step, 0))(x, 1)
+    assert_close(x, torch.ones(4, 6))
+
+
+def test_a_write_that_no_recorded_call_makes_raises():
+    function = compiled(exported(step, 0.0))
+    function(torch.full((3, 1), torch.nan).expand(3, 6), 0.0)
+    with pytest.raises(RuntimeError, match="changes `x` in place"):
+        function(torch.zeros(3, 6), 0.5)
+
+
+def test_a_view_of_a_changed_argument_raises_and_a_slice_beside_it_does_not():
+    function = exported(lambda x, other: x.add_(1) + other, MATRIX, ("x",))
+    both = compiled(lambda x: function(x[:, :6], x[:, 6:]))
+    assert_close(both(torch.zeros(4, 12)), torch.ones(4, 6))
+    with pytest.raises(RuntimeError, match="shares memory with `other`"):
+        compiled(lambda x: function(x, x.view(4, 6)))(torch.zeros(4, 6))
+
+
+def test_no_overlap_is_missed():
+    memory = torch.arange(48).view(2, 4, 6)
+    parts = (slice(None), slice(2), slice(1, 3), slice(2, None), slice(1, None, 2))
+    views = [memory[:, rows, columns] for rows in parts for columns in parts]
+    for first, second in itertools.product([*views, memory[1], memory[0].T], repeat=2):
+        shared = set(first.flatten().tolist()) & set(second.flatten().tolist())
+        assert guarding.overlap(first, second) or not shared
+
+
+@pytest.mark.parametrize("gradients", ["original", "reference"])
+def test_a_random_function_has_the_gradients_of_its_own_draw(gradients):
+    x = torch.ones(4, 6, requires_grad=True)
+    y = compiled(exported(dropout, 0.5, gradients=gradients, is_random=True))(x, 0.5)
+    y.sum().backward()
+    assert_close(x.grad, y.detach())
+
+
+@pytest.mark.parametrize("gradients", ["original", "reference"])
+def test_a_draw_that_no_recorded_call_makes_raises(gradients):
+    function = compiled(exported(dropout, 0.0, gradients=gradients))
+    with pytest.raises(RuntimeError, match="draws random numbers"):
+        function(torch.ones(4, 6, requires_grad=True), 0.5).sum().backward()
+
+
+def test_a_seed_from_the_host_is_not_captured(monkeypatch):
+    monkeypatch.setattr(guarding, "_is_captured", lambda inputs: True)
+    with pytest.raises(RuntimeError, match="CUDA graph would repeat"):
+        exported(dropout, 0.5, is_random=True)(torch.ones(4, 6), 0.5)
