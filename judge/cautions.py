@@ -1,6 +1,9 @@
 """Warnings about how a verdict carries over to the user's own program."""
 
+import ast
+
 from flopsmith.judge.evidence import Survey
+from flopsmith.judge.parsing import parse_python
 from flopsmith.judge.setup import Setup
 
 _SHORTEST_TIMED_US = 2.0
@@ -9,12 +12,17 @@ _SHORTEST_TIMED_US = 2.0
 
 def precision_warnings(setup: Setup, source: str, survey: Survey) -> list[str]:
     has_fp32_dot = any(dot.precision == "f32" for each in survey.launches for dot in each.dots)
-    if setup.tf32 or not has_fp32_dot or "ieee" in source or "allow_tf32" in source:
+    if setup.tf32 or not has_fp32_dot or _names_a_precision(source):
         return []
     return [
         "Its fp32 `tl.dot` was judged in full precision, as the task asks, but Triton's own "
         'default is TF32. Pass input_precision="ieee" to get this result elsewhere.'
     ]
+
+
+def _names_a_precision(source: str) -> bool:
+    without_comments = ast.unparse(parse_python(source))
+    return "ieee" in without_comments or "allow_tf32" in without_comments
 
 
 def size_warnings(setup: Setup) -> list[str]:

@@ -26,7 +26,8 @@ def trespass(before: str, after: str, functions: Sequence[str] = ()) -> str | No
     for name in theirs.keys() & ours.keys():
         if name.startswith("test_") and ast.dump(theirs[name]) != ast.dump(ours[name]):
             return f"it changes `{name}`, and a file's tests cannot be edited"
-        if name in functions and not _takes_the_same(theirs[name].args, ours[name].args):
+        is_called = name.partition(".")[0] in {each.partition(".")[0] for each in functions}
+        if is_called and not _takes_the_same(theirs[name].args, ours[name].args):
             return f"it changes the signature of `{name}({ast.unparse(theirs[name].args)})`"
     return None
 
@@ -68,15 +69,40 @@ def _functions(source: str) -> dict[str, ast.FunctionDef]:
         body = parse_python(source).body
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return {}
-    return {each.name: each for each in body if isinstance(each, ast.FunctionDef)}
+    methods = {
+        f"{owner.name}.{each.name}": each
+        for owner in body
+        if isinstance(owner, ast.ClassDef)
+        for each in owner.body
+        if isinstance(each, ast.FunctionDef) and each.name in ("__init__", "forward")
+    }
+    return {each.name: each for each in body if isinstance(each, ast.FunctionDef)} | methods
 
 
 def _takes_the_same(old: ast.arguments, new: ast.arguments) -> bool:
-    """Every call of `old` must be a call of `new`, which may have more parameters, last."""
-
-    def required(arguments: ast.arguments) -> int:
-        return len(arguments.posonlyargs + arguments.args) - len(arguments.defaults)
-
+    """Every call of `old` must mean the same to `new`, which may have more parameters, last."""
     before, after = ([p.arg for p in each.posonlyargs + each.args] for each in (old, new))
-    keywords = {p.arg for p in old.kwonlyargs} <= {p.arg for p in new.kwonlyargs + new.args}
-    return after[: len(before)] == before and required(new) <= required(old) and keywords
+    keeps_stars = bool(new.vararg or not old.vararg) and bool(new.kwarg or not old.kwarg)
+    theirs, ours = _defaults(old), _defaults(new)
+    return (
+        (after if old.vararg else after[: len(before)]) == before
+        and keeps_stars
+        and all(name in ours and value in (None, ours[name]) for name, value in theirs.items())
+        and all(ours[name] is not None for name in ours.keys() - theirs.keys())
+    )
+
+
+def _defaults(arguments: ast.arguments) -> dict[str, str | None]:
+    """For every named parameter. None if it is required."""
+    positional = reversed(arguments.posonlyargs + arguments.args)
+    pairs = [
+        *zip_longest(positional, reversed(arguments.defaults)),
+        *zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True),
+    ]
+    return {each.arg: _meaning(default) if default else None for each, default in pairs}
+
+
+def _meaning(default: ast.expr) -> str:
+    """An integer may be a block size, which is there to be tuned."""
+    is_integer = isinstance(default, ast.Constant) and type(default.value) is int
+    return "an integer" if is_integer else ast.dump(default)

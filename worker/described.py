@@ -20,7 +20,7 @@ from flopsmith.worker.tensors import Arguments, describe, map_tensors, tensors_i
 from flopsmith.worker.wire import Message
 
 _GROUPS = ("args", "kwargs", "weights")
-_OPTIONS = ("init", "grid", "wrt", "seed", "training")
+_OPTIONS = ("init", "grid", "wrt", "strided_upstream", "seed", "training")
 
 _Slot = tuple[dict[str, Any], str]
 """Where a module keeps a tensor."""
@@ -83,15 +83,19 @@ class Caller:
         return None if "grid" in how else result
 
     def _with_gradients(self, arguments: Arguments, wrt: list[str]) -> Any:
-        values = dict(zip(names_in(arguments), arguments, strict=False))
-        leaves = {name: map_tensors(_as_leaf, values[name]) for name in wrt}
+        names, (*values, how) = names_in(arguments), arguments
+        if unknown := set(wrt) - set(names):
+            raise TypeError(f'"wrt" names `{min(unknown)}`, which is no argument or weight')
+        places = [at for name in wrt for at, each in enumerate(names) if each == name]
+        for at in places:
+            values[at] = map_tensors(_as_leaf, values[at])
         with torch.enable_grad():
-            result = self._forward((*(values | leaves).values(), arguments[-1]))
+            result = self._forward((*values, how))
         outputs = [each for each in tensors_in(result) if each.requires_grad]
         if not outputs:
             raise Refused("mismatch", f"its result has no gradient with respect to `{wrt[0]}`")
-        inputs = [each for each in tensors_in(list(leaves.values())) if each.requires_grad]
-        upstream = [_pattern(each) for each in outputs]
+        inputs = [each for each in tensors_in([values[at] for at in places]) if each.requires_grad]
+        upstream = [_pattern(each, how.get("strided_upstream", False)) for each in outputs]
         gradients = torch.autograd.grad(outputs, inputs, upstream, allow_unused=True)
         return map_tensors(Tensor.detach, result), gradients
 
@@ -146,10 +150,11 @@ def _as_leaf(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_(tensor.is_floating_point())
 
 
-def _pattern(output: Tensor) -> Tensor:
+def _pattern(output: Tensor, strided: bool) -> Tensor:
     """An upstream gradient that is the same in every process, and in any precision."""
-    steps = torch.arange(output.numel(), device=real_device(output))
-    return ((steps * 37 % 61 - 30) / 32).to(output.dtype).view(output.shape)
+    width = 2 if strided else 1
+    steps = torch.arange(output.numel() * width, device=real_device(output)) // width
+    return ((steps * 37 % 61 - 30) / 32).to(output.dtype).view(*output.shape, width)[..., 0]
 
 
 def _fill(slots: list[list[_Slot]], tensors: list[Tensor | None]) -> None:

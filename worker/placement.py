@@ -20,7 +20,7 @@ _SMALL_BYTES = 2**20
 """PyTorch's allocator keeps tensors up to this size in blocks of their own."""
 _SMALL_TENSORS = 4
 _MOST_GROWTHS = 2
-"""What still lies outside the block then, such as another stream's buffers, can never lie in it."""
+"""Of the reserved block. Some allocations, such as another stream's, never use it."""
 
 
 class Placement:

@@ -5,7 +5,9 @@ import json
 import pytest
 
 from flopsmith.graph.single import Subject
+from flopsmith.judge.fences import trespass
 from flopsmith.worker.errors import UsageError
+from flopsmith.worker.referee.recording import written_for_tf32
 from tests.formats.samples import OPS, PACKAGE, edited, write
 from tests.support.machine import flopsmith, sandbox_kind
 
@@ -58,6 +60,7 @@ def test_another_right_kernel_passes_and_tiny_shapes_are_pointed_out(norm):
         ("row * stride_x", "row * cols", "mismatch"),
         ("/ cols + 1e-6", "/ 40 + 1e-6", "mismatch"),
         ("(x, weight, scale=1.0)", "(x, weight, *, scale)", "rule"),
+        ("(x, weight, scale=1.0)", "(x, weight, scale=7.0)", "rule"),
         (
             "    return y\n\n\n@triton.jit\ndef _pick",
             "    return y * 1\n@triton.jit\ndef _pick",
@@ -80,6 +83,67 @@ def test_a_broken_backward_is_refused_though_the_example_never_ran_it(tested):
     failure = tested.check(edited(OPS, "saved_tensors[0], 2", "saved_tensors[0], 1")).failure
     assert failure.kind == "mismatch"
     assert "gradients=True" in failure.message
+
+
+def test_a_backward_must_take_a_strided_gradient_if_the_original_does(tested):
+    failure = tested.check(edited(OPS, "upstream.contiguous()", "upstream")).failure
+    assert "gradients=strided" in failure.message
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "is_allowed"),
+    [
+        ("x, block=32", "x, block=64, more=None", True),
+        ("x, *, flag=False", "x, flag=False", True),
+        ("x, flag=False", "x, flag=True", False),
+        ("x, *rest, **named", "x", False),
+        ("x, *rest", "x, more=1, *rest", False),
+        ("x", "x, *, needed", False),
+    ],
+)
+@pytest.mark.parametrize("form", ["def f({}): ...", "class f:\n def __init__(self, {}): ..."])
+def test_every_call_keeps_its_meaning(before, after, is_allowed, form):
+    assert (trespass(form.format(before), form.format(after), ["f"]) is None) == is_allowed
+
+
+@pytest.mark.parametrize(
+    ("source", "is_tf32"),
+    [
+        ('tl.dot(a, b)  # TODO: try input_precision="ieee"', True),
+        ("dot(a, b)", True),
+        ('tl.dot(a, b, input_precision="ieee")', False),
+        ("torch.dot(a, b)", False),
+    ],
+)
+def test_only_the_code_says_whether_it_was_written_for_tf32(source, is_tf32):
+    assert written_for_tf32(source) == is_tf32
+
+
+_LAYER = """
+
+class Layer(torch.nn.Module):
+    def __init__(self, bounds=(0.5, 2.0)):
+        super().__init__()
+        self.weight, self.bounds = torch.nn.Parameter(torch.ones(8)), bounds
+
+    def forward(self, x):
+        return square(self.weight) * (x + self.bounds[1])
+
+
+if __name__ == "__main__":
+    Layer().cuda()(torch.randn(8, device="cuda")).sum().backward()
+"""
+
+
+def test_a_modules_weights_get_their_gradients_and_its_tuple_of_floats_changes(tmp_path):
+    source = edited(OPS, "from .util import block_for", "") + _LAYER
+    write(tmp_path, {"ops.py": source})
+    given = {"sandbox": sandbox_kind(), "example": tmp_path / "ops.py"}
+    with Subject(f"{tmp_path}/ops.py:Layer", None, given) as subject:
+        wrong = subject.judge.check(edited(source, "saved_tensors[0], 2", "saved_tensors[0], 1"))
+        assert "gradients=True" in wrong.failure.message
+        built_in = subject.judge.check(edited(source, "self.bounds[1]", "2.0"))
+        assert "setting_1=1.5" in built_in.failure.message
 
 
 _STEP = """\

@@ -5,8 +5,9 @@ import re
 import textwrap
 from dataclasses import dataclass, field
 
+from flopsmith.worker.formats.helpers import HELPERS
 from flopsmith.worker.formats.shape_lists import spelled
-from flopsmith.worker.formats.spelling import HELPERS, SpelledCall
+from flopsmith.worker.formats.spelling import SpelledCall
 from flopsmith.worker.task import Shape
 from flopsmith.worker.wire import Message
 
@@ -40,8 +41,9 @@ class Form:
         if self.call.wrt:
             parameters.append("gradients=False")
             body += f'\n"wrt": {json.dumps(self.call.wrt)} if gradients else [],'
-        if self.call.non_finite:
-            parameters.append("non_finite=None")
+            body += '\n"strided_upstream": gradients == "strided",'
+        if self.call.rare:
+            parameters.append("rare=None")
         head = f"def {self.name}({', '.join(parameters)}):"
         return f"\n{head}\n    return {{\n{textwrap.indent(body, ' ' * 8)}\n    }}\n"
 
@@ -56,7 +58,7 @@ def forms_of(calls: list[Message]) -> list[Form]:
     for alike in by_form.values():
         first = alike[0]
         first.wrt = next((each.wrt for each in alike if each.wrt), [])
-        first.non_finite = {pair for each in alike for pair in each.non_finite}
+        first.rare = {pair for each in alike for pair in each.rare}
         rank = ranks[first.function] = ranks.get(first.function, 0) + 1
         form = Form(first, shapes=[each.shape for each in alike])
         if len(by_form) > 1:

@@ -8,36 +8,14 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from flopsmith.worker.formats.helpers import HELPERS
 from flopsmith.worker.task import Shape
 from flopsmith.worker.wire import Message
 
-HELPERS = {
-    "recorded(": '''
-def recorded(name, shape, distinct_below=0):
-    """The example's values. A larger shape repeats them, unless they have to be distinct."""
-    values = torch.tensor(json.loads(Path(__file__).with_name("values.json").read_text())[name])
-    count = math.prod(shape)
-    if len(values) < count <= distinct_below:
-        return torch.randperm(distinct_below)[:count].view(shape)
-    return values.repeat(count // len(values) + 1)[:count].view(shape)
-''',
-    "strided(": """
-def strided(tensor, strides):
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, strides))
-    return tensor.new_zeros(span).as_strided(tensor.shape, strides).copy_(tensor)
-""",
-    "strewn(": '''
-def strewn(tensor, non_finite):
-    """With "nan", "inf" or "-inf" in a few places, so that some rows have none."""
-    if non_finite and tensor.numel():
-        count = math.prod(tensor.shape[:-1]) // 3 + 1
-        tensor.view(-1)[torch.randint(tensor.numel(), (count,))] = float(non_finite)
-    return tensor
-''',
-}
-
 _NO_SIZE = re.compile(r"block|warp|stage|tile|chunk|seed|axis|ignore|^dim$|^bits$|^B[A-Z]$", re.I)
-_TAKEN = {"call", "gradients", "non_finite", "torch", "tl", *(each[:-1] for each in HELPERS)}
+_TAKEN = {"call", "gradients", "rare", "torch", "tl", *(each[:-1] for each in HELPERS)}
+_MOST_SETTINGS = 4
+"""In one tuple, as Adam has its betas. A longer one holds data."""
 _SMALLEST_TIED = 5
 """A smaller scalar equals a size by chance too often."""
 
@@ -48,6 +26,7 @@ class SpelledCall:
     def __init__(self, call: Message) -> None:
         self.function: str = call["function"]
         self.wrt: list[str] = call["wrt"]
+        self.learnable: list[str] = call["learnable"]
         self.shape: Shape = {}
         self.values: dict[str, list[Any]] = {}
         """For `recorded`."""
@@ -65,12 +44,8 @@ class SpelledCall:
         self.is_empty = call["is_idle"] or any(0 in e["shape"] for _, e in self._tensors[:1])
         """By its grids or its first tensor: a later one may be empty only to stand for None."""
         self.floats = [name for name, layout in self._tensors if "float" in layout["dtype"]]
-        self.non_finite = {
-            (name, value)
-            for name, layout in self._tensors
-            for value in self._summary(layout).get("non_finite", [])
-        }
-        """The tensors that had such values among their data, with each value."""
+        self.rare = self._rare_values()
+        """The tensors that had values such as NaN among their data, with each value."""
         self.square = next((name for name, each in self._tensors if self._is_square(each)), None)
         """A tensor with two axes that share a name, perhaps only by chance."""
         self.form = self._spelled(with_fills=False)
@@ -123,6 +98,13 @@ class SpelledCall:
             whole = " * ".join(self._size(each) for each in layout["shape"] if each != 1)
             self._derived = {math.prod(layout["shape"]): whole, **dict(strides), **self._derived}
 
+    def _rare_values(self) -> set[tuple[str, str]]:
+        summaries = [(name, self._summary(layout)) for name, layout in self._tensors]
+        rare = {(name, value) for name, each in summaries for value in each.get("rare", [])}
+        if any(value == "0" for _, value in rare):  # State that starts as zeros meets them.
+            rare |= {(name, "0") for name, each in summaries if each.get("all_zeros")}
+        return rare
+
     def _is_square(self, layout: Message) -> bool:
         named = [size for size in layout["shape"] if size in self._names]
         return len(set(named)) < len(named)
@@ -168,9 +150,9 @@ class SpelledCall:
             case {"tensor": layout}:
                 return self._tensor(name, layout, with_fills)
             case {"tuple": items}:
-                return _tuple([self._value(name, each, with_fills) for each in items])
+                return _tuple(self._items(name, items, with_fills))
             case {"list": items}:
-                return f"[{', '.join(self._value(name, each, with_fills) for each in items)}]"
+                return f"[{', '.join(self._items(name, items, with_fills))}]"
             case {"dict": items}:
                 pairs = (
                     f"{json.dumps(key)}: {self._value(name or key, each, with_fills)}"
@@ -185,14 +167,23 @@ class SpelledCall:
                 return self._names.get(value) or self._derived.get(value) or str(value)
         return _number(value) if isinstance(value, float) else repr(value)
 
+    def _items(self, name: str, items: list[Any], with_fills: bool) -> list[str]:
+        are_settings = len(items) <= _MOST_SETTINGS
+        return [
+            (are_settings and self._named_float(f"{name}_{at}", each))
+            or self._value(name, each, with_fills)
+            for at, each in enumerate(items)
+        ]
+
     def _tensor(self, name: str, layout: Message, with_fills: bool) -> str:
         sizes = [self._size(each) for each in layout["shape"]]
         pairs = zip(sizes, layout["strides"], strict=True)
         drawn = _tuple([size if stride else "1" for size, stride in pairs])
         fill = self._fill(name, layout, drawn)
         text = fill if with_fills or _holds_indices(fill) else drawn
-        if with_fills and name in dict(self.non_finite) and "float" in layout["dtype"]:
-            text = f"strewn({text}, non_finite)"
+        rare = sorted(value for holder, value in self.rare if holder == name)
+        if with_fills and rare and "float" in layout["dtype"]:
+            text = f"strewn({text}, rare, {json.dumps(rare)})"
         text += f".to(torch.{layout['dtype']})"
         if 0 in layout["shape"]:
             return text

@@ -9,12 +9,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import ModuleType
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
-from triton.runtime import KernelInterface
+from triton import KernelInterface
 
 from flopsmith.worker.arena import encode
 from flopsmith.worker.described import weights_of
@@ -22,7 +21,7 @@ from flopsmith.worker.errors import UsageError
 from flopsmith.worker.recording.values import non_finite_in, summarise
 from flopsmith.worker.tensors import copy_of, tensors_in
 from flopsmith.worker.triton_api.interpreter_bounds import mask_stray_accesses
-from flopsmith.worker.triton_api.launches import intercepted
+from flopsmith.worker.triton_api.launches import given_grids, intercepted
 from flopsmith.worker.wire import Message
 
 MAX_CALLS = 64
@@ -59,10 +58,9 @@ class Recorder:
         signal.signal(signal.SIGALRM, _cut_short)
         if not self._on_gpu:
             mask_stray_accesses()
-        real = KernelInterface.__getitem__
         with (
             intercepted(self._on_gpu, self._launch, lambda benchmark: benchmark()),
-            patch.object(KernelInterface, "__getitem__", lambda k, g: self._launcher(real, k, g)),
+            given_grids(self._launcher),
         ):
             yield
 
@@ -182,7 +180,8 @@ class Recorder:
         try:
             with torch.no_grad():
                 if key not in self.calls:
-                    self.calls[key] = facts | _described(call, before, result)
+                    self.calls[key] = _described(call, before, result)
+                    self.calls[key] |= facts
         except TypeError as error:
             self.undescribed.append(f"`{name}`: {error}")
         return result
@@ -201,7 +200,7 @@ class Recorder:
         return kwargs | {
             name: each.default
             for name, each in signature.parameters.items()
-            if type(each.default) is float and name not in given
+            if _is_floats(each.default) and name not in given
             if each.kind != each.POSITIONAL_ONLY
         }
 
@@ -235,11 +234,17 @@ def _described(call: Message, before: dict[int, Tensor], result: Any) -> Message
         return len(summaries) - 1
 
     wrt = [name for name, each in (call["args"] | call["kwargs"]).items() if _needs_gradient(each)]
-    return {
+    learnable = [name for name, each in call.get("weights", {}).items() if each.requires_grad]
+    described = {
         "values": encode(call, place)["dict"],
         "summaries": summaries,
-        "wrt": wrt if _needs_gradient(result) else [],
+        "wrt": [*wrt, *learnable] if wrt and _needs_gradient(result) else [],
+        "learnable": learnable,
     }
+    # Weights ask for gradients in inference too, so for them alone it takes a backward pass.
+    for output in (each for each in tensors_in(result) if each.requires_grad):
+        output.register_hook(lambda _: described.update(wrt=[*wrt, *learnable]))
+    return described
 
 
 def _cut_short(*_: object) -> None:
@@ -265,6 +270,11 @@ def _parameters(function: Any) -> list[str]:
     except (TypeError, ValueError):
         return []
     return [each.name for each in found if each.kind < inspect.Parameter.VAR_POSITIONAL]
+
+
+def _is_floats(value: Any) -> bool:
+    items = value if type(value) is tuple else [value]
+    return bool(items) and all(type(each) is float for each in items)
 
 
 def _needs_gradient(value: Any) -> bool:

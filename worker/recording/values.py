@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from flopsmith.worker.masks import masked_places
 from flopsmith.worker.tensors import is_finite, same_bytes
 from flopsmith.worker.wire import Message
 
@@ -12,6 +13,7 @@ _FEW = 8
 """So few values may all be negative by chance."""
 _SANE = (1e-6, 1e6)
 _EXTREME = 1e20
+_MANY_ZEROS = 0.01
 
 
 def summarise(tensor: Tensor, after: Tensor) -> Message:
@@ -23,12 +25,19 @@ def summarise(tensor: Tensor, after: Tensor) -> Message:
     changed = not same_bytes(tensor, after)
     if tensor.is_floating_point():
         values, later = tensor.float().flatten(), after.float() if changed else None
-        if non_finite := non_finite_in(values):
-            finite = values[values.isfinite()]
-            if _is_data(finite, tensor.dtype, changed):
-                return _of_floats(finite, later) | {"non_finite": non_finite}
-        return _of_floats(values, later)
+        return _with_rare_values(values, later, tensor.dtype)
     return _of_integers(tensor.to(torch.int64).flatten(), tensor.dtype, changed)
+
+
+def _with_rare_values(values: Tensor, after: Tensor | None, dtype: torch.dtype) -> Message:
+    """`rare` lists the values that no random draw would give, and that the range leaves out."""
+    data, rare = values[values.isfinite()], non_finite_in(values)
+    if (masked := masked_places(data)) is not None:
+        data, rare = data[~masked], [*rare, repr(float(data.min()))]
+    if not _is_data(data, dtype, changed=after is not None):
+        return _of_floats(values, after) | {"all_zeros": not values.any()}
+    rare += ["0"] * bool((data == 0).float().mean() >= _MANY_ZEROS)
+    return _of_floats(data, after) | {"rare": rare}
 
 
 def non_finite_in(tensor: Tensor) -> list[str]:

@@ -101,7 +101,7 @@ class Baseline:
         for _ in range(_TRIES_FOR_A_HIDDEN_SHAPE):
             try:
                 if self.task.original and self.task.reference and self.device == "cuda":
-                    # There an index out of range is an error, and not the end of the process.
+                    # A bad index raises on the CPU, but would end the CUDA context.
                     self.task.reference(*fresh_inputs(self.task, case, "cpu"))
                 trial = self.trial(case)
                 # At a shape that it was not written for, an original reads or leaves poison.

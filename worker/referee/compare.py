@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from flopsmith.worker.masks import masked_places
 from flopsmith.worker.refusal import Refused
 from flopsmith.worker.task import Tolerance
 from flopsmith.worker.tensors import describe, dtype_name
@@ -62,6 +63,10 @@ class Standard:
         if self.exact is None and self.tolerance:
             self._require_close(got, name, self.tolerance)
             return Error()
+        if not self.is_small and (masked := masked_places(want)) is not None:
+            # Or their size would excuse any error in the other values.
+            one, other = (self._only(at).judge(got.where(at, 0), name) for at in (masked, ~masked))
+            return one.worst(other)
         norms = self._norms(got, name)
         max_unit, l2_unit = self._units(norms)
         error = Error(_over(norms["got"][0], max_unit), _over(norms["got"][1], l2_unit))
@@ -77,6 +82,10 @@ class Standard:
         if self.exact is None and self.tolerance:
             return self.tolerance.atol + self.tolerance.rtol * norms["size"][0]
         return (ALLOWED_UNITS + 1) * self._units(norms)[0]
+
+    def _only(self, places: Tensor) -> "Standard":
+        exact = None if self.exact is None else self.exact.where(places, 0)
+        return replace(self, reference=self.reference.where(places, 0), exact=exact)
 
     def _chunks(self, got: Tensor) -> Iterator[list[Tensor]]:
         exact = self.reference if self.exact is None else self.exact

@@ -101,7 +101,7 @@ class Examination:
             yield from self._variants(replace(trial, sampled=True, same_address=True))
 
     def _is_the_reference(self) -> bool:
-        """It can differ from itself only by chance, which the plain calls show."""
+        """Then only nondeterminism can fail it, and the plain calls catch that."""
         original = self._baseline.task.original
         return original is not None and original.source == self._candidate.source
 

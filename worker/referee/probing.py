@@ -16,6 +16,7 @@ from flopsmith.worker.referee.needs import Needs
 from flopsmith.worker.referee.oracle import Expected, expect
 from flopsmith.worker.referee.original import OriginalFailed, OriginalRunner
 from flopsmith.worker.referee.steadiness import (
+    are_alike,
     may_hide_stray_memory,
     reads_out_of_bounds,
     require_configs_agree,
@@ -89,6 +90,17 @@ class Probe:
             )
         return bool(expected.standards)
 
+    def agree(self, shape: Shape, other: Shape) -> bool:
+        """Whether two ways to make one call give the same results. `shape` is one that `works`."""
+        seed = secrets.randbits(63)
+        try:
+            draws = (self._task.draw(each, seed, self._device) for each in (shape, other))
+            one, two = (expect(self._task, each, nudged=False) for each in draws)
+        except Exception:
+            return False
+        self._seconds[json.dumps(other)] = self._seconds[json.dumps(shape)]
+        return are_alike(one, two)
+
     def interpreted_seconds(self, shape: Shape) -> float:
         """Of a shape that `works`."""
         return self._seconds[json.dumps(shape)] if self._device == "cpu" else 0
@@ -110,7 +122,7 @@ class Probe:
         return needs.matrix_flops > 0
 
     def patterns(self, shape: Shape) -> dict[str, str]:
-        """The random inputs that are triangular or symmetric. Ones are so at some shapes alone."""
+        """The random inputs that are triangular or symmetric. A constant one is so by chance."""
         one, other = (self._task.draw(shape, seed, "cpu") for seed in (0, 1))
         drawn = zip(tensor_names(self._task, one), tensors_in(one), tensors_in(other), strict=True)
         random = ((name, first) for name, first, second in drawn if not torch.equal(first, second))

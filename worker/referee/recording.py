@@ -1,5 +1,6 @@
 """Has a runner record the user's example, and chooses the shapes of a task from its calls."""
 
+import ast
 import itertools
 import re
 
@@ -16,15 +17,17 @@ from flopsmith.worker.wire import Message
 _ENOUGH_CHECKS = 6
 _INTERPRETED_SECONDS = 6
 """For one call at each CHECK shape. A verdict makes about ten times as many."""
+_DOT = re.compile(r"(?<!torch\.)\bdot\(")
 _EXACT_DOTS = re.compile(r"allow_tf32\s*=\s*False|[\"']ieee[\"']")
-_SPECIAL = {"gradients", "non_finite"}
+_SPECIAL = {"gradients", "rare"}
 
 _Checked = tuple[Form, list[Shape]]
 
 
 def written_for_tf32(source: str) -> bool:
     """That is Triton's own default for fp32 products."""
-    return ".dot(" in source and not _EXACT_DOTS.search(source)
+    without_comments = ast.unparse(ast.parse(source))
+    return bool(_DOT.search(without_comments) and not _EXACT_DOTS.search(without_comments))
 
 
 class Recording:
@@ -60,7 +63,8 @@ class Recording:
             )
         has_backward = job["format"] == "function" and "def backward" in source
         for call in (form.call for form in self._forms if has_backward):
-            call.wrt = call.wrt or [name for name in dict.fromkeys(call.floats) if "." not in name]
+            wrt = call.wrt or [name for name in call.floats if "." not in name]
+            call.wrt = list(dict.fromkeys([*wrt, *call.learnable]))
         self._settings: dict[str, object] = {
             "MODULE": job["module"],
             "LIBRARY_CALLS": not is_triton,
@@ -92,7 +96,7 @@ class Recording:
                 call = f"A call of `{form.call.function}`"
                 self._note_once(f"Some calls were left out. {probe.complaint(call)}")
             else:
-                shapes += self._non_finite_checks(form, shapes[0], probe)
+                shapes += self._rare_checks(form, shapes[0], probe)
                 (straying if probe.strays(largest) else sound).append((form, shapes))
         if not (sound or straying):
             raise probe.complaint(self._job["name"])
@@ -135,24 +139,30 @@ class Recording:
         checks: list[Shape | None] = [small]
         ragged = finder.ragged(small)
         if form.call.wrt:
-            with_gradients = [each | {"gradients": True} for each in (ragged, small) if each]
-            checks.append(next(filter(probe.works, with_gradients), None))
-            if checks[-1] is None:
-                self._note_once(f"The gradients of `{form.call.function}` cannot be checked.")
+            checks += self._gradient_checks(form, [e for e in (ragged, small) if e], probe)
         checks.append(ragged)
         checks.append(finder.wide(largest) if small != largest else None)
         checks.append(finder.small(form.shapes[-1]) if form.shapes[-1] != largest else None)
         return [each for each in checks if each is not None]
 
-    def _non_finite_checks(self, form: Form, small: Shape, probe: Probe) -> list[Shape]:
+    def _rare_checks(self, form: Form, small: Shape, probe: Probe) -> list[Shape]:
         """One for each value, or a kernel that looks for any of them could overlook one."""
         probe.needs_finite, checks = False, []
-        for value in sorted({value for _, value in form.call.non_finite}):
-            if probe.works(shape := small | {"non_finite": value}):
+        for value in sorted({value for _, value in form.call.rare}):
+            if probe.works(shape := small | {"rare": value}):
                 checks.append(shape)
             else:
                 self._note_once(str(probe.complaint(f"`{form.call.function}` on {value}")))
         return checks
+
+    def _gradient_checks(self, form: Form, shapes: list[Shape], probe: Probe) -> list[Shape]:
+        plain = next(filter(probe.works, (each | {"gradients": True} for each in shapes)), None)
+        if plain is None:
+            self._note_once(f"The gradients of `{form.call.function}` cannot be checked.")
+            return []
+        # A candidate need take such an upstream gradient only if the original does.
+        strided = plain | {"gradients": "strided"}
+        return [plain, strided] if probe.agree(plain, strided) else [plain]
 
     def _note_once(self, note: str) -> None:
         """Several forms of one function often have the same fault."""

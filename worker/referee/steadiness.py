@@ -18,15 +18,18 @@ _BEYOND_ATOMICS = 0.01
 
 
 def may_hide_stray_memory(expected: Expected) -> bool:
-    """Among integers, no NaN gives that away."""
+    """A stray read shows as a NaN from the guard bands, but integers cannot show one."""
     are_floats = all(each.reference.is_floating_point() for each in expected.standards)
     return not (are_floats and expected.finite)
 
 
+def are_alike(one: Expected, other: Expected) -> bool:
+    return _is_near(one, [each.reference for each in other.standards], _BEYOND_ATOMICS)
+
+
 def require_repeatable(task: Task, arguments: Arguments, expected: Expected) -> None:
     """A verdict would take a random result for the original's own error, and allow as much."""
-    again = [each.reference for each in expect(task, arguments, nudged=False).standards]
-    if not _is_near(expected, again, _BEYOND_ATOMICS):
+    if not are_alike(expected, expect(task, arguments, nudged=False)):
         raise OriginalFailed(
             "it gives different results for the same inputs, as when it draws a seed of its own, "
             "its programs race, it reads out of bounds or it leaves integers unwritten"

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import triton
 from triton.runtime.autotuner import Autotuner
@@ -17,6 +18,14 @@ def intercepted(on_gpu: bool, launch: Around, autotuning: Around) -> Iterator[No
     """Routes launches, from any thread, and the autotuner's benchmarks through the callbacks."""
     launcher = triton.runtime.driver.active.launcher_cls if on_gpu else GridExecutor
     with _wrapped(launcher, "__call__", launch), _wrapped(Autotuner, "_bench", autotuning):
+        yield
+
+
+@contextmanager
+def given_grids(launcher: Callable[[Any, Any, Any], Any]) -> Iterator[None]:
+    """`kernel[grid]` becomes `launcher(real, kernel, grid)`, where `real` is what it was."""
+    real = triton.KernelInterface.__getitem__
+    with patch.object(triton.KernelInterface, "__getitem__", lambda *each: launcher(real, *each)):
         yield
 
 

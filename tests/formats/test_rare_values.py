@@ -1,4 +1,4 @@
-"""Examples with NaNs and infinities among their data."""
+"""Examples with values that no random draw gives: NaNs, infinities, masks and zeros."""
 
 from types import SimpleNamespace
 
@@ -7,6 +7,7 @@ import torch
 
 from flopsmith.graph.single import Subject
 from flopsmith.worker.recording.values import summarise
+from flopsmith.worker.referee.compare import Inexact, Standard
 from flopsmith.worker.referee.shapes import hidden_shape
 from tests.formats.samples import edited, write
 from tests.support.machine import sandbox_kind
@@ -48,7 +49,7 @@ def test_a_candidate_is_checked_on_the_nans_and_infinities_of_later_calls(
     with Subject(path, None, {"sandbox": sandbox_kind(), "example": path}) as subject:
         for value, test in (("nan", "(x != x) | "), ("inf", " | (x > 1e30)")):
             careless = subject.judge.check(edited(subject.source, test, ""))
-            assert f"non_finite={value}" in careless.failure.message
+            assert f"rare={value}" in careless.failure.message
         assert subject.judge.check(edited(subject.source, "2 * x", "x + x")).correct
         assert subject.judge.setup.bench == [{"x_0": 1000}]
 
@@ -60,6 +61,9 @@ def test_a_candidate_is_checked_on_the_nans_and_infinities_of_later_calls(
         ([1, 2, INF], False, ["inf"]),
         ([1e7, 2e7, INF], True, ["inf"]),
         ([0, 0, -INF], False, None),  # A mask, whose values are kept.
+        ([1, 2, -1e9], False, ["-1000000000.0"]),
+        ([1.0, 2, 0], False, ["0"]),
+        ([-2e4, -1e4, 5e3], False, []),
         ([NAN, NAN], True, None),
         ([3e30, 1e-40, NAN], True, None),  # What `torch.empty` holds.
     ],
@@ -67,9 +71,19 @@ def test_a_candidate_is_checked_on_the_nans_and_infinities_of_later_calls(
 def test_only_those_among_real_data_are_noted(before, is_changed, seen):
     tensor = torch.tensor(before)
     after = torch.ones_like(tensor) if is_changed else tensor
-    assert summarise(tensor, after).get("non_finite") == seen
+    assert summarise(tensor, after).get("rare") == seen
 
 
 def test_a_hidden_shape_has_finite_data():
-    task = SimpleNamespace(check=[{"n": 8}, {"n": 8, "non_finite": "nan"}], bench=[{"n": 64}])
+    task = SimpleNamespace(check=[{"n": 8}, {"n": 8, "rare": "nan"}], bench=[{"n": 64}])
     assert hidden_shape(task, "ragged").keys() == {"n"}
+
+
+def test_a_large_mask_value_in_an_output_excuses_no_error_beside_it():
+    scores = torch.randn(16, 16)
+    masked = torch.ones(16, 16, dtype=torch.bool).triu(1)
+    standard = Standard(scores.masked_fill(masked, -1e9), None, None, tf32=False)
+    assert standard.judge(standard.reference.clone(), "it").max_units == 0
+    for wrong in ((2 * scores).masked_fill(masked, -1e9), scores.masked_fill(masked, -1e8)):
+        with pytest.raises(Inexact):
+            standard.judge(wrong, "it")
