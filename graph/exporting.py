@@ -98,6 +98,8 @@ class _Job:
                     "The compiler cannot follow the winner's host code, so it is a `custom_op`, "
                     f"called whole, and no `triton_op`: {untraced[0].problem}"
                 )
+                if any(each.problem for each in whole):
+                    export.notes.append("Called whole, it still fails the checks that are listed.")
         export.module, export.test = f"{self._name}_op.py", f"test_{self._name}_op.py"
         export.functions, export.ops = [each.name for each in facts.functions], writer.ops
         export.gradients = {each.name: each.operators[0].gradients for each in facts.functions}

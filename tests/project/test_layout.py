@@ -48,6 +48,13 @@ def test_the_worker_needs_only_what_a_stock_image_has():
     assert packages - sys.stdlib_module_names == {"flopsmith", "numpy", "torch", "triton"}
 
 
+def test_tritons_private_api_is_used_in_one_place():
+    private = re.compile(r"triton\.(runtime|compiler|knobs|backends)\b")
+    sources = (path for layer in LAYERS for path in (ROOT / layer).rglob("*.py"))
+    users = {path.parent for path in sources if private.search(path.read_text(encoding="utf-8"))}
+    assert users == {ROOT / "worker/triton_api", ROOT / "worker/export/carried"}
+
+
 def test_the_orchestrator_never_loads_torch():
     code = (
         "import sys, flopsmith.cli.app, flopsmith.cli.serving.desk, flopsmith.judge.doctor\n"
