@@ -31,6 +31,8 @@ class Outcome(NamedTuple):
     structure: str
     results: list[Tensor]
     mutated: list[int]
+    in_place: list[int]
+    """The outputs that are such an input, or a view of one."""
 
 
 @dataclass(frozen=True)

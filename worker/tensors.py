@@ -54,6 +54,12 @@ def address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
+def views_of(owners: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[int]:
+    """The places of the `tensors` that share their memory with one of the `owners`."""
+    addresses = {address(each) for each in owners if each.numel()}
+    return [at for at, each in enumerate(tensors) if address(each) in addresses]
+
+
 def dimension_order(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
     """The dimensions that matter, from the outermost in memory to the innermost."""
     return sorted((dim for dim, size in enumerate(shape) if size > 1), key=lambda d: -strides[d])

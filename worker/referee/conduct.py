@@ -85,7 +85,10 @@ class Conduct:
 
 
 def require_sound(seen: Message, expected: Expected, names: list[str], has_callers: bool) -> None:
-    """What holds for every kernel, the starting one too. Callers may read a result's fields."""
+    """What holds for every kernel, the starting one too.
+
+    Callers may read a result's fields, or write to it and expect their own argument to change.
+    """
     returned, due = seen["structure"], expected.structure
     if not has_callers or seen["native"]:
         returned, due = (re.sub(r"\w+=", "", each) for each in (returned, due))
@@ -97,6 +100,12 @@ def require_sound(seen: Message, expected: Expected, names: list[str], has_calle
     for layout, standard in zip(seen["layouts"], expected.standards, strict=False):
         if layout["shape"] != (wanted := list(standard.reference.shape)):
             raise Refused("mismatch", f"an output has shape {layout['shape']}, not {wanted}")
+    if has_callers and (copied := set(expected.in_place) - set(seen["in_place"])):
+        raise Refused(
+            "mismatch",
+            f"output {min(copied)} must be the argument that it changes in place, as in the "
+            "original, and not a copy of it",
+        )
     if seen["overrun"]:
         raise Refused("rule", f"it wrote {seen['overrun']}: an access is out of bounds")
     for index in seen["changed"]:

@@ -20,6 +20,7 @@ from flopsmith.worker.tensors import (
     sample,
     structure,
     tensors_in,
+    views_of,
 )
 
 _ORIGINALS_FP32_EPS = 2.0**-18
@@ -34,6 +35,7 @@ class Expected:
     structure: str
     standards: list[Standard]
     mutated: list[int]
+    in_place: list[int]
     skips_small: bool = False
 
     @property
@@ -90,7 +92,7 @@ def expect(task: Task, arguments: Arguments, nudged: bool = True) -> Expected:
         Standard(each, exact[index] if exact else None, task.tolerance, task.tf32, least_eps)
         for index, each in enumerate(outcome.results)
     ]
-    return Expected(outcome.structure, standards, outcome.mutated)
+    return Expected(outcome.structure, standards, outcome.mutated, outcome.in_place)
 
 
 def pooled(draws: list[Expected]) -> Expected:
@@ -117,7 +119,8 @@ def _as_written(reference: Callable[..., Any], arguments: Arguments) -> Outcome:
     before = [(each._version, each) for each in tensors_in(inputs)]
     result = reference(*inputs)
     mutated = [index for index, (version, each) in enumerate(before) if each._version != version]
-    return Outcome(structure(result), _results(result, inputs, mutated), mutated)
+    in_place = views_of([before[index][1] for index in mutated], tensors_in(result))
+    return Outcome(structure(result), _results(result, inputs, mutated), mutated, in_place)
 
 
 def _on_nudged(task: Task, arguments: Arguments) -> list[Tensor]:

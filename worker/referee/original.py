@@ -40,7 +40,8 @@ class OriginalRunner:
                 self.configs = int(seen["configs"])
                 if seen["overrun"]:
                     raise Refused("rule", f"it writes {seen['overrun']}")
-                return Outcome(seen["structure"], remote.read(seen["results"]), seen["mutated"])
+                results = remote.read(seen["results"])
+                return Outcome(seen["structure"], results, seen["mutated"], seen["in_place"])
         except Refused as refusal:
             self.entrant.recover(refusal)
             where = f" (line {refusal.line})" if refusal.line else ""

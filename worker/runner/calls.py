@@ -16,13 +16,13 @@ from flopsmith.worker.runner.unwrap import unwrapped
 from flopsmith.worker.runner.watch import Watch
 from flopsmith.worker.tensors import (
     Arguments,
-    address,
     describe,
     map_tensors,
     raw_bytes,
     same_bytes,
     structure,
     tensors_in,
+    views_of,
 )
 from flopsmith.worker.wire import Message
 
@@ -64,9 +64,8 @@ class WatchedCalls:
         pairs = enumerate(zip(live, given, strict=True))
         changed = [index for index, pair in pairs if not same_bytes(*pair)]
         mutated = changed if mutated is None else mutated
-        results = [*outputs, *(live[index] for index in mutated)]
-        input_addresses = {address(each) for each in live if each.numel()}
-        aliases = [i for i, each in enumerate(outputs) if address(each) in input_addresses]
+        written = [live[index] for index in mutated]
+        results, aliases = [*outputs, *written], views_of(live, outputs)
         seen = {
             "structure": structure(result),
             "layouts": [{"shape": each.shape, "strides": each.stride()} for each in outputs],
@@ -77,6 +76,7 @@ class WatchedCalls:
             "writes": watch.writes,
             "by_pytorch": [index for index, each in enumerate(results) if provenance.made(each)],
             "aliases": aliases,
+            "in_place": views_of(written, outputs),
             "overrun": next(filter(None, map(_overrun, watch.buffers)), None),
             "mutated": mutated,
             "changed": [index for index in changed if index not in mutated],
