@@ -81,6 +81,9 @@ class Task:
                 raise
             return self._make(shape, "cpu")
 
+    def is_original(self, source: str) -> bool:
+        return self.original is not None and self.original.source == source
+
     def names_of(self, arguments: Arguments) -> list[str]:
         known = names_in(arguments) if self.original else self.names
         return [*known, *(f"argument {at}" for at in range(len(known), len(arguments)))]

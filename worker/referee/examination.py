@@ -102,8 +102,7 @@ class Examination:
 
     def _is_the_reference(self) -> bool:
         """Then only nondeterminism can fail it, and the plain calls catch that."""
-        original = self._baseline.task.original
-        return original is not None and original.source == self._candidate.source
+        return self._baseline.task.is_original(self._candidate.source)
 
     def _variants(self, plain: Trial, alterations: _Alterations = variants) -> Iterator[Trial]:
         for phrase, recipe in alterations(plain.task, plain.arguments):

@@ -66,7 +66,7 @@ class Race:
     def _unexplained_in_the_original(self, laps: list[Message]) -> Counter[str]:
         """The user's code may do work that no watch sees, as when it prints a tensor."""
         task, seen = self.trial.task, self.trial.case.seen
-        if not (seen and task.original and task.original.source == self.rivals["start"].source):
+        if not (seen and task.is_original(self.rivals["start"].source)):
             return Counter()
         return unexplained_work(laps, seen, task.library_calls)
 
