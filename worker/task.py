@@ -19,6 +19,11 @@ Domain = tuple[float, float] | str
 """A range, "fixed", or one of `PATTERNS`."""
 
 
+def is_rare(shape: Shape) -> bool:
+    """Its data has values from an example that no draw gives, such as NaNs or a mask's."""
+    return bool(shape.get("rare"))
+
+
 @dataclass(frozen=True)
 class Tolerance:
     atol: float

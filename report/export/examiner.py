@@ -23,7 +23,7 @@ class Examiner:
         self, sandbox: Sandbox, files: Mapping[str, str], target: str, seconds: float
     ) -> None:
         """With no GPU, code that asks is told that it has a card for `target`."""
-        self._seconds, self._was_miscompiled = seconds, False
+        self._seconds, self._was_miscompiled, self._rounds = seconds, False, 0
         self._worker = sandbox.start("flopsmith.worker.export.serve")
         try:
             found = self._request({"do": "machine"})["answer"]
@@ -78,11 +78,13 @@ class Examiner:
 
     def _refuse_wrong_numbers(self, findings: list[Finding]) -> None:
         """A `triton_op` that compiles wrongly gets one more round, as a `custom_op`."""
+        self._rounds += 1
+        may_try_again = self.on_gpu and self._rounds == 1
         failed = [each for each in findings if each.problem]
         fatal = [each for each in failed if each.is_wrong or each.check == "values"]
         if self._was_miscompiled:  # Unless these pass, the first round's op might be kept.
             fatal += [each for each in failed if each.check in ("opcheck", "compiles")]
-        elif self.on_gpu and fatal and all(each.check == "compiles" for each in fatal):
+        elif may_try_again and fatal and all(each.check == "compiles" for each in fatal):
             self._was_miscompiled = True
             return
         if fatal:

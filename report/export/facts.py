@@ -54,6 +54,8 @@ class Outline(BaseModel):
 class Call(BaseModel):
     shapes: Shapes
     index: int
+    is_rare: bool = False
+    """Its data has NaNs, mask values or the like."""
     arguments: Outline
 
 

@@ -20,9 +20,10 @@ def places_of(facts: Facts) -> list[Place]:
 
 
 def samples_of(facts: Facts) -> list[Place]:
-    """For each op a small call, but not the first, which tends to have sizes of one."""
+    """For each op a small, ordinary call, but not the first, which tends to have sizes of one."""
     small = (
-        [e for e in each.calls if e.shapes == "CHECK"] or each.calls for each in facts.operators
+        [e for e in each.calls if e.shapes == "CHECK" and not e.is_rare] or each.calls
+        for each in facts.operators
     )
     return [(calls[:2][-1].shapes, calls[:2][-1].index) for calls in small]
 

@@ -3,14 +3,16 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from rich.console import Console
 
 from flopsmith.graph import exporting
 from flopsmith.report.export.destination import write_export
-from flopsmith.report.export.facts import Finding, NoModule
+from flopsmith.report.export.facts import Call, Finding, NoModule
 from flopsmith.report.export.outcome import Export, show_export
+from flopsmith.report.export.retest import samples_of
 from flopsmith.worker.errors import UsageError
 from tests.export.finished_runs import CASES, finished_run, task_in
 from tests.support.machine import flopsmith
@@ -83,7 +85,7 @@ def test_there_is_a_patch_only_if_something_was_faster(tmp_path, monkeypatch, is
 
 def examiner(on_gpu):
     found = _CannotRun()
-    found.on_gpu, found._was_miscompiled = on_gpu, False
+    found.on_gpu, found._was_miscompiled, found._rounds = on_gpu, False, 0
     return found
 
 
@@ -101,6 +103,23 @@ def test_a_triton_op_that_compiles_wrongly_must_pass_as_a_custom_op():
     on_a_card._refuse_wrong_numbers([Finding(check="compiles", problem=None)])
     with pytest.raises(NoModule, match="it raised"):
         on_a_card._refuse_wrong_numbers([Finding(check="opcheck", problem="it raised")])
+
+
+def test_a_custom_op_that_compiles_wrongly_gets_no_further_round():
+    on_a_card = examiner(True)
+    on_a_card._refuse_wrong_numbers([Finding(check="compiles", problem="it cannot be traced")])
+    with pytest.raises(NoModule, match="off"):
+        on_a_card._refuse_wrong_numbers([Finding(check="compiles", problem="off", is_wrong=True)])
+
+
+def test_an_op_is_not_sampled_on_rare_values():
+    """`opcheck` takes a NaN for an error, and a mask value would widen the tolerance."""
+    calls = [
+        Call(shapes="CHECK", index=at, arguments={"kind": "dict"}, is_rare=at == 1)
+        for at in range(3)
+    ]
+    operators = [SimpleNamespace(calls=calls), SimpleNamespace(calls=calls[:2])]
+    assert samples_of(SimpleNamespace(operators=operators)) == [("CHECK", 2), ("CHECK", 0)]
 
 
 @pytest.mark.parametrize("name", ["b.py", "export.json", "sub"])

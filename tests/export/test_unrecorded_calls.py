@@ -121,6 +121,13 @@ def test_a_draw_that_no_recorded_call_makes_raises(gradients):
         function(torch.ones(4, 6, requires_grad=True), 0.5).sum().backward()
 
 
+@pytest.mark.parametrize("rows", [4, 5], ids=["winner", "original"])
+def test_two_calls_of_a_random_function_are_not_merged(rows):
+    function, weight = exported(dropout, 0.5, is_random=True), torch.ones(6, requires_grad=True)
+    twice = compiled(lambda x: (function(x, 0.5) * weight, function(x, 0.5) * weight))
+    assert not torch.equal(*twice(torch.ones(rows, 6)))
+
+
 def test_a_seed_from_the_host_is_not_captured(monkeypatch):
     monkeypatch.setattr(guarding, "_is_captured", lambda inputs: True)
     with pytest.raises(RuntimeError, match="CUDA graph would repeat"):

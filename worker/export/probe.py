@@ -22,6 +22,7 @@ from flopsmith.worker.export.outlines import (
 )
 from flopsmith.worker.export.stage import Stage
 from flopsmith.worker.export.watching import watch_winner
+from flopsmith.worker.task import is_rare
 from flopsmith.worker.tensors import raw_bytes
 from flopsmith.worker.triton_api.launches import intercepted
 from flopsmith.worker.wire import Message
@@ -71,6 +72,7 @@ class _Functions:
             function = self._function(case, call)
             arguments = self._arguments(case, call)
             record = {"shapes": shapes, "index": index, "arguments": outline(arguments)}
+            record["is_rare"] = is_rare(shape)
             if runs:
                 written = [each for at, each in enumerate(call.inputs) if at in stored_to]
                 operator = self._operator(function, call, arguments, _places(written, arguments))

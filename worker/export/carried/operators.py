@@ -142,6 +142,8 @@ class Operator:
 
         op = torch.library.custom_op(name, call, mutates_args=self.mutates, schema=schema)
         op.register_fake(shapes)
+        if self.is_random and not self.mutates:  # Or the compiler merges two like calls into one.
+            op.register_effect(torch._library.effects.EffectType.ORDERED)
         return op
 
     def _backward(self, parameters: str) -> Callable[..., list[torch.Tensor]]:
