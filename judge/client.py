@@ -238,7 +238,9 @@ class SandboxedJudge:
             return hearing
 
     def _trespass(self, source: str) -> Failure | None:
-        problem = trespass(self.task.start, source, self.setup.functions)
+        # An answer to KernelBench has no callers but the benchmark, which names no argument.
+        is_answer = self.task.origin is not None and self.task.origin.format == "kernelbench"
+        problem = trespass(self.task.start, source, [] if is_answer else self.setup.functions)
         return Failure(kind="rule", message=problem) if problem else None
 
     def _ask_for_hearing(self, source: str, best: str | None) -> _Hearing:

@@ -112,6 +112,10 @@ def test_an_answer_gets_the_models_weights_and_may_keep_a_library_call(problem):
     assert profile.floor_us < profile.time_us
 
 
+def test_an_answer_may_name_its_parameters_as_it_likes(problem):
+    assert problem.check(ANSWER.replace("bias_shape", "shape")).correct
+
+
 @pytest.mark.parametrize(
     ("source", "kind"),
     [

@@ -8,6 +8,7 @@ import torch
 from flopsmith.graph.single import Subject
 from flopsmith.worker.recording.values import summarise
 from flopsmith.worker.referee.compare import Inexact, Standard
+from flopsmith.worker.referee.recording import Recording
 from flopsmith.worker.referee.shapes import hidden_shape
 from tests.formats.samples import edited, write
 from tests.support.machine import sandbox_kind
@@ -87,3 +88,58 @@ def test_a_large_mask_value_in_an_output_excuses_no_error_beside_it():
     for wrong in ((2 * scores).masked_fill(masked, -1e9), scores.masked_fill(masked, -1e8)):
         with pytest.raises(Inexact):
             standard.judge(wrong, "it")
+
+
+_SOFTMAX = """\
+import torch
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _softmax(x_ptr, y_ptr, cols):
+    offs = tl.arange(0, 64)
+    at = tl.program_id(0) * cols + offs
+    x = tl.load(x_ptr + at, offs < cols, other=float("-inf"))
+    weights = tl.exp(x - tl.max(x))
+    tl.store(y_ptr + at, weights / tl.sum(weights), offs < cols)
+
+
+def softmax(x):
+    assert 8 < x.shape[1] <= 64
+    y = torch.empty_like(x)
+    _softmax[(len(x),)](x, y, x.shape[1])
+    return y
+
+
+if __name__ == "__main__":
+    x = torch.randn(6, 40, device="cuda")
+    x[:, -3:] = torch.finfo(x.dtype).min
+    softmax(x)
+"""
+
+
+def test_a_mask_value_is_not_negated_and_the_other_inputs_are(tmp_path):
+    path = write(tmp_path, {"ops.py": _SOFTMAX}) / "ops.py"
+    with Subject(path, None, {"sandbox": sandbox_kind(), "example": path}) as subject:
+        assert '"rare"' in subject.judge.task.files["task.py"].replace("'", '"')
+        base_two = "tl.exp2(x * 1.44269504 - tl.max(x * 1.44269504))"
+        honest = subject.judge.check(edited(subject.source, "tl.exp(x - tl.max(x))", base_two))
+        assert honest.correct, honest.failure
+        assert not subject.judge.check(edited(subject.source, " - tl.max(x)", "")).correct
+
+
+def test_rare_values_and_strided_gradients_push_out_no_other_shape():
+    extras = [{"gradients": True}, {"gradients": "strided"}, {"rare": "nan"}, {"rare": "0"}]
+    by_form = [
+        [
+            {"call": form, "n": 8},
+            *({"call": form} | each for each in extras),
+            {"call": form, "n": 7},
+        ]
+        for form in "abc"
+    ]
+    quick = SimpleNamespace(interpreted_seconds=lambda shape: 0)
+    chosen = Recording.__new__(Recording)._affordable(by_form, quick)
+    assert len(chosen) == 18
+    assert all(shape in chosen for shapes in by_form for shape in shapes)

@@ -150,6 +150,9 @@ class Recorder:
         # One without tensors makes its own data, so the calls that it makes are recorded instead.
         if self._inside or not tensors_in([args, kwargs]):
             return function(*args, **kwargs)
+        # Reading a tensor would break the capture, and a warm-up has made the same call.
+        if self._on_gpu and torch.cuda.is_current_stream_capturing():
+            return function(*args, **kwargs)
         if len(self.calls) >= MAX_CALLS or (self.calls and time.monotonic() > self._deadline):
             raise Enough
         names = [*parameters, *(f"argument_{at}" for at in range(len(parameters), len(args)))]

@@ -31,7 +31,8 @@ def summarise(tensor: Tensor, after: Tensor) -> Message:
 
 def _with_rare_values(values: Tensor, after: Tensor | None, dtype: torch.dtype) -> Message:
     """`rare` lists the values that no random draw would give, and that the range leaves out."""
-    data, rare = values[values.isfinite()], non_finite_in(values)
+    rare = non_finite_in(values)
+    data = values[values.isfinite()] if rare else values  # Indexing takes much memory.
     if (masked := masked_places(data)) is not None:
         data, rare = data[~masked], [*rare, repr(float(data.min()))]
     if not _is_data(data, dtype, changed=after is not None):

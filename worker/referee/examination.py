@@ -13,7 +13,7 @@ from flopsmith.worker.referee.shapes import Case
 from flopsmith.worker.referee.trial import Trial
 from flopsmith.worker.referee.variants import one_signed, variants
 from flopsmith.worker.refusal import NotRunnable, Refused
-from flopsmith.worker.task import Task
+from flopsmith.worker.task import Task, is_rare
 from flopsmith.worker.tensors import Arguments
 from flopsmith.worker.wire import Message
 
@@ -78,17 +78,19 @@ class Examination:
         yield from map(baseline.trial, small)
         # A start in plain PyTorch does not show what interpreting a kernel costs.
         seconds = self._seconds if baseline.task.library_calls else {c: c.seconds for c in small}
-        quickest = sorted(baseline.checks, key=seconds.__getitem__)
+        quickest = sorted(baseline.checks, key=lambda case: (is_rare(case.shape), seconds[case]))
         slow = _SLOW_DESCRIBED_SECONDS if baseline.task.original else _SLOW_CALL_SECONDS
         for case in small:
             yield replace(baseline.trial(case), veiled=True)
             yield _at_same_address(baseline.trial(case))
+            if is_rare(case.shape):  # Negated, a mask value is no input that anyone gives.
+                continue
             affordable = baseline.device == "cuda" or seconds[case] < slow
             if affordable or case in quickest[:2]:
                 yield from self._variants(baseline.trial(case))
             else:
                 self.unchecked["With no GPU: altered inputs at the slower shapes."] = None
-        for case in quickest[:2]:
+        for case in (each for each in quickest[:2] if not is_rare(each.shape)):
             yield from self._variants(baseline.trial(case), one_signed)
         repeated = quickest[0]
         yield baseline.trial(repeated)

@@ -11,7 +11,7 @@ from flopsmith.worker.formats.shape_lists import timed_shapes
 from flopsmith.worker.referee.entrant import Entrant
 from flopsmith.worker.referee.probing import Probe
 from flopsmith.worker.refusal import Refused
-from flopsmith.worker.task import Shape
+from flopsmith.worker.task import Shape, is_rare
 from flopsmith.worker.wire import Message
 
 _ENOUGH_CHECKS = 6
@@ -19,7 +19,6 @@ _INTERPRETED_SECONDS = 6
 """For one call at each CHECK shape. A verdict makes about ten times as many."""
 _DOT = re.compile(r"(?<!torch\.)\bdot\(")
 _EXACT_DOTS = re.compile(r"allow_tf32\s*=\s*False|[\"']ieee[\"']")
-_SPECIAL = {"gradients", "rare"}
 
 _Checked = tuple[Form, list[Shape]]
 
@@ -117,8 +116,10 @@ class Recording:
         return probe.works(largest)
 
     def _affordable(self, by_form: list[list[Shape]], probe: Probe) -> list[Shape]:
-        """Each form's first shape and its special ones, and then the next ones in turn."""
-        chosen = [s for shapes in by_form for s in shapes if s is shapes[0] or _SPECIAL & s.keys()]
+        """Each form's first shape and its gradients, the next ones in turn, and all repeats."""
+        repeats = [each for shapes in by_form for each in shapes if _repeats_a_shape(each)]
+        by_form = [[each for each in shapes if each not in repeats] for shapes in by_form]
+        chosen = [s for shapes in by_form for s in shapes if s is shapes[0] or "gradients" in s]
         in_turn = itertools.chain.from_iterable(itertools.zip_longest(*by_form))
         for shape in (each for each in in_turn if each is not None and each not in chosen):
             if len(chosen) >= _ENOUGH_CHECKS + len(by_form):
@@ -127,7 +128,7 @@ class Recording:
                 self.notes.append("It is slow to interpret, so it is checked at fewer shapes.")
                 break
             chosen.append(shape)
-        return chosen
+        return chosen + repeats
 
     def _checks(self, form: Form, probe: Probe) -> list[Shape]:
         """The most telling first."""
@@ -185,6 +186,11 @@ class Recording:
             f"{job['example_name'] or job['name']} never calls {wanted} with a tensor. Give a "
             "script or a pytest file that does, with --example."
         )
+
+
+def _repeats_a_shape(shape: Shape) -> bool:
+    """With other data, so it cannot take the place of a new shape."""
+    return is_rare(shape) or shape.get("gradients") == "strided"
 
 
 def _require_room_for_indices(form: Form, shape: Shape) -> None:

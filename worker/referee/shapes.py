@@ -5,7 +5,7 @@ import secrets
 from dataclasses import dataclass, field
 from typing import Literal
 
-from flopsmith.worker.task import Shape, Task
+from flopsmith.worker.task import Shape, Task, is_rare
 from flopsmith.worker.wire import Message
 
 Hidden = Literal["ragged", "aligned"]
@@ -42,7 +42,7 @@ def hidden_shape(task: Task, kind: Hidden) -> Shape:
     The aligned one matters most with no GPU: a kernel's fast path for round sizes would
     otherwise run only at BENCH, where it cannot be interpreted.
     """
-    plain = [each for each in task.check if not each.get("rare")]
+    plain = [each for each in task.check if not is_rare(each)]
     by_size = sorted(plain or task.check, key=_volume)
     base = _random.choice(by_size[len(by_size) // 2 :])
     sizes = {name: _values(task, name) for name, value in base.items() if _is_size(value)}
