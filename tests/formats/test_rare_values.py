@@ -143,3 +143,12 @@ def test_rare_values_and_strided_gradients_push_out_no_other_shape():
     chosen = Recording.__new__(Recording)._affordable(by_form, quick)
     assert len(chosen) == 18
     assert all(shape in chosen for shapes in by_form for shape in shapes)
+
+
+@pytest.mark.gpu
+def test_looking_for_them_does_not_break_the_capture_of_a_graph(tmp_path):
+    capture = "    with torch.cuda.graph(torch.cuda.CUDAGraph()):\n        clean(x)\n    for value"
+    path = write(tmp_path, {"ops.py": edited(_CLEAN, "    for value", capture)}) / "ops.py"
+    with Subject(path, None, {"sandbox": sandbox_kind(), "example": path}) as subject:
+        assert subject.verdict().correct
+        assert "did not pass" not in " ".join(subject.judge.task.notes)
