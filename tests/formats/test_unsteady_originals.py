@@ -9,6 +9,7 @@ from triton.runtime.errors import OutOfResources
 
 from flopsmith.graph.single import Subject
 from flopsmith.worker.errors import UsageError
+from flopsmith.worker.formats.helpers import HELPERS
 from flopsmith.worker.triton_api.autotuning import taking_config
 from tests.formats.samples import edited, write
 from tests.support.machine import sandbox_kind
@@ -165,3 +166,14 @@ def test_configs_are_taken_unlike_ones_first_and_those_that_do_not_fit_are_passe
         with taking_config(number) as counts:
             taken.append(tuner.run())
     assert (taken, counts, tuner.configs) == ([32, 8, 8, 64], [4], configs)
+
+
+def test_more_distinct_indices_than_the_example_had_are_the_same_in_every_draw(tmp_path):
+    """A shape is tried with one draw, and other indices might go out of bounds."""
+    (tmp_path / "values.json").write_text('{"starts": [0, 8], "ends": [8, 9]}')
+    helpers = {"__file__": tmp_path / "task.py"}
+    exec(f"import json, math, torch\nfrom pathlib import Path\n{HELPERS['recorded(']}", helpers)
+    first, second = (helpers["recorded"]("starts", (20,), 100).tolist() for _ in range(2))
+    assert first == second != sorted(first)
+    assert len(set(first)) == 20
+    assert helpers["recorded"]("ends", (20,), 100).tolist() != first

@@ -7,7 +7,9 @@ def recorded(name, shape, distinct_below=0):
     values = torch.tensor(json.loads(Path(__file__).with_name("values.json").read_text())[name])
     count = math.prod(shape)
     if len(values) < count <= distinct_below:
-        return torch.randperm(distinct_below)[:count].view(shape)
+        seeded = torch.Generator().manual_seed(sum(name.encode()))  # What fits once always does.
+        values = torch.randperm(distinct_below, generator=seeded, device="cpu").to(values.device)
+        return values[:count].view(shape)
     return values.repeat(count // len(values) + 1)[:count].view(shape)
 ''',
     "strided(": """
