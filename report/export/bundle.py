@@ -54,11 +54,11 @@ class Bundle:
         writer = ModuleWriter(self.task, self.winner, facts)
         machines = self._machines(examiner.machine)
         export, is_traceable = self.export, True
-        checks = examiner.verify(writer.source([], machines, is_traceable), facts)
+        checks = examiner.verify(writer.source([], machines, is_traceable), facts, is_traceable)
         if untraced := [each for each in checks if each.problem and each.check in _TRACING]:
             whole = [each for each in checks if each.check != "trace"]
             if examiner.on_gpu:  # The interpreter has called it whole already.
-                whole = examiner.verify(writer.source([], machines, False), facts)
+                whole = examiner.verify(writer.source([], machines, False), facts, False)
             if sum(bool(each.problem) for each in whole if each.check in _TRACING) < len(untraced):
                 checks, is_traceable = whole, False
                 export.notes.append(

@@ -23,7 +23,7 @@ class Examiner:
         self, sandbox: Sandbox, files: Mapping[str, str], target: str, seconds: float
     ) -> None:
         """With no GPU, code that asks is told that it has a card for `target`."""
-        self._seconds, self._was_miscompiled, self._rounds = seconds, False, 0
+        self._seconds, self._was_miscompiled = seconds, False
         self._worker = sandbox.start("flopsmith.worker.export.serve")
         try:
             found = self._request({"do": "machine"})["answer"]
@@ -52,12 +52,12 @@ class Examiner:
         job = {"start": start, "winner": winner, "stores": self._stores(start)}
         return self._ask(Facts, "probe", "its calls fail here", **job)
 
-    def verify(self, source: str, facts: Facts) -> list[Finding]:
+    def verify(self, source: str, facts: Facts, is_traceable: bool) -> list[Finding]:
         """Raises `NoModule` if the module gives a wrong number."""
         places = [each for each in places_of(facts) if each[0] in self.machine.shapes]
         job = {"source": source, "places": places, "samples": samples_of(facts)}
         findings = self._ask(list[Finding], "verify", "it fails as an op", **job)
-        self._refuse_wrong_numbers(findings)
+        self._refuse_wrong_numbers(findings, is_traceable)
         if self.on_gpu:
             return findings
         try:
@@ -76,10 +76,9 @@ class Examiner:
             return str(error)
         return None
 
-    def _refuse_wrong_numbers(self, findings: list[Finding]) -> None:
+    def _refuse_wrong_numbers(self, findings: list[Finding], is_traceable: bool) -> None:
         """A `triton_op` that compiles wrongly gets one more round, as a `custom_op`."""
-        self._rounds += 1
-        may_try_again = self.on_gpu and self._rounds == 1
+        may_try_again = self.on_gpu and is_traceable
         failed = [each for each in findings if each.problem]
         fatal = [each for each in failed if each.is_wrong or each.check == "values"]
         if self._was_miscompiled:  # Unless these pass, the first round's op might be kept.

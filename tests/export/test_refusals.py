@@ -85,31 +85,34 @@ def test_there_is_a_patch_only_if_something_was_faster(tmp_path, monkeypatch, is
 
 def examiner(on_gpu):
     found = _CannotRun()
-    found.on_gpu, found._was_miscompiled, found._rounds = on_gpu, False, 0
+    found.on_gpu, found._was_miscompiled = on_gpu, False
     return found
 
 
 @pytest.mark.parametrize("check", ["compiles", "fallback", "cuda_graph"])
 def test_any_wrong_number_withholds_the_module(check):
-    examiner(False)._refuse_wrong_numbers([Finding(check=check, problem="it raised")])
+    examiner(False)._refuse_wrong_numbers([Finding(check=check, problem="it raised")], True)
     wrong = Finding(check=check, problem="off by one", is_wrong=True)
     with pytest.raises(NoModule, match="off by one"):
-        examiner(False)._refuse_wrong_numbers([wrong])
+        examiner(False)._refuse_wrong_numbers([wrong], True)
 
 
 def test_a_triton_op_that_compiles_wrongly_must_pass_as_a_custom_op():
     on_a_card = examiner(True)
-    on_a_card._refuse_wrong_numbers([Finding(check="compiles", problem="off", is_wrong=True)])
-    on_a_card._refuse_wrong_numbers([Finding(check="compiles", problem=None)])
+    on_a_card._refuse_wrong_numbers([Finding(check="compiles", problem="off", is_wrong=True)], True)
+    on_a_card._refuse_wrong_numbers([Finding(check="compiles", problem=None)], False)
     with pytest.raises(NoModule, match="it raised"):
-        on_a_card._refuse_wrong_numbers([Finding(check="opcheck", problem="it raised")])
+        on_a_card._refuse_wrong_numbers([Finding(check="opcheck", problem="it raised")], False)
 
 
 def test_a_custom_op_that_compiles_wrongly_gets_no_further_round():
     on_a_card = examiner(True)
-    on_a_card._refuse_wrong_numbers([Finding(check="compiles", problem="it cannot be traced")])
+    on_a_card._refuse_wrong_numbers(
+        [Finding(check="compiles", problem="it cannot be traced")], True
+    )
+    wrong = Finding(check="compiles", problem="off", is_wrong=True)
     with pytest.raises(NoModule, match="off"):
-        on_a_card._refuse_wrong_numbers([Finding(check="compiles", problem="off", is_wrong=True)])
+        on_a_card._refuse_wrong_numbers([wrong], False)
 
 
 def test_an_op_is_not_sampled_on_rare_values():
