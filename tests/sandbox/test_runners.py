@@ -44,7 +44,20 @@ def test_the_arena_is_shared_and_can_only_grow(puppet):
     runner("os.pwrite(arena, b'c', 2)")
     assert puppet(f"os.pread({runner.name}.arena_fd, 9, 0).decode()") == "abc"
     assert not runner.can("os.ftruncate(arena, 1)")
-    assert not runner.can("import fcntl\nfcntl.fcntl(arena, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW)")
+    add_seals, seal_grow = 1033, 4
+    assert not runner.can(f"import fcntl\nfcntl.fcntl(arena, {add_seals}, {seal_grow})")
+
+
+def test_a_runner_starts_in_a_python_that_lacks_memory_files_as_condas_does(puppet):
+    puppet(
+        "import fcntl\n"
+        "for module in (os, fcntl):\n"
+        "    for name in dir(module):\n"
+        "        if name.lower().startswith(('memfd', 'mfd')) or 'SEAL' in name:\n"
+        "            delattr(module, name)\n"
+        "None"
+    )
+    assert puppet.spawn()("os.pwrite(arena, b'ab', 0)") == 2
 
 
 def test_runners_spawned_from_many_threads_each_get_their_own_channel(puppet):

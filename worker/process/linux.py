@@ -1,6 +1,7 @@
 """The few Linux calls that the standard library lacks, and chores that follow a fork."""
 
 import ctypes
+import fcntl
 import functools
 import os
 import signal
@@ -17,6 +18,8 @@ _SET_DUMPABLE = 4
 _SET_CHILD_SUBREAPER = 36
 _SET_NO_NEW_PRIVS = 38
 _CAPABILITY_VERSION_3 = 0x20080522
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_ADD_SEALS, _SEAL_SEAL, _SEAL_SHRINK = 1033, 1, 2
 
 
 @functools.cache
@@ -52,6 +55,13 @@ def drop_privileges() -> None:
     """Give up every capability, for good: not even root regains one through `exec`."""
     call("prctl", _SET_NO_NEW_PRIVS, 1, 0, 0, 0)
     call("capset", struct.pack("Ii", _CAPABILITY_VERSION_3, 0), bytes(24))
+
+
+def memory_file_that_only_grows(name: bytes) -> int:
+    """conda's Python is built for an old libc, and lacks `os.memfd_create` and the seals."""
+    descriptor = call("memfd_create", name, _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    fcntl.fcntl(descriptor, _ADD_SEALS, _SEAL_SHRINK | _SEAL_SEAL)
+    return descriptor
 
 
 def close_all_but(*kept: int) -> None:

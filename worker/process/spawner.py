@@ -1,6 +1,5 @@
 """Makes runners: forks of a parent that has imported torch but has never seen a secret."""
 
-import fcntl
 import gc
 import os
 import select
@@ -40,8 +39,7 @@ class Spawner:
     def spawn(self, folder: Path) -> Child:
         """Start a runner that can write only in `folder`. Returns at once, on any thread."""
         folder.mkdir(parents=True, exist_ok=True)
-        arena = os.memfd_create("arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        fcntl.fcntl(arena, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
+        arena = linux.memory_file_that_only_grows(b"arena")
         to_runner, runner_end = socket.socketpair()
         to_keeper, keeper_end = socket.socketpair()
         child = Child(Channel(to_runner), arena, Channel(to_keeper))
