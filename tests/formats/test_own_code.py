@@ -164,7 +164,7 @@ def step(g, m, slots, decay):
 if __name__ == "__main__":
     import torch
 
-    step(torch.randn(3), torch.zeros(20), torch.tensor([17, 2, 9]), 0.0)
+    step(torch.randn(3).cuda(), torch.zeros(20).cuda(), torch.tensor([17, 2, 9]).cuda(), 0.0)
 """
 
 
@@ -214,7 +214,7 @@ class Leaky(torch.nn.Module):
 
 
 if __name__ == "__main__":
-    Leaky()(torch.randn(20), torch.tensor([17, 2, 9]))
+    Leaky()(torch.randn(20).cuda(), torch.tensor([17, 2, 9]).cuda())
 """
 
 

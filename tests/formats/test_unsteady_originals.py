@@ -67,14 +67,15 @@ def half_written(x):
 
 
 def subject_of(folder, *calls, source=_SUMS):
-    main = "".join(f"    {each}\n" for each in calls)
+    randn = 'def randn(*sizes): return torch.randn(sizes, device="cuda")'
+    main = "".join(f"    {each}\n" for each in (randn, *calls))
     write(folder, {"ops.py": f'{source}\n\nif __name__ == "__main__":\n{main}'})
     path = folder / "ops.py"
     return Subject(path, None, {"sandbox": sandbox_kind(), "example": path})
 
 
 def test_a_tile_that_suits_the_example_alone_keeps_other_widths_out_of_the_checks(tmp_path):
-    with subject_of(tmp_path, "sums(torch.randn(6, 16))") as subject:
+    with subject_of(tmp_path, "sums(randn(6, 16))") as subject:
         assert subject.verdict().correct
         checks = subject.judge.setup.task_source.partition("CHECK")[2].split("]")[0]
     assert '"x_0": 5, "x_1": 16' in checks
@@ -82,12 +83,12 @@ def test_a_tile_that_suits_the_example_alone_keeps_other_widths_out_of_the_check
 
 def test_configs_that_disagree_on_the_example_itself_are_named(tmp_path):
     with pytest.raises(UsageError, match="depends on which autotune config"):
-        subject_of(tmp_path, "sums(torch.randn(6, 12))")
+        subject_of(tmp_path, "sums(randn(6, 12))")
 
 
 def test_a_call_that_reads_out_of_bounds_is_left_out_beside_sound_ones(tmp_path):
-    calls = ["shifted(torch.randn(6), 0)", "shifted(torch.randn(6), 1)"]
-    with subject_of(tmp_path, *calls, "half_written(torch.randn(6))") as subject:
+    calls = ["shifted(randn(6), 0)", "shifted(randn(6), 1)"]
+    with subject_of(tmp_path, *calls, "half_written(randn(6))") as subject:
         assert subject.judge.task.notes == [
             "Some calls were left out. A call of `shifted` reads out of bounds at the example's "
             "shape."
@@ -97,12 +98,12 @@ def test_a_call_that_reads_out_of_bounds_is_left_out_beside_sound_ones(tmp_path)
 
 
 def test_a_read_out_of_bounds_in_the_only_call_is_pointed_out(tmp_path):
-    with subject_of(tmp_path, "shifted(torch.randn(6), 1)") as subject:
+    with subject_of(tmp_path, "shifted(randn(6), 1)") as subject:
         assert "reads out of bounds at the example's shape, and" in subject.judge.task.notes[0]
 
 
 def test_a_read_out_of_bounds_at_the_timed_shape_alone_is_pointed_out(tmp_path):
-    with subject_of(tmp_path, "block_sums(torch.randn(2**16 - 1))") as subject:
+    with subject_of(tmp_path, "block_sums(randn(2**16 - 1))") as subject:
         assert "reads out of bounds at the example's shape" in subject.judge.task.notes[0]
 
 
@@ -110,18 +111,18 @@ def test_an_original_whose_floats_change_from_call_to_call_is_no_standard(tmp_pa
     noisy = edited(_SUMS, "(x, y, step)\n", "(x * next(FACTORS), y, step)\n")
     noisy += "FACTORS = __import__('itertools').cycle([1, 2, 3])\n"
     with pytest.raises(UsageError, match="different results for the same inputs"):
-        subject_of(tmp_path, "shifted(torch.randn(6), 0)", source=noisy)
+        subject_of(tmp_path, "shifted(randn(6), 0)", source=noisy)
 
 
 def test_an_original_that_differs_from_itself_is_told_so(tmp_path):
     unsteady = edited(_SUMS, "(x, y, step)\n", "(x, y, step)\n    y.mul_(SCALE)\n")
     unsteady += "SCALE = 1 + __import__('secrets').randbits(20)  # Another in each process.\n"
-    with subject_of(tmp_path, "shifted(torch.randn(6), 0)", source=unsteady) as it:
+    with subject_of(tmp_path, "shifted(randn(6), 0)", source=unsteady) as it:
         assert "two calls with the same inputs disagree" in it.verdict().failure.message
 
 
 def test_a_call_whose_grid_is_empty_is_not_timed(tmp_path):
-    calls = ["shifted(torch.randn(6), 0)", "half_written(torch.randn(1))"]
+    calls = ["shifted(randn(6), 0)", "half_written(randn(1))"]
     with subject_of(tmp_path, *calls) as subject:
         assert subject.judge.setup.bench == [{"call": "shifted_1", "x_0": 6}]
 
@@ -143,7 +144,7 @@ def fragile(x):
         __import__("os").abort()
     return shifted(x.flatten(), 0)
 """
-    calls = ["fussy(torch.randn(6, 8))", "fragile(torch.randn(6, 8))"]
+    calls = ["fussy(randn(6, 8))", "fragile(randn(6, 8))"]
     with subject_of(tmp_path, *calls, source=_SUMS + fussy) as subject:
         checks = subject.judge.task.files["task.py"]
     assert '"fussy_1", "x_0": 6, "x_1": 7' in checks
