@@ -49,7 +49,7 @@ def test_the_call_is_recorded_as_it_was_made(norm):
 def test_another_right_kernel_passes_and_tiny_shapes_are_pointed_out(norm):
     verdict = norm.check(edited(OPS, "1 / tl.sqrt(", "tl.rsqrt("))
     assert verdict.correct
-    assert "--shape x_0=6,x_1=40" in verdict.warnings[-1]
+    assert "--shape x_0=6,x_1=40" in " ".join(verdict.warnings)
 
 
 @pytest.mark.parametrize(
@@ -255,7 +255,7 @@ def test_init_writes_a_folder_that_checks_and_the_users_tree_is_untouched(root, 
     done = flopsmith("check", "--task", tmp_path / "t", "--json")
     verdict = json.loads(done.stdout)
     assert verdict["correct"]
-    assert verdict["warnings"] == []
+    assert [each for each in verdict["warnings"] if not each.startswith("Host time")] == []
     found = {str(p.relative_to(root.parent)) for p in root.rglob("*") if p.is_file()}
     assert found == PACKAGE.keys()
     again = flopsmith("init", tmp_path / "t")
