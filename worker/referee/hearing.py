@@ -15,6 +15,10 @@ from flopsmith.worker.stopwatch import Stopwatch
 from flopsmith.worker.wire import Message
 
 _SANITIZER_SECONDS = 90
+_NO_TRACE = (
+    "its timed calls left no GPU trace: it switched the trace off, or other work had filled the "
+    "card's memory"
+)
 _ONLY_ON_A_GPU = (
     "With no GPU: the values at the BENCH shapes, races between programs, the rounding of the "
     "card's own instructions, and every autotune config at every shape."
@@ -90,7 +94,7 @@ class Hearing:
             if races[-1]["laps"]["start"][0]["kernels"] is None:
                 self._unchecked.append("Work on other streams: PyTorch gave no GPU trace.")
             elif any(lap["kernels"] is None for lap in races[-1]["laps"]["candidate"]):
-                raise Refused("rule", "the GPU trace of its timed calls was switched off")
+                raise Refused("rule", _NO_TRACE)
         return races
 
     def _sanitize(self) -> None:
