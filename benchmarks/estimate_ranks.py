@@ -10,8 +10,7 @@ import statistics
 import sys
 from pathlib import Path
 
-from benchmarks.measured import judge_for, read_run
-from flopsmith.graph.store.folder import MANIFEST
+from benchmarks.measured import judge_for, read_run, runs_among
 from flopsmith.judge.cards import card_for_device, datasheet_ceilings
 from flopsmith.judge.speed import estimated_us
 
@@ -44,8 +43,9 @@ def measured_and_estimated(path: Path) -> list[tuple[float, float]]:
 
 
 def main() -> None:
+    runs = runs_among(sys.argv[1:], __doc__)
     print("task, variants, correlation, and how much slower than the fastest its favourite is")
-    for path in (each for each in map(Path, sys.argv[1:]) if (each / MANIFEST).exists()):
+    for path in runs:
         if pairs := measured_and_estimated(path):
             loss = min(pairs, key=lambda pair: (pair[1], -pair[0]))[0] / pairs[0][0] - 1
             figures = f"{len(pairs):5} {rank_correlation(pairs):5.2f} {loss:6.1%}"

@@ -1,6 +1,7 @@
 """Every variant that the tuner timed in a run on a GPU, as source, for a machine that has none."""
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from types import SimpleNamespace
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 from flopsmith.agents.edits import EditRefused, apply_reply
 from flopsmith.agents.tuner.tune import read_space
 from flopsmith.agents.tuner.tuning import Tuning
-from flopsmith.graph.store.folder import ATTEMPTS, REPLIES, RunFolder
+from flopsmith.graph.store.folder import ATTEMPTS, BEST, REPLIES, RunFolder
 from flopsmith.graph.store.journal import JournalledJudge
 from flopsmith.graph.store.replies import Recording
 from flopsmith.judge.client import SandboxedJudge
@@ -33,6 +34,14 @@ class MeasuredRun(NamedTuple):
 
 def judge_for(task: TaskSources, target: str) -> SandboxedJudge:
     return SandboxedJudge(task, choose_sandbox("auto"), target)
+
+
+def runs_among(arguments: Sequence[str], usage: str | None) -> list[Path]:
+    """Exits with the usage if there is none."""
+    runs = [each for each in map(Path, arguments) if (each / BEST).is_file()]
+    if not runs:
+        sys.exit(f"Name the run folders of a `flopsmith bench` on a GPU.\n\n{usage}")
+    return runs
 
 
 def read_run(path: Path) -> MeasuredRun:

@@ -9,8 +9,8 @@ BENCH shapes, and right in the interpreter.
 import sys
 from pathlib import Path
 
-from benchmarks.measured import judge_for, read_run
-from flopsmith.graph.store.folder import BEST, MANIFEST, read_manifest
+from benchmarks.measured import judge_for, read_run, runs_among
+from flopsmith.graph.store.folder import BEST, read_manifest
 
 
 def portable(path: Path, target: str) -> str:
@@ -28,7 +28,7 @@ def portable(path: Path, target: str) -> str:
 
 
 def main() -> None:
-    for path in (each for each in map(Path, sys.argv[2:]) if (each / MANIFEST).exists()):
+    for path in runs_among(sys.argv[2:], __doc__):
         print(f"{path.name}: {portable(path, sys.argv[1])}", flush=True)
 
 
