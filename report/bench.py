@@ -73,6 +73,8 @@ class Table(BaseModel):
 
     def _footer(self) -> list[str]:
         devices = [row.device for row in self.rows if row.device]
+        if not devices:
+            return ["No task has a time.", f"Model: {self.model}."]
         measured = all(each.present for each in devices)
         peer = "the faster of eager and compiled" if measured else "eager PyTorch"
         lines = [

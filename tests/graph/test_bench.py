@@ -41,6 +41,13 @@ def test_a_task_with_no_time_withholds_the_geomean(toy, bench, tmp_path):
     assert "starting kernel" in table["rows"][2]["error"]
 
 
+def test_with_only_bad_tasks_nothing_is_called_measured(toy, tmp_path):
+    broken = write_task(tmp_path / "broken", f"# speed: wrong\n{START}")
+    toy.flopsmith("bench", "--task", broken, "--out", toy.out, "--sandbox", "process")
+    assert "No task has a time." in toy.read("table.md")
+    assert "measured" not in toy.read("table.md")
+
+
 def test_it_goes_on_after_a_fault_and_repeats_nothing(toy, bench):
     ended = bench(*toy.serve([rewrite(4), http_error(401), rewrite(2)]))
     assert ended.status == 4
