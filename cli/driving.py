@@ -7,6 +7,7 @@ import typer
 
 from flopsmith.cli.output import REFUSED, WAITING, command, ending_at_once
 from flopsmith.worker.errors import EnvironmentFault, UsageError
+from flopsmith.worker.home import expanded
 
 
 def drive(
@@ -58,7 +59,7 @@ def _require_one_run(
         raise UsageError("--reply answers a run that is waiting. Name it with --resume DIR.")
     if resume is None:
         return
-    if (out := given["out"]) and out.expanduser().resolve() != resume.expanduser().resolve():
+    if (out := given["out"]) and expanded(out).resolve() != expanded(resume).resolve():
         raise UsageError("A resumed run stays in its folder. Leave out --out.")
     if given["shape"] or (given["example"] and task is None):
         raise UsageError("A resumed run keeps its shapes. Leave out --example and --shape.")
@@ -66,7 +67,7 @@ def _require_one_run(
         from flopsmith.graph.store.folder import read_manifest
         from flopsmith.judge.sources import read_task
 
-        named, own = read_task(task, given["example"]), read_manifest(resume.expanduser()).task
+        named, own = read_task(task, given["example"]), read_manifest(expanded(resume)).task
         if named.start != own.start or not named.files.items() <= own.files.items():
             raise UsageError(f"A resumed run keeps its copy of {own.name}. Leave out --task.")
 
@@ -74,7 +75,7 @@ def _require_one_run(
 def _read_reply(path: Path) -> str:
     from flopsmith.judge.sources import read_text
 
-    text = read_text(path.expanduser())
+    text = read_text(expanded(path))
     if not text.strip():
         raise UsageError(f"{path} is empty. Save the model's whole answer in it.")
     return text

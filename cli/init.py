@@ -10,6 +10,7 @@ from typer import Argument, Option
 from flopsmith.cli import options
 from flopsmith.cli.output import command
 from flopsmith.worker.errors import UsageError
+from flopsmith.worker.home import expanded
 
 
 def init(
@@ -43,7 +44,7 @@ def init(
             raise UsageError("Name the folder once, with or without --out.")
         settings = Settings.of(given)
         sources = find_task(task, settings)
-        place = (folder or out or Path(f"{sources.name}_task")).expanduser()
+        place = expanded(folder or out or f"{sources.name}_task")
         require_free(place, ["task.py", "kernel.py", *sources.files])
         sources = lowered(sources, settings)
         written = write_task_folder(place, sources)

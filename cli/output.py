@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from flopsmith.worker.errors import FlopsmithError
+from flopsmith.worker.errors import EnvironmentFault, FlopsmithError
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -32,6 +32,12 @@ def command(as_json: bool) -> Iterator["Console"]:
     except FlopsmithError as error:
         show_error(str(error), error.exit_code, as_json)
         raise typer.Exit(error.exit_code) from None
+    except PermissionError as error:
+        if error.filename is None:
+            raise
+        status = EnvironmentFault.exit_code
+        show_error(f"{error.filename} cannot be used: {error.strerror}.", status, as_json)
+        raise typer.Exit(status) from None
 
 
 def show_error(message: str, exit_code: int, as_json: bool) -> None:

@@ -9,6 +9,7 @@ from typer import Argument
 from flopsmith.cli import options
 from flopsmith.cli.output import command
 from flopsmith.worker.errors import UsageError
+from flopsmith.worker.home import expanded
 
 
 def report(
@@ -17,7 +18,7 @@ def report(
 ) -> None:
     """Write a run's report.html again: one page that needs no network."""
     with command(as_json) as console:
-        folder = run.expanduser().absolute()
+        folder = expanded(run).absolute()
         _require_run(folder)
         from flopsmith.graph.reporting import write_page
         from flopsmith.report.summary import show_page

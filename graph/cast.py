@@ -14,6 +14,7 @@ from flopsmith.graph.store.folder import read_manifest
 from flopsmith.graph.store.replies import all_answered
 from flopsmith.judge.sources import TaskSources
 from flopsmith.worker.errors import EnvironmentFault, UsageError
+from flopsmith.worker.home import expanded
 
 DEFAULT_URL = "default_base_url"
 
@@ -95,7 +96,7 @@ class Cast:
             name = "base_url" if self.settings.base_url else DEFAULT_URL
             stored[name] = without_credentials(url, [key])
         # A bare name is looked up in PATH, and stays as it is.
-        if self.settings.python and (python := self.settings.python.expanduser()).exists():
+        if self.settings.python and (python := expanded(self.settings.python)).exists():
             stored["python"] = str(python.absolute())
         return stored | ({"model": None, "evaluator": None} if self.has_objects else {})
 
@@ -134,7 +135,12 @@ def _is_stand_in(model: object) -> bool:
 
 def _as_replayed(model: str, given: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """A replay goes as far as the earlier run and does what it did, unless told otherwise."""
-    run = Path(model.removeprefix(REPLAY)).expanduser().absolute()
+    run = expanded(model.removeprefix(REPLAY)).absolute()
     inherited = ("rounds", "tune", "effort", "optimize", "translate")
     unset = [name for name in inherited if given.get(name) is None]
-    return f"{REPLAY}{run}", given | {name: read_manifest(run).settings.get(name) for name in unset}
+    earlier = {name: read_manifest(run).settings.get(name) for name in unset}
+    # A run can be ended with a budget below what it has spent.
+    if (rounds := earlier.get("rounds")) is not None:
+        played = (each.round for each in all_answered(run) if each.agent == "optimizer")
+        earlier["rounds"] = max([rounds, *played])
+    return f"{REPLAY}{run}", given | earlier

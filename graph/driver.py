@@ -12,16 +12,17 @@ from langgraph.checkpoint.sqlite import SqliteSaver
 
 from flopsmith.graph.cast import Cast
 from flopsmith.graph.context import require_machine
-from flopsmith.graph.intake import find_task, lowered
+from flopsmith.graph.intake import find_task, lowered, replayed_task
 from flopsmith.graph.runs import Runs
 from flopsmith.graph.settings import OF_THE_MACHINE, Settings
 from flopsmith.graph.stand_ins import record_manual_replies, unanswered_prompts
-from flopsmith.graph.store.folder import CHECKPOINTS, RESULT, RunFolder, read_manifest, writing
+from flopsmith.graph.store.folder import CHECKPOINTS, RESULT, RunFolder, writing
 from flopsmith.graph.store.replies import answered
 from flopsmith.graph.wiring import Graph, wire
 from flopsmith.judge.sources import built_in_tasks, read_text
 from flopsmith.report.result import Result
 from flopsmith.worker.errors import EnvironmentFault, UsageError
+from flopsmith.worker.home import expanded
 
 Listener = Callable[[dict[str, Any]], None]
 
@@ -34,13 +35,13 @@ def begin(
     """`kernel` takes the place of the task's own. A replay needs no task: it holds a copy."""
     settings = Settings.of(given | {"model": None, "evaluator": None})
     sources = None if task is None else find_task(task, settings)
-    own_kernel = sources.as_kernel(read_text(kernel.expanduser())) if sources and kernel else None
+    own_kernel = sources.as_kernel(read_text(expanded(kernel))) if sources and kernel else None
     cast = Cast.of(given)
     if sources:
         sources = lowered(sources, cast.settings)
         sources.start = own_kernel or sources.start
     elif cast.replayed:
-        sources = read_manifest(cast.replayed).task
+        sources = replayed_task(cast.replayed, cast.settings)
     else:
         known = ", ".join(built_in_tasks())
         raise UsageError(f"Give --task (a path, or one of: {known}), or --resume DIR.")

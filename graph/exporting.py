@@ -6,11 +6,10 @@ from typing import Any
 
 from flopsmith.graph.cast import involves_model_code
 from flopsmith.graph.settings import Settings
-from flopsmith.graph.store.folder import BEST, DIFF, RESULT, damaged, load, read_manifest, writing
-from flopsmith.judge.task_sources import TaskSources
+from flopsmith.graph.store.folder import BEST, RESULT, damaged, load, read_manifest, writing
+from flopsmith.graph.store.winner import is_as_judged
 from flopsmith.report.export.bundle import Bundle
 from flopsmith.report.export.destination import require_folder, write_export
-from flopsmith.report.export.diff import diff
 from flopsmith.report.export.examiner import Examiner
 from flopsmith.report.export.facts import NoModule
 from flopsmith.report.export.outcome import Export
@@ -19,6 +18,7 @@ from flopsmith.report.result import Result
 from flopsmith.sandbox.choose import choose_sandbox
 from flopsmith.sandbox.interface import Sandbox
 from flopsmith.worker.errors import EnvironmentFault, UsageError
+from flopsmith.worker.home import expanded
 
 _SECONDS = 600.0
 
@@ -27,13 +27,13 @@ def export_run(
     run: Path, out: Path | None, given: dict[str, Any], working: Callable[[str], None]
 ) -> Export:
     """`given` may hold `sandbox`, `python` and `timeout`."""
-    run = run.expanduser().absolute()
-    out = out.expanduser().absolute() if out else run / "export"
+    run = expanded(run).absolute()
+    out = expanded(out).absolute() if out else run / "export"
     settings = Settings.of(
         {**given, "timeout": _SECONDS} if given.get("timeout") is None else given
     )
     task, result, winner = read_manifest(run).task, _finished(run), _read_winner(run / BEST)
-    bundle = Bundle(task, result, winner, BEST, _is_as_judged(run, task, winner))
+    bundle = Bundle(task, result, winner, BEST, is_as_judged(run, task.start, winner.encode()))
     require_folder(out)
     sandbox = _sandbox(settings, run, result)
     working("running the winner and the original")
@@ -68,14 +68,6 @@ def _read_winner(path: Path) -> str:
     if not bound_by(File.of(source).body):
         raise damaged(path, "it defines nothing")
     return source
-
-
-def _is_as_judged(run: Path, task: TaskSources, winner: str) -> bool:
-    """The run wrote the diff together with the winner. Without one, nothing speaks against it."""
-    if not (run / DIFF).is_file():
-        return True
-    expected = diff("kernel.py", task.start.encode(), winner.encode())
-    return expected.splitlines()[2:] == (run / DIFF).read_bytes().splitlines()[2:]
 
 
 def _sandbox(settings: Settings, run: Path, result: Result) -> Sandbox:

@@ -1,21 +1,30 @@
 """From `--task`, `--example` and `--shape` to a task that a run folder can keep."""
 
 import json
+import logging
 from contextlib import suppress
 from pathlib import Path
 
 from flopsmith.graph.settings import Settings
+from flopsmith.graph.store.folder import read_manifest
 from flopsmith.judge.client import SandboxedJudge
-from flopsmith.judge.sources import TaskSources, read_task
+from flopsmith.judge.sources import TaskSources, read_task, timed_at
 from flopsmith.judge.task_sources import Shape
 from flopsmith.sandbox.choose import choose_sandbox
 from flopsmith.worker.errors import UsageError
 
 
 def find_task(task: str | Path, settings: Settings) -> TaskSources:
-    given = settings.shape if isinstance(settings.shape, list) else [settings.shape]
-    shapes = [_parse_shape(each) if isinstance(each, str) else each for each in given]
-    return read_task(task, settings.example, shapes)
+    return read_task(task, settings.example, _shapes(settings))
+
+
+def replayed_task(run: Path, settings: Settings) -> TaskSources:
+    """The earlier run's copy."""
+    if settings.example:
+        logging.getLogger(__name__).warning(
+            "--example is not used: with no --task, a replay keeps the calls of the earlier run."
+        )
+    return lowered(timed_at(read_manifest(run).task, _shapes(settings)), settings)
 
 
 def lowered(task: TaskSources, settings: Settings) -> TaskSources:
@@ -25,6 +34,11 @@ def lowered(task: TaskSources, settings: Settings) -> TaskSources:
     sandbox = choose_sandbox(settings.sandbox, settings.python)
     with SandboxedJudge(task, sandbox, settings.target, settings.timeout) as judge:
         return judge.task
+
+
+def _shapes(settings: Settings) -> list[Shape]:
+    given = settings.shape if isinstance(settings.shape, list) else [settings.shape]
+    return [_parse_shape(each) if isinstance(each, str) else each for each in given]
 
 
 def _parse_shape(text: str) -> Shape:

@@ -7,9 +7,9 @@ from typing import Any
 from flopsmith.graph.context import Kernel, Run
 from flopsmith.graph.reporting import try_to_write_page
 from flopsmith.graph.settings import MANUAL
-from flopsmith.graph.store.folder import BACKGROUND, BEST, DIFF, RESULT, damaged
+from flopsmith.graph.store.folder import BACKGROUND, BEST, RESULT, damaged
+from flopsmith.graph.store.winner import write_winner
 from flopsmith.judge.profile import Profile
-from flopsmith.report.export.diff import diff
 from flopsmith.report.page.record import Background
 from flopsmith.report.page.roof import Roof
 from flopsmith.report.result import PAGE, Best, Result
@@ -34,9 +34,8 @@ def publish(run: Run, best: Kernel, **fields: Any) -> Result:
         usage=run.budget.spend,
     ).model_copy(update=fields)
     run.folder.amend(seconds=run.budget.seconds)
-    run.folder.write(BEST, best.source)
-    patch = diff("kernel.py", run.manifest.task.start.encode(), best.source.encode())
-    run.folder.write(DIFF, patch.decode())
+    if kept := write_winner(run.folder, best.source):
+        run.events.send("notice", text=f"{BEST} was edited. That version is kept as {kept}.")
     run.folder.store(RESULT, result)
     with suppress(Exception):  # The page can do without it.
         run.folder.store(BACKGROUND, _background(run, best))

@@ -86,13 +86,12 @@ def read_record(folder: Path) -> Record:
 
 
 def _read_result(folder: Path) -> Result:
-    remedy = "`flopsmith run --resume` makes it"
-    try:
-        result = load(folder / RESULT, Result)
-    except UsageError as error:
-        raise UsageError(f"{folder / RESULT} is damaged. {remedy} again.") from error
+    result = load(folder / RESULT, Result)
     if result is None:
-        raise UsageError(f"{folder} has no {RESULT} yet, so there is nothing to report. {remedy}.")
+        raise UsageError(
+            f"{folder} has no {RESULT} yet, so there is nothing to report. "
+            "`flopsmith run --resume` makes it."
+        )
     if result.status != "done":  # Inside another graph, nobody stores that a run waits.
         result.waiting_for = unanswered_prompts(folder)
         result.status = "waiting" if result.waiting_for else "running"

@@ -15,6 +15,7 @@ from flopsmith.graph.intake import find_task, lowered
 from flopsmith.graph.store.folder import MANIFEST, RESULT, RunFolder, read_manifest
 from flopsmith.graph.visit import Visit, current_visit, wait_until_left
 from flopsmith.worker.errors import FlopsmithError, UsageError
+from flopsmith.worker.home import expanded
 
 Node = Callable[[Run, Any], Any]
 
@@ -26,7 +27,7 @@ class Runs:
         self._cast = cast
         self._only = Visit(cast, held) if held else None
         out = cast.settings.out
-        self._out = out.expanduser().absolute() if out else None
+        self._out = expanded(out).absolute() if out else None
         self._out_is_ours = False
         self._claiming = threading.Lock()
 

@@ -12,6 +12,7 @@ from flopsmith.judge.verdict import Failure, Verdict
 from flopsmith.report.result import Device
 from flopsmith.sandbox.choose import choose_sandbox
 from flopsmith.worker.errors import EnvironmentFault
+from flopsmith.worker.home import expanded
 
 
 class Subject:
@@ -61,4 +62,4 @@ class Subject:
 
 def _source_of(kernel: str | Path) -> str:
     is_source = isinstance(kernel, str) and "\n" in kernel
-    return str(kernel) if is_source else read_text(Path(kernel).expanduser())
+    return str(kernel) if is_source else read_text(expanded(kernel))

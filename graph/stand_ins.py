@@ -11,6 +11,7 @@ from flopsmith.agents.access.reply import Reply
 from flopsmith.graph.settings import MANUAL, REPLAY
 from flopsmith.graph.store.folder import PROMPTS, RunFolder, load
 from flopsmith.graph.store.replies import Recording, all_answered, answered, recording_name
+from flopsmith.judge.sources import read_text
 from flopsmith.worker.errors import UsageError
 
 # Chat windows put these into copied text, and Python refuses them.
@@ -56,6 +57,11 @@ def record_manual_replies(folder: RunFolder, texts: Sequence[str]) -> None:
         raise UsageError(
             f"--reply is given {len(texts)} time{'s' * (len(texts) > 1)}, but {folder.path} waits "
             f"for {len(waiting) or 'none'}. Use --resume alone to see where the run stands."
+        )
+    prompts = {read_text(folder.path / each) for each in waiting} if texts else set()
+    if prompts.intersection(texts):
+        raise UsageError(
+            "--reply names a prompt. Save the model's answer in a file, and name that."
         )
     for prompt, text in zip(waiting, texts, strict=False):
         name = recording_name(int(Path(prompt).stem), "author")

@@ -16,8 +16,16 @@ from flopsmith.judge.formats.tritonbench import read_tritonbench
 from flopsmith.judge.task_sources import Pending, Shape, TaskSources
 from flopsmith.judge.text_files import MAX_SOURCE_BYTES, read_text
 from flopsmith.worker.errors import UsageError
+from flopsmith.worker.home import expanded
 
-__all__ = ["MAX_SOURCE_BYTES", "TaskSources", "built_in_tasks", "read_task", "read_text"]
+__all__ = [
+    "MAX_SOURCE_BYTES",
+    "TaskSources",
+    "built_in_tasks",
+    "read_task",
+    "read_text",
+    "timed_at",
+]
 
 _BUILT_IN = Path(__file__).parent.parent / "tasks"
 _FILE_READERS = (read_kernelbench, read_tritonbench)
@@ -34,8 +42,12 @@ def read_task(
     try:
         sources = _read(str(task), example)
     except OSError as error:
-        raise UsageError(f"The task cannot be read: {error.strerror}.") from error
+        raise UsageError(f"{error.filename or task} cannot be read: {error.strerror}.") from error
     require_paired_markers(sources.start, sources.origin.path if sources.origin else sources.name)
+    return timed_at(sources, shapes)
+
+
+def timed_at(sources: TaskSources, shapes: Sequence[Shape]) -> TaskSources:
     if shapes:
         sources.pending = sources.pending or Pending(format="folder", name="task.py")
         sources.pending.shapes = list(shapes)
@@ -67,10 +79,10 @@ def _read(task: str, example: Path | None) -> TaskSources:
 def _located(task: str) -> tuple[Path, str | None]:
     if task in built_in_tasks() and not (Path(task) / "task.py").is_file():
         return _BUILT_IN / task, None
-    if task and Path(task).expanduser().exists():
-        return Path(task).expanduser(), None
+    if task and expanded(task).exists():
+        return expanded(task), None
     if named := re.fullmatch(r"(.+?)::?([^\W\d][\w.]*)", task):
-        path = Path(named[1]).expanduser()
+        path = expanded(named[1])
         if found := path if path.is_file() else _installed(named[1]):
             return found, named[2]
         raise UsageError(

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from flopsmith.sandbox.environment import toolchain_environment
 from flopsmith.worker.errors import UsageError
+from flopsmith.worker.home import expanded
 
 _OLDEST = (3, 11)
 _REMEDY = "Give --python the interpreter of an environment with torch, such as .venv/bin/python."
@@ -17,7 +18,7 @@ def find_interpreter(python: Path | None) -> Path:
     """An absolute path, with links kept: a virtual environment is known by the link's place."""
     if python is None:
         return Path(sys.executable)
-    path = python.expanduser()
+    path = expanded(python)
     if path.is_dir():
         path = path / "bin" / "python"
     found = shutil.which(path.absolute()) or shutil.which(path)

@@ -16,6 +16,7 @@ from flopsmith.judge.verdict import Failure, Verdict
 from flopsmith.report.result import Device
 from flopsmith.sandbox.choose import choose_sandbox
 from flopsmith.worker.errors import EnvironmentFault, UsageError
+from flopsmith.worker.home import expanded
 
 Say = Callable[[str], None]
 
@@ -137,4 +138,4 @@ def _source_of(question: Question, task: TaskSources) -> str:
     # A verdict quotes lines, and must not become a way to read any file.
     if "\n" in question.kernel or not question.kernel.endswith(".py"):
         raise UsageError("`kernel` is the path of a .py file. Pass a kernel's text as `source`.")
-    return read_text(Path(question.kernel).expanduser())
+    return read_text(expanded(question.kernel))

@@ -15,6 +15,7 @@ from flopsmith.graph.store.folder import PROMPTS, RunFolder, load, require_forma
 from flopsmith.judge.sources import built_in_tasks, read_task, read_text
 from flopsmith.report.bench import Table
 from flopsmith.worker.errors import UsageError
+from flopsmith.worker.home import expanded
 
 _PLAN, _TABLE = "bench.json", "table.json"
 
@@ -47,22 +48,20 @@ class BenchFolder:
 
     @classmethod
     def create(cls, out: Path | None, tasks: list[str], given: dict[str, Any]) -> Self:
-        path = (
-            (out or Path("runs", f"bench-{time.strftime('%Y%m%d-%H%M%S')}")).expanduser().absolute()
-        )
+        path = expanded(out or Path("runs", f"bench-{time.strftime('%Y%m%d-%H%M%S')}")).absolute()
         if path.exists() and (not path.is_dir() or any(path.iterdir())):
             raise UsageError(
                 f"{path} is not empty. Go on with it by --resume, or give a new --out."
             )
         if (model := given.get("model") or "").startswith(REPLAY):
-            earlier = Path(model.removeprefix(REPLAY)).expanduser().absolute()
+            earlier = expanded(model.removeprefix(REPLAY)).absolute()
             tasks = tasks or list(_read_plan(earlier).tasks.values())
             given = given | {"model": f"{REPLAY}{earlier}"}
         return cls(path, _Plan(tasks=_named(tasks or built_in_tasks()), settings={}), given)
 
     @classmethod
     def open(cls, path: Path, given: dict[str, Any]) -> Self:
-        path = path.expanduser().absolute()
+        path = expanded(path).absolute()
         return cls(path, _read_plan(path), given)
 
     def close(self) -> None:
@@ -80,7 +79,7 @@ class BenchFolder:
 
     def read_replies(self, folder: Path) -> dict[str, list[str]]:
         """By task, in order. A reply is named as its prompt, with any ending."""
-        files = {each.stem: each for each in folder.expanduser().glob("*") if each.is_file()}
+        files = {each.stem: each for each in expanded(folder).glob("*") if each.is_file()}
         replies: dict[str, list[str]] = {}
         for task in self.tasks:
             for stem in self._unanswered(task):
@@ -121,5 +120,5 @@ def _named(tasks: list[str]) -> dict[str, str]:
         name = read_task(task).name
         if name in (*named, PROMPTS):
             raise UsageError(f"Two folders would be called {name}. Rename one of the tasks.")
-        named[name] = task if task in built_in_tasks() else str(Path(task).expanduser().absolute())
+        named[name] = task if task in built_in_tasks() else str(expanded(task).absolute())
     return named

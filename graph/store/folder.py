@@ -16,6 +16,7 @@ from pydantic import BaseModel, ValidationError
 from flopsmith.judge.sources import TaskSources
 from flopsmith.report.result import PAGE, Device
 from flopsmith.worker.errors import EnvironmentFault, UsageError
+from flopsmith.worker.home import expanded
 from flopsmith.worker.version import __version__
 
 FORMAT = 1
@@ -94,7 +95,7 @@ class RunFolder:
         cls, out: Path | None, task: TaskSources, settings: dict[str, Any], owner: str
     ) -> Self:
         stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-        path = (out or Path("runs", f"{task.name}-{stamp}")).expanduser().absolute()
+        path = expanded(out or Path("runs", f"{task.name}-{stamp}")).absolute()
         with writing(path):
             if any(each.exists() and not each.is_dir() for each in (path, *path.parents)):
                 raise UsageError(f"--out {path} cannot be a folder: a file is in the way.")
@@ -115,7 +116,7 @@ class RunFolder:
 
     @classmethod
     def open(cls, path: Path) -> Self:
-        path = path.expanduser().absolute()
+        path = expanded(path).absolute()
         read_manifest(path)
         folder = cls(path)
         with suppress(OSError):  # What a kill left half written.
@@ -240,5 +241,10 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def damaged(path: Path, cause: Exception | str) -> UsageError:
+    if isinstance(cause, PermissionError):
+        return UsageError(f"{path} cannot be read: {cause.strerror}.")
     reason = cause.errors()[0]["msg"] if isinstance(cause, ValidationError) else cause
-    return UsageError(f"{path} is damaged ({reason}). Restore it from a copy, or start a new run.")
+    remedy = "Restore it from a copy, or start a new run"
+    if path.name in (BEST, RESULT):
+        remedy = "`flopsmith run --resume` makes it again"
+    return UsageError(f"{path} is damaged ({reason}). {remedy}.")

@@ -10,6 +10,7 @@ from flopsmith.judge.origin import Origin
 from flopsmith.judge.task_sources import ORIGINAL, Pending, TaskSources
 from flopsmith.judge.text_files import read_text
 from flopsmith.worker.errors import UsageError
+from flopsmith.worker.home import expanded
 
 MAX_DATA_BYTES = 8 * 2**20
 _OWN_EXAMPLE = re.compile(r"^(?:if .*__main__|def test|class Test)", re.MULTILINE)
@@ -17,11 +18,12 @@ _OWN_EXAMPLE = re.compile(r"^(?:if .*__main__|def test|class Test)", re.MULTILIN
 
 def read_function(path: Path, text: str, function: str | None, example: Path | None) -> TaskSources:
     """With no `example`, the file's own `__main__` block or tests are one."""
-    path, example = path.resolve(), example and example.expanduser().resolve()
+    path, example = path.resolve(), example and expanded(example).resolve()
     example = None if example == path else example
     if example is None and not _OWN_EXAMPLE.search(text):
         raise UsageError(
-            f"Give --example FILE: a script or pytest file that calls `{function}` of {path.name}."
+            f"Give --example FILE: a script or pytest file that calls `{function}` of {path.name}. "
+            "For `bench`, first make a task folder from the two with `flopsmith init`."
         )
     imports = Imports(path, example)
     pending = Pending(format="function", name=path.name, function=function)

@@ -1,6 +1,9 @@
 """Each mistake gets a short message, its exit code, and one document under --json."""
 
+import errno
+import os
 import socket
+from pathlib import Path
 
 import pytest
 
@@ -45,6 +48,24 @@ def test_there_must_be_something_to_run(toy):
     assert_refused(toy.flopsmith("run", "--json"), 2, "--task", "gemm_fp16")
     assert_refused(toy.resume(), 2, "not a run folder")
     assert_refused(toy.flopsmith("check", "--json"), 2, "--task")
+
+
+def test_a_tilde_before_no_users_name_is_a_plain_name(toy, tmp_path):
+    assert_refused(toy.flopsmith("report", "~no-such", "--json"), 2, "~no-such does not exist")
+    assert_refused(toy.flopsmith("check", "--task", "~no-such/x", "--json"), 2, "~no-such/x")
+    assert toy.start("--out", "~no-such/x").status == 0
+    assert (tmp_path / "~no-such/x/best.py").is_file()
+
+
+def test_a_folder_that_may_not_be_entered_is_named(toy, monkeypatch):
+    def exists(path):  # Root may enter any real one.
+        if "locked" in path.parts:
+            raise PermissionError(errno.EACCES, "Permission denied", str(path))
+        return os.path.lexists(path)
+
+    monkeypatch.setattr(Path, "exists", exists)
+    ended = toy.flopsmith("bench", "--task", toy.task, "--out", "locked/x", "--json")
+    assert_refused(ended, 4, "locked/x cannot be used: Permission denied")
 
 
 def test_without_json_an_error_goes_to_stderr_alone(toy):

@@ -36,7 +36,7 @@ def test_a_folder_that_is_no_run(tmp_path):
     ("spoil", "message"),
     [
         (lambda run: (run / "result.json").unlink(), "is not finished"),
-        (lambda run: (run / "result.json").write_text("{"), "result.json is damaged"),
+        (lambda run: (run / "result.json").write_text("{"), "result.json is damaged.*--resume"),
         (lambda run: (run / "best.py").unlink(), "best.py is damaged"),
         (lambda run: (run / "best.py").write_text("def ("), "best.py is damaged"),
         (lambda run: (run / "best.py").write_text(""), "defines nothing"),

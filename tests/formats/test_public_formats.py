@@ -144,3 +144,13 @@ def test_the_model_writes_the_first_kernel_of_a_whole_run(tmp_path):
     assert "PyTorch's operators may stay" in prompt_of(server.requests[0])
     assert result["best"]["attempt"] == 1
     assert (tmp_path / "run" / result["best"]["file"]).read_text() == ANSWER
+
+    done = flopsmith(
+        *("run", "--model", "replay:run", "--shape", "batch_size=12345", "--example", "x.py"),
+        *("--sandbox", sandbox_kind(), "--out", "again", "--json"),
+        cwd=tmp_path,
+    )
+    assert json.loads(done.stdout)["attempts"][0]["verdict"]["correct"]
+    assert "--example is not used" in done.stderr
+    (shape,) = json.loads((tmp_path / "again/report.json").read_text())["shapes"]
+    assert shape["batch_size"] == 12345

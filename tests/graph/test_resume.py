@@ -194,6 +194,18 @@ def test_a_damaged_record_is_named(toy, name):
     assert_ends_well(toy)
 
 
+def test_an_edited_winner_is_kept_and_the_runs_own_are_not(toy):
+    toy.run([rewrite(2), rewrite(3)], "--rounds", 1)
+    toy.resume("--rounds", 2)
+    assert list(toy.out.glob("best-*")) == []
+    mine = (kernel(3) + "# Voilà.\r\n").encode("cp1252")
+    (toy.out / "best.py").write_bytes(mine)
+    ended = toy.resume()
+    (kept,) = toy.out.glob("best-*")
+    assert (kept.read_bytes(), toy.read("best.py")) == (mine, kernel(3))
+    assert kept.name in ended.stderr
+
+
 def test_what_can_be_made_again_is(toy):
     stopped_mid_attempt(toy)
     for path in (*toy.out.glob("journal/*"), *toy.out.glob("best.*"), toy.out / "result.json"):

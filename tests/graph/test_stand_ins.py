@@ -69,8 +69,9 @@ def test_replies_as_people_save_them(toy, tmp_path, text, encoding):
 
 def test_an_unusable_reply_file_costs_no_round(toy, tmp_path):
     toy.start("--model", "manual", "--rounds", 1)
-    for flags in (saved(tmp_path, " \n"), ("--reply", "absent"), ("--reply", tmp_path)):
-        assert toy.resume(*flags).status == 2
+    assert toy.resume(*saved(tmp_path, " \n")).status == 2
+    for path in ("absent", tmp_path, toy.out / "prompts/001.md"):
+        assert toy.resume("--reply", path).status == 2
     assert toy.resume(*saved(tmp_path, rewrite(2))).column("route") == ["good"]
 
 
@@ -118,6 +119,12 @@ def test_a_replay_keeps_the_rounds_as_they_were_and_outlives_its_source(toy, tmp
     ended = toy.resume("--rounds", 9)
     assert ended.column("round") == [1, 1, 1, 2, 2]
     assert ended.result["stopped"] == "every reply is played"
+
+
+def test_a_replay_goes_past_a_budget_that_was_lowered_to_end_the_run(toy, tmp_path):
+    toy.run([rewrite(2), rewrite(3)])
+    toy.resume("--rounds", 1)
+    assert replay(toy, tmp_path).result["best"]["attempt"] == 2
 
 
 def test_what_cannot_be_replayed_is_refused(toy, tmp_path):
