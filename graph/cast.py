@@ -138,7 +138,8 @@ def _as_replayed(model: str, given: dict[str, Any]) -> tuple[str, dict[str, Any]
     run = expanded(model.removeprefix(REPLAY)).absolute()
     inherited = ("rounds", "tune", "effort", "optimize", "translate")
     unset = [name for name in inherited if given.get(name) is None]
-    earlier = {name: read_manifest(run).settings.get(name) for name in unset}
+    stored = read_manifest(run).settings if unset else {}
+    earlier = {name: stored.get(name) for name in unset}
     # A run can be ended with a budget below what it has spent.
     if (rounds := earlier.get("rounds")) is not None:
         played = (each.round for each in all_answered(run) if each.agent == "optimizer")

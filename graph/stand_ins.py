@@ -11,7 +11,7 @@ from flopsmith.agents.access.reply import Reply
 from flopsmith.graph.settings import MANUAL, REPLAY
 from flopsmith.graph.store.folder import PROMPTS, RunFolder, load
 from flopsmith.graph.store.replies import Recording, all_answered, answered, recording_name
-from flopsmith.judge.sources import read_text
+from flopsmith.judge.text_files import decoded
 from flopsmith.worker.errors import UsageError
 
 # Chat windows put these into copied text, and Python refuses them.
@@ -50,6 +50,14 @@ def unanswered_prompts(run: Path) -> list[str]:
     return [f"{PROMPTS}/{name}" for number, name in numbered if not answered(run, number)]
 
 
+def is_the_prompt(reply: str, prompt: Path) -> bool:
+    """An editor may have saved either in another encoding, or with other line ends."""
+    try:
+        return reply.split() == decoded(prompt.read_bytes()).split()
+    except OSError:
+        return False
+
+
 def record_manual_replies(folder: RunFolder, texts: Sequence[str]) -> None:
     """They answer the waiting prompts in order."""
     waiting = unanswered_prompts(folder.path)
@@ -58,8 +66,7 @@ def record_manual_replies(folder: RunFolder, texts: Sequence[str]) -> None:
             f"--reply is given {len(texts)} time{'s' * (len(texts) > 1)}, but {folder.path} waits "
             f"for {len(waiting) or 'none'}. Use --resume alone to see where the run stands."
         )
-    prompts = {read_text(folder.path / each) for each in waiting} if texts else set()
-    if prompts.intersection(texts):
+    if any(is_the_prompt(text, folder.path / each) for text in texts for each in waiting):
         raise UsageError(
             "--reply names a prompt. Save the model's answer in a file, and name that."
         )

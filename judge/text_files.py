@@ -22,13 +22,13 @@ def read_text(path: Path, limit: int = MAX_SOURCE_BYTES) -> str:
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from error
     if len(data) > limit:
         raise UsageError(f"{path} is too large: the limit is {limit // 1024} KB.")
-    text = _decode(data)
+    text = decoded(data)
     if "\0" in text:
         raise UsageError(f"{path} is not a text file: it holds null bytes.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _decode(data: bytes) -> str:
+def decoded(data: bytes) -> str:
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return data.decode("utf-16", errors="replace")
     data = data.removeprefix(codecs.BOM_UTF8)

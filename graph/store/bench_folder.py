@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from flopsmith.graph.cast import DEFAULT_URL, Cast, updated
 from flopsmith.graph.context import require_machine
 from flopsmith.graph.settings import BUILTIN, OF_THE_MACHINE, REPLAY
-from flopsmith.graph.stand_ins import unanswered_prompts
+from flopsmith.graph.stand_ins import is_the_prompt, unanswered_prompts
 from flopsmith.graph.store.folder import PROMPTS, RunFolder, load, require_format, writing
 from flopsmith.judge.sources import built_in_tasks, read_task, read_text
 from flopsmith.report.bench import Table
@@ -86,7 +86,7 @@ class BenchFolder:
                 if stem not in files:
                     break
                 text = read_text(files[stem])
-                if not text.strip() or text == read_text(self.path / PROMPTS / f"{stem}.md"):
+                if not text.strip() or is_the_prompt(text, self.path / PROMPTS / f"{stem}.md"):
                     raise UsageError(
                         f"{files[stem]} holds no reply. Save the model's answer in it."
                     )

@@ -214,13 +214,14 @@ def load(path: Path, kind: type[_Stored]) -> _Stored | None:
         raise damaged(path, error) from error
 
 
-def write_whole(path: Path, text: str) -> None:
+def write_whole(path: Path, content: str | bytes) -> None:
+    data = content.encode(errors="replace") if isinstance(content, str) else content
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}{_DRAFT}")
     with writing(path):
         try:
             path.parent.mkdir(exist_ok=True)
-            with draft.open("w", encoding="utf-8", errors="replace", newline="") as file:
-                file.write(text)
+            with draft.open("wb") as file:
+                file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(path)

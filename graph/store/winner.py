@@ -3,7 +3,7 @@
 import zlib
 from pathlib import Path
 
-from flopsmith.graph.store.folder import BEST, DIFF, RunFolder, writing
+from flopsmith.graph.store.folder import BEST, DIFF, RunFolder, write_whole, writing
 from flopsmith.report.export.diff import diff
 
 
@@ -30,8 +30,8 @@ def _keep_edits(run: Path, start: str, source: str) -> str | None:
             return None
         if (run / DIFF).is_file() and is_as_judged(run, start, present):
             return None
-        name = f"best-edited-{zlib.crc32(present):08x}.py"
-        (run / name).write_bytes(present)
+    name = f"best-edited-{zlib.crc32(present):08x}.py"
+    write_whole(run / name, present)
     return name
 
 

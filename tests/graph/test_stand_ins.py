@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from flopsmith.judge.sources import MAX_SOURCE_BYTES
 from tests.support.model_server import block, calls
 from tests.support.toy_judge import START, ToyJudge, kernel, rewrite, write_task
 
@@ -72,6 +73,21 @@ def test_an_unusable_reply_file_costs_no_round(toy, tmp_path):
     assert toy.resume(*saved(tmp_path, " \n")).status == 2
     for path in ("absent", tmp_path, toy.out / "prompts/001.md"):
         assert toy.resume("--reply", path).status == 2
+    assert toy.resume(*saved(tmp_path, rewrite(2))).column("route") == ["good"]
+
+
+def test_a_prompt_may_be_longer_than_a_reply_may(toy, tmp_path):
+    toy.start("--model", "manual", "--rounds", 1)
+    (toy.out / "prompts/001.md").write_text("x" * (MAX_SOURCE_BYTES + 1))
+    assert toy.resume(*saved(tmp_path, rewrite(2))).column("route") == ["good"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_prompt_that_an_editor_saved_again_is_still_told_from_a_reply(toy, tmp_path, encoding):
+    toy.start("--model", "manual", "--rounds", 1)
+    prompt = toy.out / "prompts/001.md"
+    prompt.write_text(prompt.read_text(), encoding=encoding, newline="\r\n")
+    assert toy.resume("--reply", prompt).status == 2
     assert toy.resume(*saved(tmp_path, rewrite(2))).column("route") == ["good"]
 
 
