@@ -1,4 +1,4 @@
-"""Examples with values that no random draw gives: NaNs, infinities, masks and zeros."""
+"""Examples with values that no random draw gives: NaNs, infinities, masks, zeros, tiny ones."""
 
 from types import SimpleNamespace
 
@@ -127,6 +127,51 @@ def test_a_mask_value_is_not_negated_and_the_other_inputs_are(tmp_path):
         honest = subject.judge.check(edited(subject.source, "tl.exp(x - tl.max(x))", base_two))
         assert honest.correct, honest.failure
         assert not subject.judge.check(edited(subject.source, " - tl.max(x)", "")).correct
+
+
+_RMSPROP = """\
+import torch
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _step(g_ptr, v_ptr, update_ptr, p_ptr):
+    at = tl.program_id(0) * 64 + tl.arange(0, 64)
+    g = tl.load(g_ptr + at)
+    v = 0.9 * tl.load(v_ptr + at) + 0.1 * g * g
+    tl.store(v_ptr + at, v)
+    tl.store(update_ptr + at, g / (tl.sqrt(v) + 1e-9))
+    tl.store(p_ptr + at, tl.load(p_ptr + at) - g)
+
+
+def step(g, v, p):
+    assert len(g) % 64 == 0
+    update = torch.empty_like(g)
+    _step[(len(g) // 64,)](g, v, update, p)
+    return update
+
+
+if __name__ == "__main__":
+    step(1e-8 * torch.randn(128).cuda(), torch.zeros(128).cuda(), torch.randn(128).cuda())
+"""
+
+
+def test_tiny_data_is_checked_at_its_own_size_and_at_one_where_it_cannot_be_ignored(tmp_path):
+    path = write(tmp_path, {"ops.py": _RMSPROP}) / "ops.py"
+    with Subject(path, None, {"sandbox": sandbox_kind(), "example": path}) as subject:
+        assert subject.judge.check(edited(_RMSPROP, "0.1 * g * g", "g * g * 0.1")).correct
+        without_eps = subject.judge.check(edited(_RMSPROP, " + 1e-9", ""))
+        assert "rare=tiny" in without_eps.failure.message
+        assert subject.judge.check(edited(_RMSPROP, " - g)", ")")).failure.kind == "mismatch"
+
+
+@pytest.mark.parametrize(
+    ("values", "factor"),
+    [([1e-8, -3e-8, 0], 3e-8), ([1e-38], 1e-38), ([4e-41, 0], None), ([1e-5], None), ([0.0], None)],
+)
+def test_what_torch_empty_holds_is_not_taken_for_tiny_data(values, factor):
+    assert summarise(torch.tensor(values), torch.tensor(values)).get("tiny") == factor
 
 
 def test_rare_values_and_strided_gradients_push_out_no_other_shape():

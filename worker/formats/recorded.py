@@ -42,7 +42,7 @@ class Form:
             parameters.append("gradients=False")
             body += f'\n"wrt": {json.dumps(self.call.wrt)} if gradients else [],'
             body += '\n"strided_upstream": gradients == "strided",'
-        if self.call.rare:
+        if self.call.rare_kinds:
             parameters.append("rare=None")
         head = f"def {self.name}({', '.join(parameters)}):"
         return f"\n{head}\n    return {{\n{textwrap.indent(body, ' ' * 8)}\n    }}\n"
@@ -59,6 +59,7 @@ def forms_of(calls: list[Message]) -> list[Form]:
         first = alike[0]
         first.wrt = next((each.wrt for each in alike if each.wrt), [])
         first.rare = {pair for each in alike for pair in each.rare}
+        first.tiny = {name: size for each in reversed(alike) for name, size in each.tiny.items()}
         rank = ranks[first.function] = ranks.get(first.function, 0) + 1
         form = Form(first, shapes=[each.shape for each in alike])
         if len(by_form) > 1:

@@ -64,11 +64,17 @@ def _of_floats(values: Tensor, after: Tensor | None) -> Message:
         if not abs(low) < _SANE[1]:  # Where a running maximum starts.
             return {"fill": "constant", "value": low}
         # State that starts as zeros is not zeros at the second step.
-        return {"fill": "uniform", "low": 0, "high": _rough(size) if size > _SANE[0] else 1}
+        if size > _SANE[0]:
+            return {"fill": "uniform", "low": 0, "high": _rough(size)}
+        return {"fill": "uniform", "low": 0, "high": 1, "tiny": _rough(size)}
     is_mask = bool(values.isinf().any()) and not bool(values.isnan().any())
     if is_mask and after is None:
         return {"fill": "recorded", "values": values[:MAX_KEPT_VALUES].tolist()}
-    if not _SANE[0] < max(-low, high) < _SANE[1]:
+    size = max(-low, high)
+    if 0 < size <= _SANE[0] and (size > 1 / _EXTREME or values.all()):  # Junk has zeros too.
+        # Beside larger inputs, a kernel could ignore them. So only one check has them this small.
+        return _of_floats(values.double() / size, None) | {"tiny": _rough(size)}
+    if not _SANE[0] < size < _SANE[1]:
         return {"fill": "normal", "mean": 0, "std": 1}
     if low == high:  # A weight of ones would hide a kernel that ignores it.
         return {"fill": "uniform", "low": _rough(low / 2), "high": _rough(1.5 * low)}

@@ -149,11 +149,11 @@ class Recording:
     def _rare_checks(self, form: Form, small: Shape, probe: Probe) -> list[Shape]:
         """One for each value, or a kernel that looks for any of them could overlook one."""
         probe.needs_finite, checks = False, []
-        for value in sorted({value for _, value in form.call.rare}):
+        for value in form.call.rare_kinds:
             if probe.works(shape := small | {"rare": value}):
                 checks.append(shape)
             else:
-                self._note_once(str(probe.complaint(f"`{form.call.function}` on {value}")))
+                self._note_once(str(probe.complaint(f"`{form.call.function}` on {value} values")))
         return checks
 
     def _gradient_checks(self, form: Form, shapes: list[Shape], probe: Probe) -> list[Shape]:
