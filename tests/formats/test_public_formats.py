@@ -106,7 +106,9 @@ def test_a_removed_triton_feature_is_named(tmp_path):
 def test_an_answer_gets_the_models_weights_and_may_keep_a_library_call(problem):
     verdict = problem.check(ANSWER)
     assert verdict.correct
-    assert verdict.speed.speedup == verdict.speed.over_torch.speedup
+    # The start is eager PyTorch. A GPU times the two apart, and an estimate is made once.
+    noise = 0.05 if verdict.speed.basis == "measured" else 0
+    assert verdict.speed.speedup == pytest.approx(verdict.speed.over_torch.speedup, rel=noise)
     assert 0.5 < verdict.speed.library_share < 1
     profile = problem.profile(problem.task.start)
     assert profile.floor_us < profile.time_us
