@@ -1,5 +1,6 @@
 """The user's Triton code as a reference. It has a runner of its own, since kernels can crash."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from flopsmith.worker.referee.entrant import Entrant
@@ -23,6 +24,12 @@ class OriginalRunner:
         self.on_gpu = stage.device == "cuda"
         self.configs = 1
         """The most that an autotuner had to choose from, in the latest call with a `config`."""
+
+    def start(self) -> None:
+        """Ahead of a call whose time matters. If it fails, `run` will say why."""
+        with suppress(Refused):
+            self.entrant.allow(self.seconds)
+            self.entrant.remote.is_sound()
 
     def run(
         self, arguments: Arguments, config: int | None = None, zero_bands: bool = False

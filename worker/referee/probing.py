@@ -55,6 +55,8 @@ class Probe:
         self._last_error = "it has no shape that is small enough to check"
 
     def finder(self, floors: dict[str, int]) -> CheckFinder:
+        if self._original:  # Or its start would make the first shape seem slow, and shrink it.
+            self._original.start()
         is_interpreted = self._device == "cpu" and self._task.reference is None
         return CheckFinder(self.elements, self.works, is_interpreted, floors)
 
