@@ -174,6 +174,29 @@ def test_what_torch_empty_holds_is_not_taken_for_tiny_data(values, factor):
     assert summarise(torch.tensor(values), torch.tensor(values)).get("tiny") == factor
 
 
+def test_tiny_values_in_fp16_get_no_check():
+    values = torch.tensor([2e-7, -6e-7])
+    assert "tiny" in summarise(values.bfloat16(), values.bfloat16())
+    assert "tiny" not in summarise(values.half(), values.half())
+
+
+def test_each_tiny_tensor_keeps_its_own_size_beside_larger_ones_and_larger_calls(tmp_path):
+    source = _CLEAN.partition("if __name__")[0] + (
+        "def each(xs):\n    return [clean(x) for x in xs]\n\n\n"
+        'if __name__ == "__main__":\n'
+        "    for n, sizes in ((64, (100, 100, 100)), (32, (1e-8, 1e-15, 1))):\n"
+        "        each([size * torch.linspace(-1, 1, n).cuda() for size in sizes])\n"
+    )
+    path = write(tmp_path, {"ops.py": source}) / "ops.py"
+    with Subject(f"{path}:each", None, {"sandbox": sandbox_kind()}) as subject:
+        task = {}
+        exec(subject.judge.task.files["task.py"], task)
+    (shape,) = [each for each in task["CHECK"] if each.get("rare") == "tiny"]
+    drawn = task["make_inputs"](**shape)["args"]["xs"]
+    for tensor, size in zip(drawn, (1e-8, 1e-15, 1), strict=True):
+        assert size / 20 < tensor.abs().max() < size * 20
+
+
 def test_rare_values_and_strided_gradients_push_out_no_other_shape():
     extras = [{"gradients": True}, {"gradients": "strided"}, {"rare": "nan"}, {"rare": "0"}]
     by_form = [

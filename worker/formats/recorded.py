@@ -59,7 +59,6 @@ def forms_of(calls: list[Message]) -> list[Form]:
         first = alike[0]
         first.wrt = next((each.wrt for each in alike if each.wrt), [])
         first.rare = {pair for each in alike for pair in each.rare}
-        first.tiny = {name: size for each in reversed(alike) for name, size in each.tiny.items()}
         rank = ranks[first.function] = ranks.get(first.function, 0) + 1
         form = Form(first, shapes=[each.shape for each in alike])
         if len(by_form) > 1:

@@ -46,9 +46,6 @@ class SpelledCall:
         self.floats = [name for name, layout in self._tensors if "float" in layout["dtype"]]
         self.rare = self._rare_values()
         """The tensors that had values such as NaN among their data, with each value."""
-        summaries = ((name, self._summary(layout)) for name, layout in self._tensors)
-        self.tiny = {name: each["tiny"] for name, each in summaries if each.get("tiny")}
-        """The tensors that are drawn larger than they were, with the factor that undoes it."""
         self.square = next((name for name, each in self._tensors if self._is_square(each)), None)
         """A tensor with two axes that share a name, perhaps only by chance."""
         self.form = self._spelled(with_fills=False)
@@ -61,7 +58,8 @@ class SpelledCall:
     @property
     def rare_kinds(self) -> list[str]:
         """What `rare` may be in a shape."""
-        return sorted({value for _, value in self.rare}) + ["tiny"] * bool(self.tiny)
+        has_tiny = any(self._summary(layout).get("tiny") for _, layout in self._tensors)
+        return sorted({value for _, value in self.rare}) + ["tiny"] * has_tiny
 
     def _leaves(self, kind: str) -> Iterator[tuple[str, Any]]:
         def walk(name: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -192,8 +190,8 @@ class SpelledCall:
         rare = sorted(value for holder, value in self.rare if holder == name)
         if with_fills and rare and "float" in layout["dtype"]:
             text = f"strewn({text}, rare, {json.dumps(rare)})"
-        if with_fills and name in self.tiny and "float" in layout["dtype"]:
-            text += f'.mul({self.tiny[name]:g} if rare == "tiny" else 1)'
+        if factor := self._summary(layout).get("tiny"):  # It makes the call one of another kind.
+            text += f'.mul({factor:g} if rare == "tiny" else 1)' if with_fills else ".tiny"
         text += f".to(torch.{layout['dtype']})"
         if 0 in layout["shape"]:
             return text

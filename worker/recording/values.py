@@ -25,7 +25,10 @@ def summarise(tensor: Tensor, after: Tensor) -> Message:
     changed = not same_bytes(tensor, after)
     if tensor.is_floating_point():
         values, later = tensor.float().flatten(), after.float() if changed else None
-        return _with_rare_values(values, later, tensor.dtype)
+        summary = _with_rare_values(values, later, tensor.dtype)
+        if torch.finfo(tensor.dtype).tiny > _SANE[0]:  # Such values have hardly a bit in fp16.
+            summary.pop("tiny", None)
+        return summary
     return _of_integers(tensor.to(torch.int64).flatten(), tensor.dtype, changed)
 
 
