@@ -1,6 +1,5 @@
 """Originals that have no one answer at some shapes, with the real judge."""
 
-import re
 from types import SimpleNamespace
 
 import pytest
@@ -148,8 +147,8 @@ def fragile(x):
     calls = ["fussy(randn(6, 8))", "fragile(randn(6, 8))"]
     with subject_of(tmp_path, *calls, source=_SUMS + fussy) as subject:
         checks = subject.judge.task.files["task.py"]
-    for call in ("fussy_1", "fragile_1"):  # A busy machine shrinks the shapes.
-        assert re.search(rf'"{call}", "x_0": [46], "x_1": [37]}}', checks)
+    assert '"fussy_1", "x_0": 6, "x_1": 7' in checks
+    assert '"fragile_1", "x_0": 6, "x_1": 7' in checks
 
 
 def test_configs_are_taken_unlike_ones_first_and_those_that_do_not_fit_are_passed_over():
