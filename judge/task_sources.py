@@ -22,6 +22,7 @@ class Pending(BaseModel):
     function: str | None = None
     """None for all that the example calls."""
     tests: str = ""
+    tests_line: int = 1
     example: str | None = None
     example_name: str | None = None
     example_files: dict[str, str] = {}

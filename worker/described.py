@@ -143,7 +143,10 @@ def _held_by(model: nn.Module) -> Iterator[tuple[str, Tensor, _Slot]]:
 
 def _grouped(arguments: Arguments) -> list[dict[str, Any]]:
     values = iter(arguments)
-    return [{name: next(values) for name in arguments[-1][group]} for group in _GROUPS]
+    groups = [{name: next(values) for name in arguments[-1][group]} for group in _GROUPS]
+    for name, earlier in arguments[-1].get("same_tensor", {}).items():  # As in `f(x, out=x)`.
+        groups[name not in groups[0]][name] = (groups[0] | groups[1])[earlier]
+    return groups
 
 
 def _as_leaf(tensor: Tensor) -> Tensor:

@@ -11,17 +11,25 @@ import torch
 from torch import Tensor
 
 from flopsmith.worker.described import names_in
+from flopsmith.worker.formats.example_data import ExampleData, put_into
 from flopsmith.worker.redirect import Redirect
 from flopsmith.worker.tensors import Arguments, copy_of, map_tensors
 
 Shape = dict[str, Any]
 Domain = tuple[float, float] | str
 """A range, "fixed", or one of `PATTERNS`."""
+EXAMPLE_KEYS = ("example_call", "fresh_floats", "same_tensor")
+"""Of a shape in EXAMPLE_CALLS: they are no arguments of `make_inputs`."""
 
 
 def is_rare(shape: Shape) -> bool:
     """Its data has values from an example that no draw gives, such as NaNs or a mask's."""
     return bool(shape.get("rare"))
+
+
+def has_example_floats(shape: Shape) -> bool:
+    """Its float tensors hold an example's values, and so are the same in every draw."""
+    return "example_call" in shape and not shape.get("fresh_floats")
 
 
 @dataclass(frozen=True)
@@ -64,17 +72,26 @@ class Task:
     """PyTorch's operators may stay beside a candidate's kernels."""
     original: Original | None = None
     run_original: Callable[[Arguments], Outcome] | None = None
+    example_calls: list[Shape] = field(default_factory=list)
+    """Shapes whose `example_call` names the `example_data` that goes into their tensors."""
+    example_data: ExampleData = field(default_factory=dict)
 
     def draw(self, shape: Shape, seed: int, device: str) -> Arguments:
         random.seed(seed)
         np.random.seed(seed % 2**32)
         torch.manual_seed(seed)
+        data = self.example_data.get(shape.get("example_call", ""))
+        sizes = {k: v for k, v in shape.items() if k not in EXAMPLE_KEYS} if data else shape
         # A seed that the task sets itself would be no secret.
         with patch.object(torch, "manual_seed", lambda _: torch.default_generator):
-            arguments = self._make(shape, device)
+            arguments = self._make(sizes, device)
         if not isinstance(arguments, tuple | list):
             raise TypeError(f"make_inputs must return a tuple, not a {type(arguments).__name__}")
-        return tuple(map_tensors(lambda tensor: copy_of(tensor, device), arguments))
+        arguments = tuple(map_tensors(lambda tensor: copy_of(tensor, device), arguments))
+        if data and device != "meta":
+            put_into(arguments, data, patterns_only=not has_example_floats(shape))
+            arguments[-1]["same_tensor"] = shape.get("same_tensor", {})
+        return arguments
 
     def _make(self, shape: Shape, device: str) -> Arguments:
         try:

@@ -9,7 +9,8 @@ from flopsmith.judge.text_files import read_text
 from flopsmith.worker.errors import UsageError
 
 MAX_TASK_FILES = 32
-_MAX_VALUES_BYTES = 8 * 2**20
+_DATA_FILES = ("values.json", "example_data.json")
+_MAX_DATA_BYTES = 16 * 2**20
 _ORIGINAL = re.compile(r"^reference\s*=\s*[\"']([\w .-]+\.py)[\"']", re.MULTILINE)
 
 
@@ -24,8 +25,9 @@ def read_folder(folder: Path, is_built_in: bool) -> TaskSources:
     if original := _ORIGINAL.search(files["task.py"]):
         for path in (folder / original[1], *sorted(folder.glob("project/**/*.py"))):
             files[str(path.relative_to(folder))] = read_text(path)
-        if (folder / "values.json").exists():
-            files["values.json"] = read_text(folder / "values.json", _MAX_VALUES_BYTES)
+        for name in _DATA_FILES:
+            if (folder / name).exists():
+                files[name] = read_text(folder / name, _MAX_DATA_BYTES)
     origin = None if is_built_in else Origin.of("folder", folder / "kernel.py")
     return TaskSources(name=folder.resolve().name, files=files, start=start, origin=origin)
 

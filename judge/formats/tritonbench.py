@@ -14,13 +14,14 @@ def read_tritonbench(path: Path, text: str) -> TaskSources | None:
     kernel, tests = split_tests(text)
     if not tests:
         return None
+    tests_line = kernel.count("\n") + 1
     kernel += _borrowed_imports(kernel, tests)
     return TaskSources(
         name=path.stem,
         files={ORIGINAL: kernel},
         start=kernel,
         origin=Origin.of("tritonbench", path, tests),
-        pending=Pending(format="tritonbench", name=path.name, tests=tests),
+        pending=Pending(format="tritonbench", name=path.name, tests=tests, tests_line=tests_line),
     )
 
 

@@ -94,7 +94,9 @@ def half_written(x):
     with subject_of(tmp_path, KERNEL_ABOVE_TESTS + half + tests) as subject:
         verdict = subject.verdict()
     assert verdict.correct
-    assert "`half_written` cannot be judged: it gives different results" in verdict.warnings[0]
+    assert (
+        "`half_written(x: float32[200])`, because it gives different results" in verdict.warnings[0]
+    )
 
 
 def test_a_removed_triton_feature_is_named(tmp_path):

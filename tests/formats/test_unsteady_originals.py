@@ -90,7 +90,8 @@ def test_a_call_that_reads_out_of_bounds_is_left_out_beside_sound_ones(tmp_path)
     calls = ["shifted(randn(6), 0)", "shifted(randn(6), 1)"]
     with subject_of(tmp_path, *calls, "half_written(randn(6))") as subject:
         assert subject.judge.task.notes == [
-            "Some calls were left out. A call of `shifted` reads out of bounds at the example's "
+            "Checked 2 of the 3 calls in ops.py. Not checked: call 2 (line 54), `shifted(x: "
+            "float32[6], step: 1)`, because the original reads out of bounds at the example's "
             "shape."
         ]
         assert sorted(subject.judge.setup.functions) == ["half_written", "shifted"]

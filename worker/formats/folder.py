@@ -13,6 +13,7 @@ import torch
 
 from flopsmith.worker.described import Caller, flatten
 from flopsmith.worker.errors import UsageError
+from flopsmith.worker.formats.example_data import DATA_FILE, ExampleData, data_from_text
 from flopsmith.worker.modules import import_file, line_in, summary
 from flopsmith.worker.patterns import PATTERNS
 from flopsmith.worker.project import import_as
@@ -39,6 +40,7 @@ def read_folder(folder: Path) -> Task:
         if library_calls:
             with importing(folder / module.reference):
                 reference = Caller(import_as(folder / module.reference, original.module))
+    example_calls = list(getattr(module, "EXAMPLE_CALLS", [])) if original else []
     return Task(
         reference=reference and _where_its_inputs_are(reference),
         make_inputs=(lambda **shape: flatten(make_inputs(**shape))) if original else make_inputs,
@@ -50,6 +52,8 @@ def read_folder(folder: Path) -> Task:
         domains=_domains(getattr(module, "DOMAIN", {}), None if original else names),
         library_calls=library_calls,
         original=original,
+        example_calls=example_calls,
+        example_data=_example_data(folder, example_calls),
     )
 
 
@@ -80,6 +84,19 @@ def _original(module: ModuleType, folder: Path) -> Original | None:
     if not (folder / name).is_file():
         raise UsageError(f"task.py names {name!r} as its reference, and no such file is beside it.")
     return Original((folder / name).read_text(encoding="utf-8"), getattr(module, "MODULE", None))
+
+
+def _example_data(folder: Path, calls: list[Shape]) -> ExampleData:
+    if not calls:
+        return {}
+    try:
+        stored = data_from_text((folder / DATA_FILE).read_text(encoding="utf-8"))
+        return {call["example_call"]: stored[call["example_call"]] for call in calls}
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise UsageError(
+            f"The data of EXAMPLE_CALLS in task.py cannot be read from {DATA_FILE}: "
+            f"{summary(error)[:200]}. Restore that file, or delete those calls."
+        ) from error
 
 
 def _where_its_inputs_are(reference: Callable[..., Any]) -> Callable[..., Any]:

@@ -9,11 +9,19 @@ from collections.abc import Iterator
 from typing import Any
 
 from flopsmith.worker.formats.helpers import HELPERS
-from flopsmith.worker.task import Shape
+from flopsmith.worker.task import EXAMPLE_KEYS, Shape
 from flopsmith.worker.wire import Message
 
 _NO_SIZE = re.compile(r"block|warp|stage|tile|chunk|seed|axis|ignore|^dim$|^bits$|^B[A-Z]$", re.I)
-_TAKEN = {"call", "gradients", "rare", "torch", "tl", *(each[:-1] for each in HELPERS)}
+_TAKEN = {
+    "call",
+    "gradients",
+    "rare",
+    *EXAMPLE_KEYS,
+    "torch",
+    "tl",
+    *(each[:-1] for each in HELPERS),
+}
 _MOST_SETTINGS = 4
 """In one tuple, as Adam has its betas. A longer one holds data."""
 _SMALLEST_TIED = 5
@@ -24,6 +32,7 @@ class SpelledCall:
     """`shape` holds the values that the names had in the recorded call."""
 
     def __init__(self, call: Message) -> None:
+        self.recorded = call
         self.function: str = call["function"]
         self.wrt: list[str] = call["wrt"]
         self.learnable: list[str] = call["learnable"]
@@ -48,6 +57,10 @@ class SpelledCall:
         """The tensors that had values such as NaN among their data, with each value."""
         self.square = next((name for name, each in self._tensors if self._is_square(each)), None)
         """A tensor with two axes that share a name, perhaps only by chance."""
+        self._with_indices = False
+        self.layout = self._spelled(with_fills=False)
+        """Equal for calls that differ only in `shape` and in the values of their tensors."""
+        self._with_indices = True
         self.form = self._spelled(with_fills=False)
         """Equal for calls that differ only in `shape`."""
 
@@ -60,6 +73,9 @@ class SpelledCall:
         """What `rare` may be in a shape."""
         has_tiny = any(self._summary(layout).get("tiny") for _, layout in self._tensors)
         return sorted({value for _, value in self.rare}) + ["tiny"] * has_tiny
+
+    def axis_name(self, size: int) -> str | None:
+        return self._names.get(size)
 
     def _leaves(self, kind: str) -> Iterator[tuple[str, Any]]:
         def walk(name: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -186,12 +202,13 @@ class SpelledCall:
         pairs = zip(sizes, layout["strides"], strict=True)
         drawn = _tuple([size if stride else "1" for size, stride in pairs])
         fill = self._fill(name, layout, drawn)
-        text = fill if with_fills or _holds_indices(fill) else drawn
+        text = fill if with_fills or (self._with_indices and _holds_indices(fill)) else drawn
         rare = sorted(value for holder, value in self.rare if holder == name)
         if with_fills and rare and "float" in layout["dtype"]:
             text = f"strewn({text}, rare, {json.dumps(rare)})"
         if factor := self._summary(layout).get("tiny"):  # It makes the call one of another kind.
-            text += f'.mul({factor:g} if rare == "tiny" else 1)' if with_fills else ".tiny"
+            text += f'.mul({factor:g} if rare == "tiny" else 1)' if with_fills else ""
+            text += ".tiny" * (self._with_indices and not with_fills)
         text += f".to(torch.{layout['dtype']})"
         if 0 in layout["shape"]:
             return text

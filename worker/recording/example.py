@@ -26,7 +26,9 @@ def record(original: Path, job: Message, on_gpu: bool) -> Message:
         Path(name).write_bytes(base64.b64decode(encoded))
     example = Path(job["example"] or _TESTS_FILE).resolve()
     names = {original: job["name"], example: job["example_name"] or job["name"]}
-    recorder = Recorder(on_gpu, job["seconds"], has_other_callers=job["format"] == "function")
+    has_own_file = job["example"] or job["tests"]
+    caller = example if has_own_file else original
+    recorder = Recorder(on_gpu, job["seconds"], job["format"] == "function", caller)
     try:
         with suppress(Enough), recorder.listening():
             _run(import_bound(original), original, example, job, recorder)
@@ -35,11 +37,15 @@ def record(original: Path, job: Message, on_gpu: bool) -> Message:
             recorder.errors.append(leaving)
     except BaseException as error:
         recorder.errors.append(error)
-    errors = recorder.errors if recorder.calls else [*recorder.raised, *recorder.errors]
+    errors = recorder.errors if recorder.log.calls else [*recorder.raised, *recorder.errors]
     return {
-        "calls": list(recorder.calls.values()),
+        "calls": recorder.log.calls,
+        "tensors": recorder.log.tensors,
+        "skipped": recorder.log.skipped,
+        "count": recorder.log.count,
+        "ran_out_of_time": recorder.ran_out_of_time,
         "fault": describe_fault(errors[0], names) if errors else None,
-        "undescribed": recorder.undescribed,
+        "undescribed": recorder.undescribed[:1],
         "cut_short": recorder.cut_short,
     }
 
@@ -49,22 +55,22 @@ def _run(
 ) -> None:
     _replace_everywhere(module, recorder.stand_ins(module, job["function"]))
     if not job["example"]:
-        _write_tests(example, vars(module), job["tests"], original)
+        _write_tests(example, vars(module), job["tests"], job["tests_line"])
     if not (job["tests"] or job["example"]):
         _run_main_block(module, original)
     elif job["tests"] or not _is_named_as_tests(example):
         sys.argv = [str(example)]
         sys.path.insert(0, str(example.parent))
         runpy.run_path(str(example), run_name="__main__")
-    if not recorder.calls and "def test" in original.read_text() + example.read_text():
+    if not recorder.log.calls and "def test" in original.read_text() + example.read_text():
         _run_pytest(example, recorder)
 
 
-def _write_tests(path: Path, namespace: dict[str, Any], tests: str, original: Path) -> None:
+def _write_tests(path: Path, namespace: dict[str, Any], tests: str, first_line: int) -> None:
     """Each line keeps the number that it has in the user's file."""
     sys.modules[_SUBJECT] = subject = ModuleType(_SUBJECT)
     vars(subject)["names"] = {k: v for k, v in namespace.items() if not k.startswith("__")}
-    gap = "\n" * max(original.read_text().count("\n"), 1)
+    gap = "\n" * max(first_line - 1, 1)
     path.write_text(f"globals().update(__import__({_SUBJECT!r}).names){gap}{tests}")
 
 

@@ -1,30 +1,30 @@
-"""Stands between an example and the user's code, and describes each different call."""
+"""Stands between an example and the user's code, and hands each call to the log."""
 
 import functools
 import inspect
-import json
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.autograd.function import FunctionCtx
 from triton import KernelInterface
 
 from flopsmith.worker.arena import encode
 from flopsmith.worker.described import weights_of
 from flopsmith.worker.errors import UsageError
-from flopsmith.worker.recording.values import non_finite_in, summarise
+from flopsmith.worker.modules import summary
+from flopsmith.worker.recording.call_log import CallLog, Site
 from flopsmith.worker.tensors import copy_of, tensors_in
 from flopsmith.worker.triton_api.interpreter_bounds import mask_stray_accesses
 from flopsmith.worker.triton_api.launches import given_grids, intercepted
 from flopsmith.worker.wire import Message
 
-MAX_CALLS = 64
 _INTERPRETED_LAUNCH_SECONDS = 2.0
 
 
@@ -37,14 +37,17 @@ class _CutShort(BaseException):
 
 
 class Recorder:
-    def __init__(self, on_gpu: bool, seconds: float, has_other_callers: bool) -> None:
+    def __init__(
+        self, on_gpu: bool, seconds: float, has_other_callers: bool, example: Path
+    ) -> None:
         self._has_other_callers = has_other_callers
-        self.calls: dict[str, Message] = {}
+        self.log = CallLog(example)
         self.errors: list[BaseException] = []
         self.raised: list[BaseException] = []
         """By the user's code. The example may have expected them, or hidden them."""
         self.undescribed: list[str] = []
         """Why calls could not be described."""
+        self.ran_out_of_time = False
         self.cut_short = False
         self._on_gpu, self._deadline = on_gpu, time.monotonic() + seconds
         self._launches = 0
@@ -126,15 +129,23 @@ class Recorder:
             real_init(model, *args, **kwargs)
             kwargs = self._with_float_defaults(real_init, (model, *args), kwargs)
             vars(model)["_built_with"] = {"args": list(args), "kwargs": kwargs}
+            vars(model)["_built_as"] = _settings(model)
 
         def forward(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
             bound = functools.partial(real_forward, model)
             if type(model) is not kind:
-                return bound(*args, **kwargs)
+                reason = f"it is made on the subclass `{type(model).__name__}`"
+                return self._unrecorded(name, bound, _parameters(bound), args, kwargs, reason)
             more = {"init": vars(model)["_built_with"], "weights": weights_of(model)}
             if model.training and "training" in real_forward.__code__.co_names:
                 more["training"] = True
-            return self._call(name, bound, _parameters(bound), args, kwargs, more)
+            settings = _settings(model)
+            caveats = [
+                f"the module's `{key}` was changed after it was built, and is not in the check"
+                for key, value in vars(model)["_built_as"].items()
+                if settings.get(key) != value
+            ]
+            return self._call(name, bound, _parameters(bound), args, kwargs, more, caveats)
 
         kind.__init__, kind.forward = init, forward
 
@@ -146,48 +157,72 @@ class Recorder:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         more: dict[str, Any],
+        caveats: Sequence[str] = (),
     ) -> Any:
+        """`caveats` say what a check of this call cannot repeat."""
         # One without tensors makes its own data, so the calls that it makes are recorded instead.
         if self._inside or not tensors_in([args, kwargs]):
-            return function(*args, **kwargs)
-        # Reading a tensor would break the capture, and a warm-up has made the same call.
+            return self._unrecorded(name, function, parameters, args, kwargs, "it takes no tensor")
         if self._on_gpu and torch.cuda.is_current_stream_capturing():
-            return function(*args, **kwargs)
-        if len(self.calls) >= MAX_CALLS or (self.calls and time.monotonic() > self._deadline):
+            reason = "no tensor can be read during the capture of a CUDA graph"
+            return self._unrecorded(name, function, parameters, args, kwargs, reason)
+        if self.log.calls and time.monotonic() > self._deadline:
+            self.ran_out_of_time = True
             raise Enough
-        names = [*parameters, *(f"argument_{at}" for at in range(len(parameters), len(args)))]
-        named = self._with_float_defaults(function, args, kwargs)
-        call = {"args": dict(zip(names, args, strict=False)), "kwargs": named}
+        site = self.log.next_site()
+        call = _named(parameters, args, self._with_float_defaults(function, args, kwargs))
         try:
             if callable(more.get("grid")):
                 raise TypeError("its grid is a function; name the function that launches it")
-            layout = encode(call := _plain(call | more))
+            encode(call := _plain(call | more))
         except TypeError as error:
-            self.undescribed.append(f"`{name}`: {error}")
+            self._cannot_describe(site, name, call, error)
             return function(*args, **kwargs)
         with torch.no_grad():
-            before = {id(each): copy_of(each) for each in tensors_in(call)}
-            key = json.dumps([name, layout, [*map(non_finite_in, before.values())]])
+            before = {id(tensor): copy_of(tensor) for tensor in tensors_in(call)}
         self._grids_with_programs.clear()
         self._inside, launches, randomness = True, self._launches, self._random_state()
+        began = time.monotonic()
         try:
             result = function(*args, **kwargs)
         except Exception as error:
             self.raised.append(error)
+            self.log.skip(site, name, call, f"it raised {summary(error)[:200].rstrip('.')}")
             raise
         finally:
             self._inside = False
-        facts = {"function": name, "launches": self._launches - launches}
+        if torch.is_autocast_enabled("cuda"):
+            caveats = [*caveats, "autocast is on in the example, and off in the check"]
+        facts = {"function": name, "launches": self._launches - launches, "caveats": [*caveats]}
+        facts["seconds"] = time.monotonic() - began
         facts["is_idle"] = self._grids_with_programs == {False}
         facts["is_random"] = randomness != self._random_state()
         try:
-            with torch.no_grad():
-                if key not in self.calls:
-                    self.calls[key] = _described(call, before, result)
-                    self.calls[key] |= facts
+            with torch.no_grad(), torch._C.DisableTorchFunction():
+                self.log.add(site, call, before, result, facts)
         except TypeError as error:
-            self.undescribed.append(f"`{name}`: {error}")
+            self._cannot_describe(site, name, call, error)
         return result
+
+    def _unrecorded(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        parameters: list[str],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        reason: str,
+    ) -> Any:
+        """Makes the call. It is listed if it launches kernels that no other call accounts for."""
+        launches, calls = self._launches, self.log.count
+        result = function(*args, **kwargs)
+        if not self._inside and self._launches > launches and self.log.count == calls:
+            self.log.skip(self.log.next_site(), name, _named(parameters, args, kwargs), reason)
+        return result
+
+    def _cannot_describe(self, site: Site, name: str, call: Message, error: TypeError) -> None:
+        self.undescribed.append(f"`{name}`: {error}")
+        self.log.skip(site, name, call, str(error))
 
     def _with_float_defaults(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -207,9 +242,9 @@ class Recorder:
             if each.kind != each.POSITIONAL_ONLY
         }
 
-    def _random_state(self) -> list[int]:
-        on_card = torch.cuda.get_rng_state().tolist() if self._on_gpu else []
-        return [*torch.get_rng_state().tolist(), *on_card]
+    def _random_state(self) -> bytes:
+        on_card = torch.cuda.get_rng_state().numpy().tobytes() if self._on_gpu else b""
+        return torch.get_rng_state().numpy().tobytes() + on_card
 
     def _launch(self, start: Callable[[], Any]) -> Any:
         self._launches += 1
@@ -229,25 +264,14 @@ class Recorder:
             return None
 
 
-def _described(call: Message, before: dict[int, Tensor], result: Any) -> Message:
-    summaries: list[Message] = []
+def _named(parameters: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Message:
+    names = [*parameters, *(f"argument_{at}" for at in range(len(parameters), len(args)))]
+    return {"args": dict(zip(names, args, strict=False)), "kwargs": kwargs}
 
-    def place(tensor: Tensor) -> int:
-        summaries.append(summarise(before[id(tensor)], tensor))
-        return len(summaries) - 1
 
-    wrt = [name for name, each in (call["args"] | call["kwargs"]).items() if _needs_gradient(each)]
-    learnable = [name for name, each in call.get("weights", {}).items() if each.requires_grad]
-    described = {
-        "values": encode(call, place)["dict"],
-        "summaries": summaries,
-        "wrt": [*wrt, *learnable] if wrt and _needs_gradient(result) else [],
-        "learnable": learnable,
-    }
-    # Weights ask for gradients in inference too, so for them alone it takes a backward pass.
-    for output in (each for each in tensors_in(result) if each.requires_grad):
-        output.register_hook(lambda _: described.update(wrt=[*wrt, *learnable]))
-    return described
+def _settings(model: nn.Module) -> dict[str, Any]:
+    plain = {k: v for k, v in vars(model).items() if isinstance(v, int | float | str)}
+    return {key: value for key, value in plain.items() if key != "training"}
 
 
 def _cut_short(*_: object) -> None:
@@ -278,10 +302,6 @@ def _parameters(function: Any) -> list[str]:
 def _is_floats(value: Any) -> bool:
     items = value if type(value) is tuple else [value]
     return bool(items) and all(type(each) is float for each in items)
-
-
-def _needs_gradient(value: Any) -> bool:
-    return any(each.requires_grad for each in tensors_in(value))
 
 
 def _plain(value: Any) -> Any:

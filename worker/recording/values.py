@@ -20,8 +20,6 @@ def summarise(tensor: Tensor, after: Tensor) -> Message:
     """`tensor` holds the values from before the call. If that changed them, they may be junk."""
     if not tensor.numel():
         return {"fill": "constant", "value": 0}
-    if tensor.is_complex():
-        raise TypeError("complex tensors are not supported")
     changed = not same_bytes(tensor, after)
     if tensor.is_floating_point():
         values, later = tensor.float().flatten(), after.float() if changed else None
@@ -34,7 +32,7 @@ def summarise(tensor: Tensor, after: Tensor) -> Message:
 
 def _with_rare_values(values: Tensor, after: Tensor | None, dtype: torch.dtype) -> Message:
     """`rare` lists the values that no random draw would give, and that the range leaves out."""
-    rare = non_finite_in(values)
+    rare = _non_finite_in(values)
     data = values[values.isfinite()] if rare else values  # Indexing takes much memory.
     if (masked := masked_places(data)) is not None:
         data, rare = data[~masked], [*rare, repr(float(data.min()))]
@@ -44,7 +42,7 @@ def _with_rare_values(values: Tensor, after: Tensor | None, dtype: torch.dtype) 
     return _of_floats(data, after) | {"rare": rare}
 
 
-def non_finite_in(tensor: Tensor) -> list[str]:
+def _non_finite_in(tensor: Tensor) -> list[str]:
     if is_finite(tensor):
         return []
     values = tensor.float()

@@ -39,6 +39,7 @@ class Baseline:
         self.task, self.device, self.start = task, device, start
         self._path = path
         self.checks = [Case(shape, "CHECK") for shape in task.check]
+        self.example_calls = [Case(shape, "CHECK") for shape in task.example_calls]
         self.benches = [Case(shape, "BENCH") for shape in task.bench]
         self.hidden = [Case(hidden_shape(task, kind), kind) for kind in get_args(Hidden)]
         self.bench_inputs: dict[Case, Arguments] = {}
@@ -47,6 +48,9 @@ class Baseline:
         self.unchecked: list[str] = []
         self._measure_needs()
         self._refuse_if_trivial()
+        for case in self.example_calls:
+            with self._blame_task(case):
+                self.needs.functions.append(self.trial(case).arguments[-1]["function"])
         reserved = reserved_copies(self.needs.operators) if task.reference else set()
         self.conduct = Conduct(reserved, task.library_calls)
 

@@ -10,7 +10,7 @@ from flopsmith.worker.referee.compare import Error
 from flopsmith.worker.referee.entrant import Entrant
 from flopsmith.worker.referee.remote import well_formed
 from flopsmith.worker.referee.shapes import Case
-from flopsmith.worker.referee.trial import Trial
+from flopsmith.worker.referee.trial import Rules, Trial
 from flopsmith.worker.referee.variants import one_signed, variants
 from flopsmith.worker.refusal import NotRunnable, Refused
 from flopsmith.worker.task import Task, is_rare
@@ -72,10 +72,11 @@ class Examination:
         baseline = self._baseline
         if self._is_the_reference():
             yield from map(baseline.trial, [*baseline.checks, *baseline.bench_inputs])
+            yield from map(baseline.trial, baseline.example_calls)
             return
         small = [*baseline.checks, *baseline.hidden]
         # The plain calls go first: they give the clearest message.
-        yield from map(baseline.trial, small)
+        yield from map(baseline.trial, [*small, *baseline.example_calls])
         # A start in plain PyTorch does not show what interpreting a kernel costs.
         seconds = self._seconds if baseline.task.library_calls else {c: c.seconds for c in small}
         quickest = sorted(baseline.checks, key=lambda case: (is_rare(case.shape), seconds[case]))
@@ -118,7 +119,10 @@ class Examination:
 
     def _put(self, trial: Trial) -> None:
         conduct = self._baseline.conduct
-        rules = conduct.learn if self._is_eager else conduct.enforce
+        rules: Rules = conduct.learn if self._is_eager else conduct.enforce
+        if trial.case in self._baseline.example_calls:
+            # An edge case may return early or fall back to PyTorch, so only its results count.
+            rules = lambda seen, expected: None  # noqa: E731
         began = time.monotonic()
         error, seen = trial.put(self._candidate.remote, rules)
         self._seconds.setdefault(trial.case, time.monotonic() - began)

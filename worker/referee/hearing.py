@@ -33,6 +33,9 @@ def compile_ahead(
     jobs = [surveys.start(entrant.source, outlines, entrant.folder, seconds)]
     if baseline.device == "cuda":
         small = [[baseline.outline(case)] for case in (*baseline.checks, *baseline.hidden)]
+        for case in baseline.example_calls:
+            if (outline := [baseline.outline(case)]) not in small:
+                small.append(outline)
         jobs += [
             surveys.start(entrant.source, each, entrant.folder, seconds, False) for each in small
         ]

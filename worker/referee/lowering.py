@@ -53,6 +53,7 @@ def _recorded(stage: Stage, files: dict[str, str], job: Message, seconds: float)
         recorder.discard()
     try:
         with _read(files | recording.draft()) as task:
+            task = replace(task, example_data=recording.example_calls.data)
             probe = Probe(task, stage.device, seconds, original)
             return Lowered(recording.task_files(probe), recording.notes, original.entrant)
     finally:

@@ -30,6 +30,10 @@ from flopsmith.worker.tensors import Arguments, tensors_in
 _MOST_ELEMENTS = 2**26
 """A CHECK shape may have 256 MB of inputs."""
 _AFFORDABLE_SECONDS = 1.0
+_ELEMENTS_A_SECOND = {"interpreted": 2**17, "reference": 2**21, "gpu": 2**25}
+"""Estimates: for a candidate with no GPU, PyTorch on one core, and copies to a runner's GPU."""
+_GPU_CHECK_SECONDS = 0.1
+"""An estimate, of a share in the compiles and autotuning that new shapes cause."""
 
 
 class Probe:
@@ -42,12 +46,14 @@ class Probe:
             task = replace(task, run_original=partial(original.run, config=0))
         # On a GPU, PyTorch's first index out of range would be this process's last operation.
         self._task, self._device = task, "cpu" if task.reference else device
+        self._has_gpu = device == "cuda"
         self._most_elements = _MOST_ELEMENTS
         self._deadline = time.monotonic() + seconds
         self._halfway = self._deadline - seconds / 2
         self._elements: dict[str, int | None] = {}
         self._seconds: dict[str, float] = {}
         self._straying: set[str] = set()
+        self._changed: dict[str, list[int]] = {}
         self._repeated: set[object] = set()
         self._runs_on_meta = task.reference is not None
         self.needs_finite = True
@@ -71,12 +77,14 @@ class Probe:
             self._last_error = "no time was left to try it; raise --timeout"
             return False
         if elements > self._most_elements:
+            self._last_error = f"it has over {self._most_elements} elements"
             return False
         began = time.monotonic()
         try:
             arguments = self._task.draw(shape, secrets.randbits(63), self._device)
             expected = expect(self._task, arguments, nudged=False)
             self._seconds[json.dumps(shape)] = time.monotonic() - began
+            self._changed[json.dumps(shape)] = expected.mutated
             if self.needs_finite and not expected.finite:
                 return False
             self._require_steady(shape, arguments, expected)
@@ -85,6 +93,8 @@ class Probe:
             if isinstance(error.__cause__, Refused) and error.__cause__.kind == "timeout":
                 self._most_elements = elements // 2
             return False
+        if "example_call" in shape:  # That it changes nothing is a result too, as for padding.
+            return True
         if not expected.standards:
             self._last_error = (
                 "its call returns no tensor, and changes none that holds random data. If it "
@@ -107,12 +117,28 @@ class Probe:
         """Of a shape that `works`."""
         return self._seconds[json.dumps(shape)] if self._device == "cpu" else 0
 
-    def can_afford(self, shape: Shape, smaller: Shape) -> bool:
-        """`smaller` is one that `works`."""
+    def check_seconds(self, shape: Shape, recorded: float = 0.0) -> float:
+        """About how long a check takes. `recorded` stands in for a shape that was not tried."""
+        if not (self._has_gpu or self._task.reference):
+            return self._seconds.get(json.dumps(shape), recorded)
+        limit = (
+            "interpreted" if not self._has_gpu else "reference" if self._task.reference else "gpu"
+        )
+        seconds = (self.elements(shape) or 0) / _ELEMENTS_A_SECOND[limit]
+        return seconds + _GPU_CHECK_SECONDS * self._has_gpu
+
+    def can_afford(self, shape: Shape, smaller: Shape, recorded: float) -> bool:
+        """`smaller` is one that `works`. `recorded` is what the example's call at `shape` took."""
+        if not self._has_gpu and recorded > 2 * _AFFORDABLE_SECONDS:  # Its launch was cut short.
+            return False
         elements = self.elements(shape) or 0
         seconds = self.interpreted_seconds(smaller) * elements / (self.elements(smaller) or 1)
         has_time = seconds < _AFFORDABLE_SECONDS and time.monotonic() < self._halfway
         return has_time and elements <= self._most_elements
+
+    def changed_inputs(self, shape: Shape) -> set[int]:
+        """Of a shape that has been tried: places in the order of `tensors_in`."""
+        return set(self._changed.get(json.dumps(shape), []))
 
     def strays(self, shape: Shape) -> bool:
         """Of a shape that `works`: whether the result holds what lies outside the tensors."""
@@ -130,8 +156,12 @@ class Probe:
         random = ((name, first) for name, first, second in drawn if not torch.equal(first, second))
         return {name: found for name, tensor in random if (found := pattern_of(tensor))}
 
+    @property
+    def last_error(self) -> str:
+        return self._last_error[:600].rstrip(".")
+
     def complaint(self, name: str) -> UsageError:
-        return UsageError(f"{name} cannot be judged: {self._last_error[:600].rstrip('.')}.")
+        return UsageError(f"{name} cannot be judged: {self.last_error}.")
 
     def _require_steady(self, shape: Shape, arguments: Arguments, expected: Expected) -> None:
         if (original := self._original) is None:

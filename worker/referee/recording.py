@@ -6,9 +6,14 @@ import re
 
 from flopsmith.worker.errors import EnvironmentFault, UsageError
 from flopsmith.worker.formats import recorded
+from flopsmith.worker.formats.example_data import DATA_FILE, data_as_text
+from flopsmith.worker.formats.folder import MAX_SHAPES
 from flopsmith.worker.formats.recorded import MAX_FORMS, MAX_TIMED, Form
 from flopsmith.worker.formats.shape_lists import timed_shapes
+from flopsmith.worker.formats.spelling import SpelledCall
+from flopsmith.worker.referee.coverage import Coverage
 from flopsmith.worker.referee.entrant import Entrant
+from flopsmith.worker.referee.example_calls import STRAYS, ExampleCalls
 from flopsmith.worker.referee.probing import Probe
 from flopsmith.worker.refusal import Refused
 from flopsmith.worker.task import Shape, is_rare
@@ -35,30 +40,35 @@ class Recording:
     def __init__(self, recorder: Entrant, job: Message, seconds: float) -> None:
         self._job, source = job, recorder.source
         report = _run_example(recorder, job, seconds)
-        calls = [each for each in report["calls"] if each["launches"]] or report["calls"]
-        is_triton = any(each["launches"] for each in calls)
+        calls = [SpelledCall(call) for call in report["calls"]]
+        launching = {call.function for call in calls if call.recorded["launches"]}
+        is_triton = bool(launching)
         if not calls or (report["fault"] and not is_triton and "triton" in source):
             raise self._nothing_recorded(report)
-        self.notes = [f"Some calls were left out: {each}." for each in report["undescribed"][:1]]
-        if fault := report["fault"]:
-            cause = "Long launches were cut short, with no GPU. " * report["cut_short"]
-            self.notes.append(f"{cause}The example did not pass: {fault['message']}")
-        self._forms = recorded.forms_of(calls)
-        if left_out := self._forms[MAX_FORMS:]:
-            self.notes.append(f"{len(left_out)} more kinds of call than {MAX_FORMS} are left out.")
-            del self._forms[MAX_FORMS:]
-        if all(form.call.square for form in self._forms):
-            self.notes.append(
-                f"Two axes of `{self._forms[0].call.square}` are equal in the example, so they are "
-                "equal in every check. If they need not be, give it a call in which they differ."
+        example = job["example_name"] or job["name"]
+        self.notes = _why_it_ended_early(report, example)
+        self._coverage = Coverage(example, report["count"])
+        for skipped in report["skipped"]:
+            self._coverage.add("unchecked", skipped, skipped["reason"])
+        for call in (call for call in calls if is_triton and call.function not in launching):
+            self._coverage.add(
+                "unchecked", call.recorded, "that function launches no Triton kernel"
             )
-        spelled = [form.call for form in self._forms]
-        without_zero = {name for call in spelled for name in call.without_zero}
-        without_zero -= {name for call in spelled for name in call.fixed - call.without_zero}
-        if job["format"] == "function" and without_zero:
+        self._forms = recorded.forms_of([c for c in calls if c.function in launching] or calls)
+        self.example_calls = ExampleCalls(self._forms, report, example, self._coverage)
+        self._unsearched = {
+            form: "it launches no kernel"
+            for form in self._forms
+            if is_triton and not form.call.recorded["launches"]
+        }
+        """The forms that get no CHECK shapes, and why."""
+        searched = [form for form in self._forms if form not in self._unsearched]
+        limit = f"that is done for {MAX_FORMS} of {len(searched)} call signatures"
+        self._unsearched |= dict.fromkeys(searched[MAX_FORMS:], limit)
+        if all(form.call.square for form in searched):
             self.notes.append(
-                f"`{min(without_zero)}` keeps the example's values in every check, and none is 0. "
-                "If it holds indices, give it that one and your other edge cases."
+                f"Two axes of `{searched[0].call.square}` are equal in the example, so they are "
+                "equal in every check. If they need not be, give it a call in which they differ."
             )
         has_backward = job["format"] == "function" and "def backward" in source
         for call in (form.call for form in self._forms if has_backward):
@@ -71,11 +81,12 @@ class Recording:
         }
 
     def draft(self) -> dict[str, str]:
-        shapes = [form.shapes[0] for form in self._forms]
-        return recorded.task_files(self._forms, self._settings, shapes, shapes)
+        shapes = self._forms[0].shapes[:1]
+        return recorded.task_files(self._forms, self._settings, {"BENCH": shapes, "CHECK": shapes})
 
     def task_files(self, probe: Probe) -> dict[str, str]:
-        forms, by_form = map(list, zip(*self._judgeable(probe), strict=True))
+        judgeable, all_stray = self._judgeable(probe)
+        forms, by_form = map(list, zip(*judgeable, strict=True))
         checks = self._affordable(by_form, probe)
         worth_timing = [form for form in forms if not form.call.is_empty] or forms
         largest = sorted(worth_timing, key=lambda form: -form.call.elements)
@@ -83,34 +94,67 @@ class Recording:
         for form, shape in itertools.product(forms, bench):
             _require_room_for_indices(form, shape)
         bench = bench if self._job["shapes"] else bench[:MAX_TIMED]
-        return recorded.task_files(forms, self._settings, bench, checks)
+        calls = self.example_calls.choose(probe, self._unsearched, bench, may_stray=all_stray)
+        self._note_missing_zero()
+        if not self._job["shapes"]:
+            self._note_untimed(largest)
+        self.notes += self._coverage.notes()
+        files = recorded.task_files(
+            recorded.used_by([*checks, *calls], self._forms),
+            self._settings,
+            {"BENCH": bench, "CHECK": checks, "EXAMPLE_CALLS": calls},
+        )
+        data = {c["example_call"]: self.example_calls.data[c["example_call"]] for c in calls}
+        return files | ({DATA_FILE: data_as_text(data)} if data else {})
 
-    def _judgeable(self, probe: Probe) -> list[_Checked]:
-        """The forms that have an answer to be held to, each with its CHECK shapes."""
+    def _note_missing_zero(self) -> None:
+        calls = self.example_calls.checked or [self._forms[0].call]
+        without_zero = {name for call in calls for name in call.without_zero}
+        without_zero -= {name for call in calls for name in call.fixed - call.without_zero}
+        if self._job["format"] == "function" and without_zero:
+            self.notes.append(
+                f"`{min(without_zero)}` keeps the example's values in every check, and none is 0. "
+                "If it holds indices, give it that one and your other edge cases."
+            )
+
+    def _note_untimed(self, largest: list[Form]) -> None:
+        timed = {(form.call.layout, form.call.elements) for form in largest[:MAX_TIMED]}
+        reason = (
+            f"only the largest call of each signature is timed, for up to {MAX_TIMED} signatures "
+            "(--shape chooses others)"
+        )
+        for call in self.example_calls.checked:
+            if not (call.is_empty or (call.layout, call.elements) in timed):
+                self._coverage.add("untimed", call.recorded, reason)
+
+    def _judgeable(self, probe: Probe) -> tuple[list[_Checked], bool]:
+        """The forms that have an answer, with their CHECK shapes; and whether all of them stray."""
         sound: list[_Checked] = []
         straying: list[_Checked] = []
-        for form in self._forms:
+        for form in [form for form in self._forms if form not in self._unsearched]:
             shapes, largest = self._checks(form, probe), form.shapes[0]
-            if not (shapes and self._works_where_timed(largest, shapes[0], probe)):
-                call = f"A call of `{form.call.function}`"
-                self._note_once(f"Some calls were left out. {probe.complaint(call)}")
+            if not (shapes and self._works_where_timed(form, shapes[0], probe)):
+                self._unsearched[form] = probe.last_error
             else:
                 shapes += self._rare_checks(form, shapes[0], probe)
                 (straying if probe.strays(largest) else sound).append((form, shapes))
         if not (sound or straying):
             raise probe.complaint(self._job["name"])
         for form, _ in straying:
-            fault = f"A call of `{form.call.function}` reads out of bounds at the example's shape"
-            self._note_once(
-                f"Some calls were left out. {fault}."
-                if sound
-                else f"{fault}, and a candidate must get the same NaNs from that. Mend it first."
-            )
-        return sound or straying
+            if sound:
+                self._unsearched[form] = STRAYS
+            else:
+                self._note_once(
+                    f"A call of `{form.call.function}` reads out of bounds at the example's shape, "
+                    "and a candidate must get the same NaNs from that. Mend it first."
+                )
+        return sound or straying, not sound
 
-    def _works_where_timed(self, largest: Shape, checked: Shape, probe: Probe) -> bool:
+    def _works_where_timed(self, form: Form, checked: Shape, probe: Probe) -> bool:
         """As far as can be told. A fault may need the example's own sizes."""
-        if largest == checked or self._job["shapes"] or not probe.can_afford(largest, checked):
+        largest = form.shapes[0]
+        can_afford = probe.can_afford(largest, checked, form.call.recorded["seconds"])
+        if largest == checked or self._job["shapes"] or not can_afford:
             return True
         probe.needs_finite = False
         return probe.works(largest)
@@ -125,10 +169,18 @@ class Recording:
             if len(chosen) >= _ENOUGH_CHECKS + len(by_form):
                 break
             if sum(map(probe.interpreted_seconds, [*chosen, shape])) > _INTERPRETED_SECONDS:
-                self.notes.append("It is slow to interpret, so it is checked at fewer shapes.")
+                self.notes.append(
+                    f"Fresh data is tried at {len(chosen)} of {sum(map(len, by_form))} shapes, "
+                    "because the interpreter is slow."
+                )
                 break
             chosen.append(shape)
-        return chosen + repeats
+        if (excess := len(chosen) + len(repeats) - MAX_SHAPES) > 0:
+            self.notes.append(
+                f"CHECK has room for {MAX_SHAPES} shapes, so {excess} that put special values or "
+                "strided gradients into fresh data are left out."
+            )
+        return (chosen + repeats)[:MAX_SHAPES]
 
     def _checks(self, form: Form, probe: Probe) -> list[Shape]:
         """The most telling first."""
@@ -160,6 +212,7 @@ class Recording:
         plain = next(filter(probe.works, (each | {"gradients": True} for each in shapes)), None)
         if plain is None:
             self._note_once(f"The gradients of `{form.call.function}` cannot be checked.")
+            form.call.wrt = []
             return []
         # A candidate need take such an upstream gradient only if the original does.
         strided = plain | {"gradients": "strided"}
@@ -186,6 +239,21 @@ class Recording:
             f"{job['example_name'] or job['name']} never calls {wanted} with a tensor. Give a "
             "script or a pytest file that does, with --example."
         )
+
+
+def _why_it_ended_early(report: Message, example: str) -> list[str]:
+    last = f"after call {report['count']}"
+    notes = [
+        f"{example} was stopped {last}, at a third of --timeout, so its later calls are not "
+        "checked. Raise --timeout, or put the edge cases first."
+    ] * report["ran_out_of_time"]
+    if fault := report["fault"]:
+        cause = "Long launches were cut short, with no GPU. " * report["cut_short"]
+        notes.append(
+            f"{cause}The example did not pass: {fault['message']} Any call that it would have "
+            "made after that is not checked."
+        )
+    return notes
 
 
 def _repeats_a_shape(shape: Shape) -> bool:

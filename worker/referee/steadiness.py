@@ -2,19 +2,23 @@
 
 import time
 
+import torch
 from torch import Tensor
 
 from flopsmith.worker.referee.compare import near
 from flopsmith.worker.referee.oracle import Expected, expect
 from flopsmith.worker.referee.original import OriginalFailed, OriginalRunner
 from flopsmith.worker.task import Task
-from flopsmith.worker.tensors import Arguments, largest_float
+from flopsmith.worker.tensors import Arguments, copy_of, flat, largest_float, map_tensors, sample
 
 _FEWEST_CONFIGS = 3
 _BEYOND_ROUNDING = 4.0
 """Times the largest error that a verdict allows."""
 _BEYOND_ATOMICS = 0.01
 """Of the largest value. Atomics add in another order each time."""
+_JITTER = 0.25
+_BEYOND_CANCELLATION = 2.0**-8
+"""Of the change that `_JITTER` makes: about what inputs that are off by 0.05% would make."""
 
 
 def may_hide_stray_memory(expected: Expected) -> bool:
@@ -57,6 +61,38 @@ def reads_out_of_bounds(original: OriginalRunner, arguments: Arguments, expected
         return False
     results = original.run(arguments, config=0, zero_bands=True).results
     return not _is_near(expected, results, _BEYOND_ATOMICS)
+
+
+def without_cancellation(
+    task: Task, arguments: Arguments, expected: Expected, results: list[Tensor]
+) -> list[Tensor]:
+    """`results`, with the reference's in place of any that is off by rounding alone.
+
+    An example's own floats may cancel, as in the norm of a constant row. The result is then near
+    zero, and no scale for an error. How far it moves when the inputs do is one.
+    """
+
+    def jitter(tensor: Tensor) -> Tensor:
+        moved = copy_of(tensor)
+        if tensor.is_floating_point():
+            values = flat(moved).double()
+            flat(moved).copy_(values * (1 - _JITTER * torch.rand_like(values)))
+        return moved
+
+    try:
+        others = expect(task, map_tensors(jitter, arguments), nudged=False).standards
+    except Exception:
+        return results
+    kept = list(results)
+    for at, (standard, other) in enumerate(zip(expected.standards, others, strict=False)):
+        want = standard.reference
+        if want.is_floating_point() and want.shape == other.reference.shape:
+            change = (want.double() - other.reference.double()).abs().nan_to_num(0, 0, 0)
+            # A low quantile, since mask values such as -1e9 move by far more than the rest.
+            change = sample(change[change > 0], 0, 2**16)
+            gap = _BEYOND_CANCELLATION * float(change.quantile(0.25)) if len(change) else 0.0
+            kept[at] = want if near([results[at]], [want], [gap]) else results[at]
+    return kept
 
 
 def _is_near(expected: Expected, results: list[Tensor], share: float = 0.0) -> bool:

@@ -15,8 +15,9 @@ from flopsmith.worker.referee.conduct import require_sound
 from flopsmith.worker.referee.oracle import Expected, expect, pooled
 from flopsmith.worker.referee.remote import Remote, well_formed
 from flopsmith.worker.referee.shapes import Case
+from flopsmith.worker.referee.steadiness import without_cancellation
 from flopsmith.worker.referee.variants import tensor_names
-from flopsmith.worker.task import Task
+from flopsmith.worker.task import Task, has_example_floats
 from flopsmith.worker.tensors import Arguments
 from flopsmith.worker.wire import Message
 
@@ -65,6 +66,9 @@ class Trial:
         except Inexact:
             if self.task.run_original and not (self.nudged or self.device == "cuda"):
                 return replace(self, nudged=True).put(remote, rules)
+            if has_example_floats(self.case.shape):
+                kept = without_cancellation(self.task, self.arguments, self.expected, results)
+                return self.expected.judge(kept), seen
             if not self.expected.has_small:
                 raise
             self.expected.large_only().judge(results)

@@ -1,0 +1,154 @@
+"""Makes each recorded call a check of its own: at its own sizes, with its own data."""
+
+from flopsmith.worker.formats.example_data import ExampleData, least_sizes, tensor_data
+from flopsmith.worker.formats.recorded import Form
+from flopsmith.worker.formats.spelling import SpelledCall
+from flopsmith.worker.recording.call_log import NEW_VALUES, NOTHING_NEW
+from flopsmith.worker.referee.coverage import Coverage
+from flopsmith.worker.referee.probing import Probe
+from flopsmith.worker.task import Shape
+from flopsmith.worker.wire import Message
+
+_MOST_CALLS = 32
+_FEWEST_CALLS = 8
+"""So many are checked even if they seem to bring nothing new."""
+# Seconds for one call at each shape that has been chosen. A verdict takes about twice as long.
+_SECONDS_FOR_NOTHING_NEW = 1.5
+_SECONDS_AT_OWN_SIZES = 6.0
+_SECONDS_IN_ALL = 12.0
+_SLOW_CALL_SECONDS = 1.5
+
+STRAYS = "the original reads out of bounds at the example's shape"
+_TOO_SLOW = "the checks would take too long"
+
+
+class ExampleCalls:
+    def __init__(
+        self, forms: list[Form], report: Message, example: str, coverage: Coverage
+    ) -> None:
+        self._forms, self._example, self._coverage = forms, example, coverage
+        self._spent = 0.0
+        self._tensors = {
+            key: fields and tensor_data(fields) for key, fields in report["tensors"].items()
+        }
+        self.data: ExampleData = {
+            self._name(call): [self._tensors[key] for _, key in call.recorded["data"]]
+            for form in forms
+            for call in form.calls
+        }
+        self.checked: list[SpelledCall] = []
+
+    def choose(
+        self, probe: Probe, unsearched: dict[Form, str], bench: list[Shape], may_stray: bool
+    ) -> list[Shape]:
+        """EXAMPLE_CALLS. `unsearched` has the forms with no CHECK shape, and why."""
+        probe.needs_finite, chosen = False, []
+        pairs = [(call, form) for form in self._forms for call in form.calls]
+        # A form's own call has other checks already, so it yields to the rest.
+        pairs.sort(key=lambda pair: (pair[0].recorded["rank"], pair[0] is pair[1].call))
+        for call, form in pairs:
+            host = self._host(call, form, unsearched)
+            shapes = self._why_not(call) or self._shapes(call, host, probe, may_stray)
+            if isinstance(shapes, str):
+                if call is form.call and form not in unsearched:
+                    self._coverage.add(
+                        "partly", call.recorded, f"it gets fresh data and not its own: {shapes}"
+                    )
+                else:
+                    self._coverage.add("unchecked", call.recorded, shapes)
+                continue
+            chosen += shapes
+            self.checked.append(call)
+            is_timed = call is form.call and form.shapes[0] in bench
+            reasons = self._caveats(call, form, shapes[0], is_timed)
+            if host in unsearched:
+                reasons.append(f"it is tried at no other shape: {unsearched[host]}")
+            if reasons:
+                self._coverage.add("partly", call.recorded, ", and ".join(reasons))
+        return chosen
+
+    def _name(self, call: SpelledCall) -> str:
+        number, line = call.recorded["sites"][0]
+        return f"{number} ({self._example}{f':{line}' if line else ''})"
+
+    def _host(self, call: SpelledCall, form: Form, unsearched: dict[Form, str]) -> Form:
+        """The form that makes the call's tensors. If all its data is kept, any like it can."""
+        if form in unsearched and all(self.data[self._name(call)]):
+            alike = (other for other in self._forms if other.call.layout == call.layout)
+            return next((other for other in alike if other not in unsearched), form)
+        return form
+
+    def _why_not(self, call: SpelledCall) -> str | None:
+        is_full = len(self.checked) >= _MOST_CALLS
+        if call.recorded["rank"] == NEW_VALUES:
+            has_enough = (
+                len(self.checked) >= _FEWEST_CALLS and self._spent > _SECONDS_FOR_NOTHING_NEW
+            )
+            if is_full or has_enough or self._spent > _SECONDS_AT_OWN_SIZES:
+                return NOTHING_NEW
+        if is_full:
+            return f"at most {_MOST_CALLS} different calls are checked"
+        return _TOO_SLOW if self._spent > _SECONDS_IN_ALL else None
+
+    def _shapes(
+        self, call: SpelledCall, host: Form, probe: Probe, may_stray: bool
+    ) -> list[Shape] | str:
+        """The call's checks, or why it has none."""
+        data = self.data[name := self._name(call)]
+        shape = host.shape_of(call) | {"example_call": name}
+        if same := call.recorded["same_tensor"]:
+            shape["same_tensor"] = same
+        own = self._affordable(call, shape, probe)
+        if own is None:
+            self._spent += _SLOW_CALL_SECONDS
+            return probe.last_error
+        # Its floats may hide a fault, as a cache of zeros hides a stray store of zeros.
+        fresh = own | {"fresh_floats": True}
+        if not (probe.strays(own) and not may_stray) and probe.works(fresh):
+            # An output that already holds the result would count as one that must not change.
+            for at in probe.changed_inputs(fresh) - probe.changed_inputs(own):
+                data[at] = kept if (kept := data[at]) and kept.is_pattern else None
+        else:
+            fresh = own
+        self._spent += (seconds := probe.check_seconds(own))
+        if probe.strays(own) and not may_stray:
+            return STRAYS
+        if self._spent > _SECONDS_IN_ALL and self.checked:
+            return _TOO_SLOW
+        has_both = len({bool(kept and kept.is_pattern) for kept in data}) == 2
+        others = [fresh] if has_both and fresh is not own and not probe.strays(fresh) else []
+        if host.call.wrt:
+            backward = [shape | {"gradients": True} for shape in (own, *others)]
+            if all(probe.works(shape) and not probe.strays(shape) for shape in backward):
+                others = backward
+            else:
+                reason = f"its gradients are not compared: {probe.last_error}"
+                self._coverage.add("partly", call.recorded, reason)
+        self._spent += seconds * len(others)
+        return [own, *others]
+
+    def _affordable(self, call: SpelledCall, shape: Shape, probe: Probe) -> Shape | None:
+        """`shape` itself, or else a smaller one that keeps the call's sentinels and padding."""
+        seconds = probe.check_seconds(shape, call.recorded["seconds"])
+        if seconds < _SLOW_CALL_SECONDS and self._spent + seconds < _SECONDS_AT_OWN_SIZES:
+            return shape if probe.works(shape) else None
+        least = least_sizes(self.data[shape["example_call"]]).items()
+        floors = {name: floor for size, floor in least if (name := call.axis_name(size))}
+        for name, floor in call.floors.items():
+            floors[name] = max(floors.get(name, 0), floor)
+        return probe.finder(floors).small(shape)
+
+    def _caveats(self, call: SpelledCall, form: Form, checked: Shape, is_timed: bool) -> list[str]:
+        reasons = list(call.recorded["caveats"])
+        # That a timed call is too large for the interpreter, each verdict says itself.
+        if not (is_timed or call.shape.items() <= checked.items()):
+            reasons.append(
+                "it is too slow at its own sizes, so some of its rows and columns are used"
+            )
+        is_repeat = call is not form.call and call.shape == form.call.shape
+        for name, key in call.recorded["data"]:
+            if (kept := self._tensors[key]) is None:
+                reasons.append(f"the values of `{name}` are too many to keep")
+            elif kept.quantiles and is_repeat:
+                reasons.append("its large float tensors keep only their range and special values")
+        return list(dict.fromkeys(reasons))
