@@ -88,6 +88,6 @@ def lags_behind_triton(verdict: Verdict) -> bool:
 def route_of(verdict: Verdict) -> Route:
     if verdict.failure is not None:
         return "failed"
-    if lags_behind_triton(verdict):
+    if lags_behind_triton(verdict) or (verdict.speed and verdict.speed.depends_on_the_data):
         return "slow"
     return "good" if verdict.speed and verdict.speed.speedup > GOOD_SPEEDUP else "slow"

@@ -23,7 +23,10 @@ def _entry(attempt: Attempt) -> str:
         result = f"failed ({failure.kind}): {_one_line(failure.message, 100)}"
     else:
         result = f"{speed.speedup:.2f}x over the start ({speed.basis})" if speed else "not timed"
-        result += ", kept" if attempt.promoted else ", no gain on the best"
+        if speed and speed.stress and speed.depends_on_the_data:
+            result += f", not kept: only {speed.stress.speedup:.2f}x {speed.stress.data}"
+        else:
+            result += ", kept" if attempt.promoted else ", no gain on the best"
     idea = attempt.summary.partition(TUNING_MARK)[0]
     return f"#{attempt.id} {_one_line(idea, 240)} -> {result}"
 

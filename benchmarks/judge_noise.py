@@ -1,61 +1,94 @@
-"""How often the judge promotes a kernel that is no faster, and finds one that is 3% faster.
+"""How often the judge promotes a kernel over itself, and how often it finds a small true gain.
 
-Needs a GPU: python benchmarks/judge_noise.py [TRIALS [SERIES...]], where a series is 0, 1 or 2
+Needs a GPU: python benchmarks/judge_noise.py [--trials N] [--jobs N] [SERIES ...]
 """
 
+import argparse
 import statistics
 import sys
-import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from flopsmith.judge.client import SandboxedJudge
 from flopsmith.judge.sources import TaskSources, read_task
+from flopsmith.judge.verdict import Speed
 from flopsmith.sandbox.choose import choose_sandbox
 
-
-def with_extra_work(softmax: TaskSources) -> TaskSources:
-    """A start that does 3% of its rows twice, so that the plain kernel is 3% faster."""
-    start = softmax.start
-    for old, new in (
-        ("tl.program_id(0)", "(tl.program_id(0) % ROWS)"),
-        ("BLOCK: tl.constexpr", "ROWS: tl.constexpr, BLOCK: tl.constexpr"),
-        ("[(rows,)](x, y, cols,", "[(rows + rows * 3 // 100,)](x, y, cols, rows,"),
-    ):
-        assert old in start, old
-        start = start.replace(old, new)
-    return softmax.model_copy(update={"start": start})
+_NOISE = Path(__file__).with_name("noise")
+_TRIALS_A_JUDGE = 5
+"""Each trial has a new process for the candidate, and each judge a new one for the start."""
+_TRIALS_OF_A_GAIN = 20
 
 
-def measure(label: str, task: TaskSources, candidate: str, trials: int) -> None:
-    promoted, speedups, seconds = 0, [], []
-    with SandboxedJudge(task, choose_sandbox("local")) as judge:
+@dataclass(frozen=True)
+class Series:
+    task: str
+    example: Path | None = None
+    shape: dict[str, int | float | str] = field(default_factory=dict)
+    waste: float = 0
+    """Given to the start alone, so that the candidate is truly faster."""
+
+    def read(self) -> TaskSources:
+        return read_task(self.task, self.example, [self.shape] if self.shape else [])
+
+
+def _own_code(folder: str, function: str) -> Series:
+    return Series(f"{_NOISE / folder / 'ops.py'}:{function}", _NOISE / folder / "try_it.py")
+
+
+_AFFINE = str(_NOISE / "affine")
+SERIES = {
+    "affine_3us": Series(_AFFINE),
+    "tiny_launches": _own_code("tiny_launches", "smooth"),
+    "affine_10us": Series(_AFFINE, shape={"n": 3_000_000}),
+    "torch_prelude": _own_code("torch_prelude", "weighted_sum"),
+    "norms": Series(str(_NOISE / "norms")),
+    "softmax": Series("softmax"),
+    "gemm_2ms": Series("gemm_fp16", shape={"m": 8192, "n": 4096, "k": 4096}),
+    "small_gain": Series(_AFFINE, shape={"n": 3_000_000}, waste=0.12),
+    "large_gain": Series(_AFFINE, shape={"n": 60_000_000}, waste=0.06),
+}
+
+
+def speeds_of(series: Series, trials: int) -> list[Speed]:
+    task = series.read()
+    start = task.start.replace("WASTE = 0.0", f"WASTE = {series.waste:.3f}")
+    with SandboxedJudge(task.model_copy(update={"start": start}), choose_sandbox("auto")) as judge:
         if not judge.setup.has_gpu:
             sys.exit("This benchmark needs a GPU.")
-        for trial in range(trials):
-            began = time.monotonic()
-            # Another text each time, or the judge would answer from memory.
-            verdict = judge.check(f"{candidate}# {trial}\n")
-            seconds.append(time.monotonic() - began)
-            assert verdict.speed, verdict.failure
-            promoted += verdict.beats_best
-            speedups.append(verdict.speed.speedup)
-    print(
-        f"{label} on {judge.card.name}: promoted in {promoted} of {trials}; speedup median "
-        f"{statistics.median(speedups):.4f}, from {min(speedups):.4f} to {max(speedups):.4f}; a "
-        f"verdict takes {statistics.median(seconds):.1f} s (median), {max(seconds):.1f} s at most",
-        flush=True,
+        # Another text each time, or the judge would answer from memory.
+        verdicts = [judge.check(f"{task.start}# {trial}\n") for trial in range(trials)]
+    if failures := [verdict.failure.message for verdict in verdicts if verdict.failure]:
+        sys.exit(f"{series.task} was refused: {failures[0]}")
+    return [verdict.speed for verdict in verdicts if verdict.speed]
+
+
+def summary(name: str, speeds: list[Speed]) -> str:
+    speedups = [speed.speedup for speed in speeds]
+    hold_one = sum((speed.low or 0) <= 1 <= (speed.high or 0) for speed in speeds)
+    return (
+        f"{name:14} {statistics.median(speed.time_us for speed in speeds):7.1f} us, "
+        f"{len(speeds[0].kernels):2} launches: {len(speeds)} trials, "
+        f"{sum(speed.beats_start for speed in speeds)} promoted, {hold_one} intervals hold 1; "
+        f"speedup {statistics.median(speedups):.3f} ({min(speedups):.3f} to {max(speedups):.3f})"
     )
 
 
 def main() -> None:
-    trials = int(sys.argv[1]) if len(sys.argv) > 1 else 50
-    softmax, gemm = read_task("softmax"), read_task("gemm_fp16")
-    series = [
-        ("softmax against itself", softmax, softmax.start),
-        ("softmax, 3% less work", with_extra_work(softmax), softmax.start),
-        ("gemm_fp16 against itself", gemm, gemm.start),
-    ]
-    for number in map(int, sys.argv[2:] or range(len(series))):
-        measure(*series[number], trials)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("series", nargs="*", default=list(SERIES), help=", ".join(SERIES))
+    parser.add_argument("--trials", type=int, default=15, help="of each kernel against itself")
+    parser.add_argument("--jobs", type=int, default=8, help="judges at a time")
+    options = parser.parse_args()
+    with ThreadPoolExecutor(options.jobs) as pool:
+        batches = {}
+        for name in options.series:
+            trials = _TRIALS_OF_A_GAIN if SERIES[name].waste else options.trials
+            sizes = (min(_TRIALS_A_JUDGE, left) for left in range(trials, 0, -_TRIALS_A_JUDGE))
+            batches[name] = [pool.submit(speeds_of, SERIES[name], size) for size in sizes]
+        for name, jobs in batches.items():
+            print(summary(name, [speed for job in jobs for speed in job.result()]), flush=True)
 
 
 if __name__ == "__main__":

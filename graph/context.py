@@ -173,8 +173,9 @@ class Run:
 
 
 def gain_of(verdict: Verdict) -> float:
-    """Over the best kernel of its time. 0 for a kernel that is wrong or has no time."""
-    return verdict.speed.gain.speedup if verdict.speed else 0
+    """Over the best kernel of its time. 0 for a kernel that cannot win."""
+    speed = verdict.speed
+    return speed.gain.speedup if speed and not speed.depends_on_the_data else 0
 
 
 def _attempt_name(number: int) -> str:

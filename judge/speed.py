@@ -8,7 +8,6 @@ from pydantic import BaseModel
 from flopsmith.judge.calibration import LAUNCH_US
 from flopsmith.judge.cost import operator_us
 from flopsmith.judge.evidence import Survey
-from flopsmith.judge.intervals import paired_ratio
 from flopsmith.judge.roofline import (
     bytes_needed,
     device_us,
@@ -19,11 +18,11 @@ from flopsmith.judge.roofline import (
     task_matrix_rate,
 )
 from flopsmith.judge.setup import Setup
-from flopsmith.judge.verdict import Failure, Ratio, Speed, TracedKernel, Verdict
+from flopsmith.judge.verdict import Failure, Ratio, Speed, Stress, TracedKernel, Verdict
+from flopsmith.protocol.measurements import DeviceTime, Measurement, device_times, speedup, total
 
 _SAMPLING_SLACK = 0.75
 _SKIPPING = 0.9
-_TIMER_RESOLUTION_US = 0.01
 
 
 class Lap(BaseModel):
@@ -37,7 +36,10 @@ class Race(BaseModel):
     """The timed calls at one BENCH shape, by who made them."""
 
     laps: dict[str, list[Lap]]
+    measurements: dict[str, Measurement]
     host_us: float
+    stress: dict[str, dict[str, Measurement]] = {}
+    """By the kind of data, for a kernel that is faster than the start."""
 
 
 def with_measured_speed(
@@ -52,6 +54,9 @@ def with_measured_speed(
         flops = flops_done(setup.work, mine)
     if failure := _impossible_time(setup, speed, start, flops):
         return Verdict.refusal(failure)
+    verdict = _completed(verdict, speed, None)
+    if speed.stress and speed.depends_on_the_data:
+        verdict.warnings.insert(0, _stress_warning(speed, speed.stress))
     if flops < _SKIPPING * usual:
         verdict = _completed(
             verdict,
@@ -84,27 +89,52 @@ def _completed(verdict: Verdict, speed: Speed | None, warning: str | None) -> Ve
 
 
 def _measured_speed(races: Sequence[Race]) -> Speed:
-    def totals(lane: str) -> list[float]:
-        rounds = zip(*(race.laps[lane] for race in races), strict=False)
-        return [max(sum(lap.us for lap in laps), _TIMER_RESOLUTION_US) for laps in rounds]
+    by_shape = [device_times(race.measurements) for race in races]
+    times = {name: total([shape[name] for shape in by_shape]) for name in by_shape[0]}
+    mine, start, eager = times["candidate"], times["start"], times.get("torch")
+    peers = (time for name, time in times.items() if name.startswith("compiled"))
+    compiled = min(peers, key=lambda time: time.median_us, default=None)
 
-    mine = totals("candidate")
-    peers = (totals(lane) for lane in races[0].laps if lane.startswith("compiled"))
-    eager = totals("torch") if "torch" in races[0].laps else None
-    compiled = min(peers, key=statistics.median, default=None)
+    def over(rival: DeviceTime) -> Ratio:
+        ratio = speedup(mine, over=rival)
+        return Ratio(speedup=ratio.median, low=ratio.low, high=ratio.high)
+
     return Speed(
-        **paired_ratio(totals("start"), mine).model_dump(),
+        **over(start).model_dump(),
         basis="measured",
-        time_us=statistics.median(mine),
-        start_us=statistics.median(totals("start")),
-        over_best=paired_ratio(totals("best"), mine) if "best" in races[0].laps else None,
-        torch_us=statistics.median(eager) if eager else None,
-        over_torch=paired_ratio(eager, mine) if eager else None,
-        compiled_us=statistics.median(compiled) if compiled else None,
-        over_compiled=paired_ratio(compiled, mine) if compiled else None,
+        time_us=mine.median_us,
+        start_us=start.median_us,
+        over_best=over(times["best"]) if "best" in times else None,
+        torch_us=eager.median_us if eager else None,
+        over_torch=over(eager) if eager else None,
+        compiled_us=compiled.median_us if compiled else None,
+        over_compiled=over(compiled) if compiled else None,
+        stress=_worst_stress(races),
         host_us=sum(race.host_us for race in races),
         kernels=[each for race in races for each in _kernels(race.laps["candidate"])],
         torch_kernels=[each for race in races for each in _kernels(race.laps.get("torch", []))],
+    )
+
+
+def _worst_stress(races: Sequence[Race]) -> Stress | None:
+    """A shape whose call lacks the altered input counts with its usual data."""
+
+    def on(data: str) -> Stress:
+        by_shape = [device_times(race.stress.get(data, race.measurements)) for race in races]
+        time_us, start_us = (
+            sum(shape[name].median_us for shape in by_shape) for name in ("candidate", "start")
+        )
+        return Stress(data=data, speedup=start_us / time_us, time_us=time_us, start_us=start_us)
+
+    kinds = dict.fromkeys(data for race in races for data in race.stress)
+    return min(map(on, kinds), key=lambda stress: stress.speedup, default=None)
+
+
+def _stress_warning(speed: Speed, stress: Stress) -> str:
+    return (
+        f"Its speed depends on the data, so it cannot win: {stress.data} it takes "
+        f"{stress.time_us:.1f} us, and is {stress.speedup:.2f}x over the start, not "
+        f"{speed.speedup:.2f}x. A winner keeps four fifths of its speedup on such data."
     )
 
 

@@ -10,6 +10,7 @@ Basis = Literal["measured", "estimated"]
 
 MEASURED_MARGIN = 1.01
 ESTIMATED_MARGIN = 1.02
+_KEPT_UNDER_STRESS = 0.8
 
 
 class Failure(BaseModel):
@@ -38,6 +39,16 @@ class TracedKernel(BaseModel):
     time_us: float
 
 
+class Stress(BaseModel):
+    """A kernel and the start on larger or more peaked data."""
+
+    data: str
+    """Such as: with `q` multiplied by 4."""
+    speedup: float
+    time_us: float
+    start_us: float
+
+
 class Speed(Ratio):
     """The ratio over the starting kernel. Times are summed over the BENCH shapes."""
 
@@ -51,6 +62,8 @@ class Speed(Ratio):
     compiled_us: float | None = None
     """Of `torch.compile` with max-autotune, the better of two compiles. Only `bench` times it."""
     over_compiled: Ratio | None = None
+    stress: Stress | None = None
+    """The data on which its speedup is least. Only a kernel that is faster is timed on it."""
     host_us: float | None = None
     library_share: float | None = None
     """The share of its time in PyTorch's own kernels, where the task lets those stay."""
@@ -63,8 +76,13 @@ class Speed(Ratio):
         return self.over_best or self
 
     @property
+    def depends_on_the_data(self) -> bool:
+        """Whether it loses over a fifth of its speedup on larger or more peaked data."""
+        return self.stress is not None and self.stress.speedup < _KEPT_UNDER_STRESS * self.speedup
+
+    @property
     def beats_start(self) -> bool:
-        return self.clears_the_noise(self)
+        return self.clears_the_noise(self) and not self.depends_on_the_data
 
     def clears_the_noise(self, ratio: Ratio) -> bool:
         """`ratio` is one of its own, and so has the same basis."""
@@ -99,8 +117,8 @@ class Verdict(BaseModel):
 
     @property
     def beats_best(self) -> bool:
-        """Whether the gain over the best kernel at the time clears the noise."""
-        if not self.correct or self.speed is None:
+        """Whether the gain over the best kernel at the time clears the noise, on any data."""
+        if not self.correct or self.speed is None or self.speed.depends_on_the_data:
             return False
         return self.speed.clears_the_noise(self.speed.gain)
 

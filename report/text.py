@@ -23,4 +23,7 @@ def ratio_text(ratio: Ratio | None) -> str:
 def speed_text(speed: Speed | None) -> str:
     if speed is None:
         return "no time"
-    return f"{ratio_text(speed)}, {time_text(speed.time_us)}, {speed.basis}"
+    text = f"{ratio_text(speed)}, {time_text(speed.time_us)}, {speed.basis}"
+    if speed.stress and speed.depends_on_the_data:
+        text += f", but only {speed.stress.speedup:.2f}x {speed.stress.data}"
+    return text

@@ -1,4 +1,4 @@
-"""The code that a worker gets: `worker/` alone, as a package that shadows any installed one."""
+"""The code that a worker gets: `worker/` and `protocol/`, shadowing any installed flopsmith."""
 
 from pathlib import Path
 
@@ -7,7 +7,8 @@ from flopsmith.worker import wire
 
 def worker_files() -> dict[str, bytes]:
     """Contents by path, relative to the folder that goes first on the worker's `sys.path`."""
-    return {"flopsmith/__init__.py": b""} | _files("worker", _worker_folder())
+    protocol = _files("protocol", _worker_folder().with_name("protocol"))
+    return {"flopsmith/__init__.py": b""} | protocol | _files("worker", _worker_folder())
 
 
 def node_files() -> dict[str, bytes]:

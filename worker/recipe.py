@@ -36,6 +36,10 @@ def _altered(tensor: Tensor, action: str, amount: float) -> Tensor:
         return flat(tensor).roll(int(amount))
     # PyTorch has no arithmetic on 8-bit floats.
     values = flat(tensor).float() if tensor.element_size() == 1 else flat(tensor)
+    if action == "peak":
+        wide = values.float()
+        typical = wide.nan_to_num(0, 0, 0).square().mean().sqrt().clamp(min=1e-30)
+        return wide * (wide.abs() / typical)
     if action == "centre":
         return values - values.max() / 2
     return (values.abs() if action == "sign" else values) * amount

@@ -3,6 +3,7 @@
 import time
 import warnings
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -67,13 +68,14 @@ class Stopwatch:
         """
         torch.cuda.synchronize()
         laps: list[Message] = [
-            {"us": start.elapsed_time(end) * 1e3, "kernels": None, "foreign": []}
+            {"us": start.elapsed_time(end) * 1e3, "gaps": [], "kernels": None, "foreign": []}
             for start, end in self._laps
         ]
         if activities := self._finish_trace():
             for lap, window in zip(laps, _windows(activities, len(laps), is_own), strict=True):
                 first = min((each.start_ns for each in window), default=0)
                 lap["us"] = (max((each.end_ns for each in window), default=0) - first) / 1e3
+                lap["gaps"] = _gaps_us(window)
                 lap["kernels"] = [(a.name, (a.end_ns - a.start_ns) / 1e3) for a in window]
                 lap["foreign"] = [each.name for each in window if not is_own(each.name)]
         return laps
@@ -88,6 +90,13 @@ class Stopwatch:
             for each in trace.kineto_results.events()
             if each.device_type() == DeviceType.CUDA and not each.is_user_annotation()
         )
+
+
+def _gaps_us(window: list[_Activity]) -> list[float]:
+    """The stretches between a call's activities in which no stream was busy."""
+    busy_until = accumulate((activity.end_ns for activity in window), max)
+    gaps = (after.start_ns - end for end, after in zip(busy_until, window[1:], strict=False))
+    return [gap / 1e3 for gap in gaps if gap > 0]
 
 
 def _windows(

@@ -46,7 +46,8 @@ def progress_feedback(outcome: Outcome, setup: Setup) -> Feedback:
 
 
 def _result(outcome: Outcome, advising: bool) -> str:
-    verdict, step = outcome.verdict, outcome.step
+    verdict = outcome.verdict
+    step = None if verdict.speed and verdict.speed.depends_on_the_data else outcome.step
     text = "The output is correct." if verdict.correct else "It compiles, but was never run."
     if step is not None:
         basis = f" ({verdict.speed.basis})" if verdict.speed else ""
@@ -57,7 +58,7 @@ def _result(outcome: Outcome, advising: bool) -> str:
             text += f": {_PROMISING_STEP}x or more, so this direction is worth following"
         text += "."
     if outcome.best_profile is not None:
-        text += " It did not beat the best kernel, so the next attempt starts from that one."
+        text += " It did not become the best kernel, so the next attempt starts from that one."
     warnings = (f"Warning: {shortened(w, 300)}" for w in verdict.warnings[:_MAX_WARNINGS])
     return _lines(text, *warnings)
 

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from flopsmith.agents.tuner import tune as tuner
 from flopsmith.agents.tuner.tuning import TriedConfig
-from flopsmith.agents.tuner.worth import is_no_slower
+from flopsmith.agents.tuner.worth import replaces
 from flopsmith.graph.settings import Settings
 from flopsmith.judge.client import SandboxedJudge, WrongStart
 from flopsmith.judge.profile import Profile
@@ -89,8 +89,8 @@ class Desk:
                 tuned = judge.check(tuning.source, best=source)
                 if tuned.failure:
                     answer.summary = f"the fastest config failed a check: {tuned.failure.message}"
-                elif not is_no_slower(tuned):
-                    answer.summary = "the fastest config is slower than the kernel as it is"
+                elif not replaces(tuned, source):
+                    answer.summary = "the fastest config's gain did not hold in the full check"
                 else:
                     answer.changed, answer.source, answer.verdict = True, tuning.source, tuned
         return answer

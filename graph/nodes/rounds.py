@@ -82,8 +82,9 @@ def confirm(run: Run, state: State) -> Update:
         if replaces(verdict, winner.source) if tuning else verdict.beats_best:
             winner = Kernel(number, source, verdict, tuning)
             break
-        why = verdict.failure.message if verdict.failure else "its gain did not clear the noise."
-        notes.append(f"{which.capitalize()} was set aside when it was judged again: {why}")
+        notes.append(
+            f"{which.capitalize()} was set aside when it was judged again: {_why(verdict)}"
+        )
     status = "running" if run.settings.translate else "done"
     result = publish(run, winner, status=status, stopped=state["stopped"], notes=notes)
     speed = winner.verdict.speed
@@ -93,6 +94,14 @@ def confirm(run: Run, state: State) -> Update:
         return {"translating": True, **plan_translation(run, state)}
     run.events.send("finished", stopped=result.stopped, best=winner.id, **speedup)
     return {"result": result.model_dump(mode="json")}
+
+
+def _why(verdict: Verdict) -> str:
+    if verdict.failure:
+        return verdict.failure.message
+    if verdict.speed and verdict.speed.depends_on_the_data:
+        return verdict.warnings[0]
+    return "its gain did not clear the noise."
 
 
 def _contenders(run: Run, state: State) -> dict[str, tuple[int, str | None]]:

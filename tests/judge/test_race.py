@@ -38,7 +38,7 @@ class Stopwatch:
 
     def stop(self):
         kernels = [(name, 1.0) for name in ("own", *self.foreign)]
-        return [{"us": 1.0, "kernels": kernels, "foreign": self.foreign}] * self.laps
+        return [{"us": 1.0, "gaps": [], "kernels": kernels, "foreign": self.foreign}] * self.laps
 
 
 class Runner:
@@ -77,10 +77,14 @@ def _memory_of_the_host(monkeypatch):
     monkeypatch.setattr(torch.cuda, "stream", lambda _: nullcontext())
 
 
-def race(candidate, start=None, shape=(512, 512), reference=torch.relu, original=None):
+def race(*runners, **task):
+    return set_up(*runners, **task).run()
+
+
+def set_up(candidate, start=None, shape=(512, 512), reference=torch.relu, original=None):
     task = replace(read_folder(CASES / "relu"), reference=reference, original=original)
     trial = Trial(task, "cpu", Case({}, "BENCH", seen=SEEN), (torch.rand(shape) + 1,))
-    return Race(trial, candidate, {"start": start or Runner(reference)}, Stopwatch(), SEEN).run()
+    return Race(trial, candidate, {"start": start or Runner(reference)}, Stopwatch(), SEEN)
 
 
 def one_element_off(x):
@@ -97,7 +101,7 @@ def test_all_make_the_same_calls_at_the_same_offsets():
         ("start", "torch", "candidate"), 48
     )
     assert candidate.layouts == start.layouts
-    assert len(set(start.layouts)) == 8
+    assert len(set(start.layouts)) == 12
 
 
 @pytest.mark.parametrize("shape", [(512, 512), (2, 3)])
@@ -105,6 +109,20 @@ def test_one_wrong_call_among_many_is_refused(shape):
     calls = count(-WARM_UP)
     with pytest.raises(Refused, match=r"timed call 18 returned wrong|differs from the reference"):
         race(Runner(lambda x: x.relu() + (next(calls) == 17)), shape=shape)
+
+
+def test_a_would_be_winner_and_the_start_are_timed_on_larger_and_more_peaked_data():
+    largest = {"candidate": [], "start": []}
+
+    def noting(name):
+        return Runner(lambda x: largest[name].append(float(x.max())) or x.relu())
+
+    found = set_up(noting("candidate"), noting("start")).stress()
+    assert list(found) == ["with `x` multiplied by 4", "with heavy tails in every float input"]
+    assert all(times.keys() == largest.keys() for times in found.values())
+    assert largest["candidate"] == largest["start"]
+    rms = (7 / 3) ** 0.5
+    assert largest["start"] == pytest.approx([8] * 5 + [4 / rms] * 5, rel=0.01)
 
 
 def test_one_call_is_checked_whole():

@@ -1,14 +1,14 @@
-import random
-
 import pytest
 
+from flopsmith.agents.attempt import route_of
+from flopsmith.agents.tuner.worth import replaces
 from flopsmith.judge.cards import card_for_target, datasheet_ceilings
 from flopsmith.judge.ceilings import cached_ceilings
 from flopsmith.judge.evidence import Operator, Survey
-from flopsmith.judge.intervals import paired_ratio
 from flopsmith.judge.setup import Setup, Work
 from flopsmith.judge.speed import Race, with_measured_speed
 from flopsmith.judge.verdict import Speed, Verdict
+from flopsmith.protocol.measurements import Measurement, Sample
 from flopsmith.worker import stopwatch
 from flopsmith.worker.refusal import Refused
 
@@ -28,20 +28,31 @@ GEMM = Setup(
 )
 
 
-def verdict_on(host_us=10, setup=GEMM, mine=None, **times):
+def steady(times):
+    return {name: Measurement([[Sample(us, [])]] * 12) for name, us in times.items()}
+
+
+def verdict_on(host_us=10, setup=GEMM, mine=None, stress=(), **times):
     laps = {lane: [{"us": us, "kernels": [(lane, us)]}] * 12 for lane, us in times.items()}
-    races = [Race(laps=laps, host_us=host_us)]
+    stress = {data: steady(there) for data, there in dict(stress).items()}
+    races = [Race(laps=laps, measurements=steady(times), host_us=host_us, stress=stress)]
     return with_measured_speed(Verdict(correct=True), setup, races, Survey(), mine)
 
 
-def test_the_interval_holds_the_true_ratio_95_times_in_100():
-    noise, hits = random.Random(1), 0
-    for _ in range(1000):
-        drift = [noise.uniform(90, 110) for _ in range(48)]
-        mine, other = ([t * f * noise.lognormvariate(0, 0.02) for t in drift] for f in (1, 1.03))
-        ratio = paired_ratio(other, mine)
-        hits += ratio.low <= 1.03 <= ratio.high
-    assert 950 <= hits <= 990
+@pytest.mark.parametrize(
+    ("mine", "start", "wins"), [(249, 1000, True), (251, 1000, False), (400, 2000, True)]
+)
+def test_a_winner_keeps_four_fifths_of_its_speedup_on_larger_data(mine, start, wins):
+    stress = {
+        "with heavy tails": {"candidate": 199, "start": 1000},
+        "with `q` multiplied by 4": {"candidate": mine, "start": start},
+    }
+    verdict = verdict_on(candidate=200, start=1000, best=300, stress=stress)
+    assert verdict.correct
+    assert verdict.speed.stress.data == "with `q` multiplied by 4"
+    assert verdict.beats_best is verdict.speed.beats_start is replaces(verdict, "") is wins
+    assert route_of(verdict) == ("good" if wins else "slow")
+    assert any("`q` multiplied by 4 it takes 251" in text for text in verdict.warnings) is not wins
 
 
 def test_a_time_under_the_datasheet_is_refused():
@@ -94,7 +105,7 @@ def test_a_win_that_the_host_would_eat_is_flagged():
     assert "1.05x" in warning
 
 
-@pytest.mark.parametrize(("best", "promoted"), [(201.9, False), (202.1, True)])
+@pytest.mark.parametrize(("best", "promoted"), [(202.9, False), (203.1, True)])
 def test_promotion_is_over_the_best_and_not_the_start(best, promoted):
     verdict = verdict_on(candidate=200, start=1000, torch=180, best=best)
     assert verdict.beats_best is promoted
@@ -145,6 +156,12 @@ def test_a_lap_holds_the_work_of_all_streams_and_none_of_the_judges():
     )
     (window,) = stopwatch._windows(activities, 1, "k".__eq__)
     assert [each.stream for each in window] == [7, 9]
+
+
+def test_the_gpu_is_idle_only_while_no_stream_is_busy():
+    work = trace((11, 40, 7, "k"), (12, 20, 9, "k"), (25, 30, 9, "k"), (42, 50, 7, "k"))
+    (window,) = stopwatch._windows(work, 1, "k".__eq__)
+    assert stopwatch._gaps_us(window) == [2]
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import pytest
 import flopsmith
 from tests.support.machine import ROOT
 
-LAYERS = ["cli", "graph", "report", "agents", "prompts", "judge", "sandbox", "worker"]
+LAYERS = ["cli", "graph", "report", "agents", "prompts", "judge", "sandbox", "worker", "protocol"]
 ENTRY_POINTS = {ROOT / "graph/run.py"}
 
 

@@ -1,12 +1,15 @@
 """One candidate's way through the judge: compiled, examined and, on a GPU, timed."""
 
+import json
 from concurrent.futures import Future
 from dataclasses import asdict
 
+from flopsmith.protocol.measurements import Measurement, device_times, speedup, total
 from flopsmith.worker.process.turn import Turn
 from flopsmith.worker.referee.baseline import Baseline
 from flopsmith.worker.referee.entrant import Entrant
 from flopsmith.worker.referee.examination import Examination
+from flopsmith.worker.referee.lanes import RivalFailed
 from flopsmith.worker.referee.race import Race
 from flopsmith.worker.referee.remote import well_formed
 from flopsmith.worker.referee.surveys import Surveys
@@ -78,12 +81,13 @@ class Hearing:
         self._examination.run()
         if any(seen["native"] for seen in self._examination.seen.values()):
             self._sanitize()
-        races = []
+        races, held = [], []
         self._turn.take("alone")
         for case in self._baseline.benches:
             trial, seen = self._baseline.trial(case), self._examination.seen[case]
+            held.append(Race(trial, self._candidate, rivals, stopwatch, seen))
             try:
-                races.append(Race(trial, self._candidate, rivals, stopwatch, seen).run())
+                races.append(held[-1].run())
             except Refused as refusal:
                 raise refusal.during(f"At {case}, while it was timed") from None
             if not races[-1]["checked"]:
@@ -95,7 +99,23 @@ class Hearing:
                 self._unchecked.append("Work on other streams: PyTorch gave no GPU trace.")
             elif any(lap["kernels"] is None for lap in races[-1]["laps"]["candidate"]):
                 raise Refused("rule", _NO_TRACE)
-        return races
+        if _may_win(races):
+            for race, outcome in zip(held, races, strict=True):
+                outcome["stress"] = self._stress(race)
+        return json.loads(json.dumps(races, default=asdict))  # type: ignore[no-any-return]
+
+    def _stress(self, race: Race) -> dict[str, dict[str, Measurement]]:
+        try:
+            return race.stress()
+        except RivalFailed:
+            race.rivals["start"].reset()
+            self._candidate.reset()
+            self._unchecked.append(
+                f"Speed on larger data at {race.trial.case}: the starting kernel fails there."
+            )
+            return {}
+        except Refused as refusal:
+            raise refusal.during(f"At {race.trial.case}, timed on larger data") from None
 
     def _sanitize(self) -> None:
         """Triton's compiler places its own barriers and shared memory. Native code has to."""
@@ -144,6 +164,12 @@ class Hearing:
         outline = [self._baseline.outline(case)]
         job = self._surveys.start(candidate.source, outline, candidate.folder, self._seconds, False)
         _raise_failure(job.result(), where=f"At {case}")
+
+
+def _may_win(races: list[Message]) -> bool:
+    times = [device_times(race["measurements"]) for race in races]
+    mine, start = (total([time[name] for time in times]) for name in ("candidate", "start"))
+    return speedup(mine, over=start).low > 1
 
 
 def _raise_failure(survey: Message, only: str | None = None, where: str | None = None) -> None:

@@ -101,11 +101,13 @@ class KernelLane:
 
 def _lap_of(reported: Message) -> Message:
     kernels = reported["kernels"]
+    us, gaps = float(reported["us"]), [float(gap) for gap in reported["gaps"]]
     lap = {
-        "us": float(reported["us"]),
+        "us": us,
+        "gaps": gaps,
         "kernels": kernels and [(str(name), float(us)) for name, us in kernels],
         "foreign": [str(name) for name in reported["foreign"]],
     }
-    if not 0 <= float(reported["us"]) < float("inf"):
+    if not (all(gap >= 0 for gap in gaps) and sum(gaps) <= us < float("inf")):
         raise ValueError("no such time")
     return lap

@@ -4,10 +4,12 @@ import secrets
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from flopsmith.protocol.measurements import Measurement, Sample
 from flopsmith.worker.recipe import derive
 from flopsmith.worker.referee.compare import near
 from flopsmith.worker.referee.entrant import Entrant
@@ -16,21 +18,22 @@ from flopsmith.worker.referee.lanes import KernelLane, Lane, Round, TorchLane
 from flopsmith.worker.referee.oracle import Expected, expect, pooled
 from flopsmith.worker.referee.remote import well_formed
 from flopsmith.worker.referee.trial import Trial
-from flopsmith.worker.referee.variants import shuffle
+from flopsmith.worker.referee.variants import shuffle, stress_data
 from flopsmith.worker.refusal import Refused
 from flopsmith.worker.stopwatch import Stopwatch
 from flopsmith.worker.timed_calls import SAMPLES_A_LAP
 from flopsmith.worker.wire import Message
 
 _WARM_UP_ROUNDS = 3
-_MOST_ROUNDS = 48
-_FEWEST_ROUNDS = 12
-_TURNS = 8
+_TURNS = 12
 """Each begins by taking memory from the driver, which is too slow to do for every lap."""
+_MOST_LAPS_A_TURN = 4
+_STRESS_LAPS = 5
 _DEVICE_BUDGET_US = 2e6
 _SAMPLE_SLACK = 3.0
 """A lap's sample is held to a bound that was worked out on another lap's inputs."""
 _random = secrets.SystemRandom()
+_Item = TypeVar("_Item")
 
 
 @dataclass
@@ -50,18 +53,38 @@ class Race:
         lanes: dict[str, Lane] = {"candidate": candidate, **rivals}
         if reference := self.trial.task.reference:
             lanes["torch"] = TorchLane(reference, self.trial, self.stopwatch)
-        warm_up, _ = self._rounds(lanes, _WARM_UP_ROUNDS, traced=False)
+        warm_up = _take_turns(lanes, [self._draw(_WARM_UP_ROUNDS)], traced=False)
         round_us = sum(laps[-1]["us"] for laps in warm_up.values())
-        count = max(_FEWEST_ROUNDS, min(_MOST_ROUNDS, int(_DEVICE_BUDGET_US / max(round_us, 1))))
-        laps, rounds = self._rounds(lanes, count, traced=True)
-        if len(laps["candidate"]) != count:
-            raise Refused("rule", "its process reported another number of calls than were made")
+        affordable = int(_DEVICE_BUDGET_US / max(round_us, 1) / _TURNS)
+        a_turn = max(1, min(_MOST_LAPS_A_TURN, affordable))
+        rounds = self._draw(count := a_turn * _TURNS)
+        laps = _take_turns(lanes, _in_turns(rounds, a_turn), traced=True)
         with well_formed():
             excused = self._unexplained_in_the_original(laps["start"])
             for lap in laps["candidate"]:
                 require_no_foreign_work(lap, self.seen, self.trial.task.library_calls, excused)
         checked = self._check(candidate, rivals["start"], rounds)
-        return {"laps": laps, "host_us": candidate.host_us(count), "checked": checked}
+        return {
+            "laps": laps,
+            "measurements": {name: _measurement(own, a_turn) for name, own in laps.items()},
+            "host_us": candidate.host_us(count),
+            "checked": checked,
+        }
+
+    def stress(self) -> dict[str, dict[str, Measurement]]:
+        """The candidate and the start on each kind of larger or more peaked data."""
+        recipes = stress_data(self.trial.task, self.trial.arguments)
+        lanes: dict[str, Lane] = {
+            "candidate": KernelLane(self.trial, self.candidate, is_rival=False),
+            "start": KernelLane(self.trial, self.rivals["start"], is_rival=True),
+        }
+        turns = [[Round(recipe, 0, False, {})] * _STRESS_LAPS for recipe in recipes.values()]
+        laps = _take_turns(lanes, turns, traced=True)
+        by_lane = {name: _measurement(own, _STRESS_LAPS).turns for name, own in laps.items()}
+        return {
+            data: {name: Measurement([own[turn]]) for name, own in by_lane.items()}
+            for turn, data in enumerate(recipes)
+        }
 
     def _unexplained_in_the_original(self, laps: list[Message]) -> Counter[str]:
         """The user's code may do work that no watch sees, as when it prints a tensor."""
@@ -70,30 +93,11 @@ class Race:
             return Counter()
         return unexplained_work(laps, seen, task.library_calls)
 
-    def _rounds(
-        self, lanes: dict[str, Lane], count: int, traced: bool
-    ) -> tuple[dict[str, list[Message]], list[Round]]:
-        rounds: list[Round] = []
-        order, laps_a_turn = list(lanes), max(count // _TURNS, _WARM_UP_ROUNDS)
-        for lane in lanes.values():
-            lane.start(traced)
-        try:
-            for first in range(0, count, laps_a_turn):
-                drawn = [self._draw(number) for number in range(count)[first : first + laps_a_turn]]
-                _random.shuffle(order)
-                for name in order:
-                    taken = lanes[name].take_turn(drawn, layout=first)
-                    for round_, samples in zip(drawn, taken, strict=True):
-                        round_.samples[name] = samples
-                rounds += drawn
-        finally:
-            laps = {name: lane.stop() for name, lane in lanes.items() if name != "candidate"}
-        return {**laps, "candidate": lanes["candidate"].stop()}, rounds
-
-    def _draw(self, number: int) -> Round:
+    def _draw(self, count: int) -> list[Round]:
+        task, arguments = self.trial.task, self.trial.arguments
         # Every round is equally likely to be the last one kept.
-        keep = _random.randrange(number + 1) == 0
-        return Round(shuffle(self.trial.task, self.trial.arguments), secrets.randbits(62), keep, {})
+        keeps = (_random.randrange(number + 1) == 0 for number in range(count))
+        return [Round(shuffle(task, arguments), secrets.randbits(62), keep, {}) for keep in keeps]
 
     def _check(self, candidate: KernelLane, start: KernelLane, rounds: list[Round]) -> bool:
         """False if the shuffled inputs are outside the task's domain, and so prove nothing."""
@@ -124,6 +128,35 @@ class Race:
 
     def _expected(self, round_: Round) -> Expected:
         return expect(self.trial.task, derive(self.trial.arguments, round_.recipe))
+
+
+def _take_turns(
+    lanes: dict[str, Lane], turns: list[list[Round]], traced: bool
+) -> dict[str, list[Message]]:
+    """Each lane's laps. The lanes take each turn in a random order."""
+    for lane in lanes.values():
+        lane.start(traced)
+    try:
+        for layout, rounds in enumerate(turns):
+            for name in _random.sample(list(lanes), len(lanes)):
+                for round_, samples in zip(
+                    rounds, lanes[name].take_turn(rounds, layout), strict=True
+                ):
+                    round_.samples[name] = samples
+    finally:
+        laps = {name: lane.stop() for name, lane in lanes.items() if name != "candidate"}
+    laps["candidate"] = lanes["candidate"].stop()
+    if len(laps["candidate"]) != sum(map(len, turns)):
+        raise Refused("rule", "its process reported another number of calls than were made")
+    return laps
+
+
+def _in_turns(items: list[_Item], a_turn: int) -> list[list[_Item]]:
+    return [items[first : first + a_turn] for first in range(0, len(items), a_turn)]
+
+
+def _measurement(laps: list[Message], a_turn: int) -> Measurement:
+    return Measurement(_in_turns([Sample(lap["us"], lap["gaps"]) for lap in laps], a_turn))
 
 
 def _counts(expected: Expected, results: list[Tensor], starts: Callable[[], list[Tensor]]) -> bool:

@@ -12,6 +12,8 @@ from flopsmith.worker.task import Task
 from flopsmith.worker.tensors import Arguments, flat, tensors_in
 
 _SCALINGS = {"negated": -1.0, "scaled by 50": 50.0, "scaled by 1/50": 0.02}
+_LARGER = 4.0
+_MOST_SCALED_ALONE = 8
 _random = secrets.SystemRandom()
 
 
@@ -33,6 +35,26 @@ def one_signed(task: Task, arguments: Arguments) -> Iterator[tuple[str, Recipe]]
         if tensor.is_floating_point() and _stays_inside(task, name, tensor, -1.0):
             yield f"with `{name}` all negative", [(index, "sign", -1.0)]
             yield f"with `{name}` all positive", [(index, "sign", 1.0)]
+
+
+def stress_data(task: Task, arguments: Arguments) -> dict[str, Recipe]:
+    """Larger and more peaked data, as trained models have, each with a phrase that describes it."""
+    floats = [found for found in _alterable(task, arguments) if found[2].is_floating_point()]
+    floats.sort(key=lambda found: -found[2].numel())
+    larger = [
+        (name, (index, "scale", _LARGER))
+        for index, name, tensor in floats
+        if _stays_inside(task, name, tensor, _LARGER)
+    ]
+    recipes: dict[str, Recipe] = {}
+    for name, step in larger[:_MOST_SCALED_ALONE]:
+        recipes.setdefault(f"with `{name}` multiplied by {_LARGER:g}", [step])
+    if len(larger) > 1:
+        recipes[f"with every float input multiplied by {_LARGER:g}"] = [step for _, step in larger]
+    unbounded = [i for i, name, _ in floats if not isinstance(task.domains.get(name), tuple)]
+    if unbounded:
+        recipes["with heavy tails in every float input"] = [(i, "peak", 0.0) for i in unbounded]
+    return recipes
 
 
 def shuffle(task: Task, arguments: Arguments) -> Recipe:
