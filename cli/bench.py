@@ -49,10 +49,8 @@ def bench(
         **{"target": target, "sandbox": sandbox, "python": python, "timeout": timeout},
     }
     with command(as_json) as console:
-        if resume and (task or out):
-            raise UsageError(
-                "A resumed benchmark keeps its tasks and folder. Drop --task and --out."
-            )
+        if resume and out:
+            raise UsageError("A resumed benchmark stays in its folder. Drop --out.")
         if replies and not resume:
             raise UsageError(
                 "--replies answers a benchmark that is waiting. Name it with --resume."
@@ -63,7 +61,7 @@ def bench(
         from flopsmith.report.verdict import say
 
         folder = (
-            BenchFolder.open(resume, given)
+            BenchFolder.open(resume, task or [], given)
             if resume
             else BenchFolder.create(out, task or [], given)
         )

@@ -21,12 +21,15 @@ def drive(
     with command(as_json) as console:
         _require_one_run(task, kernel, given, resume, reply)
         from flopsmith.graph import driver
+        from flopsmith.graph.resuming import reopen
         from flopsmith.graph.store.folder import RESULT
+        from flopsmith.graph.trust import UNISOLATED
         from flopsmith.report.progress import Progress
         from flopsmith.report.summary import resume_command, show_summary
 
         if resume:
-            cast, folder = driver.reopen(resume, given, [_read_reply(each) for each in reply or []])
+            replies = [_read_reply(path) for path in reply or []]
+            cast, folder = reopen(resume, given, replies, given["sandbox"] == UNISOLATED)
         else:
             cast, folder = driver.begin(task, given, kernel)
         go_on = f"Go on with: {resume_command(folder.path)}"

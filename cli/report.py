@@ -30,7 +30,7 @@ def report(
 
 
 def _require_run(folder: Path) -> None:
-    from flopsmith.graph.store.folder import MANIFEST
+    from flopsmith.graph.store.folder import MANIFEST, require_plain_run
 
     try:
         if not folder.is_dir():
@@ -41,5 +41,6 @@ def _require_run(folder: Path) -> None:
                 f"{folder} is not a run folder, but holds some. Name one, such as "
                 f"{inner[-1].parent}."
             )
+        require_plain_run(folder)
     except OSError as error:
         raise UsageError(f"{folder} cannot be read: {error.strerror}.") from error

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from flopsmith.graph import driver
 from flopsmith.graph.reporting import WINNER_FAILED, peers_name, try_to_write_page
-from flopsmith.graph.settings import BUILTIN, REPLAY, Settings
+from flopsmith.graph.resuming import reopen
+from flopsmith.graph.settings import Settings
 from flopsmith.graph.store.bench_folder import BenchFolder
-from flopsmith.graph.store.folder import MANIFEST, RunFolder, read_manifest
-from flopsmith.graph.store.replies import all_answered
+from flopsmith.graph.store.folder import BEST, MANIFEST, RunFolder, read_manifest
 from flopsmith.judge.client import SandboxedJudge
 from flopsmith.judge.roofline import floor_us
 from flopsmith.report.bench import Row, Table
@@ -72,9 +72,9 @@ def _for_each(
 
 
 def _run_task(folder: BenchFolder, name: str, replies: Sequence[str], listener: Listener) -> _Run:
-    place, given = folder.path / name, _settings_for(folder, name)
+    place, given = folder.path / name, folder.settings_for(name)
     if (place / MANIFEST).exists():
-        cast, run = driver.reopen(place, given, replies)
+        cast, run = reopen(place, given, replies, folder.accepts_code)
     else:
         cast, run = driver.begin(folder.tasks[name], given | {"out": place})
     return _Run(driver.drive(cast, run, lambda event: listener(name, event)), cast.settings)
@@ -84,7 +84,7 @@ def _row(folder: BenchFolder, name: str, done: _Run, listener: Listener) -> Row:
     place, (result, settings) = folder.path / name, done
     run = RunFolder.open(place)
     try:
-        source = run.read(result.best.file)
+        source = run.read(BEST)
         stored = peers_name(source, result.device)
         if (row := run.load(stored, Row)) is None:
             listener(name, {"event": "notice", "text": "timing it against its peers"})
@@ -96,18 +96,6 @@ def _row(folder: BenchFolder, name: str, done: _Run, listener: Listener) -> Row:
     rounds = max((each.round for each in result.attempts), default=0)
     spent = {"rounds": rounds, "usage": result.usage, "seconds": read_manifest(place).seconds}
     return row.model_copy(update={"task": name, **spent})
-
-
-def _settings_for(folder: BenchFolder, name: str) -> dict[str, Any]:
-    if not folder.model.startswith(REPLAY):
-        return folder.settings
-    earlier = Path(folder.model.removeprefix(REPLAY)) / name
-    is_begun = (folder.path / name / MANIFEST).exists()
-    if is_begun:
-        return folder.settings | {"model": None}
-    return folder.settings | {
-        "model": f"{REPLAY}{earlier}" if any(all_answered(earlier)) else BUILTIN
-    }
 
 
 def _measure(place: Path, source: str, result: Result, settings: Settings) -> Row:

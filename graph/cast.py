@@ -1,22 +1,29 @@
 """Decides who plays the optimizer and the evaluator."""
 
-import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
 
-from flopsmith.agents.access.secrets import without_credentials
 from flopsmith.agents.models import Model, default_base_url, default_model_name, open_model
-from flopsmith.graph.settings import BUILTIN, MANUAL, REPLAY, Settings
-from flopsmith.graph.store.folder import read_manifest
+from flopsmith.graph.settings import (
+    BUILTIN,
+    DEFAULT_URL,
+    NEVER_STORED,
+    REPLAY,
+    Settings,
+    is_stand_in,
+    storable_url,
+)
+from flopsmith.graph.store.folder import read_manifest, require_plain_run
 from flopsmith.graph.store.replies import all_answered
 from flopsmith.judge.sources import TaskSources
 from flopsmith.worker.errors import EnvironmentFault, UsageError
 from flopsmith.worker.home import expanded
 
-DEFAULT_URL = "default_base_url"
+_INHERITED = {"rounds", "tune", "effort", "optimize", "translate"}
+"""What a replay takes from the earlier run."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,8 @@ class Cast:
     """None when the rules stand alone."""
     has_objects: bool
     """A model was given as an object, so its name does not say how to reach it."""
+    unchosen: frozenset[str] = frozenset()
+    """Stored settings that this user has not confirmed. They stay, and make no difference."""
 
     @classmethod
     def of(cls, given: dict[str, Any]) -> "Cast":
@@ -39,12 +48,12 @@ class Cast:
         evaluator: str | BaseChatModel | None = given.get("evaluator") or None
         if isinstance(model, str) and model.startswith(REPLAY):
             model, given = _as_replayed(model, given)
-        if _is_stand_in(evaluator) and evaluator != BUILTIN:
+        if is_stand_in(evaluator) and evaluator != BUILTIN:
             raise UsageError("--evaluator is a model's name, or builtin for the rules alone.")
         url = Settings.of({**given, "model": None, "evaluator": None}).base_url
-        reviewer = optimizer = None if _is_stand_in(model) else open_model(model, url)
+        reviewer = optimizer = None if is_stand_in(model) else open_model(model, url)
         if evaluator is not None:
-            reviewer = None if _is_stand_in(evaluator) else open_model(evaluator, url)
+            reviewer = None if is_stand_in(evaluator) else open_model(evaluator, url)
         names = {
             "model": optimizer.name if optimizer else model,
             "evaluator": evaluator and (reviewer.name if reviewer else BUILTIN),
@@ -60,7 +69,9 @@ class Cast:
         return cls(settings, optimizer, reviewer, has_objects)
 
     @classmethod
-    def resumed(cls, stored: dict[str, Any], given: dict[str, Any]) -> "Cast":
+    def resumed(
+        cls, stored: dict[str, Any], given: dict[str, Any], unchosen: frozenset[str]
+    ) -> "Cast":
         """The run keeps its settings, except for those that are `given` anew."""
         if stored.get("optimize") and given.get("optimize") is False:
             raise UsageError(
@@ -73,7 +84,10 @@ class Cast:
             raise UsageError("This run was started with a model object. Name one with --model.")
         if str(model).startswith(REPLAY) and model != stored.get("model"):
             raise UsageError("A replay is a run of its own. Leave out --resume.")
-        return cls.of(settings)
+        # With these set, a replay does not look into the earlier run again.
+        defaults = Settings().model_dump(include=_INHERITED)
+        known = {name: value for name, value in settings.items() if value is not None}
+        return replace(cls.of(defaults | known), unchosen=unchosen)
 
     @property
     def name(self) -> str:
@@ -90,11 +104,9 @@ class Cast:
 
     def stored(self) -> dict[str, Any]:
         """The settings as the run folder keeps them: nothing secret, and not its own path."""
-        stored = self.settings.model_dump(mode="json", exclude={"out", "example", "shape"})
+        stored = self.settings.model_dump(mode="json", exclude=NEVER_STORED)
         if url := self.settings.base_url or default_base_url():
-            key = os.environ.get("OPENAI_API_KEY", "").strip()
-            name = "base_url" if self.settings.base_url else DEFAULT_URL
-            stored[name] = without_credentials(url, [key])
+            stored["base_url" if self.settings.base_url else DEFAULT_URL] = storable_url(url)
         # A bare name is looked up in PATH, and stays as it is.
         if self.settings.python and (python := expanded(self.settings.python)).exists():
             stored["python"] = str(python.absolute())
@@ -103,6 +115,7 @@ class Cast:
     def require_fits(self, task: TaskSources) -> None:
         if self.replayed is None:
             return
+        require_plain_run(self.replayed)
         if (recorded := read_manifest(self.replayed).task).start != task.start:
             raise UsageError(
                 f"The replies in {self.replayed} edit the starting kernel of {recorded.name} as "
@@ -119,7 +132,8 @@ def involves_model_code(model: str, run: Path) -> bool:
 
 def updated(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     """Stored settings, with those that are given anew in their place."""
-    settings = stored | {name: value for name, value in given.items() if value is not None}
+    settings = {name: value for name, value in stored.items() if name not in NEVER_STORED}
+    settings |= {name: value for name, value in given.items() if value is not None}
     earlier_url = settings.pop(DEFAULT_URL, None)
     # In a new shell, the run must not stray from a private endpoint to OpenAI.
     if earlier_url and not (settings.get("base_url") or default_base_url()):
@@ -129,17 +143,14 @@ def updated(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def _is_stand_in(model: object) -> bool:
-    return isinstance(model, str) and (model in (BUILTIN, MANUAL) or model.startswith(REPLAY))
-
-
 def _as_replayed(model: str, given: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """A replay goes as far as the earlier run and does what it did, unless told otherwise."""
     run = expanded(model.removeprefix(REPLAY)).absolute()
-    inherited = ("rounds", "tune", "effort", "optimize", "translate")
-    unset = [name for name in inherited if given.get(name) is None]
-    stored = read_manifest(run).settings if unset else {}
-    earlier = {name: stored.get(name) for name in unset}
+    earlier = {}
+    if unset := [name for name in _INHERITED if given.get(name) is None]:
+        require_plain_run(run)
+        stored = read_manifest(run).settings
+        earlier = {name: stored.get(name) for name in unset}
     # A run can be ended with a budget below what it has spent.
     if (rounds := earlier.get("rounds")) is not None:
         played = (each.round for each in all_answered(run) if each.agent == "optimizer")

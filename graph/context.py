@@ -1,20 +1,23 @@
 """A run in progress: what its nodes need but a checkpoint cannot hold."""
 
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from flopsmith.agents.access.reply import Reply
 from flopsmith.agents.attempt import Agent, Attempt
+from flopsmith.agents.models import default_base_url
 from flopsmith.agents.tuner.tune import Effort
 from flopsmith.agents.tuner.tuning import Tuning
 from flopsmith.agents.tuner.worth import replaces
 from flopsmith.graph.budget import Budget
 from flopsmith.graph.cast import Cast, involves_model_code
 from flopsmith.graph.events import Events
-from flopsmith.graph.settings import Settings
+from flopsmith.graph.settings import Settings, storable_url
 from flopsmith.graph.store.folder import ATTEMPTS, BEST, REPLIES, RunFolder, damaged
 from flopsmith.graph.store.journal import JournalledJudge
 from flopsmith.graph.store.replies import Recording
+from flopsmith.graph.trust import is_default_url, needs_receipts, note_choices
 from flopsmith.judge.client import SandboxedJudge
 from flopsmith.judge.profile import Profile
 from flopsmith.judge.sources import built_in_tasks, read_task
@@ -51,11 +54,12 @@ class Run:
         self._lock = threading.Lock()
         self._attempts = {each.id: each for each in folder.load_all(ATTEMPTS, Attempt)}
         sandbox = choose_sandbox(self.settings.sandbox, self.settings.python)
-        if not sandbox.isolation.admits_model_code and involves_model_code(cast.name, folder.path):
+        is_own = folder.provenance.is_own and not involves_model_code(cast.name, folder.path)
+        if not (sandbox.isolation.admits_model_code or is_own):
             raise EnvironmentFault(
-                "This machine allows neither namespaces nor Landlock, so code from a model would "
-                "run with all your rights. Pass --sandbox docker, or accept that with "
-                "--sandbox process."
+                "This machine allows neither namespaces nor Landlock, so code from a model or "
+                "from someone else's folder would run with all your rights. Pass --sandbox "
+                "docker, or accept that with --sandbox process."
             )
         judge = SandboxedJudge(
             self.manifest.task, sandbox, self.settings.target, self.settings.timeout
@@ -157,7 +161,9 @@ class Run:
 
     def _begin(self, isolation: Isolation) -> None:
         # Only now are new settings known to work, so a mistyped flag does not stay with the run.
+        note_choices(self.folder.provenance.receipts, self.cast.stored(), self.cast.unchosen)
         self.folder.amend(settings=self.cast.stored())
+        self.folder.sweep()
         self.events.send(
             "started",
             task=self.manifest.task.name,
@@ -167,9 +173,24 @@ class Run:
             gaps=list(isolation.gaps),
             attempts=len(self._attempts),
         )
+        for text in self._cautions():
+            self.events.send("notice", text=text)
         recordings = self.folder.load_all(REPLIES, Recording)
         replies = (each for recording in recordings for each in recording.replies)
         self.budget.charge(*((each.model, Reply(each.message)) for each in replies))
+
+    def _cautions(self) -> Iterator[str]:
+        url, calls_model = self.settings.base_url, self.cast.optimizer or self.cast.evaluator
+        if url and calls_model and default_base_url() and not is_default_url(url):
+            yield (
+                f"Your key goes to this run's --base-url, {storable_url(url)}, and not to "
+                "OPENAI_BASE_URL. Give --base-url to change that."
+            )
+        if (fault := self.folder.provenance.receipts.fault) and needs_receipts(self.cast.stored()):
+            yield (
+                f"{fault}, so a resume will ask you to confirm this run's settings. "
+                "Set XDG_STATE_HOME to a folder that you can write."
+            )
 
 
 def gain_of(verdict: Verdict) -> float:

@@ -2,8 +2,8 @@
 
 import sqlite3
 import uuid
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,14 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.sqlite import SqliteSaver
 
 from flopsmith.graph.cast import Cast
-from flopsmith.graph.context import require_machine
 from flopsmith.graph.intake import find_task, lowered, replayed_task
 from flopsmith.graph.runs import Runs
-from flopsmith.graph.settings import OF_THE_MACHINE, Settings
-from flopsmith.graph.stand_ins import record_manual_replies, unanswered_prompts
-from flopsmith.graph.store.folder import CHECKPOINTS, RESULT, RunFolder, writing
+from flopsmith.graph.settings import Settings
+from flopsmith.graph.stand_ins import unanswered_prompts
+from flopsmith.graph.store.checkpoints import open_checkpoints, reading_checkpoints
+from flopsmith.graph.store.folder import BEST, CHECKPOINTS, RESULT, RunFolder, writing
 from flopsmith.graph.store.replies import answered
+from flopsmith.graph.trust import note_choices
 from flopsmith.graph.wiring import Graph, wire
 from flopsmith.judge.sources import built_in_tasks, read_text
 from flopsmith.report.result import Result
@@ -46,19 +47,8 @@ def begin(
         known = ", ".join(built_in_tasks())
         raise UsageError(f"Give --task (a path, or one of: {known}), or --resume DIR.")
     cast.require_fits(sources)
-    return cast, RunFolder.create(cast.settings.out, sources, cast.stored(), uuid.uuid4().hex)
-
-
-def reopen(path: Path, given: dict[str, Any], replies: Sequence[str]) -> tuple[Cast, RunFolder]:
-    folder = RunFolder.open(path)
-    try:
-        cast = Cast.resumed(folder.manifest.settings, given)
-        if replies and any(given.get(name) for name in OF_THE_MACHINE):
-            require_machine(cast.settings)  # A refused command must not use up its replies.
-        record_manual_replies(folder, replies)
-    except BaseException:
-        folder.close()
-        raise
+    folder = RunFolder.create(cast.settings.out, sources, cast.stored(), uuid.uuid4().hex)
+    note_choices(folder.provenance.receipts, cast.stored())
     return cast, folder
 
 
@@ -68,8 +58,7 @@ def drive(cast: Cast, folder: RunFolder, listener: Listener = lambda _: None) ->
     task = folder.manifest.task.name
     config = RunnableConfig(configurable={"thread_id": _THREAD}, metadata={"task": task})
     try:
-        with closing(sqlite3.connect(folder.path / CHECKPOINTS, check_same_thread=False)) as store:
-            saver = SqliteSaver(store)
+        with open_checkpoints(folder, config) as saver:
             graph = wire(runs, saver)
             entry: Any = None
             if not _is_mid_round(graph, config, folder):
@@ -93,12 +82,15 @@ def drive(cast: Cast, folder: RunFolder, listener: Listener = lambda _: None) ->
 
 def _is_mid_round(graph: Graph, config: RunnableConfig, folder: RunFolder) -> bool:
     """A round that has had a reply is finished as it was planned."""
-    try:
+    with reading_checkpoints():
         snapshot = graph.get_state(config)
-    except (ValueError, NotImplementedError) as error:  # From the serializer.
-        raise sqlite3.DataError(error) from error
-    branches = snapshot.values.get("branches", []) if snapshot.tasks else []
-    return any(answered(folder.path, branch["id"]) for branch in branches)
+        branches = snapshot.values.get("branches", []) if snapshot.tasks else []
+        has_reply = any(answered(folder.path, branch["id"]) for branch in branches)
+    if has_reply and snapshot.values.get("translating"):  # Its round runs best.py as it finds it.
+        with suppress(UsageError):
+            return folder.provenance.admits(BEST, folder.read(BEST))
+        return False
+    return has_reply
 
 
 def _forget_plan(saver: SqliteSaver, folder: RunFolder) -> None:

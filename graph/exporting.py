@@ -6,7 +6,17 @@ from typing import Any
 
 from flopsmith.graph.cast import involves_model_code
 from flopsmith.graph.settings import Settings
-from flopsmith.graph.store.folder import BEST, RESULT, damaged, load, read_manifest, writing
+from flopsmith.graph.store.folder import (
+    BEST,
+    RESULT,
+    damaged,
+    load,
+    provenance_of,
+    read_manifest,
+    require_plain_run,
+    writing,
+)
+from flopsmith.graph.store.paths import require_plain
 from flopsmith.graph.store.winner import is_as_judged
 from flopsmith.report.export.bundle import Bundle
 from flopsmith.report.export.destination import require_folder, write_export
@@ -28,6 +38,8 @@ def export_run(
 ) -> Export:
     """`given` may hold `sandbox`, `python` and `timeout`."""
     run = expanded(run).absolute()
+    require_plain_run(run)
+    require_plain([] if out else [run / "export"])
     out = expanded(out).absolute() if out else run / "export"
     settings = Settings.of(
         {**given, "timeout": _SECONDS} if given.get("timeout") is None else given
@@ -35,7 +47,7 @@ def export_run(
     task, result, winner = read_manifest(run).task, _finished(run), _read_winner(run / BEST)
     bundle = Bundle(task, result, winner, BEST, is_as_judged(run, task.start, winner.encode()))
     require_folder(out)
-    sandbox = _sandbox(settings, run, result)
+    sandbox = _sandbox(settings, run, result, winner)
     working("running the winner and the original")
     with Examiner(sandbox, task.files, result.device.target, settings.timeout) as examiner:
         try:
@@ -70,11 +82,13 @@ def _read_winner(path: Path) -> str:
     return source
 
 
-def _sandbox(settings: Settings, run: Path, result: Result) -> Sandbox:
+def _sandbox(settings: Settings, run: Path, result: Result, winner: str) -> Sandbox:
     sandbox = choose_sandbox(settings.sandbox, settings.python)
-    if not sandbox.isolation.admits_model_code and involves_model_code(result.model, run):
+    if not sandbox.isolation.admits_model_code and (
+        involves_model_code(result.model, run) or not provenance_of(run).has_written(BEST, winner)
+    ):
         raise EnvironmentFault(
-            "This machine can isolate nothing, and the export runs a model's code. Use --sandbox "
-            "docker, or --sandbox process if you trust the winner."
+            "This machine can isolate nothing, and the export runs code that a model or someone "
+            "else may have written. Use --sandbox docker, or --sandbox process if you trust it."
         )
     return sandbox

@@ -1,10 +1,12 @@
 """The flags of a run, by name."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from flopsmith.agents.access.secrets import without_credentials
 from flopsmith.judge.client import DEFAULT_TIMEOUT
 from flopsmith.sandbox.choose import SandboxKind
 from flopsmith.worker.errors import UsageError
@@ -15,6 +17,9 @@ REPLAY = "replay:"
 MAX_ROUNDS = 10_000
 MAX_WIDTH = 32
 OF_THE_MACHINE = ("target", "sandbox", "python")
+NEVER_STORED = {"out", "example", "shape"}
+DEFAULT_URL = "default_base_url"
+"""The name under which a folder keeps a URL that came from the environment."""
 
 _Shape = dict[str, int | float | str]
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -55,3 +60,11 @@ class Settings(BaseModel):
             problem = error.errors()[0]
             flag = str(problem["loc"][0]).replace("_", "-")
             raise UsageError(f"--{flag} is {problem['input']!r}. {problem['msg']}.") from None
+
+
+def is_stand_in(model: object) -> bool:
+    return isinstance(model, str) and (model in (BUILTIN, MANUAL) or model.startswith(REPLAY))
+
+
+def storable_url(url: str) -> str:
+    return without_credentials(url, [os.environ.get("OPENAI_API_KEY", "").strip()])

@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 
@@ -7,10 +8,14 @@ from tests.support.machine import has_gpu
 _PERSONAL = ("OPENAI_", "FLOPSMITH_MODEL", "LANGSMITH_", "LANGCHAIN_")
 
 
-def pytest_configure():
+def pytest_configure(config):
     # No test may spend the developer's money, or write to their traces.
     for name in [name for name in os.environ if name.startswith(_PERSONAL)]:
         del os.environ[name]
+    # Nor leave receipts in their home directory.
+    state = tempfile.TemporaryDirectory(prefix="state-of-tests-")
+    config.add_cleanup(state.cleanup)
+    os.environ["XDG_STATE_HOME"] = state.name
 
 
 def pytest_runtest_setup(item):

@@ -8,11 +8,14 @@ import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, field_validator
 
+from flopsmith.graph.store.paths import require_plain, stays_inside
+from flopsmith.graph.store.provenance import Provenance
 from flopsmith.judge.sources import TaskSources
 from flopsmith.report.result import PAGE, Device
 from flopsmith.worker.errors import EnvironmentFault, UsageError
@@ -28,6 +31,9 @@ BACKGROUND = "report.json"
 LOG = "log.jsonl"
 CHECKPOINTS = "checkpoints.sqlite"
 ATTEMPTS, REPLIES, PROMPTS, JOURNAL = "attempts", "replies", "prompts", "journal"
+CHECKPOINT_FILES = (CHECKPOINTS, *(f"{CHECKPOINTS}-{part}" for part in ("wal", "shm", "journal")))
+_WITH_CODE = (ATTEMPTS, REPLIES, JOURNAL)
+_SUBFOLDERS = (*_WITH_CODE, PROMPTS)
 _OURS = (
     RESULT,
     START,
@@ -37,11 +43,8 @@ _OURS = (
     PAGE,
     BACKGROUND,
     LOG,
-    CHECKPOINTS,
-    ATTEMPTS,
-    REPLIES,
-    PROMPTS,
-    JOURNAL,
+    *CHECKPOINT_FILES,
+    *_SUBFOLDERS,
 )
 _DRAFT = ".flopsmith-draft"
 
@@ -63,6 +66,19 @@ class Manifest(BaseModel):
     """The card that the attempts were last timed on."""
     seconds: float = 0
     """Spent so far, leaving out the time in which the run was not running."""
+
+    @field_validator("task")
+    @classmethod
+    def _stays_inside(cls, task: TaskSources) -> TaskSources:
+        """Folders, files and patches are named after these."""
+        for name in (*task.files, *([task.origin.path] if task.origin else [])):
+            if not stays_inside(name):
+                raise ValueError(f"the task's file {name!r} lies outside its folder")
+        if "/" in task.name or "\0" in task.name:
+            raise ValueError(f"the task's name {task.name!r} is a path")
+        if task.pending:
+            raise ValueError("the task is unfinished")
+        return task
 
 
 class _Versioned(BaseModel):
@@ -117,12 +133,20 @@ class RunFolder:
     @classmethod
     def open(cls, path: Path) -> Self:
         path = expanded(path).absolute()
+        require_plain_run(path)
         read_manifest(path)
-        folder = cls(path)
-        with suppress(OSError):  # What a kill left half written.
-            for draft in (*path.glob(f".*{_DRAFT}"), *path.glob(f"*/.*{_DRAFT}")):
-                draft.unlink()
-        return folder
+        return cls(path)
+
+    def sweep(self) -> None:
+        """Deletes what a kill left half written."""
+        with suppress(OSError):
+            for subfolder in ("", *_SUBFOLDERS):
+                for draft in (self.path / subfolder).glob(f".*{_DRAFT}"):
+                    draft.unlink()
+
+    @cached_property
+    def provenance(self) -> Provenance:
+        return provenance_of(self.path)
 
     @property
     def manifest(self) -> Manifest:
@@ -132,11 +156,14 @@ class RunFolder:
         self.store(MANIFEST, self.manifest.model_copy(update=changes))
 
     def write(self, name: str, text: str) -> None:
-        write_whole(self.path / name, text)
+        path, text = self._place(name), text.encode(errors="replace").decode()
+        if name == BEST or name.partition("/")[0] in _WITH_CODE:
+            self.provenance.note(name, text)
+        write_whole(path, text)
 
     def read(self, name: str) -> str:
         try:
-            return (self.path / name).read_bytes().decode()
+            return self._place(name).read_bytes().decode()
         except (OSError, UnicodeError) as error:
             raise damaged(self.path / name, error) from error
 
@@ -144,7 +171,7 @@ class RunFolder:
         self.write(name, value.model_dump_json(indent=2) + "\n")
 
     def load(self, name: str, kind: type[_Stored]) -> _Stored | None:
-        return load(self.path / name, kind)
+        return load(self._place(name), kind)
 
     def load_all(self, subfolder: str, kind: type[_Stored]) -> list[_Stored]:
         found = (load(path, kind) for path in (self.path / subfolder).glob("[0-9]*.json"))
@@ -154,7 +181,7 @@ class RunFolder:
         """Undoes `create`, for a run that failed before it began. An older run is left alone."""
         if not self._is_new:
             return
-        for name in (*_OURS, f"{CHECKPOINTS}-wal", f"{CHECKPOINTS}-shm", MANIFEST):
+        for name in (*_OURS, MANIFEST):
             shutil.rmtree(self.path / name, ignore_errors=True)
             with suppress(OSError):
                 (self.path / name).unlink()
@@ -172,7 +199,16 @@ class RunFolder:
                 os.close(self._lock)
                 self._lock = None
 
+    def _place(self, name: str) -> Path:
+        """Attempts and checkpoints name files."""
+        path = self.path / name
+        if not stays_inside(name):
+            raise damaged(self.path, f"it names the file {name!r}, which lies outside it")
+        require_plain([path, *path.parents[: len(Path(name).parts) - 1]])
+        return path
+
     def _claim(self, manifest: Manifest) -> None:
+        require_plain_run(self.path)
         if (self.path / MANIFEST).exists():
             with suppress(UsageError):
                 if self.manifest.owner == manifest.owner:
@@ -186,6 +222,17 @@ class RunFolder:
                 raise UsageError(f"A run would overwrite {self.path / name}. Give a new --out.")
         self._is_new = True
         self.store(MANIFEST, manifest)
+        self.provenance.adopt()
+
+
+def require_plain_run(run: Path) -> None:
+    require_plain(run / name for name in (MANIFEST, *_OURS))
+    require_plain(path for subfolder in _SUBFOLDERS for path in (run / subfolder).glob("*"))
+
+
+def provenance_of(run: Path) -> Provenance:
+    manifest = read_manifest(run)
+    return Provenance(run, manifest.owner, manifest.task, _WITH_CODE)
 
 
 def require_format(path: Path) -> None:

@@ -44,7 +44,7 @@ class Recording(BaseModel):
 
 
 def recording_name(attempt: int, role: Role) -> str:
-    return f"{REPLIES}/{attempt:03}-{role}.json"
+    return f"{REPLIES}/{attempt:03d}-{role}.json"
 
 
 def answered(run: Path, attempt: int) -> Assignment | None:

@@ -62,6 +62,7 @@ def _replace(path: Path, data: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
     try:
+        draft.unlink(missing_ok=True)  # Someone else's folder may hold a link of this name.
         draft.write_bytes(data)
         draft.replace(path)
     finally:

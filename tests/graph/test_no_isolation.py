@@ -6,6 +6,7 @@ import pytest
 
 from flopsmith.sandbox.interface import Isolation
 from flopsmith.worker.errors import UsageError
+from tests.graph.foreign import as_another_user
 from tests.support.toy_judge import rewrite
 
 
@@ -46,3 +47,13 @@ def test_a_run_that_no_model_has_answered_goes_on_as_builtin(toy, lose_isolation
     assert toy.resume().status == 4
     assert toy.resume("--model", "builtin").result["status"] == "done"
     assert "let through" in toy.flopsmith("export", toy.out, "--json").json["error"]
+
+
+def test_someone_elses_task_is_neither_resumed_nor_exported(toy, lose_isolation, tmp_path):
+    with as_another_user(tmp_path):
+        assert toy.start("--model", "builtin").status == 0
+    toy.work.clear()
+    lose_isolation()
+    ended = toy.resume("--sandbox", "auto", "--target", "gfx950")
+    assert (ended.status, toy.work, "someone else's" in ended.json["error"]) == (4, [], True)
+    assert "can isolate nothing" in toy.flopsmith("export", toy.out, "--json").json["error"]
