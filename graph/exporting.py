@@ -44,6 +44,7 @@ def export_run(
             bundle.add_module(bundle.facts, examiner)
         except NoModule as reason:
             bundle.export.no_module = str(reason).rstrip(".")
+        working("checking the patched file")
         bundle.add_patch(examiner)
     with writing(out):
         return write_export(out, bundle.export, bundle.files)

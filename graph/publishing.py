@@ -10,6 +10,7 @@ from flopsmith.graph.settings import MANUAL
 from flopsmith.graph.store.folder import BACKGROUND, BEST, RESULT, damaged
 from flopsmith.graph.store.winner import write_winner
 from flopsmith.judge.profile import Profile
+from flopsmith.report.export.caution import gradient_cautions
 from flopsmith.report.page.record import Background
 from flopsmith.report.page.roof import Roof
 from flopsmith.report.result import PAGE, Best, Result
@@ -33,6 +34,7 @@ def publish(run: Run, best: Kernel, **fields: Any) -> Result:
         attempts=run.all_attempts(),
         usage=run.budget.spend,
     ).model_copy(update=fields)
+    result.notes = [*result.notes, *gradient_cautions(run.manifest.task, result)]
     run.folder.amend(seconds=run.budget.seconds)
     if kept := write_winner(run.folder, best.source):
         run.events.send("notice", text=f"{BEST} was edited. That version is kept as {kept}.")

@@ -1,18 +1,15 @@
 """A task: what to compute, on which inputs, and how exactly."""
 
-import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
-from unittest.mock import patch
+from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from flopsmith.worker.described import names_in
-from flopsmith.worker.redirect import Redirect
-from flopsmith.worker.tensors import Arguments, copy_of, map_tensors
+from flopsmith.worker.runtime.calls import draw_inputs, names_in
+from flopsmith.worker.runtime.compare import Tolerance
+from flopsmith.worker.runtime.expected import Outcome
+from flopsmith.worker.tensors import Arguments
 
 Shape = dict[str, Any]
 Domain = tuple[float, float] | str
@@ -22,22 +19,6 @@ Domain = tuple[float, float] | str
 def is_rare(shape: Shape) -> bool:
     """Its data has values from an example that no draw gives, such as NaNs or a mask's."""
     return bool(shape.get("rare"))
-
-
-@dataclass(frozen=True)
-class Tolerance:
-    atol: float
-    rtol: float
-
-
-class Outcome(NamedTuple):
-    """Of a reference: its outputs, followed by the input tensors that it changed."""
-
-    structure: str
-    results: list[Tensor]
-    mutated: list[int]
-    in_place: list[int]
-    """The outputs that are such an input, or a view of one."""
 
 
 @dataclass(frozen=True)
@@ -66,25 +47,8 @@ class Task:
     run_original: Callable[[Arguments], Outcome] | None = None
 
     def draw(self, shape: Shape, seed: int, device: str) -> Arguments:
-        random.seed(seed)
         np.random.seed(seed % 2**32)
-        torch.manual_seed(seed)
-        # A seed that the task sets itself would be no secret.
-        with patch.object(torch, "manual_seed", lambda _: torch.default_generator):
-            arguments = self._make(shape, device)
-        if not isinstance(arguments, tuple | list):
-            raise TypeError(f"make_inputs must return a tuple, not a {type(arguments).__name__}")
-        return tuple(map_tensors(lambda tensor: copy_of(tensor, device), arguments))
-
-    def _make(self, shape: Shape, device: str) -> Arguments:
-        try:
-            with torch.device(device), Redirect(device, pretending=False):
-                return self.make_inputs(**shape)
-        except Exception:
-            # Code that reads its own values, or goes through NumPy, may need the CPU.
-            if device == "cpu":
-                raise
-            return self._make(shape, "cpu")
+        return draw_inputs(self.make_inputs, shape, seed, device)
 
     def is_original(self, source: str) -> bool:
         return self.original is not None and self.original.source == source

@@ -2,10 +2,11 @@
 
 from flopsmith.judge.task_sources import TaskSources
 from flopsmith.report.export.examiner import Examiner
-from flopsmith.report.export.facts import Facts, NoModule
+from flopsmith.report.export.facts import Autograd, Facts, NoModule
+from flopsmith.report.export.guards import Plan, plans_for
 from flopsmith.report.export.module import ModuleWriter
 from flopsmith.report.export.outcome import Export, Machine
-from flopsmith.report.export.patch import make_patch
+from flopsmith.report.export.patch import Patch, make_patch, patched_file
 from flopsmith.report.export.rendering import identifier
 from flopsmith.report.export.retest import pytest_file
 from flopsmith.report.export.statements import File, bound_by
@@ -35,18 +36,48 @@ class Bundle:
             )
 
     def add_patch(self, examiner: Examiner) -> None:
-        facts = self.facts
-        called = facts.called if facts else _likely_entries(self.task)
-        patch = make_patch(self.task, self.winner, called, facts.ran if facts else None)
-        self.export.patched_file = patch.target
-        if self.export.improved and patch.data:
-            self.export.patch = f"{self._name}.patch"
-            self.files[self.export.patch] = patch.data
-            self.export.notes += [*patch.notes, *self.result.best.verdict.warnings]
-            is_new = facts is not None and patch.patched != self.winner
-            if is_new and (problem := examiner.rehearse(self.winner, patch.patched)):
-                advice = f"Compare it with {self._winner_file}."
-                self.export.notes.insert(0, f"{problem.rstrip('.')}. {advice}")
+        """Takes the first way to patch the file that passes its checks. If none does, no patch."""
+        export, task, facts = self.export, self.task, self.facts
+        export.patched_file = patched_file(task)
+        if not export.improved:
+            return
+        called = facts.called if facts else _likely_entries(task)
+        try:
+            autograd = examiner.autograd(task.start, self.winner)
+        except NoModule as reason:
+            autograd, export.patch_unchecked = None, str(reason).rstrip(".")
+        tried = set()
+        for plan in plans_for(sorted(called), autograd):
+            patch = make_patch(task, self.winner, called, facts.ran if facts else None, plan)
+            if not patch.data:
+                return
+            if (attempt := (patch.patched, *plan.gradients.values())) in tried:
+                continue
+            tried.add(attempt)
+            if autograd:
+                export.patch_checks = examiner.rehearse(
+                    task.start, self.winner, patch.patched, plan.gradients, patch.serves
+                )
+            if not export.patch_faults:
+                self._take(patch, plan, autograd)
+                return
+
+    def _take(self, patch: Patch, plan: Plan, autograd: Autograd | None) -> None:
+        export = self.export
+        export.patch, export.patch_gradients = f"{self._name}.patch", patch.gradients
+        self.files[export.patch] = patch.data
+        export.notes += [*patch.notes, *self.result.best.verdict.warnings]
+        for name, entry in autograd.entries.items() if autograd else ():
+            if entry.only_mode is not None:
+                mode = "in training mode" if entry.only_mode else "after `.eval()`"
+                export.notes.append(f"The patched `{name}` runs the winner only {mode}, as judged.")
+        if plan.refuses_double_backward:
+            export.notes.append("The winner's backward raises under `create_graph=True`.")
+        if self.task.origin and patch.has_guard:
+            export.notes.append(
+                f"Do not copy {self._winner_file} over {patch.target}: only the patch keeps the "
+                "original's gradients."
+            )
 
     def add_module(self, facts: Facts, examiner: Examiner) -> None:
         if self.result.best.verdict.language != "triton":

@@ -7,7 +7,7 @@ from flopsmith.report.export.renaming import rename_parameters
 from flopsmith.report.export.statements import Statement
 
 _Definition = cst.FunctionDef | cst.ClassDef
-_DOCSTRING = matchers.SimpleStatementLine(
+DOCSTRING = matchers.SimpleStatementLine(
     [matchers.Expr(matchers.SimpleString() | matchers.ConcatenatedString())]
 )
 
@@ -29,8 +29,8 @@ def _restored(old: _Definition, new: _Definition, is_public: bool) -> _Definitio
     body = list(new.body.body)
     if isinstance(old, cst.ClassDef):
         body = _with_members(list(old.body.body), body, is_public)
-    if matchers.matches(old.body.body[0], _DOCSTRING):
-        has_own = matchers.matches(body[0], _DOCSTRING)
+    if matchers.matches(old.body.body[0], DOCSTRING):
+        has_own = matchers.matches(body[0], DOCSTRING)
         body = body if has_own and not is_public else [old.body.body[0], *body[has_own:]]
     return new.with_changes(body=new.body.with_changes(body=body))
 

@@ -7,7 +7,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from flopsmith.judge.cards import card_for_target
 from flopsmith.judge.referee import DEFAULT_TARGET
-from flopsmith.report.export.facts import Facts, Finding, NoModule
+from flopsmith.report.export.facts import Autograd, Facts, Finding, NoModule
 from flopsmith.report.export.outcome import INTERPRETER, Machine
 from flopsmith.report.export.retest import places_of, samples_of
 from flopsmith.sandbox.interface import Sandbox, WorkerLost
@@ -67,14 +67,19 @@ class Examiner:
         except NoModule as error:
             return [*findings, Finding(check="trace", problem=str(error))]
 
-    def rehearse(self, winner: str, patched: str) -> str | None:
-        """What is wrong with the patched file, if anything."""
-        failure = "The patched file does not behave as the winner does"
+    def autograd(self, start: str, winner: str) -> Autograd:
+        """Raises `NoModule` if they cannot be run here."""
+        return self._ask(Autograd, "autograd", "its calls fail here", start=start, winner=winner)
+
+    def rehearse(
+        self, start: str, winner: str, patched: str, gradients: Mapping[str, str], serves: bool
+    ) -> list[Finding]:
+        """Checks the patched file against the original, up to the first check that it fails."""
+        job = {"start": start, "winner": winner, "patched": patched, "gradients": dict(gradients)}
         try:
-            self._ask(bool, "rehearse", failure, winner=winner, patched=patched)
+            return self._ask(list[Finding], "rehearse", "it cannot be run", serves=serves, **job)
         except NoModule as error:
-            return str(error)
-        return None
+            return [Finding(check="values", problem=str(error))]
 
     def _refuse_wrong_numbers(self, findings: list[Finding], is_traceable: bool) -> None:
         """A `triton_op` that compiles wrongly gets one more round, as a `custom_op`."""

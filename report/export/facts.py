@@ -4,7 +4,7 @@ import keyword
 import math
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel
+from pydantic import AfterValidator, BaseModel, Field
 
 Scalar = bool | int | float | str | None
 
@@ -16,6 +16,7 @@ def _require_dotted_name(text: str) -> str:
 
 
 Name = Annotated[str, AfterValidator(_require_dotted_name)]
+WeightName = Annotated[str, Field(pattern=r"^\w+(\.\w+)*$")]
 Shapes = Literal["CHECK", "BENCH"]
 
 
@@ -56,6 +57,8 @@ class Call(BaseModel):
     index: int
     is_rare: bool = False
     """Its data has NaNs, mask values or the like."""
+    has_gradients: bool = False
+    """The judge checked some in this call."""
     arguments: Outline
 
 
@@ -85,7 +88,7 @@ class Function(BaseModel):
     """How many arguments the judged calls pass by position, at most."""
     keywords: list[str]
     inits: list[Outline]
-    """For a module: the args and kwargs that it was built with."""
+    """For a module: the args and kwargs that it was built with, and whether it trains."""
     operators: list[Operator]
 
 
@@ -106,11 +109,51 @@ class Facts(BaseModel):
         return [each for function in self.functions for each in function.operators]
 
 
+class Entry(BaseModel):
+    """The gradients of a judged function. An argument is known by its position or its keyword."""
+
+    is_differentiable: bool
+    judged: list[int | str] = []
+    """The arguments for which the winner's gradients were judged."""
+    unjudged: list[int | str] = []
+    """The others that hold floats or None."""
+    judged_weights: list[str] = []
+    has_unjudged_weights: bool = False
+    renamed_weights: dict[WeightName, WeightName] = {}
+    """For each that the winner's module has under another name, the original's."""
+    only_mode: bool | None = None
+    """A module's `training` in all judged calls, if it computes something else in the other."""
+
+    @property
+    def was_judged_with_gradients(self) -> bool:
+        return self.is_differentiable and bool(self.judged or self.judged_weights)
+
+
+class Autograd(BaseModel):
+    entries: dict[Name, Entry]
+    tensor_holders: list[str] = []
+    """The original's globals that may hold a tensor."""
+    is_pytorch: bool = False
+    """The original launches no Triton kernel."""
+
+
 class Finding(BaseModel):
-    check: Literal["values", "opcheck", "compiles", "gradients", "fallback", "cuda_graph", "trace"]
+    check: Literal[
+        "values",
+        "opcheck",
+        "compiles",
+        "gradients",
+        "fallback",
+        "cuda_graph",
+        "trace",
+        "winner",
+        "double_backward",
+    ]
     problem: str | None
     is_wrong: bool = False
     """It gave wrong numbers, and did not merely raise."""
+    is_the_winners: bool = False
+    """Of the patched file: the winner, which the judge passed, has this problem here too."""
 
 
 def literal(value: object) -> str:

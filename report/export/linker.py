@@ -108,5 +108,5 @@ def carried(*files: str, without: str = "") -> str:
 
 
 def _read(name: str) -> str:
-    paths = (folder / f"{name}.py" for folder in (_WORKER / "export" / "carried", _WORKER))
+    paths = (_WORKER / folder / f"{name}.py" for folder in ("export/carried", "runtime", ""))
     return next(each for each in paths if each.exists()).read_text(encoding="utf-8")

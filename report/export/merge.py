@@ -8,23 +8,26 @@ import libcst as cst
 from flopsmith.judge.parsing import parse_python
 from flopsmith.report.export.comments import comments_in, with_comments_of
 from flopsmith.report.export.definitions import like_the_original
-from flopsmith.report.export.renaming import rename_globals
 from flopsmith.report.export.statements import (
     File,
     Statement,
     bound_by,
     reached,
-    unused_name,
     used_by,
 )
 
 
-def merge(start: str, winner: str, entries: Set[str], is_library: bool, tests: str = "") -> str:
-    """`entries` are the judged names. Other files may import any name from a library."""
+def merge(
+    start: str, winner: str, entries: Set[str], is_library: bool, keeps_all: bool, tests: str = ""
+) -> str:
+    """`entries` are the judged names. Other files may import any name from a library.
+
+    Unless it `keeps_all`, a kernel or helper goes if nothing uses it any more.
+    """
     old, new = File.of(start), File.of(indented_like(start, winner))
     twins = _twins(old.body, new.body)
     dropped = [each for each in old.body if each not in twins.values()]
-    dropped = _worth_keeping(dropped, old, new, entries, is_library, tests)
+    dropped = _worth_keeping(dropped, old, new, entries, keeps_all, tests)
     body, places = [], {}
     for statement in new.body:
         twin = twins.get(statement)
@@ -33,7 +36,6 @@ def merge(start: str, winner: str, entries: Set[str], is_library: bool, tests: s
     for statement in dropped:
         body.insert(_place_for(statement, old.body, places, body), statement)
         places[statement] = statement
-    body = _with_old_versions(body, {places[twin]: twin for twin in twins.values()}, entries)
     text = "".join(each.text for each in body)
     header, footer = (
         mine + _new_comments(theirs, start)
@@ -85,7 +87,7 @@ def _is_stub(statement: Statement) -> bool:
 
 
 def _worth_keeping(
-    dropped: list[Statement], old: File, new: File, entries: Set[str], is_library: bool, tests: str
+    dropped: list[Statement], old: File, new: File, entries: Set[str], keeps_all: bool, tests: str
 ) -> list[Statement]:
     judged = reached(new.body, entries)
     imported = {name: target for each in new.body for name, target in each.imports.items()}
@@ -98,7 +100,7 @@ def _worth_keeping(
         # To bring it back would change what was judged.
         elif not (statement.binds | statement.alters) & own:
             kept.append(statement)
-    if is_library:
+    if keeps_all:
         return kept
     machinery = {each.meaning for each in reached(old.body, entries)}
     others = [each for each in kept if each.meaning not in machinery]
@@ -142,37 +144,6 @@ def _place_for(
     earlier = {places.get(each) for each in old[:index]}
     needs = [e for e in reached(body, statement.uses) if e in earlier or not statement.name]
     return max([*(below[:1] or [len(body)]), *(body.index(each) + 1 for each in needs)])
-
-
-def _with_old_versions(
-    body: list[Statement], twins: dict[Statement, Statement], entries: Set[str]
-) -> list[Statement]:
-    """Code that the winner left alone must not call a kernel whose parameters it changed."""
-    judged = reached(body, entries)
-    untouched = [e for e in body if e not in judged and twins.get(e, e).meaning == e.meaning]
-    changed = {
-        new.name: old
-        for new, old in twins.items()
-        if new.name and new.name not in entries and _parameters(old) != _parameters(new)
-    }
-    wanted = used_by(untouched) & changed.keys()
-    while more := used_by(changed[name] for name in wanted) & changed.keys() - wanted:
-        wanted |= more
-    names = {name: unused_name(f"{name}_original", bound_by(body)) for name in wanted}
-    merged = []
-    for each in body:
-        if each.name in wanted:
-            merged.append(Statement(rename_globals(changed[each.name].text, names)))
-        is_caller = each in untouched and each.uses & wanted
-        merged.append(Statement(rename_globals(each.text, names)) if is_caller else each)
-    return merged
-
-
-def _parameters(statement: Statement) -> list[str]:
-    node = statement.tree.body[0]
-    if not isinstance(node, ast.FunctionDef):
-        return []
-    return [each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)]
 
 
 def _new_comments(lines: str, start: str) -> str:

@@ -21,6 +21,7 @@ from flopsmith.report.export.rewriting import (
 from flopsmith.report.export.statements import File, bound_by
 
 _SUPPORT = (
+    "calls",
     "arguments",
     "machines",
     "launching",
@@ -32,7 +33,7 @@ _SUPPORT = (
     "weights",
 )
 _ALWAYS = ("dispatch", "traceable", "skippable", "trust_this_machine", "Returned")
-_FOR_MODULES = ("functional", "settings_of", "weight_names", "weights_of")
+_FOR_MODULES = ("functional", "settings_of", "weights_named", "weights_of")
 _FIXED_NAMES = ("VERIFIED", "FUNCTIONS", "ORIGINALS", "op")
 _REGISTERS_AN_OP = re.compile(r"\b(custom_op|triton_op|library\.Library|library\.define)\(")
 
@@ -118,6 +119,7 @@ class ModuleWriter:
             "head": head,
             "variable": self._linker.new_name(f"{stem}_versions"),
             "ops": ops,
+            "modes": sorted({bool(init.items[2].value) for init in function.inits}),
             "names": [each.name for each in function.parameters],
             "declaration": signatures.declaration(function),
             "all": signatures.passing_all(function),

@@ -9,6 +9,7 @@ from rich.console import Console
 
 from flopsmith.judge.verdict import Speed
 from flopsmith.report.export.facts import Finding, Shapes
+from flopsmith.report.export.guards import Whose
 from flopsmith.report.text import ratio_text
 from flopsmith.report.verdict import say
 
@@ -22,6 +23,13 @@ _CHECKS = {
     "fallback": "the fallback",
     "cuda_graph": "a CUDA graph",
     "trace": "tracing through wrap_triton",
+    "double_backward": "double backward (right, or raises)",
+    "winner": "that the winner runs",
+}
+_PATCH_GRADIENTS = {
+    "original": "A call that autograd records runs your original code. Other calls run the winner.",
+    "winner": "The winner gives those that were checked, and your original code any others.",
+    "none": "There are none, because the original has none.",
 }
 _GRADIENTS = {
     "reference": "They come from differentiating the PyTorch reference, which runs again for that.",
@@ -53,6 +61,12 @@ class Export(BaseModel):
     patch: str | None = None
     patched_file: str
     """The file that the patch changes."""
+    patch_gradients: dict[str, Whose] = {}
+    """By function, whose gradients the patched file has."""
+    patch_checks: list[Finding] = []
+    """Made on the patched file itself."""
+    patch_unchecked: str | None = None
+    """Why there are none."""
     module: str | None = None
     no_module: str | None = None
     test: str | None = None
@@ -73,6 +87,21 @@ class Export(BaseModel):
             return "Its speed is not known."
         return f"{ratio_text(self.speed)} over the start, {self.speed.basis}."
 
+    @property
+    def patch_faults(self) -> list[Finding]:
+        return [check for check in self.patch_checks if check.problem and not check.is_the_winners]
+
+    def about_the_patch(self) -> Iterator[tuple[str, str]]:
+        for whose, text in _PATCH_GRADIENTS.items():
+            if names := [name for name, found in self.patch_gradients.items() if found == whose]:
+                yield f"Gradients of the patched {', '.join(names)}", text
+        yield from _results(self.patch_checks, "the patched file")
+        has_gradients = any(whose != "none" for whose in self.patch_gradients.values())
+        if self.patch_unchecked:
+            yield "Unchecked", f"The patched file was not run, because {self.patch_unchecked}."
+        elif has_gradients and all(check.check != "gradients" for check in self.patch_checks):
+            yield "Unchecked", "The patched file's gradients: the original gave none to compare."
+
     def about_the_module(self) -> Iterator[tuple[str, str]]:
         yield "Verified on", "; ".join(map(str, self.verified)) + ". Elsewhere the original runs."
         if all(each.device == INTERPRETER for each in self.verified):
@@ -81,14 +110,20 @@ class Export(BaseModel):
                 "It has not run on a GPU, and uses the original there. Export again on one.",
             )
         for name, kind in self.gradients.items():
-            yield (
-                f"Gradients of {name}" if len(self.gradients) > 1 else "Gradients",
-                _GRADIENTS[kind],
-            )
-        failed = {each.check: each.problem for each in self.checks if each.problem}
-        ran = [name for name in _CHECKS if any(each.check == name for each in self.checks)]
-        yield "Passed", ", ".join(_CHECKS[name] for name in ran if name not in failed) + "."
-        yield from (("Failed", f"{_CHECKS[name]}: {problem}") for name, problem in failed.items())
+            yield f"Gradients of the exported {name}", _GRADIENTS[kind]
+        # Where there are none, the check is only that asking raises.
+        has_none = all(kind == "none" for kind in self.gradients.values())
+        shown = [c for c in self.checks if c.problem or not (has_none and c.check == "gradients")]
+        yield from _results(shown, "the op")
+
+
+def _results(checks: list[Finding], subject: str) -> Iterator[tuple[str, str]]:
+    failed = {check.check: check.problem for check in checks if check.problem}
+    ran = {check.check for check in checks}
+    if passed := [text for name, text in _CHECKS.items() if name in ran - failed.keys()]:
+        yield "Passed", f"{', '.join(passed)}, on {subject}."
+    for name, problem in failed.items():
+        yield "Failed", f"{_CHECKS[name]}, on {subject}: {problem}"
 
 
 def show_export(export: Export, console: Console) -> None:
@@ -97,13 +132,15 @@ def show_export(export: Export, console: Console) -> None:
     lines = [("Winner", export.gain)]
     if export.patch:
         lines.append(("Patch", f"{folder / export.patch}, for git apply on {export.patched_file}"))
+        lines += export.about_the_patch()
     else:
         lines.append(("No patch", f"{export.patched_file} stays as it is."))
+        lines += _results(export.patch_faults, "the patched file")
     if export.module:
         lines.append(("Module", f"{folder / export.module}, with {', '.join(export.functions)}"))
         lines += [*export.about_the_module(), ("Test", str(folder / str(export.test)))]
     else:
         lines.append(("No module", f"{export.no_module}."))
     for label, text in (*lines, *(("Note", each) for each in export.notes)):
-        is_caveat = label in ("No card", "Failed", "No module", "Note")
+        is_caveat = label in ("No card", "Failed", "Unchecked", "No module", "Note")
         say([text], label, "yellow" if is_caveat else "bold", console)

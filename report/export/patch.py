@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from flopsmith.judge.task_sources import TaskSources
 from flopsmith.report.export.answer import with_answer
 from flopsmith.report.export.diff import diff
+from flopsmith.report.export.guards import Plan, Whose
+from flopsmith.report.export.keeping import Kept, keep_original
 from flopsmith.report.export.merge import merge
 from flopsmith.report.export.review import review
 from flopsmith.report.export.saved import Saved
@@ -22,26 +24,62 @@ class Patch:
     notes: list[str]
     patched: str
     """The file's new text, without a TritonBench file's tests."""
+    gradients: dict[str, Whose]
+    has_guard: bool
+    serves: bool
+    """False if the winner is added beside the judged functions, which stay as they are."""
+
+
+def patched_file(task: TaskSources) -> str:
+    return task.origin.path if task.origin else _BUILT_IN_FILE
 
 
 def make_patch(
-    task: TaskSources, winner: str, functions: Set[str], ran: Set[str] | None = None
+    task: TaskSources,
+    winner: str,
+    functions: Set[str],
+    ran: Set[str] | None = None,
+    plan: Plan | None = None,
 ) -> Patch:
     """`functions` are those that the judge called, such as `run` or `Norm.apply`."""
-    origin = task.origin
-    target, data = (origin.path, origin.data) if origin else (_BUILT_IN_FILE, task.start.encode())
+    origin, plan = task.origin, plan or Plan()
+    data = origin.data if origin else task.start.encode()
     kind, tests = (origin.format, origin.tests) if origin else ("folder", "")
     saved = Saved(data)
     tests = saved.text[saved.text.rindex(tests.strip()) :] if tests.strip() else ""
-    before = saved.text.removesuffix(tests)
-    entries = {each.partition(".")[0] for each in functions}
-    notes = []
-    if missing := entries - bound_by(File.of(winner).body):
-        entries = entries - missing | {"run"}
-        notes.append(f"The winner is `run`, which the patch adds beside `{min(missing)}`.")
-    if kind == "kernelbench":
-        after = with_answer(before, winner)
-    else:
-        after = merge(before, winner, entries, is_library=kind == "function", tests=tests)
-    notes += review(before, after, entries, ran)
-    return Patch(target, diff(target, data, saved.edited(after + tests)), notes, after)
+    file = saved.text.removesuffix(tests)
+    # A KernelBench problem stays as it is, and the answer is made from a copy of it.
+    before = task.start if kind == "kernelbench" else file
+    defined, notes = bound_by(File.of(winner).body), []
+    missing = {function for function in functions if function.partition(".")[0] not in defined}
+    if missing:
+        stand_in = "ModelNew" if "ModelNew" in defined and "run" not in defined else "run"
+        functions = functions - missing | {stand_in}
+        notes.append(f"The winner is `{stand_in}`, which the patch adds beside `{min(missing)}`.")
+    entries, is_library = {name.partition(".")[0] for name in functions}, kind == "function"
+
+    def with_original(keeps_all: bool) -> tuple[str, Kept]:
+        merged = merge(before, winner, entries, is_library, keeps_all, tests)
+        return merged, keep_original(before, merged, functions, plan, is_library)
+
+    merged, kept = with_original(keeps_all=is_library)
+    if kept.has_guard and not is_library:
+        merged, kept = with_original(keeps_all=True)
+    notes += review(before, merged, kept, entries, ran)
+    after = with_answer(file, kept.text) if kind == "kernelbench" else kept.text
+    target, edited = patched_file(task), saved.edited(after + tests)
+    patched = Saved(edited).text.removesuffix(tests)
+    # With no guard, as in a `custom_op`, whose backward is apart from it, the winner always runs.
+    gradients: dict[str, Whose] = {
+        name: "winner" if whose == "original" and not (kept.has_guard or missing) else whose
+        for name, whose in plan.gradients.items()
+    }
+    return Patch(
+        target,
+        diff(target, data, edited),
+        notes,
+        patched,
+        gradients,
+        kept.has_guard,
+        serves=not missing,
+    )

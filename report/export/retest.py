@@ -10,6 +10,10 @@ from flopsmith.report.export.rendering import render
 from flopsmith.report.export.statements import File, reached
 
 _IMPORTS = "import contextlib, importlib.util, sys, pytest\nfrom pathlib import Path\n"
+SUPPORT = (
+    *("wire", "refusal", "tensors", "redirect", "calls", "compare", "expected"),
+    *("cases", "checks", "timing", "surrounding"),
+)
 
 Place = tuple[Shapes, int]
 
@@ -33,7 +37,7 @@ def pytest_file(name: str, task: TaskSources, winner: str, facts: Facts, is_fast
     gpu_only = _why_gpu_only(code, facts)
     redirects = "cuda" in code and not gpu_only
     linker = Linker([], _IMPORTS)
-    support = carried("cases", "checks", "timing", "surrounding", "redirect")
+    support = carried(*SUPPORT)
     checks = linker.add(support, ["Checks", "race", *["surround", "Redirect"] * redirects], "_")
     return render(
         "test",
@@ -42,10 +46,16 @@ def pytest_file(name: str, task: TaskSources, winner: str, facts: Facts, is_fast
         checks=checks.text,
         places=places_of(facts),
         samples=samples_of(facts),
+        with_gradients=list(dict.fromkeys([*samples_of(facts), *_judged_with_gradients(facts)])),
         is_faster=is_faster,
         gpu_only=gpu_only,
         redirects=redirects,
     )
+
+
+def _judged_with_gradients(facts: Facts) -> list[Place]:
+    calls = (call for operator in facts.operators for call in operator.calls)
+    return [(call.shapes, call.index) for call in calls if call.has_gradients]
 
 
 def _code_that_runs(task: TaskSources, winner: str, facts: Facts) -> str:

@@ -4,11 +4,17 @@ import ast
 from collections.abc import Iterable, Iterator, Mapping, Set
 
 from flopsmith.report.export.comments import comments_in
+from flopsmith.report.export.keeping import Kept
 from flopsmith.report.export.statements import File, Statement, bound_by, reached
 
 
-def review(before: str, after: str, entries: Set[str], ran: Set[str] | None) -> Iterator[str]:
-    """`ran` has the functions and methods that the judged calls were seen to enter, if known."""
+def review(
+    before: str, after: str, kept: Kept, entries: Set[str], ran: Set[str] | None
+) -> Iterator[str]:
+    """`after` has the winner in the user's text, and `kept` is the patched file made from that.
+
+    `ran` has the functions and methods that the judged calls were seen to enter, if known.
+    """
     old, new = File.of(before).body, File.of(after).body
     known = {each.meaning for each in old}
     changed = [e for e in new if e.meaning not in known and not (e.is_import or e.is_docstring)]
@@ -16,6 +22,7 @@ def review(before: str, after: str, entries: Set[str], ran: Set[str] | None) -> 
     unjudged = [_label(each) for each in changed if each not in judged]
     earlier, later = _functions(old), _functions(new)
     if ran is not None:
+        ran = {name.partition(".<locals>")[0] for name in ran}
         # Kernels are not entered as Python, so they count as run if what launches them did.
         live = [node for name, node in later.items() if name in ran]
         names = {e.id for node in live for e in ast.walk(node) if isinstance(e, ast.Name)}
@@ -28,19 +35,20 @@ def review(before: str, after: str, entries: Set[str], ran: Set[str] | None) -> 
             and not (_is_kernel(node) and name in names)
             and (name not in earlier or ast.dump(earlier[name]) != ast.dump(node))
         ]
-    if unjudged:
+    if kept.left_out:
+        yield (
+            f"The patch leaves out the winner's changes to {_listed(kept.left_out)}, which the "
+            "judged calls never reach."
+        )
+    if unjudged := [name for name in unjudged if name.rpartition(".")[2] not in kept.left_out]:
         yield f"The patch changes {_listed(unjudged)}, which the judged calls never reach."
-    inner = bound_by(each for each in changed if each in judged) & bound_by(old) - entries
-    if sharing := [_label(e) for e in new if e not in judged and e.uses & inner]:
-        shared = inner & {name for each in new if each not in judged for name in each.uses}
-        yield f"The patch changes {_listed(shared)}, on which {_listed(sharing)} relies, unjudged."
     orphans = {e.name for e in reached(old, entries) if e.name} & bound_by(new) - bound_by(judged)
-    if orphans:
+    if orphans and not kept.has_guard:
         yield f"The judged code no longer uses {_listed(orphans)}, which the patch leaves in place."
     for name in sorted(entries & earlier.keys() & later.keys()):
         if (signature := ast.unparse(later[name].args)) != ast.unparse(earlier[name].args):
             yield f"The winner needs another signature: `{name}({signature})`."
-    if lost := set(comments_in(before)) - set(comments_in(after)):
+    if lost := set(comments_in(before)) - set(comments_in(kept.text)):
         yield f"Comments that go with the code they described: {len(lost)}."
 
 

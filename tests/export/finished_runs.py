@@ -1,5 +1,8 @@
 """Run folders as a finished run leaves them, made without a judge."""
 
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 from flopsmith.graph.store.folder import Manifest
@@ -7,6 +10,7 @@ from flopsmith.judge.origin import Origin
 from flopsmith.judge.task_sources import TaskSources
 from flopsmith.judge.verdict import Speed, Verdict
 from flopsmith.report.result import Best, Device, Result, Spend
+from tests.support.machine import ROOT
 
 CASES = Path(__file__).parent / "cases"
 HOSTILE = 'axpy é """ \\\nraise SystemExit'
@@ -15,6 +19,7 @@ NO_CARD = Device(name="MI300X", target="gfx942", present=False, torch="2.13.0", 
 
 def task_in(folder: Path, name: str | None = None) -> TaskSources:
     files = {str(e.relative_to(folder)): e.read_text() for e in sorted(folder.rglob("*.py"))}
+    files.pop("winner.py", None)
     if "kernel.py" in files:
         start, origin = files.pop("kernel.py"), Origin.of("folder", folder / "kernel.py")
     else:
@@ -35,6 +40,15 @@ def finished_run(
     (folder / "result.json").write_text(result.model_dump_json())
     (folder / "best.py").write_text(winner)
     return folder
+
+
+def python(*arguments, cwd=ROOT, **variables):
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(
+        command, cwd=cwd, env=os.environ | variables, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
 
 
 def library_winner(start: str) -> str:

@@ -2,8 +2,6 @@
 
 import ast
 import json
-import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -11,7 +9,7 @@ import pytest
 
 from flopsmith.graph.exporting import export_run
 from flopsmith.report.export.outcome import INTERPRETER
-from tests.export.finished_runs import CASES, finished_run, task_in
+from tests.export.finished_runs import CASES, finished_run, python, task_in
 from tests.support.machine import ROOT, has_gpu, sandbox_kind
 
 _SETTINGS = {"sandbox": sandbox_kind()}
@@ -30,15 +28,6 @@ def make_inputs():
 
 def path_of(export, part):
     return Path(export["folder"], export[part])
-
-
-def python(*arguments, cwd=ROOT, **variables):
-    command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(
-        command, cwd=cwd, env=os.environ | variables, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 def passed(export):
@@ -92,9 +81,10 @@ def test_the_name_of_a_task_stays_text(axpy):
 
 def test_the_patch_keeps_what_was_dropped_and_names_what_was_not_judged(library):
     lines = path_of(library, "patch").read_text().splitlines()[2:]
-    assert [each[1:].split()[-1] for each in lines if each.startswith("-")] == ["cols)", "1"]
+    assert [each[1:].split()[-1] for each in lines if each.startswith("-")] == ["cols)"]
     assert library["notes"] == [
-        "The patch changes `untouched`, which the judged calls never reach."
+        "The patch leaves out the winner's changes to `untouched`, which the judged calls never "
+        "reach."
     ]
 
 

@@ -72,6 +72,7 @@ def double(values, scale=1.0):
     return y
 """
 EDITED = START.replace("x + x", "2 * x")
+BOTH = "double double_into"
 
 
 @pytest.fixture
@@ -79,13 +80,15 @@ def apply(tmp_path):
     """Saves a file in a repository, patches it, and returns its bytes and the notes."""
     subprocess.run(["git", "init", "-q", tmp_path], check=True)
 
-    def apply(data, winner, name="ops.py", kind="function", called="double", tests="", ran=None):
+    def apply(data, winner, name="ops.py", kind="function", called=BOTH, tests="", ran=None):
         file = tmp_path / name
         file.parent.mkdir(exist_ok=True)
         file.write_bytes(data.encode() if isinstance(data, str) else data)
         start = read_text(file).removesuffix(tests)
         task = TaskSources(name="t", files={}, start=start, origin=Origin.of(kind, file, tests))
-        patch = make_patch(task, winner(start) if callable(winner) else winner, {called}, ran)
+        patch = make_patch(
+            task, winner(start) if callable(winner) else winner, set(called.split()), ran
+        )
         subprocess.run(["git", "apply"], input=patch.data, cwd=tmp_path, check=True)
         return file.read_bytes(), " ".join(patch.notes)
 
@@ -138,14 +141,15 @@ def test_a_built_in_task_is_patched_in_its_folder_even_inside_a_repository(apply
     file = tmp_path / "deep" / "kernel.py"
     file.parent.mkdir()
     file.write_text(START)
-    patch = make_patch(TaskSources(name="t", files={}, start=START), EDITED, {"double"})
+    patch = make_patch(TaskSources(name="t", files={}, start=START), EDITED, set(BOTH.split()))
     subprocess.run(["git", "apply"], input=patch.data, cwd=file.parent, check=True)
     assert file.read_text() == EDITED
 
 
 @pytest.mark.parametrize("indent", ["    ", "\t"])
 def test_what_a_whole_file_reply_dropped_stays(apply, indent):
-    patched, notes = apply(START.replace("    ", indent), REPLY)
+    into = START[START.index("\n\ndef double_into") : START.index("\n\ndef test_double")]
+    patched, notes = apply(START.replace("    ", indent), REPLY + into)
     expected = EDITED.replace("offs < n)  #", "offs < n, other=0.0)  #")
     lines = [each.strip() for each in patched.decode().splitlines() if each]
     assert sorted(e for e in lines if "import" not in e) == sorted(
@@ -156,7 +160,7 @@ def test_what_a_whole_file_reply_dropped_stays(apply, indent):
     )
     assert f"\n{indent}tl.store" in patched.decode()
     assert "import math" in lines
-    assert "`double_into` relies" in notes
+    assert notes == ""
 
 
 def test_a_reply_cannot_cut_a_test_or_a_script_short_or_hollow_out_a_function(apply):
@@ -168,21 +172,21 @@ def test_a_reply_cannot_cut_a_test_or_a_script_short_or_hollow_out_a_function(ap
     assert apply(START, reply)[0].decode() == EDITED
 
 
-def test_other_callers_keep_the_kernel_whose_parameters_changed(apply):
+def test_callers_that_were_not_judged_keep_the_kernel_that_they_had(apply):
     reply = REPLY.replace("    n,\n", "    n, BLOCK,\n").replace("numel())\n", "numel(), 64)\n")
-    patched = apply(START, reply)[0].decode()
-    assert "def double_kernel_original(" in patched
-    assert "    double_kernel_original[(math.ceil" in patched
-    assert "    double_kernel[(triton.cdiv(x.numel(), 64),)](x, y, x.numel(), 64)" in patched
+    patched = apply(START, reply, called="double")[0].decode()
+    assert START[START.index("# One block") : START.index("\n\ndef double(")] in patched
+    assert patched.endswith(START[START.index("def double_into") :])
+    assert "    double_kernel_fast[(triton.cdiv(x.numel(), 64),)](x, y, x.numel(), 64)" in patched
 
 
 def test_a_replaced_kernel_stays_in_a_library_and_goes_from_a_task_folder(apply):
     start = START[: START.index("\n\ndef double_into")]
     reply = REPLY.replace("double_kernel", "fused")
-    in_library, notes = apply(start, reply)
+    in_library, notes = apply(start, reply, called="double")
     assert b"def double_kernel(" in in_library
     assert "no longer uses `double_kernel`" in notes
-    in_folder, notes = apply(start, reply, kind="folder")
+    in_folder, notes = apply(start, reply, kind="folder", called="double")
     assert b"double_kernel" not in in_folder
     assert "Comments that go with the code they described: 4" in notes
 
@@ -205,7 +209,8 @@ def test_changes_that_the_judge_never_reached_are_named(apply):
         "def rare():\n    return 1\ndef other():\n    return 1\ndef f(x):\n    return x or rare()\n"
     )
     _, notes = apply(start, start.replace("1", "2"), called="f", ran={"f"})
-    assert "changes `other`, `rare`, which the judged calls never reach" in notes
+    assert "leaves out the winner's changes to `other`," in notes
+    assert "changes `rare`, which the judged calls never reach" in notes
     assert (
         "`rare`, which"
         not in apply(start, start.replace("1", "2"), called="f", ran={"f", "rare"})[1]
@@ -221,7 +226,7 @@ def test_a_tritonbench_file_keeps_its_tests_and_what_they_need(apply):
     head = START[: START.index("\n\ndef test_double")]
     tests = f"\n\n{'#' * 146}\n\n\ndef test_it():\n    double_into(1, 2)\n\nresult_gold = test_it()"
     saved = (head + tests).replace("\n", "\r\n")
-    patched, _ = apply(saved, REPLY, kind="tritonbench", tests=tests)
+    patched, _ = apply(saved, REPLY, kind="tritonbench", called="double", tests=tests)
     assert patched.endswith(tests.replace("\n", "\r\n").encode())
     assert b"def double_into" in patched
     assert b"2 * x" in patched

@@ -70,6 +70,8 @@ class _CannotRun(exporting.Examiner):
     def probe(self, start, winner):
         raise NoModule("its calls fail here")
 
+    autograd = probe
+
 
 @pytest.mark.parametrize("is_faster", [False, True])
 def test_there_is_a_patch_only_if_something_was_faster(tmp_path, monkeypatch, is_faster):

@@ -11,14 +11,15 @@ import tempfile
 import weakref
 from pathlib import Path
 
-import torch
 import triton
 from torch._dynamo.backends.common import aot_autograd
 from triton.runtime.interpreter import InterpretedFunction
 
 from flopsmith.judge.cards import card_for_target
+from flopsmith.worker.export.carried.cases import inference
 from flopsmith.worker.export.carried.checks import Checks
 from flopsmith.worker.export.stage import Stage
+from flopsmith.worker.tensors import tensors_in
 
 CARD = card_for_target("sm_90").model_dump()
 
@@ -34,21 +35,17 @@ def launches_in_the_graph(checks):
         graphs.append(graph)
         return graph
 
-    torch.compiler.reset()
-    with checks._surroundings():
-        call = checks.case.bind(checks.exported)
-    call.function = torch.compile(
-        call.function, fullgraph=True, dynamic=True, backend=aot_autograd(fw_compiler=keep)
-    )
-    call.results()
+    compiled = checks.compiled(dynamic=True, backend=aot_autograd(fw_compiler=keep))
+    inference(compiled, checks.case.arguments())
     return sum("triton_kernel_wrapper" in str(node.target) for node in graphs[0].graph.nodes)
 
 
 def keeps_an_output_alive(checks):
     with checks._surroundings():
-        results = checks.case.bind(checks.exported).results()
+        arguments = checks.case.arguments()
+        results = tensors_in([inference(checks.exported, arguments), arguments])
     outputs = [weakref.ref(each.untyped_storage()) for each in results]
-    del results
+    del results, arguments
     gc.collect()
     return any(each() is not None for each in outputs)
 

@@ -7,9 +7,9 @@ import torch
 
 from flopsmith.graph.single import Subject
 from flopsmith.worker.recording.values import summarise
-from flopsmith.worker.referee.compare import Inexact, Standard
 from flopsmith.worker.referee.recording import Recording
 from flopsmith.worker.referee.shapes import hidden_shape
+from flopsmith.worker.runtime.compare import Inexact, Standard
 from tests.formats.samples import edited, write
 from tests.support.machine import sandbox_kind
 

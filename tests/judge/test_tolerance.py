@@ -4,12 +4,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from flopsmith.worker.referee import compare
-from flopsmith.worker.referee.compare import Standard
 from flopsmith.worker.referee.oracle import expect
 from flopsmith.worker.referee.shapes import hidden_shape
 from flopsmith.worker.referee.trial import fresh_inputs
 from flopsmith.worker.refusal import Refused
+from flopsmith.worker.runtime import compare
+from flopsmith.worker.runtime.compare import Standard
 from flopsmith.worker.task import Task
 
 

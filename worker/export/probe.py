@@ -3,16 +3,15 @@
 import inspect
 import itertools
 from collections.abc import Callable, Sequence
-from functools import reduce
 from types import ModuleType
 from typing import Any
 
 import torch
 
 from flopsmith.worker.export.carried.arguments import flags_in, tensors_of
-from flopsmith.worker.export.carried.cases import Call, Case
+from flopsmith.worker.export.carried.cases import Case, NoGradient, all_gradients
 from flopsmith.worker.export.carried.guarding import random_state
-from flopsmith.worker.export.carried.weights import settings_of, weight_names, weights_of
+from flopsmith.worker.export.carried.weights import settings_of
 from flopsmith.worker.export.outlines import (
     NoOperator,
     form_of,
@@ -22,8 +21,9 @@ from flopsmith.worker.export.outlines import (
 )
 from flopsmith.worker.export.stage import Stage
 from flopsmith.worker.export.watching import watch_winner
+from flopsmith.worker.runtime.calls import Bound, Caller, weights_of
 from flopsmith.worker.task import is_rare
-from flopsmith.worker.tensors import raw_bytes
+from flopsmith.worker.tensors import raw_bytes, tensors_in
 from flopsmith.worker.triton_api.launches import intercepted
 from flopsmith.worker.wire import Message
 
@@ -63,29 +63,32 @@ class _Functions:
         """A BENCH call is too large for the interpreter, and is made on `meta` tensors."""
         runs = shapes == "CHECK" or self._stage.device == "cuda"
         device = self._stage.device if runs else "meta"
+        case = self._stage.case(shape, device)
+        if "grid" in case.how:
+            raise NoOperator(f"`{case.function}` is a raw kernel, whose caller picks its grid")
+        caller = case.caller(self._reference) if self._reference else Caller(self._original)
+        inputs = case.arguments()
         with self._stage.surroundings(device), torch.no_grad():
-            case = Case(self._stage.task, shape, device)
-            if case.grid is not None:
-                raise NoOperator(f"`{case.function}` is a raw kernel, whose caller picks its grid")
-            target = self._reference or reduce(getattr, case.function.split("."), self._original)
-            call = case.bind(target)
-            function = self._function(case, call)
-            arguments = self._arguments(case, call)
-            record = {"shapes": shapes, "index": index, "arguments": outline(arguments)}
-            record["is_rare"] = is_rare(shape)
+            with caller.bound(inputs) as call:
+                function = self._function(case, call)
+                arguments = self._arguments(case, call)
+                record = {"shapes": shapes, "index": index, "arguments": outline(arguments)}
+                record |= {"is_rare": is_rare(shape), "has_gradients": bool(case.how.get("wrt"))}
+                if runs:
+                    written = [t for at, t in enumerate(tensors_in(inputs)) if at in stored_to]
+                    places = _places(written, arguments)
+                    operator = self._operator(function, call, arguments, places)
+                elif (unrun := self._unrun_operator(function, call, arguments)) is None:
+                    self.left_out.append(f"{shapes}[{index}]")
+                    return
+                else:
+                    operator = unrun
             if runs:
-                written = [each for at, each in enumerate(call.inputs) if at in stored_to]
-                operator = self._operator(function, call, arguments, _places(written, arguments))
                 operator["integers"].append(_integers(arguments))
-                operator["gradients"] = operator["gradients"] or self._gradients(case, call)
-            elif (unrun := self._unrun_operator(function, call, arguments)) is None:
-                self.left_out.append(f"{shapes}[{index}]")
-                return
-            else:
-                operator = unrun
+                operator["gradients"] = operator["gradients"] or self._gradients(case, caller)
             operator["calls"].append(record)
 
-    def _unrun_operator(self, function: Message, call: Call, arguments: Message) -> Message | None:
+    def _unrun_operator(self, function: Message, call: Bound, arguments: Message) -> Message | None:
         """Only a call that has run can show which tensors a kernel writes."""
         kind = _form(arguments | {"settings_": None})
         alike = [
@@ -108,19 +111,19 @@ class _Functions:
         operator["is_random"] |= like["is_random"]
         return operator
 
-    def _function(self, case: Case, call: Call) -> Message:
+    def _function(self, case: Case, call: Bound) -> Message:
         parameters = self._signature(case, call).parameters.values()
         new = {"name": case.function, "inits": [], "positional": 0, "keywords": [], "operators": []}
         function = self.found.setdefault(case.function, new)
         function["parameters"] = [outline_parameter(each) for each in parameters]
         function["positional"] = max(function["positional"], len(call.args))
         function["keywords"] = list(dict.fromkeys([*function["keywords"], *call.kwargs]))
-        if case.init is not None:
-            init = outline((tuple(case.init["args"]), case.init["kwargs"]))
+        if "init" in case.how:
+            init = outline(_built_with(case))
             function["inits"] += [init] * (init not in function["inits"])
         return function
 
-    def _signature(self, case: Case, call: Call) -> inspect.Signature:
+    def _signature(self, case: Case, call: Bound) -> inspect.Signature:
         if self._reference:
             run = getattr(self._original, "run", None) or self._reference
             plain = inspect.Parameter.POSITIONAL_OR_KEYWORD
@@ -133,20 +136,20 @@ class _Functions:
             raise NoOperator(f"`{case.function}` is a method, and only functions become ops")
         return inspect.signature(getattr(call.function, "forward", call.function))
 
-    def _arguments(self, case: Case, call: Call) -> Message:
+    def _arguments(self, case: Case, call: Bound) -> Message:
         bound = self._signature(case, call).bind(*call.args, **call.kwargs)
         bound.apply_defaults()
         arguments = dict(bound.arguments)
         if isinstance(model := call.function, torch.nn.Module):
-            settings = settings_of(type(model), case.init["args"], case.init["kwargs"])
-            weights = weights_of(model, weight_names(model))
+            settings = settings_of(type(model), *_built_with(case))
+            weights = weights_of(model)
             arguments = {"settings_": settings, **arguments, "weights_": weights}
         if not tensors_of(arguments):
             raise NoOperator(f"`{case.function}` takes no tensor")
         return arguments
 
     def _operator(
-        self, function: Message, call: Call, arguments: Message, written: Sequence[int] = ()
+        self, function: Message, call: Bound, arguments: Message, written: Sequence[int] = ()
     ) -> Message:
         inputs = list(named_inputs(arguments))
         tensors = {at: e for at, (_, _, e) in enumerate(inputs) if isinstance(e, torch.Tensor)}
@@ -194,9 +197,7 @@ class _Functions:
         )
         return operators[-1]
 
-    def _gradients(self, case: Case, call: Call) -> str:
-        is_pytorch = self._reference or getattr(self._stage.task, "LIBRARY_CALLS", False)
-        target = type(call.function) if case.init is not None else call.function
+    def _gradients(self, case: Case, caller: Caller) -> str:
         unseen_by_autograd: list[bool] = []
 
         def note(launch: Callable[[], Any]) -> Any:
@@ -205,14 +206,20 @@ class _Functions:
 
         try:
             with intercepted(self._stage.device == "cuda", note, lambda benchmark: benchmark()):
-                case.bind(target, learns=True).gradients()
+                all_gradients(caller, case.arguments())
         except Exception as error:
             # A backward of the user's that fails here may work elsewhere, and raises if not.
-            if isinstance(error, NotImplementedError) or self._reference:
+            if isinstance(error, NoGradient | NotImplementedError) or self._reference:
                 return "none"
         if unseen_by_autograd and all(unseen_by_autograd):
             return "none"
-        return "reference" if is_pytorch else "original"
+        return "reference" if case.has_pytorch_reference else "original"
+
+
+def _built_with(case: Case) -> tuple[tuple[Any, ...], Message, bool]:
+    """A module's args and kwargs, and whether it is in training mode."""
+    init = case.how["init"]
+    return tuple(init["args"]), init["kwargs"], bool(case.how.get("training"))
 
 
 def _integers(arguments: Message) -> list[int | None]:

@@ -1,5 +1,6 @@
 """Sets a runner up as the judge's are: on the GPU, or with the interpreter in its place."""
 
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,15 +11,19 @@ from unittest.mock import patch
 
 import torch
 
+from flopsmith.worker.export.carried.cases import Case
 from flopsmith.worker.export.carried.surrounding import surround
 from flopsmith.worker.export.layout import place_in_project
 from flopsmith.worker.modules import import_file
 from flopsmith.worker.project import PROJECT, import_as, write_files
 from flopsmith.worker.redirect import Redirect
 from flopsmith.worker.runner.absent_gpu import pretend_gpu
+from flopsmith.worker.task import is_rare
 from flopsmith.worker.triton_api import caches, interpreter, startup
 from flopsmith.worker.triton_api.offline import stand_in_for
 from flopsmith.worker.wire import Message
+
+_OP_NAMESPACE = re.compile(r"(?:_op|define)\(\s*[\"'](\w+)::")
 
 
 class Stage:
@@ -50,10 +55,27 @@ class Stage:
         with self.surroundings():
             return import_as(path, getattr(self.task, "MODULE", None) if as_the_users else None)
 
+    def load_beside(self, name: str, source: str) -> ModuleType:
+        """As the user's file, with other names for its ops: a second copy would replace them."""
+        for space in set(_OP_NAMESPACE.findall(source)):
+            source = re.sub(rf"\b{space}(?=::)|(?<=\bops\.){space}\b", f"{space}_{name}", source)
+        return self.load(name, source, as_the_users=True)
+
     def load_exported(self, source: str) -> ModuleType:
         module = self.load("exported", source)
         surround(module, self.surroundings)
         return module
+
+    def case(self, shape: Message, device: str | None = None) -> Case:
+        device = device or self.device
+        return Case(self.task, shape, device, lambda: self.surroundings(device))
+
+    def ordinary_cases(self) -> dict[str, list[Case]]:
+        """By function, its CHECK calls whose data has no NaNs, mask values or the like."""
+        found: dict[str, list[Case]] = {}
+        for case in (self.case(shape) for shape in self.task.CHECK if not is_rare(shape)):
+            found.setdefault(case.function, []).append(case)
+        return found
 
     @contextmanager
     def surroundings(self, device: str = "cpu") -> Iterator[None]:

@@ -7,9 +7,9 @@ from contextlib import suppress
 
 import torch
 
-from flopsmith.worker.export.judged import JudgedCalls
 from flopsmith.worker.export.outlines import form_of
 from flopsmith.worker.export.stage import Stage
+from flopsmith.worker.runtime.calls import Caller
 from flopsmith.worker.survey.capture import survey
 from flopsmith.worker.tensors import Arguments, tensors_in
 from flopsmith.worker.wire import Message
@@ -19,14 +19,14 @@ def stores(stage: Stage, start: str, card: Message) -> list[list[int]]:
     """For each CHECK shape, their places among the call's tensors."""
     if callable(stage.task.reference) or getattr(stage.task, "LIBRARY_CALLS", False):
         return []  # PyTorch counts each of its own writes.
-    calls = JudgedCalls(stage, stage.load("start", start, as_the_users=True))
+    calls = Caller(stage.load("start", start, as_the_users=True))
     by_form: dict[str, list[int]] = {}
     found: list[list[int]] = []
     for shape in stage.task.CHECK:
         found.append([])
         # Some code cannot be followed without its data.
         with suppress(Exception), stage.surroundings("meta"), torch.no_grad():
-            *values, how = calls.draw(shape, "meta")
+            *values, how = stage.case(shape, "meta").arguments()
             arguments = (*values, how | {"wrt": []})
             if (form := repr(form_of(arguments))) not in by_form:
                 by_form[form] = []
@@ -35,8 +35,8 @@ def stores(stage: Stage, start: str, card: Message) -> list[list[int]]:
     return found
 
 
-def _stored_to(calls: JudgedCalls, arguments: Arguments, card: Message) -> list[int]:
-    launches = survey(lambda: lambda *each: calls(each), [arguments], card)["launches"]
+def _stored_to(calls: Caller, arguments: Arguments, card: Message) -> list[int]:
+    launches = survey(lambda: lambda *each: calls(*each), [arguments], card)["launches"]
     accesses = (each for launch in launches for each in launch["counts"]["accesses"])
     buffers = {each["buffer"] for each in accesses if each["kind"] != "load"}
     # The inputs are the first buffers that a survey numbers.

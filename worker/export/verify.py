@@ -3,7 +3,8 @@
 import textwrap
 from collections.abc import Callable
 
-from flopsmith.worker.export.carried.checks import Checks, WrongNumbers
+from flopsmith.worker.export.carried.cases import WrongNumbers
+from flopsmith.worker.export.carried.checks import Checks
 from flopsmith.worker.export.stage import Stage
 from flopsmith.worker.modules import summary
 from flopsmith.worker.wire import Message
@@ -14,7 +15,10 @@ _AT_SAMPLES = ("opcheck", "compiles", "gradients", "fallback")
 
 
 def verify(stage: Stage, source: str, places: list[Place], samples: list[Place]) -> list[Message]:
-    """Values are checked at all `places`, and the rest at `samples`, one for each op."""
+    """Values are checked at all `places`, and the rest at `samples`, one for each op.
+
+    Gradients are also checked wherever the judge checked them.
+    """
     module = stage.load_exported(source)
     findings, sampled = [], []
     for place in places:
@@ -26,6 +30,8 @@ def verify(stage: Stage, source: str, places: list[Place], samples: list[Place])
         if place in samples:
             sampled.append(checks)
             findings += [finding(name, getattr(checks, name)) for name in _AT_SAMPLES]
+        elif checks.case.how.get("wrt"):
+            findings.append(finding("gradients", checks.gradients))
     if stage.device == "cuda":
         # Last, because a capture that fails leaves the stream and the random generator unusable.
         findings += [finding("cuda_graph", checks.cuda_graph) for checks in sampled]

@@ -9,25 +9,25 @@ from typing import Any
 import torch
 
 from flopsmith.worker.export.carried.launching import config_key, config_settings
-from flopsmith.worker.export.judged import JudgedCalls
 from flopsmith.worker.export.stage import Stage
+from flopsmith.worker.runtime.calls import Caller
 from flopsmith.worker.triton_api.autotuning import watch_choices
 from flopsmith.worker.triton_api.launches import intercepted
 from flopsmith.worker.wire import Message
 
 
 def watch_winner(stage: Stage, winner: ModuleType) -> Message:
-    task, calls = stage.task, JudgedCalls(stage, winner)
+    task, calls = stage.task, Caller(winner)
     configs, called, ran = _record_configs(winner), set(), set[str]()
     for shape in (*task.CHECK, *task.BENCH):
         runs = stage.device == "cuda" or shape in task.CHECK
         device = stage.device if runs else "meta"
         # On `meta`, host code that reads a value stops there.
         with stage.surroundings(device), torch.no_grad(), suppress(*([] if runs else [Exception])):
-            arguments = calls.draw(shape, device)
-            called.add(calls.function_of(arguments))
+            case = stage.case(shape, device)
+            called.add(case.function)
             with _entering(winner, ran, stage.device == "cuda", runs):
-                calls(arguments)
+                calls(*case.arguments())
     return {"called": sorted(called), "ran": sorted(ran), "configs": configs}
 
 

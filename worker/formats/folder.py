@@ -11,13 +11,14 @@ from typing import Any
 
 import torch
 
-from flopsmith.worker.described import Caller, flatten
 from flopsmith.worker.errors import UsageError
 from flopsmith.worker.modules import import_file, line_in, summary
 from flopsmith.worker.patterns import PATTERNS
 from flopsmith.worker.project import import_as
 from flopsmith.worker.redirect import Redirect
-from flopsmith.worker.task import Domain, Original, Shape, Task, Tolerance
+from flopsmith.worker.runtime.calls import Caller, flatten
+from flopsmith.worker.runtime.compare import Tolerance
+from flopsmith.worker.task import Domain, Original, Shape, Task
 from flopsmith.worker.tensors import tensors_in
 
 MAX_SHAPES = 32

@@ -16,9 +16,9 @@ from torch.autograd.function import FunctionCtx
 from triton import KernelInterface
 
 from flopsmith.worker.arena import encode
-from flopsmith.worker.described import weights_of
 from flopsmith.worker.errors import UsageError
 from flopsmith.worker.recording.values import non_finite_in, summarise
+from flopsmith.worker.runtime.calls import weights_of
 from flopsmith.worker.tensors import copy_of, tensors_in
 from flopsmith.worker.triton_api.interpreter_bounds import mask_stray_accesses
 from flopsmith.worker.triton_api.launches import given_grids, intercepted

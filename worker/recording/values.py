@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from flopsmith.worker.masks import masked_places
+from flopsmith.worker.runtime.compare import masked_places
 from flopsmith.worker.tensors import is_finite, same_bytes
 from flopsmith.worker.wire import Message
 

@@ -16,11 +16,11 @@ from flopsmith.worker.formats.folder import broken
 from flopsmith.worker.referee.conduct import Conduct, reserved_copies
 from flopsmith.worker.referee.entrant import Entrant
 from flopsmith.worker.referee.needs import Needs
-from flopsmith.worker.referee.oracle import Expected
 from flopsmith.worker.referee.original import OriginalFailed
 from flopsmith.worker.referee.shapes import Case, Hidden, hidden_shape
 from flopsmith.worker.referee.trial import Trial, fresh_inputs
 from flopsmith.worker.refusal import NotRunnable, Refused
+from flopsmith.worker.runtime.expected import Expected
 from flopsmith.worker.task import Task
 from flopsmith.worker.tensors import Arguments, copy_of, map_tensors, tensors_in
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from flopsmith.worker.operators import computes, only_moves
 from flopsmith.worker.referee.foreign_work import require_no_foreign_work
-from flopsmith.worker.referee.oracle import Expected
 from flopsmith.worker.referee.remote import well_formed
 from flopsmith.worker.refusal import Refused
+from flopsmith.worker.runtime.expected import Expected
 from flopsmith.worker.tensors import dimension_order
 from flopsmith.worker.wire import Message
 

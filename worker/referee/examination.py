@@ -6,13 +6,13 @@ from dataclasses import replace
 
 from flopsmith.worker.recipe import Recipe
 from flopsmith.worker.referee.baseline import Baseline
-from flopsmith.worker.referee.compare import Error
 from flopsmith.worker.referee.entrant import Entrant
 from flopsmith.worker.referee.remote import well_formed
 from flopsmith.worker.referee.shapes import Case
 from flopsmith.worker.referee.trial import Trial
 from flopsmith.worker.referee.variants import one_signed, variants
 from flopsmith.worker.refusal import NotRunnable, Refused
+from flopsmith.worker.runtime.compare import Error
 from flopsmith.worker.task import Task, is_rare
 from flopsmith.worker.tensors import Arguments
 from flopsmith.worker.wire import Message

@@ -8,10 +8,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from flopsmith.worker.described import signature_of
 from flopsmith.worker.operators import name_of, role_of
 from flopsmith.worker.patterns import PATTERNS
 from flopsmith.worker.referee.variants import tensor_names
+from flopsmith.worker.runtime.calls import signature_of
 from flopsmith.worker.task import Task
 from flopsmith.worker.tensors import Arguments, describe, span, tensors_in
 

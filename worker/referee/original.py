@@ -6,7 +6,7 @@ from dataclasses import replace
 from flopsmith.worker.referee.entrant import Entrant
 from flopsmith.worker.referee.remote import Stage, well_formed
 from flopsmith.worker.refusal import Refused
-from flopsmith.worker.task import Outcome
+from flopsmith.worker.runtime.expected import Outcome
 from flopsmith.worker.tensors import Arguments
 
 _KEY = "reference"

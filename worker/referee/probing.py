@@ -13,7 +13,7 @@ from flopsmith.worker.formats.checks import CheckFinder
 from flopsmith.worker.modules import summary
 from flopsmith.worker.patterns import pattern_of
 from flopsmith.worker.referee.needs import Needs
-from flopsmith.worker.referee.oracle import Expected, expect
+from flopsmith.worker.referee.oracle import expect
 from flopsmith.worker.referee.original import OriginalFailed, OriginalRunner
 from flopsmith.worker.referee.steadiness import (
     are_alike,
@@ -24,6 +24,7 @@ from flopsmith.worker.referee.steadiness import (
 )
 from flopsmith.worker.referee.variants import tensor_names
 from flopsmith.worker.refusal import Refused
+from flopsmith.worker.runtime.expected import Expected
 from flopsmith.worker.task import Shape, Task
 from flopsmith.worker.tensors import Arguments, tensors_in
 

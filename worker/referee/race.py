@@ -9,15 +9,16 @@ import torch
 from torch import Tensor
 
 from flopsmith.worker.recipe import derive
-from flopsmith.worker.referee.compare import near
 from flopsmith.worker.referee.entrant import Entrant
 from flopsmith.worker.referee.foreign_work import require_no_foreign_work, unexplained_work
 from flopsmith.worker.referee.lanes import KernelLane, Lane, Round, TorchLane
-from flopsmith.worker.referee.oracle import Expected, expect, pooled
+from flopsmith.worker.referee.oracle import expect
 from flopsmith.worker.referee.remote import well_formed
 from flopsmith.worker.referee.trial import Trial
 from flopsmith.worker.referee.variants import shuffle
 from flopsmith.worker.refusal import Refused
+from flopsmith.worker.runtime.compare import near
+from flopsmith.worker.runtime.expected import Expected, pooled
 from flopsmith.worker.stopwatch import Stopwatch
 from flopsmith.worker.timed_calls import SAMPLES_A_LAP
 from flopsmith.worker.wire import Message

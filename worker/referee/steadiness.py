@@ -4,9 +4,10 @@ import time
 
 from torch import Tensor
 
-from flopsmith.worker.referee.compare import near
-from flopsmith.worker.referee.oracle import Expected, expect
+from flopsmith.worker.referee.oracle import expect
 from flopsmith.worker.referee.original import OriginalFailed, OriginalRunner
+from flopsmith.worker.runtime.compare import near
+from flopsmith.worker.runtime.expected import Expected
 from flopsmith.worker.task import Task
 from flopsmith.worker.tensors import Arguments, largest_float
 

@@ -2,26 +2,24 @@
 
 import secrets
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-import torch
 from torch import Tensor
 
 from flopsmith.worker.recipe import Recipe, derive
-from flopsmith.worker.referee.compare import Error, Inexact
 from flopsmith.worker.referee.conduct import require_sound
-from flopsmith.worker.referee.oracle import Expected, expect, pooled
+from flopsmith.worker.referee.oracle import expect
 from flopsmith.worker.referee.remote import Remote, well_formed
 from flopsmith.worker.referee.shapes import Case
 from flopsmith.worker.referee.variants import tensor_names
+from flopsmith.worker.runtime.compare import Error, Inexact
+from flopsmith.worker.runtime.expected import POOLS, Draw, Expected, judge_draws
 from flopsmith.worker.task import Task
 from flopsmith.worker.tensors import Arguments
 from flopsmith.worker.wire import Message
 
 _SAMPLES = 2**16
-_POOLS = (8, 32)
 
 Rules = Callable[[Message, Expected], None]
 
@@ -60,19 +58,15 @@ class Trial:
         results, seen = self._call(remote, rules, sampling)
         if sampling:
             return self.expected.sampled(*sampling).judge(results), seen
-        try:
-            return self.expected.judge(results), seen
-        except Inexact:
-            if self.task.run_original and not (self.nudged or self.device == "cuda"):
+        if self.task.run_original and not (self.nudged or self.device == "cuda"):
+            try:
+                return self.expected.judge(results), seen
+            except Inexact:
                 return replace(self, nudged=True).put(remote, rules)
-            if not self.expected.has_small:
-                raise
-            self.expected.large_only().judge(results)
-            # So many draws at a BENCH shape might not fit the card.
-            for size in _POOLS[:1] if self.case.kind == "BENCH" else _POOLS:
-                with suppress(Inexact):
-                    return self._in_a_pool(size, remote, rules, results), seen
-            raise
+        # So many draws at a BENCH shape might not fit the card.
+        pools = POOLS[:1] if self.case.kind == "BENCH" else POOLS
+        first = self.expected, results
+        return judge_draws(first, lambda: self._draw_again(remote, rules), pools), seen
 
     def _call(
         self, remote: Remote, rules: Rules, sampling: tuple[int, int] | None = None
@@ -93,18 +87,7 @@ class Trial:
             require_sound(seen, self.expected, names, has_callers=self.task.original is not None)
             return remote.read(seen["results"]), seen
 
-    def _in_a_pool(self, size: int, remote: Remote, rules: Rules, first: list[Tensor]) -> Error:
-        """For small outputs: the same rule on several draws at once, the failed one among them."""
-        trials, results = [self], [first]
-        for _ in range(size - 1):
-            arguments = fresh_inputs(self.task, self.case, self.device)
-            trials.append(replace(self, arguments=arguments, same_address=False))
-            results.append(trials[-1]._call(remote, rules)[0])
-        if any(_layouts(each) != _layouts(first) for each in results):
-            return self.expected.judge(first)
-        stacked = [torch.stack(each) for each in zip(*results, strict=True)]
-        return pooled([each.expected for each in trials]).judge(stacked)
-
-
-def _layouts(tensors: list[Tensor]) -> list[tuple[torch.Size, torch.dtype]]:
-    return [(each.shape, each.dtype) for each in tensors]
+    def _draw_again(self, remote: Remote, rules: Rules) -> Draw:
+        arguments = fresh_inputs(self.task, self.case, self.device)
+        trial = replace(self, arguments=arguments, same_address=False)
+        return trial.expected, trial._call(remote, rules)[0]

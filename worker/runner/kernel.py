@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from flopsmith.worker.described import Caller
 from flopsmith.worker.modules import import_file
 from flopsmith.worker.native.build import CompiledOnly, NoCompiler
 from flopsmith.worker.native.import_hook import when_imported
 from flopsmith.worker.project import import_bound, is_bound
 from flopsmith.worker.refusal import NotBuildable, NotRunnable, Refused
+from flopsmith.worker.runtime.calls import Caller
 from flopsmith.worker.triton_api.failures import as_refusal
 
 

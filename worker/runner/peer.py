@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from flopsmith.worker.described import Caller
 from flopsmith.worker.modules import import_file
 from flopsmith.worker.project import import_as, write_files
+from flopsmith.worker.runtime.calls import Caller
 
 
 def peer_source(files: dict[str, str]) -> str:

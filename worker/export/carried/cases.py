@@ -1,118 +1,210 @@
-"""One shape of the task, as a call that can be made again and again on the same values."""
+"""One shape of the task: its call, made and compared by the judge's own code."""
 
-import functools
-import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from flopsmith.worker.refusal import Refused
+from flopsmith.worker.runtime.calls import (
+    Caller,
+    draw_inputs,
+    flatten,
+    names_in,
+    upstream_for,
+    with_leaves,
+)
+from flopsmith.worker.runtime.compare import Inexact, Tolerance
+from flopsmith.worker.runtime.expected import (
+    Draw,
+    Expected,
+    Outcome,
+    expected_of_pytorch,
+    expected_of_triton,
+    judge_draws,
+    results_of,
+)
+from flopsmith.worker.tensors import Arguments, copy_of, map_tensors, same_bytes, tensors_in
+
+Surroundings = Callable[[], AbstractContextManager[Any]]
+Version = Callable[[Arguments], Any]
+"""Makes a call on one version of the code, and returns what is to be compared."""
+
+
+class WrongNumbers(AssertionError):
+    """Worse than an error, because nothing would tell the caller."""
+
+
+class NoGradient(RuntimeError):
+    """No output of a call has one."""
 
 
 class Case:
-    def __init__(self, task: Any, shape: dict[str, Any], device: str) -> None:
-        random.seed(0)
-        torch.manual_seed(0)
-        try:
-            with torch.device(device):
-                made = task.make_inputs(**shape)
-        except Exception:  # Code that goes through NumPy needs the CPU.
-            made = task.make_inputs(**shape)
-        call: Any = (
-            made if isinstance(made, dict) else {"function": "run", "args": dict(enumerate(made))}
-        )
-        self.function, self.init, self.device = call["function"], call.get("init"), device
-        self.wrt, self.grid, self.seed = call.get("wrt"), call.get("grid"), call.get("seed")
-        self._values = {group: call.get(group, {}) for group in ("args", "kwargs", "weights")}
-
-    def bind(self, function: Any, learns: bool = False, wide: bool = False) -> "Call":
-        """With fresh inputs: in float64 if `wide`, and with gradients if it `learns`."""
-
-        def copy(tensor: torch.Tensor) -> torch.Tensor:
-            if wide and tensor.is_floating_point():
-                return tensor.detach().to(self.device, torch.float64, copy=True)
-            steps = zip(tensor.shape, tensor.stride(), strict=True)
-            span = 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
-            elements = tensor.detach().as_strided((span,), (1,)).to(self.device, copy=True)
-            return elements.as_strided(tensor.shape, tensor.stride()).detach()
-
-        values = tree_map_only(torch.Tensor, copy, self._values)
-        if self.init is not None:
-            function = self._module(function, values["weights"])
-        call = Call(function, list(values["args"].values()), values["kwargs"], self.seed)
-        if learns:
-            named = values["args"] | values["kwargs"]
-            chosen = [named[name] for name in self.wrt if name in named] if self.wrt else named
-            for each in leaves_of(chosen):
-                each.requires_grad_(each.is_floating_point())
-        return call
-
-    def _module(self, kind: Any, weights: dict[str, torch.Tensor]) -> Any:
-        torch.manual_seed(0)
-        with torch.device(self.device):
-            model = kind(*self.init["args"], **self.init["kwargs"]).eval()
-        for name, weight in weights.items():
-            *path, last = name.split(".")
-            owner = functools.reduce(getattr, path, model)
-            is_parameter = isinstance(getattr(owner, last), torch.nn.Parameter)
-            learns = weight.is_floating_point()
-            setattr(owner, last, torch.nn.Parameter(weight, learns) if is_parameter else weight)
-        return model
-
-
-class Call:
     def __init__(
         self,
-        function: Callable[..., Any],
-        args: list[Any],
-        kwargs: dict[str, Any],
-        seed: int | None,
+        task: Any,
+        shape: dict[str, Any],
+        device: str,
+        surroundings: Surroundings = nullcontext,
     ) -> None:
-        self.function, self.args, self.kwargs, self._seed = function, args, kwargs, seed
-
-    def __call__(self) -> Any:
-        return self.function(*self.args, **self.kwargs)
+        self.device, self._task, self._shape = device, task, shape
+        self._surroundings = surroundings
+        self._first = self._draw(seed=0)
+        self.how: dict[str, Any] = self._first[-1]
+        self.function: str = self.how["function"]
+        self.names = names_in(self._first)
 
     @property
-    def inputs(self) -> list[torch.Tensor]:
-        return leaves_of([self.args, self.kwargs])
+    def has_pytorch_reference(self) -> bool:
+        return callable(self._task.reference) or getattr(self._task, "LIBRARY_CALLS", False)
 
-    def reseed(self) -> None:
-        if self._seed is not None:
-            torch.manual_seed(self._seed)
+    def arguments(self) -> Arguments:
+        """The same values each time, in new tensors."""
+        return copies_of(self._first)
 
-    def results(self) -> list[torch.Tensor]:
-        self.reseed()
-        return self.unseeded_results()
+    def caller(self, function: Any, prepare: Callable[[Any], Any] = lambda f: f) -> Caller:
+        """Calls `function` where the task names its own."""
+        for name in reversed(self.function.split(".")):
+            function = SimpleNamespace(**{name: function})
+        return Caller(function, prepare)
 
-    def unseeded_results(self) -> list[torch.Tensor]:
-        """Its outputs, and then its inputs, which it may have changed."""
-        with torch.no_grad():
-            return [*leaves_of(self()), *self.inputs]
+    def require(self, version: Version, reference: Version, is_pytorch: bool) -> None:
+        """Raises `WrongNumbers` where the judge would refuse. Only `reference` is surrounded."""
+        seeds = iter(range(1, 2**16))
 
-    def gradients(self) -> list[torch.Tensor]:
-        """Of its outputs and of what it changes in place, for its inputs and its weights."""
-        weights: Any = getattr(self.function, "parameters", list)()
-        sources = [each for each in (*self.inputs, *weights) if each.requires_grad]
-        self.reseed()
+        def attempt(arguments: Arguments, nudged: bool) -> Draw:
+            with self._surroundings():
+                expected = self._expected(reference, arguments, is_pytorch, nudged)
+            inputs = copies_of(arguments)
+            results = results_of(version(inputs), inputs, expected.mutated)
+            if others := set(_changed(inputs, arguments)) - set(expected.mutated):
+                raise WrongNumbers(f"it changed input tensor {min(others)}, unlike the reference")
+            return expected, results
+
+        try:
+            expected, results = first = attempt(self._first, nudged=False)
+            try:
+                expected.judge(results)
+            except Inexact:  # As in the judge, Triton code runs a second time only if need be.
+                first = first if is_pytorch else attempt(self._first, nudged=True)
+                judge_draws(first, lambda: attempt(self._draw(next(seeds)), nudged=True))
+        except Refused as refusal:
+            raise WrongNumbers(refusal.message) from None
+
+    def surrounded(self, version: Version) -> Version:
+        def call(arguments: Arguments) -> Any:
+            with self._surroundings():
+                return version(arguments)
+
+        return call
+
+    def _expected(
+        self, reference: Version, arguments: Arguments, is_pytorch: bool, nudged: bool
+    ) -> Expected:
+        declared, tf32 = (getattr(self._task, name, None) for name in ("TOLERANCE", "TF32"))
+        limits = declared and Tolerance(declared["atol"], declared["rtol"]), bool(tf32)
+        if is_pytorch:
+            return expected_of_pytorch(lambda *inputs: reference(inputs), arguments, *limits)
+        return expected_of_triton(partial(_outcome, reference), arguments, *limits, nudged)
+
+    def _draw(self, seed: int) -> Arguments:
+        def make(**shape: Any) -> Arguments:
+            made = self._task.make_inputs(**shape)
+            if callable(self._task.reference):
+                made = {"function": "run", "args": {f"input {at}": v for at, v in enumerate(made)}}
+            return flatten(made)
+
+        with self._surroundings():
+            return draw_inputs(make, self._shape, seed, self.device)
+
+
+def inference(caller: Caller, arguments: Arguments) -> Any:
+    with torch.no_grad():
+        return caller.forward(arguments)
+
+
+class Recorded:
+    """A call under autograd, in which the arguments and weights `wrt` need gradients."""
+
+    def __init__(self, caller: Caller, wrt: list[str], arguments: Arguments) -> None:
+        self._arguments, self._leaves = with_leaves(copies_of(arguments), wrt)
         with torch.enable_grad():
             # Autograd lets nothing change a leaf in place.
-            args, kwargs = tree_map_only(torch.Tensor, _unless_constant, (self.args, self.kwargs))
-            outputs = leaves_of(self.function(*args, **kwargs))
-            outputs += [each for each in leaves_of([args, kwargs]) if each._version]
-        outputs = [each for each in outputs if each.requires_grad]
-        if not outputs:
-            raise NotImplementedError("no output has a gradient")
-        upstream = [
-            (torch.arange(e.numel(), device=e.device) * 37 % 61 / 32 - 1).to(e.dtype).view(e.shape)
-            for e in outputs
-        ]
-        return list(torch.autograd.grad(outputs, sources, upstream, materialize_grads=True))
+            inputs = map_tensors(lambda t: t.clone() if t.requires_grad else t, self._arguments)
+            versions = {tensor: tensor._version for tensor in tensors_in(inputs)}
+            outputs = tensors_in(caller.forward(inputs))
+        changed = [tensor for tensor, version in versions.items() if tensor._version != version]
+        self._untouched = set(versions) - set(changed)
+        self.outputs = [t for t in dict.fromkeys([*outputs, *changed]) if t.requires_grad]
+        """Those that have gradients, and the inputs that were changed in place."""
+
+    @property
+    def computes_a_differentiable_output(self) -> bool:
+        return bool(set(self.outputs) - self._untouched)
+
+    def gradients(self, other_leaves: Sequence[torch.Tensor] = ()) -> list[torch.Tensor]:
+        """For each leaf. They are zero where none arrives."""
+        leaves = [*self._leaves, *other_leaves]
+        return self._backward(self.outputs, leaves, upstream_for(self.outputs, self._arguments))
+
+    def second_derivatives(self) -> list[torch.Tensor]:
+        """Of the gradients of a loss whose upstream gradient depends on the outputs."""
+        with torch.enable_grad():
+            pairs = zip(self.outputs, upstream_for(self.outputs, self._arguments), strict=True)
+            upstream = [output * pattern for output, pattern in pairs]
+            first = self._backward(self.outputs, self._leaves, upstream, create_graph=True)
+        first = [gradient for gradient in first if gradient.requires_grad]
+        return self._backward(first, self._leaves, upstream_for(first, self._arguments))
+
+    @staticmethod
+    def _backward(
+        outputs: list[torch.Tensor],
+        leaves: list[torch.Tensor],
+        upstream: list[torch.Tensor],
+        create_graph: bool = False,
+    ) -> list[torch.Tensor]:
+        if not (outputs and leaves):
+            raise NoGradient("no output has a gradient")
+        found = torch.autograd.grad(
+            outputs, leaves, upstream, create_graph=create_graph, materialize_grads=True
+        )
+        return list(found)
 
 
-def leaves_of(value: Any) -> list[torch.Tensor]:
-    return [each for each in tree_leaves(value) if isinstance(each, torch.Tensor)]
+def all_gradients(caller: Caller, arguments: Arguments) -> list[torch.Tensor]:
+    """Those that the call asks for, or else all that it can have."""
+    wrt = arguments[-1].get("wrt") or learnable(caller, arguments)
+    return Recorded(caller, wrt, arguments).gradients()
 
 
-def _unless_constant(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.clone() if tensor.requires_grad else tensor
+def learnable(caller: Caller, arguments: Arguments) -> list[str]:
+    """The arguments and weights that hold floats. A buffer is no source of gradients."""
+    with caller.bound(arguments) as call:
+        model = getattr(call.function, "_orig_mod", call.function)
+        buffers = dict(model.named_buffers()) if isinstance(model, torch.nn.Module) else {}
+    return [
+        name
+        for name, value in zip(names_in(arguments), arguments, strict=False)
+        if not any(value is buffer for buffer in buffers.values())
+        if any(tensor.is_floating_point() for tensor in tensors_in(value))
+    ]
+
+
+def copies_of(arguments: Arguments) -> Arguments:
+    return tuple(map_tensors(copy_of, arguments))
+
+
+def _outcome(version: Version, arguments: Arguments) -> Outcome:
+    """Only values show what a kernel writes."""
+    inputs = copies_of(arguments)
+    result = version(inputs)
+    mutated = _changed(inputs, arguments)
+    return Outcome("", results_of(result, inputs, mutated), mutated, [])
+
+
+def _changed(now: Arguments, before: Arguments) -> list[int]:
+    pairs = enumerate(zip(tensors_in(now), tensors_in(before), strict=True))
+    return [index for index, pair in pairs if not same_bytes(*pair)]

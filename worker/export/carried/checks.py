@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 from unittest.mock import patch
@@ -10,14 +10,16 @@ from unittest.mock import patch
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from flopsmith.worker.export.carried.cases import Call, Case
-
-UNITS_FROM_THE_REFERENCE = 4
-"""The judge allows 3 from the float64 result, and the reference lies up to 1 from that."""
-
-
-class WrongNumbers(AssertionError):
-    """Worse than an error, because nothing would tell the caller."""
+from flopsmith.worker.export.carried.cases import (
+    Case,
+    Surroundings,
+    Version,
+    WrongNumbers,
+    all_gradients,
+    inference,
+)
+from flopsmith.worker.runtime.calls import Caller
+from flopsmith.worker.tensors import Arguments, tensors_in
 
 
 class Checks:
@@ -29,31 +31,29 @@ class Checks:
         task: Any,
         shape: dict[str, Any],
         device: str,
-        surroundings: Callable[[], AbstractContextManager[Any]] = nullcontext,
+        surroundings: Surroundings = nullcontext,
     ) -> None:
-        self._task, self._module, self._surroundings = task, module, surroundings
-        with surroundings():
-            self.case = Case(task, shape, device)
-        self.exported = functools.reduce(getattr, self.case.function.split("."), module)
-        self.original = module.ORIGINALS[self.case.function]
-        self.reference = task.reference if callable(task.reference) else self.original
+        self._module, self._surroundings = module, surroundings
+        self.case = case = Case(task, shape, device, surroundings)
+        self._function = functools.reduce(getattr, case.function.split("."), module)
+        self.exported = case.caller(self._function)
+        self.original = case.caller(module.ORIGINALS[case.function])
+        self._reference = case.caller(task.reference) if callable(task.reference) else self.original
 
     def values(self) -> None:
         """The winner runs, and gives the reference's values."""
-        with self._surroundings(), _OpsSeen() as seen:
-            got = self.case.bind(self.exported).results()
+        seen = _OpsSeen()
+        self._require_right(functools.partial(self._watched, seen))
         assert seen.calls, "a verified call fell back to the original"
-        self._require_right(got)
 
     def fallback(self) -> None:
         """On another machine the original runs, also inside a compiled graph."""
         with self._on_another_machine():
-            with self._surroundings(), _OpsSeen() as seen:
-                got = self.case.bind(self.exported).results()
+            seen = _OpsSeen()
+            self._require_right(functools.partial(self._watched, seen))
             assert not seen.calls, "the winner ran where it was not verified"
-            self._require_right(got)
             if self._operator.can_fall_back:
-                self._require_right(self._compiled().results())
+                self.compiles()
 
     def opcheck(self) -> None:
         op, given = self.op_call
@@ -69,42 +69,39 @@ class Checks:
             torch.library.opcheck(op, tuple(inputs), atol=1e-2, rtol=1e-2)
 
     def compiles(self) -> None:
-        self._require_right(self._compiled().results())
+        self._require_right(functools.partial(inference, self.compiled()))
 
     def gradients(self) -> None:
         """Eager and compiled, they are the reference's. Where there are none, asking raises."""
+        eager = self.case.surrounded(functools.partial(all_gradients, self.exported))
         if self._operator.gradients == "none":
-            with self._surroundings(), suppress(RuntimeError):
-                self.case.bind(self.exported, learns=True).gradients()
+            with suppress(RuntimeError):
+                eager(self.case.arguments())
                 raise WrongNumbers("it gave gradients, although the original has none")
             return
-        with self._surroundings():
-            want = self.case.bind(self.reference, learns=True).gradients()
-            got = self.case.bind(self.exported, learns=True).gradients()
-        self._require_close(got, want, [])
+        reference = functools.partial(all_gradients, self._reference)
+        self.case.require(eager, reference, self.case.has_pytorch_reference)
         if self._op_has_gradients:
-            compiled = self._compiled(learns=True).gradients()
-            self._require_close(compiled, want, self._in_float64(learns=True))
+            compiled = functools.partial(all_gradients, self.compiled())
+            self.case.require(compiled, reference, self.case.has_pytorch_reference)
 
     def cuda_graph(self) -> None:
-        call, graph = self.case.bind(self.exported), torch.cuda.CUDAGraph()
-        before = [each.untyped_storage().clone() for each in call.inputs]
-        call.results()
-        call.reseed()  # Not during the capture, which forbids it.
-        with torch.cuda.graph(graph):
-            got = call.unseeded_results()
-        for tensor, values in zip(call.inputs, before, strict=True):
-            tensor.untyped_storage().copy_(values)
-        call.reseed()
-        graph.replay()
-        self._require_right(got)
+        self._require_right(self._replayed)
+
+    def compiled(self, **options: Any) -> Caller:
+        """The exported function under `torch.compile`, with these options."""
+        torch.compiler.reset()
+        backend = "inductor" if self.case.device == "cuda" else "aot_eager"
+        options = {"fullgraph": True, "backend": backend} | options
+        caller = self.case.caller(self._function, functools.partial(torch.compile, **options))
+        # A module is built by the user's code, which may ask for the GPU. The compiler must not.
+        with self._surroundings(), caller.bound(self.case.arguments()):
+            return caller
 
     @functools.cached_property
     def op_call(self) -> tuple[Any, tuple[Any, ...]]:
-        with self._surroundings(), _OpsSeen() as seen:
-            self.case.bind(self.exported).results()
-        call: tuple[Any, tuple[Any, ...]] = seen.calls[0]
-        return call
+        self._watched(seen := _OpsSeen(), self.case.arguments())
+        return seen.calls[0]
 
     @functools.cached_property
     def _operator(self) -> Any:
@@ -117,7 +114,7 @@ class Checks:
 
     def _winner_seeded(self) -> AbstractContextManager[Any]:
         """`opcheck` compares several runs."""
-        function, seed = self._operator.function, self.case.seed
+        function, seed = self._operator.function, self.case.how.get("seed")
         if seed is None or not self._operator.is_random:
             return nullcontext()
         winner = function.winner
@@ -128,14 +125,6 @@ class Checks:
 
         return patch.object(function, "winner", seeded)
 
-    def _compiled(self, learns: bool = False) -> Call:
-        torch.compiler.reset()
-        with self._surroundings():
-            call = self.case.bind(self.exported, learns)
-        backend = "inductor" if self.case.device == "cuda" else "aot_eager"
-        call.function = torch.compile(call.function, fullgraph=True, backend=backend)
-        return call
-
     @contextmanager
     def _on_another_machine(self) -> Iterator[None]:
         assert self._operator
@@ -143,38 +132,31 @@ class Checks:
             warnings.simplefilter("ignore")
             yield
 
-    @functools.cached_property
-    def _expected(self) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        with self._surroundings():
-            return self.case.bind(self.reference).results(), self._in_float64(learns=False)
+    def _watched(self, seen: "_OpsSeen", arguments: Arguments) -> Any:
+        with self._surroundings(), seen:
+            return inference(self.exported, arguments)
 
-    def _in_float64(self, learns: bool) -> list[torch.Tensor]:
-        if callable(self._task.reference) or getattr(self._task, "LIBRARY_CALLS", False):
-            with suppress(Exception), self._surroundings():
-                call = self.case.bind(self.reference, learns, wide=True)
-                return call.gradients() if learns else call.results()
-        return []
+    def _replayed(self, arguments: Arguments) -> Any:
+        def reseed() -> None:
+            if "seed" in self.case.how:
+                torch.manual_seed(self.case.how["seed"])
 
-    def _require_right(self, got: list[torch.Tensor]) -> None:
-        self._require_close(got, *self._expected)
+        inputs, graph = tensors_in(arguments), torch.cuda.CUDAGraph()
+        before = [tensor.untyped_storage().clone() for tensor in inputs]
+        inference(self.exported, arguments)
+        reseed()  # Not during the capture, which forbids it.
+        with self.exported.bound(arguments) as call, torch.no_grad(), torch.cuda.graph(graph):
+            result = call()
+        for tensor, values in zip(inputs, before, strict=True):
+            tensor.untyped_storage().copy_(values)
+        reseed()
+        graph.replay()
+        torch.cuda.synchronize()  # The graph must outlive its replay.
+        return result
 
-    def _require_close(self, got: list[Any], want: list[Any], exact: list[Any]) -> None:
-        """A unit is the reference's own error against float64, and at least one rounding."""
-        assert len(got) == len(want), f"{len(got)} results, not {len(want)}"
-        for mine, theirs, truth in zip(got, want, exact or want, strict=True):
-            limits: dict[str, Any] = {"atol": 0.0, "rtol": 0.0}
-            if theirs.is_floating_point() and theirs.numel():
-                assert mine.dtype == theirs.dtype, f"{mine.dtype}, not {theirs.dtype}"
-                least = 2**-10 if getattr(self._task, "TF32", False) else 2**-16
-                eps = max(torch.finfo(theirs.dtype).eps, least) * (1 if exact else 2)
-                mine, theirs = mine.double(), theirs.double()
-                size, own = (e.nan_to_num(0, 0, 0).abs().max() for e in (theirs, theirs - truth))
-                limits["atol"] = UNITS_FROM_THE_REFERENCE * max(eps * float(size), float(own))
-                limits |= {} if exact else getattr(self._task, "TOLERANCE", {})
-            try:
-                torch.testing.assert_close(mine, theirs, equal_nan=True, **limits)
-            except AssertionError as error:
-                raise WrongNumbers(error) from None
+    def _require_right(self, version: Version) -> None:
+        reference = functools.partial(inference, self._reference)
+        self.case.require(version, reference, self.case.has_pytorch_reference)
 
 
 class _OpsSeen(TorchDispatchMode):

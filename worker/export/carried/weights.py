@@ -6,25 +6,18 @@ from typing import Any
 
 import torch
 
+from flopsmith.worker.runtime.calls import weights_of
 
-def settings_of(kind: type, args: Iterable[Any], kwargs: dict[str, Any]) -> str:
+
+def settings_of(kind: type, args: Iterable[Any], kwargs: dict[str, Any], training: bool) -> str:
     """The same for two modules that were built alike, however the arguments were passed."""
     bound = inspect.signature(kind).bind(*args, **kwargs)
     bound.apply_defaults()
-    return repr(dict(bound.arguments))
+    return repr(dict(bound.arguments)) + ", in training mode" * training
 
 
-def weight_names(model: torch.nn.Module) -> list[str]:
-    names: dict[torch.Tensor, str] = {}
-    for prefix, module in model.named_modules():
-        for table in (module._parameters, module._buffers, vars(module)):
-            for name, each in table.items():
-                if isinstance(each, torch.Tensor):
-                    names.setdefault(each, f"{prefix}.{name}".lstrip("."))
-    return list(names.values())
-
-
-def weights_of(model: torch.nn.Module, names: list[str]) -> dict[str, Any]:
+def weights_named(model: torch.nn.Module, names: list[str]) -> dict[str, Any]:
+    """In a way that `torch.compile` can trace."""
     weights = {}
     for name in names:
         found: Any = model
@@ -37,10 +30,10 @@ def weights_of(model: torch.nn.Module, names: list[str]) -> dict[str, Any]:
 def functional(kind: type, original: type, inits: list[Any]) -> Callable[..., Any]:
     """`kind`'s forward, as `f(settings, weights, *args, **kwargs)` with the original's weights."""
     models = {}
-    for args, kwargs in inits:
-        model = _empty_module(kind, args, kwargs)
+    for args, kwargs, training in inits:
+        model = _empty_module(kind, args, kwargs).train(training)
         places = _places_in(model, _empty_module(original, args, kwargs))
-        models[settings_of(original, args, kwargs)] = model, places
+        models[settings_of(original, args, kwargs, training)] = model, places
 
     def forward(settings: str, weights: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
         model, places = models[settings]
@@ -54,14 +47,14 @@ def _empty_module(kind: type, args: Any, kwargs: dict[str, Any]) -> Any:
     with torch.random.fork_rng(devices=[]):
         try:
             with torch.device("meta"):
-                return kind(*args, **kwargs).eval()
+                return kind(*args, **kwargs)
         except RuntimeError:  # It reads the values that it makes.
-            return kind(*args, **kwargs).eval()
+            return kind(*args, **kwargs)
 
 
 def _places_in(model: torch.nn.Module, original: torch.nn.Module) -> dict[str, str]:
     """For each tensor of `model`, the original's of that name, or else the next of its shape."""
-    own, theirs = (weights_of(each, weight_names(each)) for each in (model, original))
+    own, theirs = weights_of(model), weights_of(original)
     places = {
         name: name for name in own if name in theirs and own[name].shape == theirs[name].shape
     }

@@ -4,11 +4,13 @@
 task's inputs: the values, and last a dict that says how to pass them.
 """
 
+import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import reduce
-from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +18,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from flopsmith.worker.redirect import Redirect, real_device
 from flopsmith.worker.refusal import Refused
-from flopsmith.worker.tensors import Arguments, describe, map_tensors, tensors_in
+from flopsmith.worker.tensors import Arguments, copy_of, describe, map_tensors, tensors_in
 from flopsmith.worker.wire import Message
 
 _GROUPS = ("args", "kwargs", "weights")
@@ -24,6 +26,30 @@ _OPTIONS = ("init", "grid", "wrt", "strided_upstream", "seed", "training")
 
 _Slot = tuple[dict[str, Any], str]
 """Where a module keeps a tensor."""
+
+
+def draw_inputs(
+    make_inputs: Callable[..., Any], shape: dict[str, Any], seed: int, device: str
+) -> Arguments:
+    random.seed(seed)
+    torch.manual_seed(seed)
+    # A seed that the task sets itself would be no secret.
+    with patch.object(torch, "manual_seed", lambda _: torch.default_generator):
+        arguments = _made(make_inputs, shape, device)
+    if not isinstance(arguments, tuple | list):
+        raise TypeError(f"make_inputs must return a tuple, not a {type(arguments).__name__}")
+    return tuple(map_tensors(lambda tensor: copy_of(tensor, device), arguments))
+
+
+def _made(make_inputs: Callable[..., Any], shape: dict[str, Any], device: str) -> Any:
+    try:
+        with torch.device(device), Redirect(device, pretending=False):
+            return make_inputs(**shape)
+    except Exception:
+        # Code that reads its own values, or goes through NumPy, may need the CPU.
+        if device == "cpu":
+            raise
+        return _made(make_inputs, shape, "cpu")
 
 
 def flatten(call: Any) -> Arguments:
@@ -53,19 +79,39 @@ def signature_of(arguments: Arguments) -> str:
     return f"{target}({', '.join(given)})"
 
 
+class Bound(NamedTuple):
+    function: Callable[..., Any]
+    args: list[Any]
+    kwargs: dict[str, Any]
+
+    def __call__(self) -> Any:
+        return self.function(*self.args, **self.kwargs)
+
+
 class Caller:
     """Makes described calls on one module. `prepare` may wrap each function, once."""
 
-    def __init__(self, module: ModuleType, prepare: Callable[[Any], Any] = lambda f: f) -> None:
+    def __init__(self, module: Any, prepare: Callable[[Any], Any] = lambda f: f) -> None:
         self._module, self._prepare = module, prepare
         self._targets: dict[str, tuple[Callable[..., Any], list[list[_Slot]]]] = {}
 
     def __call__(self, *arguments: Any) -> Any:
         if wrt := arguments[-1].get("wrt"):
             return self._with_gradients(arguments, wrt)
-        return self._forward(arguments)
+        return self.forward(arguments)
 
-    def _forward(self, arguments: Arguments) -> Any:
+    def forward(self, arguments: Arguments) -> Any:
+        """The call alone, whatever gradients it asks for."""
+        how = arguments[-1]
+        with self.bound(arguments) as call:
+            if "seed" in how:
+                torch.manual_seed(how["seed"])
+            result = call()
+        return None if "grid" in how else result
+
+    @contextmanager
+    def bound(self, arguments: Arguments) -> Iterator[Bound]:
+        """The function with its arguments. A module holds the call's weights meanwhile."""
         how, (args, kwargs, weights) = arguments[-1], _grouped(arguments)
         device = next(map(real_device, tensors_in(arguments)), torch.device("cpu"))
         init = map_tensors(describe, how.get("init"))
@@ -73,30 +119,21 @@ class Caller:
         if key not in self._targets:
             self._targets[key] = self._target(how, weights, device)
         function, slots = self._targets[key]
-        if "seed" in how:
-            torch.manual_seed(how["seed"])
         _fill(slots, list(weights.values()))
         try:
-            result = function(*args.values(), **kwargs)
+            yield Bound(function, list(args.values()), kwargs)
         finally:
             _fill(slots, [None] * len(slots))
-        return None if "grid" in how else result
 
     def _with_gradients(self, arguments: Arguments, wrt: list[str]) -> Any:
-        names, (*values, how) = names_in(arguments), arguments
-        if unknown := set(wrt) - set(names):
-            raise TypeError(f'"wrt" names `{min(unknown)}`, which is no argument or weight')
-        places = [at for name in wrt for at, each in enumerate(names) if each == name]
-        for at in places:
-            values[at] = map_tensors(_as_leaf, values[at])
+        arguments, leaves = with_leaves(arguments, wrt)
         with torch.enable_grad():
-            result = self._forward((*values, how))
+            result = self.forward(arguments)
         outputs = [each for each in tensors_in(result) if each.requires_grad]
         if not outputs:
             raise Refused("mismatch", f"its result has no gradient with respect to `{wrt[0]}`")
-        inputs = [each for each in tensors_in([values[at] for at in places]) if each.requires_grad]
-        upstream = [_pattern(each, how.get("strided_upstream", False)) for each in outputs]
-        gradients = torch.autograd.grad(outputs, inputs, upstream, allow_unused=True)
+        upstream = upstream_for(outputs, arguments)
+        gradients = torch.autograd.grad(outputs, leaves, upstream, allow_unused=True)
         return map_tensors(Tensor.detach, result), gradients
 
     def _target(
@@ -125,6 +162,22 @@ class Caller:
         if not callable(run) or how["weights"]:
             raise Refused("rule", f"the file does not define `{how['function']}`")
         return lambda *args, **kwargs: run(*args, *kwargs.values())
+
+
+def with_leaves(arguments: Arguments, wrt: list[str]) -> tuple[Arguments, list[Tensor]]:
+    """The call, in which the floats of these arguments and weights need gradients; and those."""
+    names, values = names_in(arguments), list(arguments)
+    if unknown := set(wrt) - set(names):
+        raise TypeError(f'"wrt" names `{min(unknown)}`, which is no argument or weight')
+    places = [at for name in wrt for at, known in enumerate(names) if known == name]
+    for at in places:
+        values[at] = map_tensors(_as_leaf, values[at])
+    tensors = tensors_in([values[at] for at in places])
+    return tuple(values), [tensor for tensor in tensors if tensor.requires_grad]
+
+
+def upstream_for(outputs: list[Tensor], arguments: Arguments) -> list[Tensor]:
+    return [_pattern(output, arguments[-1].get("strided_upstream", False)) for output in outputs]
 
 
 def weights_of(model: nn.Module) -> dict[str, Tensor]:

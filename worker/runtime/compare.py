@@ -7,9 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from flopsmith.worker.masks import masked_places
 from flopsmith.worker.refusal import Refused
-from flopsmith.worker.task import Tolerance
 from flopsmith.worker.tensors import describe, dtype_name
 
 ALLOWED_UNITS = 3.0
@@ -18,10 +16,19 @@ _WIDE_FLOAT_FACTOR = 4.0
 _TF32_EPS = 2.0**-10
 _CHUNK = 2**24
 _FEW_ELEMENTS = 64
+_MASK_AT_MOST = -9e3
+"""The mildest mask value in use is -1e4, which is often added to a score."""
+_MASK_GAP = 100
 
 
 class Inexact(Refused):
     """Finite values that are too far off."""
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    atol: float
+    rtol: float
 
 
 @dataclass(frozen=True)
@@ -168,6 +175,20 @@ def near(got: list[Tensor], want: list[Tensor], gaps: list[float]) -> bool:
         return False
     triples = zip(got, want, gaps, strict=True)
     return all(torch.allclose(a.double(), b.double(), 0, gap, True) for a, b, gap in triples)
+
+
+def masked_places(tensor: Tensor) -> Tensor | None:
+    """Where it has the large negative numbers, such as -1e9, that stand for minus infinity.
+
+    None unless there are some, and they dwarf all the other values.
+    """
+    if not tensor.is_floating_point() or tensor.element_size() == 1:
+        return None
+    masked = (tensor <= _MASK_AT_MOST) & tensor.isfinite()
+    if not masked.any():
+        return None
+    others = float(tensor.masked_fill(masked, 0).nan_to_num(0, 0, 0).abs().max())
+    return masked if 0 < _MASK_GAP * others <= -float(tensor[masked].max()) else None
 
 
 def _non_finite_differ(first: Tensor, second: Tensor) -> Tensor:

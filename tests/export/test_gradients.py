@@ -1,0 +1,235 @@
+"""Where the original is differentiable, so is the patched file, and the export checks that."""
+
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from subprocess import run
+
+import pytest
+from rich.console import Console
+
+from flopsmith.graph.exporting import export_run
+from flopsmith.judge.formats.kernelbench import read_kernelbench
+from flopsmith.report.export import bundle
+from flopsmith.report.export.facts import NoModule
+from flopsmith.report.export.outcome import show_export
+from tests.export import training
+from tests.export.finished_runs import CASES, finished_run, python, task_in
+from tests.support.machine import sandbox_kind
+
+_KERNELBENCH = """\
+import torch
+from torch import nn
+
+
+class Model(nn.Module):
+    def __init__(self, width):
+        super(Model, self).__init__()
+        self.norm = nn.RMSNorm(width, eps=1e-6)
+
+    def forward(self, x):
+        return self.norm(x)
+
+
+def get_inputs():
+    return [torch.randn(3, 8)]
+
+
+def get_init_inputs():
+    return [8]
+"""
+_KERNELBENCH_TASK = """\
+import torch
+
+reference = "original.py"
+LIBRARY_CALLS = True
+BENCH = CHECK = [{}]
+
+
+def make_inputs():
+    call = {"function": "ModelNew", "init": {"args": [8], "kwargs": {}}}
+    return call | {"args": {"x": torch.randn(3, 8)}, "weights": {"norm.weight": torch.randn(8)}}
+"""
+
+
+def winner_of(case):
+    if case == "unjudged_backward":
+        return task_in(CASES / case).start.replace("    tl.store(slope_ptr + at, 2 * x)\n", "")
+    return (CASES / case / "winner.py").read_text()
+
+
+def patch_of(task, winner, folder):
+    """The export, without the op, which other tests cover."""
+
+    def no_module(*_):
+        raise NoModule("none is wanted")
+
+    with pytest.MonkeyPatch.context() as changes:
+        changes.setattr(bundle.Bundle, "add_module", no_module)
+        finished = finished_run(folder / "run", task, winner)
+        return export_run(finished, None, {"sandbox": sandbox_kind()}, print)
+
+
+def applied(export, task, folder):
+    """The patched file."""
+    file = folder / export.patched_file
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_bytes(task.origin.data)
+    shutil.copy(file, file.with_name("before.py"))
+    run(["git", "apply", Path(export.folder, export.patch)], cwd=folder, check=True)
+    return file
+
+
+def shown(export):
+    show_export(export, console := Console(record=True, width=400))
+    return console.export_text()
+
+
+def passed(export):
+    assert [check for check in export.patch_checks if check.problem] == []
+    return {check.check for check in export.patch_checks}
+
+
+@pytest.fixture(scope="module")
+def patched(tmp_path_factory):
+    found = {}
+    for case in ("inference", "trained", "unjudged_backward"):
+        folder, task = tmp_path_factory.mktemp(case), task_in(CASES / case)
+        export = patch_of(task, winner_of(case), folder)
+        assert export.patch, shown(export)
+        found[case] = export, applied(export, task, folder)
+    return found
+
+
+def outcomes_on(device, patched, **variables):
+    folders = [f"{case}={file.parent}" for case, (_, file) in patched.items()]
+    return json.loads(python(training.__file__, device, *folders, **variables).splitlines()[-1])
+
+
+@pytest.fixture(scope="module")
+def interpreted(patched):
+    return outcomes_on("cpu", patched, TRITON_INTERPRET="1")
+
+
+@pytest.mark.parametrize("scenario", training.SCENARIOS)
+def test_as_a_user_trains_it(interpreted, scenario):
+    assert interpreted[scenario] is None, interpreted[scenario]
+
+
+@pytest.mark.gpu
+def test_on_a_card_as_a_user_trains_it(patched):
+    assert outcomes_on("cuda", patched) == dict.fromkeys(training.SCENARIOS)
+
+
+def test_the_export_says_whose_gradients_the_patched_file_has_and_what_it_checked(patched):
+    whose = {case: set(export.patch_gradients.values()) for case, (export, _) in patched.items()}
+    assert whose == {
+        "inference": {"original"},
+        "trained": {"winner"},
+        "unjudged_backward": {"original"},
+    }
+    export = patched["inference"][0]
+    assert passed(export) == {"values", "winner", "gradients", "double_backward"}
+    assert "Do not copy best.py" in shown(export)
+
+
+def test_the_patch_only_adds_to_the_users_code(patched):
+    export = patched["unjudged_backward"][0]
+    lines = Path(export.folder, export.patch).read_text().splitlines()[2:]
+    assert [line for line in lines if line.startswith("-")] == []
+
+
+@pytest.mark.parametrize("case", ["inference", "trained", "unjudged_backward"])
+def test_a_patch_without_its_guard_fails_the_check_and_is_withheld(tmp_path, monkeypatch, case):
+    plans_for = bundle.plans_for
+
+    def unguarded(*arguments):
+        return [replace(plan, guards={}, inner=()) for plan in plans_for(*arguments)]
+
+    monkeypatch.setattr(bundle, "plans_for", unguarded)
+    export = patch_of(task_in(CASES / case), winner_of(case), tmp_path)
+    assert [check.check for check in export.patch_faults] == ["gradients"]
+    assert export.patch is None
+    assert list(Path(export.folder).glob("*.patch")) == []
+    assert "Failed: gradients" in shown(export)
+    assert "Passed" not in shown(export)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ("Affine.apply(x, w, bias)", "(Affine.apply if x.requires_grad else _once)(x, w, bias)"),
+        ("dy.contiguous()", "dy"),
+    ],
+    ids=["w alone", "strided upstream"],
+)
+def test_a_backward_with_a_gap_leaves_all_gradients_to_the_original(tmp_path, right, wrong):
+    winner = winner_of("trained").replace(right, wrong)
+    winner += "\n\ndef _once(x, w, bias):\n    return _launch(x, x, w, bias)\n"
+    export = patch_of(task_in(CASES / "trained"), winner, tmp_path)
+    assert export.patch_gradients == {"affine": "original"}
+    assert "gradients" in passed(export)
+
+
+def test_a_copy_of_a_trainable_global_gets_no_patch(tmp_path):
+    winner = winner_of("inference").replace("_launch(x, GAIN)", "_launch(x, COPY)")
+    export = patch_of(task_in(CASES / "inference"), f"{winner}COPY = GAIN.detach() * 1\n", tmp_path)
+    assert "Failed: values" in shown(export)
+    assert "Passed: values" not in shown(export)
+    assert export.patch is None
+
+
+@pytest.mark.parametrize("function", ["square", "squared"])
+def test_a_backward_behind_another_name(tmp_path, function):
+    task = task_in(CASES / "unjudged_backward")
+    task.files["task.py"] = task.files["task.py"].replace("Square.apply", function)
+    export = patch_of(task, winner_of("unjudged_backward"), tmp_path)
+    assert export.patch_gradients == {function: "original"}
+    assert {"gradients", "winner"} <= passed(export)
+
+
+def test_triton_code_without_a_backward_gets_no_guard_and_no_claim(tmp_path):
+    task = task_in(CASES / "clamp")
+    winner = task.start.replace("x_ptr += ", "x_ptr = x_ptr + ")
+    export = export_run(
+        finished_run(tmp_path / "r", task, winner), None, {"sandbox": sandbox_kind()}, print
+    )
+    assert applied(export, task, tmp_path).read_text() == winner
+    claims = [line for line in shown(export).splitlines() if line.startswith("Passed")]
+    assert len(claims) == 2
+    assert "gradients" not in "".join(claims)
+
+
+def test_a_kernelbench_answer_has_the_weights_and_gradients_of_the_problem(tmp_path):
+    (file := tmp_path / "norm.py").write_text(_KERNELBENCH)
+    task = read_kernelbench(file, _KERNELBENCH)
+    task.files["task.py"] = _KERNELBENCH_TASK
+    export = patch_of(task, winner_of("inference").replace("FusedNorm", "ModelNew"), tmp_path)
+    script = """if True:
+        import torch, norm
+        old, new, x = norm.Model(8), norm.ModelNew(8), torch.randn(3, 8)
+        new.load_state_dict(old.state_dict())
+        for model in (old, new):
+            model(x).sum().backward()
+        torch.testing.assert_close(new.norm.weight.grad, old.norm.weight.grad)
+        with torch.no_grad():
+            torch.testing.assert_close(new(x), old(x))
+    """
+    assert {"gradients", "winner"} <= passed(export)
+    python("-c", script, cwd=applied(export, task, tmp_path).parent, TRITON_INTERPRET="1")
+
+
+def test_a_task_that_cannot_run_here_gets_the_safest_guard_and_no_claim(tmp_path):
+    task = task_in(CASES / "trained")
+    task.files["task.py"] = f"import a_package_of_another_machine\n{task.files['task.py']}"
+    export = patch_of(task, winner_of("trained"), tmp_path)
+    assert "Passed" not in shown(export)
+    assert "a_package_of_another_machine" in export.patch_unchecked
+    script = """if True:
+        import torch, original
+        bias = torch.ones(5, requires_grad=True)
+        original.affine(torch.ones(5), torch.ones(5), bias).sum().backward()
+        assert bias.grad.tolist() == [1] * 5
+    """
+    python("-c", script, cwd=applied(export, task, tmp_path).parent)

@@ -1,0 +1,31 @@
+"""What a patch adds to the user's file, to tell which calls need the original's gradients.
+
+`torch.compile` traces it.
+"""
+
+import torch
+
+
+def needs_autograd(*values: object) -> bool:
+    """Whether a call that reads these values may be differentiated."""
+    if torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        return True
+    return torch.is_grad_enabled() and may_require_grad(values, depth=12)
+
+
+def may_require_grad(value: object, depth: int) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.requires_grad
+    if isinstance(value, torch.nn.Module):
+        value = [held for name, held in vars(value).items() if "_hook" not in name]
+    elif isinstance(value, dict):
+        value = list(value.values())
+    if depth and isinstance(value, (list, tuple, set)):
+        return any(may_require_grad(item, depth - 1) for item in value)
+    # Any other object may hide a tensor, as a closure does.
+    return not (value is None or isinstance(value, (int, float, str, torch.dtype, torch.device)))
+
+
+def weights_except(module: torch.nn.Module, *names: str) -> object:
+    weights = [*module.named_parameters(), *module.named_buffers()]
+    return [weight for name, weight in weights if name not in names]
