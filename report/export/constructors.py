@@ -43,7 +43,8 @@ class Constructor:
         known = {Statement(module.code_for_node(line)).meaning for line in own}
         added: list[cst.BaseStatement] = []
         wanted: set[str] = set()
-        for line in reversed([single for line in lines_of(new) for single in _one_by_one(line)]):
+        theirs = [single for line in lines_of(new) for single in _one_by_one(line)]
+        for line in reversed(theirs):
             statement = Statement(module.code_for_node(line))
             attributes = _attributes_set(statement.tree)
             if statement.meaning in known or attributes & self._taken:

@@ -20,7 +20,7 @@ from flopsmith.report.export.rewriting import (
 )
 from flopsmith.report.export.statements import File, bound_by
 
-_SUPPORT = (
+SUPPORT = (
     "calls",
     "arguments",
     "machines",
@@ -56,7 +56,7 @@ class ModuleWriter:
         parameters = {e.name for function in facts.functions for e in function.parameters}
         self._linker = linker = Linker({*public, *parameters, *_FIXED_NAMES}, "import torch")
         wanted = _ALWAYS + _FOR_MODULES * any(each.inits for each in facts.functions)
-        self._own = own = linker.add(carried(*_SUPPORT, without="VERIFIED"), wanted, "_")
+        self._own = own = linker.add(carried(*SUPPORT, without="VERIFIED"), wanted, "_")
         self._alias = None if facts.is_described else linker.new_name(_not_a_keyword(self.name))
         precise = winner if facts.tf32 else with_ieee_dots(winner)
         self._winner = self._link(precise, public, "_winner", own.names["traceable"])

@@ -5,6 +5,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 from subprocess import run
+from types import SimpleNamespace
 
 import pytest
 from rich.console import Console
@@ -12,8 +13,11 @@ from rich.console import Console
 from flopsmith.graph.exporting import export_run
 from flopsmith.judge.formats.kernelbench import read_kernelbench
 from flopsmith.report.export import bundle
+from flopsmith.report.export.caution import gradient_cautions
 from flopsmith.report.export.facts import NoModule
+from flopsmith.report.export.guards import Plan
 from flopsmith.report.export.outcome import show_export
+from flopsmith.report.result import Result
 from tests.export import training
 from tests.export.finished_runs import CASES, finished_run, python, task_in
 from tests.support.machine import sandbox_kind
@@ -168,7 +172,7 @@ def test_a_backward_with_a_gap_leaves_all_gradients_to_the_original(tmp_path, ri
     winner = winner_of("trained").replace(right, wrong)
     winner += "\n\ndef _once(x, w, bias):\n    return _launch(x, x, w, bias)\n"
     export = patch_of(task_in(CASES / "trained"), winner, tmp_path)
-    assert export.patch_gradients == {"affine": "original"}
+    assert export.patch_gradients == {"affine": "original", "Layer": "original"}
     assert "gradients" in passed(export)
 
 
@@ -186,7 +190,7 @@ def test_a_backward_behind_another_name(tmp_path, function):
     task.files["task.py"] = task.files["task.py"].replace("Square.apply", function)
     export = patch_of(task, winner_of("unjudged_backward"), tmp_path)
     assert export.patch_gradients == {function: "original"}
-    assert {"gradients", "winner"} <= passed(export)
+    assert "gradients" in passed(export)
 
 
 def test_triton_code_without_a_backward_gets_no_guard_and_no_claim(tmp_path):
@@ -233,3 +237,28 @@ def test_a_task_that_cannot_run_here_gets_the_safest_guard_and_no_claim(tmp_path
         assert bias.grad.tolist() == [1] * 5
     """
     python("-c", script, cwd=applied(export, task, tmp_path).parent)
+
+
+@pytest.mark.parametrize(("factor", "is_written"), [("2", True), ("3", False)])
+def test_an_op_of_the_users_is_compared_with_its_own_old_version(tmp_path, factor, is_written):
+    task = task_in(CASES / "own_op")
+    winner = task.start.replace("x * x", "x**2").replace("2 * dy", f"dy * {factor}")
+    export = patch_of(task, winner, tmp_path)
+    assert bool(export.patch) == is_written
+    assert [check.check for check in export.patch_faults] == ["gradients"] * (not is_written)
+
+
+def test_a_run_says_that_its_winner_is_no_copy_to_train_with(tmp_path):
+    task = task_in(CASES / "unjudged_backward")
+    result = Result.model_validate_json(
+        (finished_run(tmp_path / "run", task, task.start) / "result.json").read_text()
+    )
+    assert "`flopsmith export`" in gradient_cautions(task, result)[0]
+    assert gradient_cautions(task_in(CASES / "clamp"), result) == []
+
+
+def test_a_patch_that_would_never_run_the_winner_is_withheld(tmp_path, monkeypatch):
+    never = Plan({"affine": [SimpleNamespace(code=lambda site: "False")]})
+    monkeypatch.setattr(bundle, "plans_for", lambda *_: [never])
+    export = patch_of(task_in(CASES / "trained"), winner_of("trained"), tmp_path)
+    assert (export.patch, export.patch_faults[0].check) == (None, "winner")

@@ -254,6 +254,15 @@ def the_original_gives_the_others(old, new):
 
 
 @on("trained")
+def a_weight_that_was_frozen_in_the_example_learns_from_the_original(old, new):
+    layer, x = new.Layer(), leaf(5)
+    assert not launches(lambda: trained(layer, x))
+    alike(old, new, lambda file: trained(compiled(file.Layer()), x))
+    layer.bias.requires_grad_(False)
+    assert launches(lambda: trained(layer, x))
+
+
+@on("trained")
 def the_winners_double_backward_raises(old, new):
     x = leaf(5)
     with pytest.raises(RuntimeError, match="create_graph"):

@@ -45,16 +45,13 @@ def rehearse(
     findings = []
     for function, cases in stage.ordinary_cases().items():
         for case in cases:
-            findings.append(found := finding("values", partial(files.values, case, files.patched)))
-            if found["problem"]:
-                # Triton code may leave outputs unwritten, which only the judge can allow for.
-                is_certain = found["is_wrong"] and case.has_pytorch_reference
-                found["is_the_winners"] = not is_certain and files.winner_fails(case)
-            elif serves:
-                findings.append(found := finding("winner", partial(files.same_launches, case)))
-            if found["problem"] and not found.get("is_the_winners"):
+            findings.append(files.values_finding(case))
+            if findings[-1]["problem"] and not findings[-1]["is_the_winners"]:
                 return findings
-        for name, check in files.gradient_checks(cases, gradients.get(function, "original")):
+        is_right = not any(found["problem"] for found in findings)
+        launches = [("winner", partial(files.same_launches, case)) for case in cases]
+        others = files.gradient_checks(cases, gradients.get(function, "original"))
+        for name, check in (*(launches if serves and is_right else ()), *others):
             with suppress(_NothingToCheck):
                 findings.append(finding(name, check))
                 if findings[-1]["problem"]:
@@ -63,7 +60,7 @@ def rehearse(
 
 
 class _NothingToCheck(BaseException):
-    """The original has no such gradient, or not the same one twice."""
+    """A check could not tell: the original has no such gradient, or not the same one twice."""
 
 
 class _File:
@@ -76,24 +73,30 @@ class _Files:
         self._stage = stage
         self._original = _File(stage.load_beside("start", start))
         self._winner = _File(stage.load_beside("winner", winner))
-        self.patched = _File(stage.load("patched", patched, as_the_users=True))
+        self._patched = _File(stage.load("patched", patched, as_the_users=True))
         self._is_pytorch = bool(getattr(stage.task, "LIBRARY_CALLS", False))
-        self._globals = [path for path in self._original.leaves if path in self.patched.leaves]
+        self._globals = [path for path in self._original.leaves if path in self._patched.leaves]
         # A copy of a trainable global, made on import, must show up as stale.
         with torch.no_grad():
             for path in self._globals:
                 if (tensor := self._original.leaves[path]).requires_grad:
-                    self.patched.leaves[path].copy_(tensor.mul_(_TRAINING_STEP))
+                    self._patched.leaves[path].copy_(tensor.mul_(_TRAINING_STEP))
                     self._winner.leaves.get(path, tensor).copy_(tensor)
 
-    def values(self, case: Case, file: _File) -> None:
+    def values_finding(self, case: Case) -> Message:
+        found = finding("values", partial(self._values, case, self._patched))
+        # Triton code may leave outputs unwritten, which only the judge can allow for.
+        is_certain = found.get("is_wrong") and case.has_pytorch_reference
+        if not found["problem"] or is_certain:
+            return found | {"is_the_winners": False}
+        winners = finding("values", partial(self._values, case, self._winner))
+        return found | {"is_the_winners": bool(winners["problem"])}
+
+    def _values(self, case: Case, file: _File) -> None:
         task = self._stage.task
         caller = case.caller(task.reference) if callable(task.reference) else self._original.caller
         version = case.surrounded(partial(inference, file.caller))
         case.require(version, partial(inference, caller), case.has_pytorch_reference)
-
-    def winner_fails(self, case: Case) -> bool:
-        return bool(finding("values", partial(self.values, case, self._winner))["problem"])
 
     def same_launches(self, case: Case, with_gradients: bool = False) -> None:
         """The patch would be right, and of no use, if it ran the original."""
@@ -102,8 +105,10 @@ class _Files:
             call = (lambda given: caller(*given)) if with_gradients else partial(inference, caller)
             return self._launches(case.surrounded(call), case.arguments())
 
-        got, want = launches(self.patched.caller), launches(self._winner.caller)
+        got, want = launches(self._patched.caller), launches(self._winner.caller)
         assert got == want, f"`{case.function}` launches {got} kernels, and the winner {want}"
+        if launches(self._original.caller) == want:
+            raise _NothingToCheck
 
     def gradient_checks(self, cases: list[Case], whose: str) -> Iterator[Check]:
         if whose == "none":
@@ -153,12 +158,14 @@ class _Files:
 
         def is_recorded(file: _File) -> bool:
             with self._stage.surroundings():
-                outputs = Recorded(file.caller, [], case.arguments()).outputs
-            return any(output.requires_grad for output in outputs)
+                return bool(Recorded(file.caller, [], case.arguments()).outputs)
 
-        if not is_recorded(self._original):
+        was_recorded = False
+        with suppress(Exception):
+            was_recorded = is_recorded(self._original)
+        if not was_recorded:
             raise _NothingToCheck
-        if not is_recorded(self.patched):
+        if not is_recorded(self._patched):
             raise WrongNumbers("its result has no gradient with respect to the file's own tensors")
 
     def _second_derivatives(self, case: Case, wrt: list[str]) -> None:
@@ -181,7 +188,7 @@ class _Files:
     def _require(self, case: Case, run: Callable[[_File, Arguments], Any], subject: str) -> None:
         reference = partial(run, self._original)
         try:
-            case.require(case.surrounded(partial(run, self.patched)), reference, self._is_pytorch)
+            case.require(case.surrounded(partial(run, self._patched)), reference, self._is_pytorch)
         except Exception as error:
             try:
                 case.require(case.surrounded(reference), reference, self._is_pytorch)

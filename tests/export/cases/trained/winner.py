@@ -31,3 +31,12 @@ class Affine(torch.autograd.Function):
 
 def affine(x, w, bias):
     return Affine.apply(x, w, bias)
+
+
+class Layer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.w, self.bias = torch.nn.Parameter(torch.ones(5)), torch.nn.Parameter(torch.ones(5))
+
+    def forward(self, x):
+        return Affine.apply(x, self.w, self.bias)
