@@ -262,3 +262,20 @@ def test_a_patch_that_would_never_run_the_winner_is_withheld(tmp_path, monkeypat
     monkeypatch.setattr(bundle, "plans_for", lambda *_: [never])
     export = patch_of(task_in(CASES / "trained"), winner_of("trained"), tmp_path)
     assert (export.patch, export.patch_faults[0].check) == (None, "winner")
+
+
+def test_a_winner_that_turns_gradients_off_on_import_gets_no_patch(tmp_path):
+    winner = f"{winner_of('trained')}\n\ntorch.set_grad_enabled(False)\n"
+    export = patch_of(task_in(CASES / "trained"), winner, tmp_path)
+    assert (export.patch, export.patch_faults[0].check) == (None, "gradients")
+
+
+def test_a_weight_that_the_winner_freezes_still_learns(tmp_path):
+    task = task_in(CASES / "library")
+    task.files["task.py"] = task.files["task.py"].replace(
+        '"init": init', '"wrt": ["x", "weight"], "init": init'
+    )
+    winner = task.start.replace("torch.ones(cols))", "torch.ones(cols), requires_grad=False)")
+    export = patch_of(task, winner.replace("x * w * gain", "x * (w * gain)"), tmp_path)
+    assert "requires_grad=False" not in applied(export, task, tmp_path).read_text()
+    assert "gradients" in passed(export)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import partial, reduce
 from types import ModuleType
 from typing import Any
 
@@ -64,16 +64,19 @@ class _NothingToCheck(BaseException):
 
 
 class _File:
-    def __init__(self, module: ModuleType) -> None:
-        self.caller, self.leaves = Caller(module), global_leaves(module)
+    def __init__(self, load: Callable[[], ModuleType]) -> None:
+        with torch.enable_grad():
+            self.module = load()
+            self.leaves_gradients_on = torch.is_grad_enabled()
+        self.caller, self.leaves = Caller(self.module), global_leaves(self.module)
 
 
 class _Files:
     def __init__(self, stage: Stage, start: str, winner: str, patched: str) -> None:
         self._stage = stage
-        self._original = _File(stage.load_beside("start", start))
-        self._winner = _File(stage.load_beside("winner", winner))
-        self._patched = _File(stage.load("patched", patched, as_the_users=True))
+        self._original = _File(lambda: stage.load_beside("start", start))
+        self._winner = _File(lambda: stage.load_beside("winner", winner))
+        self._patched = _File(lambda: stage.load("patched", patched, as_the_users=True))
         self._is_pytorch = bool(getattr(stage.task, "LIBRARY_CALLS", False))
         self._globals = [path for path in self._original.leaves if path in self._patched.leaves]
         # A copy of a trainable global, made on import, must show up as stale.
@@ -132,6 +135,7 @@ class _Files:
         del singles[_MOST_SINGLES // 2 : -_MOST_SINGLES // 2]
         for wrt, paths in singles:
             yield "gradients", partial(self._gradients, case, wrt, paths)
+        yield "gradients", partial(self._starts_trainable, case)
         yield "gradients", partial(self._stays_in_the_graph, case)
         wrt = judged or names
         if self._is_pytorch:  # It takes any upstream gradient.
@@ -152,6 +156,23 @@ class _Files:
                 return Recorded(file.caller, wrt, alter(arguments)).gradients(leaves)
 
         self._require(case, gradients, ", ".join(f"`{name}`" for name in (*wrt, *paths)))
+
+    def _starts_trainable(self, case: Case) -> None:
+        """The other checks turn gradients on, and bring their own weights."""
+
+        def trainable(file: _File) -> list[str]:
+            kind: Any = reduce(getattr, case.function.split("."), file.module)
+            with self._stage.surroundings():
+                model = kind(*case.how["init"]["args"], **case.how["init"]["kwargs"])
+            return [name for name, weight in model.named_parameters() if weight.requires_grad]
+
+        if self._original.leaves_gradients_on and not self._patched.leaves_gradients_on:
+            raise WrongNumbers("importing it turns gradients off")
+        files = (self._original, self._patched)
+        before, after = (set(trainable(file) if "init" in case.how else ()) for file in files)
+        if lost := before - after:
+            raise WrongNumbers(f"`{case.function}` has no trainable `{min(lost)}` any more")
+        raise _NothingToCheck  # By itself, this shows no gradient to be right.
 
     def _stays_in_the_graph(self, case: Case) -> None:
         """For tensors that need gradients, and that no search of the globals finds."""
