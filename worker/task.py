@@ -1,19 +1,16 @@
 """A task: what to compute, on which inputs, and how exactly."""
 
-import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
-from unittest.mock import patch
+from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from flopsmith.worker.described import names_in
 from flopsmith.worker.formats.example_data import ExampleData, put_into
-from flopsmith.worker.redirect import Redirect
-from flopsmith.worker.tensors import Arguments, copy_of, map_tensors
+from flopsmith.worker.runtime.calls import draw_inputs, names_in
+from flopsmith.worker.runtime.compare import Tolerance
+from flopsmith.worker.runtime.expected import Outcome
+from flopsmith.worker.tensors import Arguments
 
 Shape = dict[str, Any]
 Domain = tuple[float, float] | str
@@ -30,22 +27,6 @@ def is_rare(shape: Shape) -> bool:
 def has_example_floats(shape: Shape) -> bool:
     """Its float tensors hold an example's values, and so are the same in every draw."""
     return "example_call" in shape and not shape.get("fresh_floats")
-
-
-@dataclass(frozen=True)
-class Tolerance:
-    atol: float
-    rtol: float
-
-
-class Outcome(NamedTuple):
-    """Of a reference: its outputs, followed by the input tensors that it changed."""
-
-    structure: str
-    results: list[Tensor]
-    mutated: list[int]
-    in_place: list[int]
-    """The outputs that are such an input, or a view of one."""
 
 
 @dataclass(frozen=True)
@@ -77,31 +58,14 @@ class Task:
     example_data: ExampleData = field(default_factory=dict)
 
     def draw(self, shape: Shape, seed: int, device: str) -> Arguments:
-        random.seed(seed)
         np.random.seed(seed % 2**32)
-        torch.manual_seed(seed)
         data = self.example_data.get(shape.get("example_call", ""))
         sizes = {k: v for k, v in shape.items() if k not in EXAMPLE_KEYS} if data else shape
-        # A seed that the task sets itself would be no secret.
-        with patch.object(torch, "manual_seed", lambda _: torch.default_generator):
-            arguments = self._make(sizes, device)
-        if not isinstance(arguments, tuple | list):
-            raise TypeError(f"make_inputs must return a tuple, not a {type(arguments).__name__}")
-        arguments = tuple(map_tensors(lambda tensor: copy_of(tensor, device), arguments))
+        arguments = draw_inputs(self.make_inputs, sizes, seed, device)
         if data and device != "meta":
             put_into(arguments, data, patterns_only=not has_example_floats(shape))
             arguments[-1]["same_tensor"] = shape.get("same_tensor", {})
         return arguments
-
-    def _make(self, shape: Shape, device: str) -> Arguments:
-        try:
-            with torch.device(device), Redirect(device, pretending=False):
-                return self.make_inputs(**shape)
-        except Exception:
-            # Code that reads its own values, or goes through NumPy, may need the CPU.
-            if device == "cpu":
-                raise
-            return self._make(shape, "cpu")
 
     def is_original(self, source: str) -> bool:
         return self.original is not None and self.original.source == source

@@ -20,7 +20,8 @@ from flopsmith.report.export.rewriting import (
 )
 from flopsmith.report.export.statements import File, bound_by
 
-_SUPPORT = (
+SUPPORT = (
+    "calls",
     "arguments",
     "machines",
     "launching",
@@ -32,7 +33,7 @@ _SUPPORT = (
     "weights",
 )
 _ALWAYS = ("dispatch", "traceable", "skippable", "trust_this_machine", "Returned")
-_FOR_MODULES = ("functional", "settings_of", "weight_names", "weights_of")
+_FOR_MODULES = ("functional", "settings_of", "weights_named", "weights_of")
 _FIXED_NAMES = ("VERIFIED", "FUNCTIONS", "ORIGINALS", "op")
 _REGISTERS_AN_OP = re.compile(r"\b(custom_op|triton_op|library\.Library|library\.define)\(")
 
@@ -55,7 +56,7 @@ class ModuleWriter:
         parameters = {e.name for function in facts.functions for e in function.parameters}
         self._linker = linker = Linker({*public, *parameters, *_FIXED_NAMES}, "import torch")
         wanted = _ALWAYS + _FOR_MODULES * any(each.inits for each in facts.functions)
-        self._own = own = linker.add(carried(*_SUPPORT, without="VERIFIED"), wanted, "_")
+        self._own = own = linker.add(carried(*SUPPORT, without="VERIFIED"), wanted, "_")
         self._alias = None if facts.is_described else linker.new_name(_not_a_keyword(self.name))
         precise = winner if facts.tf32 else with_ieee_dots(winner)
         self._winner = self._link(precise, public, "_winner", own.names["traceable"])
@@ -118,6 +119,7 @@ class ModuleWriter:
             "head": head,
             "variable": self._linker.new_name(f"{stem}_versions"),
             "ops": ops,
+            "modes": sorted({bool(init.items[2].value) for init in function.inits}),
             "names": [each.name for each in function.parameters],
             "declaration": signatures.declaration(function),
             "all": signatures.passing_all(function),

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from flopsmith.worker.arena import encode
-from flopsmith.worker.described import flatten, names_in
 from flopsmith.worker.formats.example_data import pack, unbroadcast
 from flopsmith.worker.recording.traits import Traits, scalar_trait, traits_of
 from flopsmith.worker.recording.values import summarise
+from flopsmith.worker.runtime.calls import flatten, names_in
 from flopsmith.worker.tensors import (
     address,
     describe,

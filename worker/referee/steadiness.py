@@ -1,13 +1,15 @@
 """Finds out whether an original has one answer for given inputs. Only then is it a standard."""
 
 import time
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
-from flopsmith.worker.referee.compare import near
-from flopsmith.worker.referee.oracle import Expected, expect
+from flopsmith.worker.referee.oracle import expect
 from flopsmith.worker.referee.original import OriginalFailed, OriginalRunner
+from flopsmith.worker.runtime.compare import Error, Inexact, near
+from flopsmith.worker.runtime.expected import Expected
 from flopsmith.worker.task import Task
 from flopsmith.worker.tensors import Arguments, copy_of, flat, largest_float, map_tensors, sample
 
@@ -63,10 +65,10 @@ def reads_out_of_bounds(original: OriginalRunner, arguments: Arguments, expected
     return not _is_near(expected, results, _BEYOND_ATOMICS)
 
 
-def without_cancellation(
+def judge_example_floats(
     task: Task, arguments: Arguments, expected: Expected, results: list[Tensor]
-) -> list[Tensor]:
-    """`results`, with the reference's in place of any that is off by rounding alone.
+) -> Error:
+    """Raises `Refused`, as `expected.judge` does, unless `results` are off by rounding alone.
 
     An example's own floats may cancel, as in the norm of a constant row. The result is then near
     zero, and no scale for an error. How far it moves when the inputs do is one.
@@ -79,10 +81,12 @@ def without_cancellation(
             flat(moved).copy_(values * (1 - _JITTER * torch.rand_like(values)))
         return moved
 
+    with suppress(Inexact):
+        return expected.judge(results)
     try:
         others = expect(task, map_tensors(jitter, arguments), nudged=False).standards
     except Exception:
-        return results
+        others = []
     kept = list(results)
     for at, (standard, other) in enumerate(zip(expected.standards, others, strict=False)):
         want = standard.reference
@@ -92,7 +96,7 @@ def without_cancellation(
             change = sample(change[change > 0], 0, 2**16)
             gap = _BEYOND_CANCELLATION * float(change.quantile(0.25)) if len(change) else 0.0
             kept[at] = want if near([results[at]], [want], [gap]) else results[at]
-    return kept
+    return expected.judge(kept)
 
 
 def _is_near(expected: Expected, results: list[Tensor], share: float = 0.0) -> bool:
