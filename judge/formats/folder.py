@@ -6,10 +6,10 @@ from pathlib import Path
 from flopsmith.judge.origin import Origin
 from flopsmith.judge.task_sources import TaskSources
 from flopsmith.judge.text_files import read_text
+from flopsmith.protocol.recording import CALLS_FILE, DATA_FILE, VALUES_FILE
 from flopsmith.worker.errors import UsageError
 
 MAX_TASK_FILES = 32
-_DATA_FILES = ("values.json", "example_data.json")
 _MAX_DATA_BYTES = 16 * 2**20
 _ORIGINAL = re.compile(r"^reference\s*=\s*[\"']([\w .-]+\.py)[\"']", re.MULTILINE)
 
@@ -25,7 +25,7 @@ def read_folder(folder: Path, is_built_in: bool) -> TaskSources:
     if original := _ORIGINAL.search(files["task.py"]):
         for path in (folder / original[1], *sorted(folder.glob("project/**/*.py"))):
             files[str(path.relative_to(folder))] = read_text(path)
-        for name in _DATA_FILES:
+        for name in (VALUES_FILE, DATA_FILE, CALLS_FILE):
             if (folder / name).exists():
                 files[name] = read_text(folder / name, _MAX_DATA_BYTES)
     origin = None if is_built_in else Origin.of("folder", folder / "kernel.py")

@@ -1,6 +1,7 @@
 """Decides what an export holds: the patch, the module and its test, and the notes on them."""
 
 from flopsmith.judge.task_sources import TaskSources
+from flopsmith.protocol.recording import stored_workloads
 from flopsmith.report.export.examiner import Examiner
 from flopsmith.report.export.facts import Autograd, Facts, NoModule
 from flopsmith.report.export.guards import Plan, plans_for
@@ -132,7 +133,9 @@ class Bundle:
 
 
 def _likely_entries(task: TaskSources) -> set[str]:
-    """For a task that could not be run here: the names that task.py or its values mention."""
+    """For a task that could not be run here: its recorded calls, or the names in task.py."""
+    if stored := stored_workloads(task.files):
+        return {workloads[0].spec.function.partition(".")[0] for workloads in stored.values()}
     defined = bound_by(each for each in File.of(task.start).body if each.name)
     text = task.files["task.py"] + task.files.get("values.json", "")
     named = {

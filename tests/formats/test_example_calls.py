@@ -7,6 +7,8 @@ import textwrap
 import pytest
 
 from flopsmith.graph.single import Subject
+from flopsmith.judge.sources import read_task
+from flopsmith.protocol.recording import stored_workloads
 from flopsmith.worker.errors import UsageError
 from tests.formats.samples import KERNEL_ABOVE_TESTS, TESTS, edited, write
 from tests.support.machine import flopsmith, has_gpu, sandbox_kind
@@ -124,6 +126,11 @@ def test_a_folder_from_init_keeps_the_calls_and_says_if_their_data_is_gone(tmp_p
     assert flopsmith("init", "t", *task, cwd=tmp_path).returncode == 0
     done = flopsmith("check", "--task", "t", "--kernel", "wrong.py", "--json", cwd=tmp_path)
     assert "example_call=2 (try_it.py:7)" in json.loads(done.stdout)["failure"]["message"]
+    ((first, second),) = stored_workloads(read_task(tmp_path / "t").files).values()
+    assert (first.spec.function, first.sites, second.sites) == ("write_cache", [(1, 5)], [(2, 7)])
+    assert first.shape == {"k_0": 10, "k_1": 48, "cache_0": 64, "scale": 0.5}
+    (tmp_path / "t/calls.json").unlink()
+    assert flopsmith("check", "--task", "t", cwd=tmp_path).returncode == 0
     (tmp_path / "t/example_data.json").write_text("{")
     with pytest.raises(UsageError, match=r"cannot be read from example_data\.json"):
         Subject(tmp_path / "t", None, {"sandbox": sandbox_kind()}).verdict()

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from flopsmith.protocol.recording import SkippedCall
 from flopsmith.worker.formats.example_data import least_sizes, pack, put_into
 from flopsmith.worker.recording.traits import traits_of
 from flopsmith.worker.referee.coverage import Coverage
@@ -94,7 +95,7 @@ def test_fresh_random_data_soon_brings_nothing_new():
 def test_thousands_of_calls_with_as_many_signatures_and_reasons_are_named_briefly():
     coverage = Coverage("loop.py", 9000)
     for number in range(1, 9000, 2):
-        call = {"function": "f", "signature": f"f({number})", "sites": [(number, 7)]}
+        call = SkippedCall("f", f"f({number})", "", [(number, 7)])
         coverage.add("unchecked", call, f"of reason {number % 100}")
     (text,) = coverage.notes()
     assert text.startswith("Checked 4500 of the 9000 calls in loop.py: calls 2, 4, 6")

@@ -39,6 +39,7 @@ def test_the_call_is_recorded_as_it_was_made(norm):
         "rms_norm(x: float16[6, 40] with strides (120, 1), weight: float16[40], scale=2.0)"
     )
     assert sorted(norm.task.files) == [
+        "calls.json",
         "example_data.json",
         "original.py",
         "project/fast/__init__.py",

@@ -72,7 +72,7 @@ def test_a_candidate_is_checked_on_the_nans_and_infinities_of_later_calls(
 def test_only_those_among_real_data_are_noted(before, is_changed, seen):
     tensor = torch.tensor(before)
     after = torch.ones_like(tensor) if is_changed else tensor
-    assert summarise(tensor, after).get("rare") == seen
+    assert summarise(tensor, after).rare == tuple(seen or ())
 
 
 def test_a_hidden_shape_has_finite_data():
@@ -171,13 +171,13 @@ def test_tiny_data_is_checked_at_its_own_size_and_at_one_where_it_cannot_be_igno
     [([1e-8, -3e-8, 0], 3e-8), ([1e-38], 1e-38), ([4e-41, 0], None), ([1e-5], None), ([0.0], None)],
 )
 def test_what_torch_empty_holds_is_not_taken_for_tiny_data(values, factor):
-    assert summarise(torch.tensor(values), torch.tensor(values)).get("tiny") == factor
+    assert summarise(torch.tensor(values), torch.tensor(values)).tiny == (factor or 0)
 
 
 def test_tiny_values_in_fp16_get_no_check():
     values = torch.tensor([2e-7, -6e-7])
-    assert "tiny" in summarise(values.bfloat16(), values.bfloat16())
-    assert "tiny" not in summarise(values.half(), values.half())
+    assert summarise(values.bfloat16(), values.bfloat16()).tiny
+    assert not summarise(values.half(), values.half()).tiny
 
 
 def test_each_tiny_tensor_keeps_its_own_size_beside_larger_ones_and_larger_calls(tmp_path):

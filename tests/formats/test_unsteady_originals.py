@@ -174,7 +174,7 @@ def test_more_distinct_indices_than_the_example_had_are_the_same_in_every_draw(t
     """A shape is tried with one draw, and other indices might go out of bounds."""
     (tmp_path / "values.json").write_text('{"starts": [0, 8], "ends": [8, 9]}')
     helpers = {"__file__": tmp_path / "task.py"}
-    exec(f"import json, math, torch\nfrom pathlib import Path\n{HELPERS['recorded(']}", helpers)
+    exec(f"import json, math, torch\nfrom pathlib import Path\n{HELPERS['recorded']}", helpers)
     first, second = (helpers["recorded"]("starts", (20,), 100).tolist() for _ in range(2))
     assert first == second != sorted(first)
     assert len(set(first)) == 20

@@ -48,6 +48,11 @@ def test_the_worker_needs_only_what_a_stock_image_has():
     assert packages - sys.stdlib_module_names == {"flopsmith", "numpy", "torch", "triton"}
 
 
+def test_the_protocol_needs_only_the_standard_library():
+    packages = {name.split(".")[0] for _, name in imports("protocol")}
+    assert packages - sys.stdlib_module_names <= {"flopsmith"}
+
+
 def test_tritons_private_api_is_used_in_one_place():
     private = re.compile(r"triton\.(runtime|compiler|knobs|backends)\b")
     sources = (path for layer in LAYERS for path in (ROOT / layer).rglob("*.py"))

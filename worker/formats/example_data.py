@@ -6,39 +6,21 @@ import json
 import math
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from flopsmith.protocol.decoding import decode
+from flopsmith.protocol.recording import DATA_FILE, StoredData, TensorData
 from flopsmith.worker.tensors import Arguments, describe, dtype_name, raw_bytes, sample, tensors_in
-
-DATA_FILE = "example_data.json"
 
 _MOST_WHOLE_FLOATS = 2**16
 _MOST_PACKED_BYTES = 2**20
 _SAMPLE = 2**14
 _FREQUENT = 0.05
 _QUANTILES = 129
-
-
-@dataclass(frozen=True)
-class TensorData:
-    """A tensor's values. Those of a large float tensor are a sketch: `specials` and `quantiles`."""
-
-    dtype: str
-    shape: tuple[int, ...]
-    """With 1 for an axis that is broadcast."""
-    packed: str
-    """Base64 of zlib: the elements, or for a sketch one byte each, 1 + its place in `specials`."""
-    is_pattern: bool
-    """It holds indices, lengths or a mask, and no ordinary floats."""
-    marks: tuple[int, ...]
-    """The flat positions that a smaller copy must keep, such as that of a sentinel."""
-    specials: tuple[str, ...] = ()
-    quantiles: tuple[float, ...] = ()
-    """Of a sketch's other elements, which are drawn."""
 
 
 ExampleData = dict[str, list[TensorData | None]]
@@ -108,20 +90,14 @@ def unbroadcast(tensor: Tensor) -> Tensor:
 
 
 def data_as_text(data: Mapping[str, Sequence[TensorData | None]]) -> str:
-    """Calls often share a tensor, which is written once."""
     tensors = list(dict.fromkeys(kept for call in data.values() for kept in call))
     calls = {name: [tensors.index(kept) for kept in call] for name, call in data.items()}
-    return json.dumps({"calls": calls, "tensors": [kept and asdict(kept) for kept in tensors]})
+    return json.dumps(asdict(StoredData(calls, tensors)))
 
 
 def data_from_text(text: str) -> ExampleData:
-    stored = json.loads(text)
-    tensors = [fields and tensor_data(fields) for fields in stored["tensors"]]
-    return {name: [tensors[at] for at in call] for name, call in stored["calls"].items()}
-
-
-def tensor_data(fields: Mapping[str, object]) -> TensorData:
-    return TensorData(**{k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()})  # type: ignore[arg-type]
+    stored = decode(StoredData, json.loads(text))
+    return {name: [stored.tensors[at] for at in call] for name, call in stored.calls.items()}
 
 
 def _sketch(values: Tensor, some: Tensor) -> tuple[Tensor, list[float], list[float]]:

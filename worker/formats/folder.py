@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 
+from flopsmith.protocol.recording import DATA_FILE
 from flopsmith.worker.errors import UsageError
-from flopsmith.worker.formats.example_data import DATA_FILE, ExampleData, data_from_text
+from flopsmith.worker.formats.example_data import ExampleData, data_from_text
 from flopsmith.worker.modules import import_file, line_in, summary
 from flopsmith.worker.patterns import PATTERNS
 from flopsmith.worker.project import import_as
@@ -93,7 +94,7 @@ def _example_data(folder: Path, calls: list[Shape]) -> ExampleData:
     try:
         stored = data_from_text((folder / DATA_FILE).read_text(encoding="utf-8"))
         return {call["example_call"]: stored[call["example_call"]] for call in calls}
-    except (OSError, ValueError, LookupError, TypeError) as error:
+    except (OSError, ValueError, LookupError) as error:
         raise UsageError(
             f"The data of EXAMPLE_CALLS in task.py cannot be read from {DATA_FILE}: "
             f"{summary(error)[:200]}. Restore that file, or delete those calls."

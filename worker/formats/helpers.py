@@ -1,7 +1,7 @@
-"""The functions that a written task.py may need, each under the text that calls it."""
+"""The functions that a written task.py may need, by name."""
 
 HELPERS = {
-    "recorded(": '''
+    "recorded": '''
 def recorded(name, shape, distinct_below=0):
     """The example's values. A larger shape repeats them, unless they have to be distinct."""
     values = torch.tensor(json.loads(Path(__file__).with_name("values.json").read_text())[name])
@@ -12,12 +12,12 @@ def recorded(name, shape, distinct_below=0):
         return values[:count].view(shape)
     return values.repeat(count // len(values) + 1)[:count].view(shape)
 ''',
-    "strided(": """
+    "strided": """
 def strided(tensor, strides):
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, strides))
     return tensor.new_zeros(span).as_strided(tensor.shape, strides).copy_(tensor)
 """,
-    "strewn(": '''
+    "strewn": '''
 def strewn(tensor, rare, seen):
     """With the value `rare`, if the example had it there. Some rows get none, unless it is 0."""
     if rare in seen and tensor.numel():

@@ -1,83 +1,88 @@
-"""Writes a task.py from the recorded calls of the user's code."""
+"""Groups an example's calls into forms, and makes a task's files from those."""
 
 import json
 import re
-import textwrap
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, replace
 
-from flopsmith.worker.formats.helpers import HELPERS
-from flopsmith.worker.formats.shape_lists import spelled
-from flopsmith.worker.formats.spelling import SpelledCall
+from flopsmith.protocol.calls import (
+    Axis,
+    CallSpec,
+    Counting,
+    Normal,
+    Recorded,
+    TensorSpec,
+    Workload,
+    parts,
+)
+from flopsmith.protocol.recording import (
+    CALLS_FILE,
+    VALUES_FILE,
+    RecordedCall,
+    StoredCalls,
+    stamp_of,
+)
+from flopsmith.worker.formats.rendering import task_source
 from flopsmith.worker.task import Shape
 
 MAX_FORMS = 8
 MAX_TIMED = 4
 
-_IMPORTS = {
-    "json.loads": "import json",
-    "math.prod": "import math",
-    "Path(": "from pathlib import Path",
-    "torch": "import torch",
-    "tl.dtype": "import triton.language as tl",
-}
-_DISPATCH = """
-def make_inputs(call, **shape):
-    return globals()[call](**shape)
-"""
-
 
 @dataclass(eq=False)
 class Form:
-    """Calls that differ only in their sizes and floats."""
+    """Calls that one function of task.py makes: they differ only in their sizes and data."""
 
-    call: SpelledCall
-    calls: list[SpelledCall]
-    """`call` and all that it speaks for."""
-    name: str = "make_inputs"
-    shapes: list[Shape] = field(default_factory=list)
-    """The largest first."""
+    name: str
+    spec: CallSpec
+    calls: list[RecordedCall]
+    """Those that launch kernels first, and among them the largest."""
 
-    def shape_of(self, call: SpelledCall) -> Shape:
+    @property
+    def call(self) -> RecordedCall:
+        return self.calls[0]
+
+    @property
+    def shapes(self) -> list[Shape]:
+        launches = self.call.behaviour.launches
+        return [self.shape_of(call) for call in self.calls if call.behaviour.launches == launches]
+
+    def shape_of(self, call: RecordedCall) -> Shape:
         return call.shape if self.name == "make_inputs" else {"call": self.name, **call.shape}
 
-    def as_function(self) -> str:
-        parameters, body = list(self.call.shape), self.call.text
-        if self.call.wrt:
-            parameters.append("gradients=False")
-            body += f'\n"wrt": {json.dumps(self.call.wrt)} if gradients else [],'
-            body += '\n"strided_upstream": gradients == "strided",'
-        if self.call.rare_kinds:
-            parameters.append("rare=None")
-        head = f"def {self.name}({', '.join(parameters)}):"
-        return f"\n{head}\n    return {{\n{textwrap.indent(body, ' ' * 8)}\n    }}\n"
+
+def layout_of(spec: CallSpec, with_indices: bool = False) -> CallSpec:
+    """Equal for calls that differ only in their tensors' values, or else only in their floats."""
+
+    def blank(tensor: TensorSpec) -> TensorSpec:
+        stays = with_indices and isinstance(tensor.fill, Recorded | Counting)
+        fill, is_tiny = tensor.fill if stays else Normal(0, 1), with_indices and tensor.tiny > 0
+        return replace(tensor, fill=fill, rare=(), tiny=is_tiny)
+
+    return replace(spec.with_tensors(blank), axes=tuple(Axis(a.name) for a in spec.axes), wrt=())
 
 
-def forms_of(calls: list[SpelledCall]) -> list[Form]:
+def forms_of(calls: list[RecordedCall]) -> list[Form]:
     """Every function's largest call comes before any function's second.
 
     Of calls that differ only in their tensors' values, the first speaks for all. Calls that launch
     nothing or change nothing, as a warm-up on padding does, come after those that do.
     """
-    calls = sorted(calls, key=lambda c: (not c.recorded["launches"], not c.recorded["has_effect"]))
-    repeats: dict[tuple[str, str], list[SpelledCall]] = {}
-    for call in calls:
-        repeats.setdefault((call.layout, repr(call.shape)), []).append(call)
-    by_form: dict[str, list[SpelledCall]] = {}
-    for first, *others in sorted(repeats.values(), key=lambda alike: -alike[0].elements):
-        by_form.setdefault(first.form, []).extend([first, *others])
+    repeats: dict[object, list[RecordedCall]] = {}
+    for call in sorted(calls, key=lambda c: (not c.behaviour.launches, not c.behaviour.has_effect)):
+        repeats.setdefault((layout_of(call.spec), *call.shape.values()), []).append(call)
+    by_form: dict[CallSpec, list[RecordedCall]] = {}
+    for alike in sorted(repeats.values(), key=lambda alike: -alike[0].elements):
+        by_form.setdefault(layout_of(alike[0].spec, with_indices=True), []).extend(alike)
     ranks: dict[str, int] = {}
     ranked = []
     for alike in by_form.values():
-        launching = [call for call in alike if call.recorded["launches"]] or alike
-        first = launching[0]
-        first.wrt = next((call.wrt for call in alike if call.wrt), [])
-        first.rare = {pair for call in alike for pair in call.rare}
-        rank = ranks[first.function] = ranks.get(first.function, 0) + 1
-        form = Form(first, alike)
-        if len(by_form) > 1:
-            form.name = f"{re.sub(r'[^0-9A-Za-z]', '_', first.function)}_{rank}"
-        form.shapes = [form.shape_of(call) for call in launching]
-        ranked.append((rank, form))
+        alike.sort(key=lambda call: not call.behaviour.launches)
+        function = alike[0].function
+        rank = ranks[function] = ranks.get(function, 0) + 1
+        name = f"{re.sub(r'[^0-9A-Za-z]', '_', function)}_{rank}"
+        ranked.append(
+            (rank, Form(name if len(by_form) > 1 else "make_inputs", _merged(alike), alike))
+        )
     return [form for _, form in sorted(ranked, key=lambda pair: pair[0])]
 
 
@@ -87,23 +92,29 @@ def used_by(shapes: list[Shape], forms: list[Form]) -> list[Form]:
 
 
 def task_files(
-    forms: list[Form], settings: dict[str, object], shapes: dict[str, list[Shape]]
+    forms: list[Form],
+    values: dict[str, list[int | float]],
+    settings: dict[str, object],
+    shapes: dict[str, list[Shape]],
 ) -> dict[str, str]:
     """`shapes` has BENCH, CHECK and EXAMPLE_CALLS."""
-    functions = [form.as_function() for form in forms]
-    functions += [_DISPATCH] if forms[0].name != "make_inputs" else []
-    functions += [code for sign, code in HELPERS.items() if sign in "".join(functions)]
-    fixed = sorted({name for form in used_by(shapes["CHECK"], forms) for name in form.call.fixed})
+    fixed = sorted({name for form in used_by(shapes["CHECK"], forms) for name in form.spec.fixed})
     settings = {"reference": "original.py", **settings, "DOMAIN": dict.fromkeys(fixed, "fixed")}
-    parts = [
-        '"""The calls that an example made of original.py, with fresh random data."""\n',
-        *(line for sign, line in _IMPORTS.items() if sign in "".join(functions)),
-        "",
-        *(f"{k} = {v if v is True else json.dumps(v)}" for k, v in settings.items() if v),
-        "",
-        *(spelled(name, listed) for name, listed in shapes.items() if listed),
-        "",
-        *functions,
-    ]
-    values = {key: each for form in forms for key, each in form.call.values.items()}
-    return {"task.py": "\n".join(parts)} | ({"values.json": json.dumps(values)} if values else {})
+    source = task_source({form.name: form.spec for form in forms}, settings, shapes)
+    workloads = {f.name: [Workload(f.spec, c.shape, c.sites) for c in f.calls] for f in forms}
+    stored = StoredCalls(workloads, stamp_of(source))
+    files = {"task.py": source, CALLS_FILE: json.dumps(asdict(stored))}
+    used = {fill.key: values[fill.key] for form in forms for fill in parts(Recorded, form.spec)}
+    return files | ({VALUES_FILE: json.dumps(used)} if used else {})
+
+
+def _merged(alike: list[RecordedCall]) -> CallSpec:
+    """The first call's spec, with the rare values and the gradients of any of them."""
+    rare = {(t.name, value) for call in alike for t in call.spec.inputs for value in t.rare}
+
+    def with_rare(tensor: TensorSpec) -> TensorSpec:
+        seen = sorted(value for name, value in rare if name == tensor.name)
+        return replace(tensor, rare=tuple(seen)) if "float" in tensor.dtype else tensor
+
+    wrt = next((call.spec.wrt for call in alike if call.spec.wrt), ())
+    return replace(alike[0].spec.with_tensors(with_rare), wrt=wrt)

@@ -4,19 +4,28 @@ import functools
 import inspect
 import itertools
 import json
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import asdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from flopsmith.protocol.calls import Site
+from flopsmith.protocol.recording import (
+    NEW_LAYOUT,
+    NEW_VALUES,
+    NOTHING_NEW,
+    Behaviour,
+    RecordedCall,
+    SkippedCall,
+    TensorData,
+)
 from flopsmith.worker.arena import encode
 from flopsmith.worker.formats.example_data import pack, unbroadcast
+from flopsmith.worker.recording.specs import CallDescriber
 from flopsmith.worker.recording.traits import Traits, scalar_trait, traits_of
-from flopsmith.worker.recording.values import summarise
 from flopsmith.worker.runtime.calls import flatten, names_in
 from flopsmith.worker.tensors import (
     address,
@@ -30,10 +39,6 @@ from flopsmith.worker.tensors import (
 )
 from flopsmith.worker.wire import Message
 
-NEW_TRAIT, NEW_SIGNATURE, NEW_LAYOUT, NEW_VALUES = range(4)
-"""A call's rank, by what it has that no earlier call had."""
-NOTHING_NEW = "only the values differ from an earlier call's, with no new sentinel, mask or range"
-
 _MOST_CALLS = (32, 48, 48, 24)
 _MOST_BYTES = (12 * 2**20, 10 * 2**20, 8 * 2**20, 2 * 2**20)
 """By rank, so that a late call with a sentinel finds room after any number of ordinary ones."""
@@ -41,32 +46,37 @@ _MOST_SIGNATURES = 256
 _LONGEST_SIGNATURE = 300
 _CHECKSUM_WORDS = 2**20
 
-Site = tuple[int, int | None]
-"""A call's number, and its line in the example."""
+
+class Observed(NamedTuple):
+    """Of a call that has returned."""
+
+    result: Any
+    seconds: float
+    launches: bool
+    is_idle: bool
+    is_random: bool
+    caveats: Sequence[str]
 
 
 class CallLog:
     def __init__(self, example: Path) -> None:
         """`example` is the file whose lines make the calls."""
-        self.calls: list[Message] = []
-        self.tensors: dict[str, Message | None] = {}
-        """The `TensorData` of the calls that are kept, by checksum."""
+        self.calls: list[RecordedCall] = []
+        self.tensors: dict[str, TensorData | None] = {}
+        """Of the calls that are kept, by checksum."""
+        self.values: dict[str, list[int | float]] = {}
         self.count = 0
         self._example = str(example)
         self._skipped: dict[tuple[str, str, str], list[Site]] = {}
         self._identical: dict[str, list[Site]] = {}
-        self._by_layout: dict[str, Message] = {}
+        self._first_at: dict[str, int] = {}
         self._traits: dict[str, Traits] = {}
         self._seen: set[tuple[str, str]] = set()
-        self._kept = Counter[int]()
         self._bytes = 0
 
     @property
-    def skipped(self) -> list[Message]:
-        return [
-            {"function": function, "signature": signature, "reason": reason, "sites": sites}
-            for (function, signature, reason), sites in self._skipped.items()
-        ]
+    def skipped(self) -> list[SkippedCall]:
+        return [SkippedCall(*key, sites) for key, sites in self._skipped.items()]
 
     def next_site(self) -> Site:
         self.count += 1
@@ -84,61 +94,70 @@ class CallLog:
         return self._skipped[key]
 
     def add(
-        self, site: Site, call: Message, before: dict[int, Tensor], result: Any, facts: Message
+        self, site: Site, name: str, call: Message, before: dict[int, Tensor], seen: Observed
     ) -> None:
         """`before` has a copy of each tensor from before the call, by its id."""
-        name, arguments = facts["function"], flatten({"function": facts["function"], **call})
-        tensors = _named_tensors(arguments)
+        tensors = _named_tensors(flatten({"function": name, **call}))
         if any(tensor.is_complex() for _, tensor in tensors):
             raise TypeError("complex tensors are not supported")
-        changed = [tensor for _, tensor in tensors if not same_bytes(tensor, before[id(tensor)])]
-        facts["same_tensor"] = _same_tensors(call["args"] | call["kwargs"], changed)
-        apart = [(key, tensor) for key, tensor in tensors if key not in facts["same_tensor"]]
-        facts["caveats"] += _caveats(apart, changed)
-        facts["has_effect"] = bool(changed or tensors_in(result))
+        behaviour = _behaviour(call, tensors, before, seen)
         wanted = [key for key, value in (call["args"] | call["kwargs"]).items() if _learns(value)]
         learnable = [key for key, weight in call.get("weights", {}).items() if _learns(weight)]
-        wrt = [*wanted, *learnable] if wanted and _learns(result) else []
-        mode = [name, wrt, bool(facts["launches"])]
-        mode += [facts[key] for key in ("caveats", "same_tensor", "has_effect")]
-        layout = json.dumps([*mode, encode(call)])
+        wrt = (*wanted, *learnable) if wanted and _learns(seen.result) else ()
+        mode = repr([name, wrt, behaviour])
+        layout = mode + json.dumps(encode(call))
         copies = [unbroadcast(before[id(tensor)]) for _, tensor in tensors]
         checksums = [_checksum(copy) for copy in copies]
-        if (identity := layout + repr(checksums)) in self._identical:
-            self._identical[identity].append(site)
-        else:
-            for checksum, copy in zip(checksums, copies, strict=True):
-                if checksum not in self._traits:
-                    self._traits[checksum] = traits_of(copy)
-            rank = self._rank(call, mode, layout, self._call_traits(call, tensors, checksums))
-            if self._kept[rank] >= _MOST_CALLS[rank] or self._bytes > _MOST_BYTES[rank]:
-                reason = _why_not_kept(rank)
-                self._identical[identity] = self.skip(site, name, call, reason)
+        if (identity := layout + repr(checksums)) not in self._identical:
+            by_checksum = dict(zip(checksums, copies, strict=True))
+            self._traits |= {
+                k: traits_of(v) for k, v in by_checksum.items() if k not in self._traits
+            }
+            traits = self._call_traits(call, tensors, checksums)
+            rank = self._rank(name, call, mode, layout, traits)
+            is_full = sum(kept.rank == rank for kept in self.calls) >= _MOST_CALLS[rank]
+            if is_full or self._bytes > _MOST_BYTES[rank]:
+                self._identical[identity] = self.skip(site, name, call, _why_not_kept(rank))
             else:
-                kept = _described(call, before) | facts | {"wrt": wrt, "learnable": learnable}
-                kept |= {"sites": [site], "signature": _signature(name, call), "rank": rank}
-                kept["data"] = [
-                    (key, checksum) for (key, _), checksum in zip(tensors, checksums, strict=True)
-                ]
-                self._keep(kept, dict(zip(checksums, copies, strict=True)))
-                self._identical[identity] = kept["sites"]
-                self._by_layout.setdefault(layout, kept)
+                describer = CallDescriber(call, before)
+                kept = RecordedCall(
+                    describer.spec(name, seen.is_random, wrt),
+                    describer.shape,
+                    self._identical.setdefault(identity, [site]),
+                    _signature(name, call),
+                    behaviour,
+                    rank,
+                    seen.seconds,
+                    sum(tensor.numel() for _, tensor in describer.inputs),
+                    learnable,
+                    describer.without_zero,
+                    [(key, sum_) for (key, _), sum_ in zip(tensors, checksums, strict=True)],
+                )
+                self._first_at.setdefault(layout, len(self.calls))
+                self._keep(kept, describer.values, by_checksum)
+        else:
+            self._identical[identity].append(site)
         # Weights ask for gradients in inference too, so for them alone it takes a backward pass.
-        if first := self._by_layout.get(layout):
-            for output in (tensor for tensor in tensors_in(result) if tensor.requires_grad):
-                output.register_hook(lambda _: first.update(wrt=[*wanted, *learnable]))
+        for output in (tensor for tensor in tensors_in(seen.result) if tensor.requires_grad):
+            output.register_hook(lambda _: self._note_backward(layout, (*wanted, *learnable)))
 
-    def _keep(self, call: Message, copies: dict[str, Tensor]) -> None:
+    def _note_backward(self, layout: str, wrt: tuple[str, ...]) -> None:
+        if (at := self._first_at.get(layout)) is not None:
+            self.calls[at] = replace(self.calls[at], spec=replace(self.calls[at].spec, wrt=wrt))
+
+    def _keep(
+        self, call: RecordedCall, values: dict[str, list[int | float]], copies: dict[str, Tensor]
+    ) -> None:
         self.calls.append(call)
-        self._kept[call["rank"]] += 1
-        self._bytes += len(json.dumps(call))
+        self.values |= values
+        self._bytes += len(repr([call, values]))
         for checksum, copy in sorted(copies.items(), key=lambda pair: pair[1].numel()):
-            room = _MOST_BYTES[call["rank"]] - self._bytes
+            room = _MOST_BYTES[call.rank] - self._bytes
             if checksum not in self.tensors:
                 marks = (at for at in self._traits[checksum].values() if at is not None)
-                data = pack(copy, marks, may_be_whole=room > _MOST_BYTES[call["rank"]] / 2)
-                self.tensors[checksum] = asdict(data) if data and len(data.packed) < room else None
-                self._bytes += len(json.dumps(self.tensors[checksum]))
+                data = pack(copy, marks, may_be_whole=room > _MOST_BYTES[call.rank] / 2)
+                self.tensors[checksum] = data if data and len(data.packed) < room else None
+                self._bytes += len(repr(self.tensors[checksum]))
 
     def _call_traits(
         self, call: Message, tensors: list[tuple[str, Tensor]], checksums: list[str]
@@ -155,11 +174,11 @@ class CallLog:
                 )
         return traits
 
-    def _rank(self, call: Message, mode: list[Any], layout: str, traits: set[str]) -> int:
-        signature = repr([mode, _without_sizes(call)])
+    def _rank(self, name: str, call: Message, mode: str, layout: str, traits: set[str]) -> int:
+        signature = mode + repr(_without_sizes(call))
         scale = sum(tensor.numel() for tensor in tensors_in(call)).bit_length()
         news = [
-            {(mode[0], trait) for trait in traits},
+            {(name, trait) for trait in traits},
             {(signature, trait) for trait in (*traits, f"2^{scale} elements")},
             {(layout, "")},
         ]
@@ -176,14 +195,16 @@ def _why_not_kept(rank: int) -> str:
     return f"the recording has room for {room} with new {new}"
 
 
-def _described(call: Message, before: dict[int, Tensor]) -> Message:
-    summaries: list[Message] = []
-
-    def place(tensor: Tensor) -> int:
-        summaries.append(summarise(before[id(tensor)], tensor))
-        return len(summaries) - 1
-
-    return {"values": encode(call, place)["dict"], "summaries": summaries}
+def _behaviour(
+    call: Message, tensors: list[tuple[str, Tensor]], before: dict[int, Tensor], seen: Observed
+) -> Behaviour:
+    changed = [tensor for _, tensor in tensors if not same_bytes(tensor, before[id(tensor)])]
+    same = _same_tensors(call["args"] | call["kwargs"], changed)
+    apart = [(name, tensor) for name, tensor in tensors if name not in same]
+    has_effect = bool(changed or tensors_in(seen.result))
+    is_empty = seen.is_idle or not tensors[0][1].numel()
+    caveats = [*seen.caveats, *_caveats(apart, changed)]
+    return Behaviour(seen.launches, has_effect, is_empty, same, caveats)
 
 
 def _named_tensors(arguments: tuple[Any, ...]) -> list[tuple[str, Tensor]]:
@@ -192,7 +213,6 @@ def _named_tensors(arguments: tuple[Any, ...]) -> list[tuple[str, Tensor]]:
 
 
 def _same_tensors(arguments: Message, changed: list[Tensor]) -> dict[str, str]:
-    """The arguments that are an earlier one over again, where the call writes to that."""
     first: dict[tuple[int, str], str] = {}
     written = (k for k, value in arguments.items() if any(value is tensor for tensor in changed))
     earlier = {

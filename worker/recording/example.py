@@ -6,10 +6,12 @@ import os
 import runpy
 import sys
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from flopsmith.protocol.recording import ExampleReport
 from flopsmith.worker.project import import_bound
 from flopsmith.worker.recording.faults import describe_fault
 from flopsmith.worker.recording.recorder import Enough, Recorder
@@ -20,7 +22,7 @@ _TESTS_FILE = "test_of_the_file.py"
 
 
 def record(original: Path, job: Message, on_gpu: bool) -> Message:
-    """The `calls`, and the first `fault`, which may have come after some of them."""
+    """An `ExampleReport`, as JSON."""
     for name, encoded in job["example_files"].items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_bytes(base64.b64decode(encoded))
@@ -37,17 +39,11 @@ def record(original: Path, job: Message, on_gpu: bool) -> Message:
             recorder.errors.append(leaving)
     except BaseException as error:
         recorder.errors.append(error)
-    errors = recorder.errors if recorder.log.calls else [*recorder.raised, *recorder.errors]
-    return {
-        "calls": recorder.log.calls,
-        "tensors": recorder.log.tensors,
-        "skipped": recorder.log.skipped,
-        "count": recorder.log.count,
-        "ran_out_of_time": recorder.ran_out_of_time,
-        "fault": describe_fault(errors[0], names) if errors else None,
-        "undescribed": recorder.undescribed[:1],
-        "cut_short": recorder.cut_short,
-    }
+    log = recorder.log
+    errors = recorder.errors if log.calls else [*recorder.raised, *recorder.errors]
+    fault = describe_fault(errors[0], names) if errors else None
+    ending = recorder.undescribed, recorder.ran_out_of_time, recorder.cut_short
+    return asdict(ExampleReport(log.calls, log.skipped, log.tensors, log.values, fault, *ending))
 
 
 def _run(

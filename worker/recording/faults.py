@@ -5,11 +5,11 @@ from pathlib import Path
 
 import triton
 
+from flopsmith.protocol.recording import Fault
 from flopsmith.worker.errors import UsageError
 from flopsmith.worker.modules import line_in
 from flopsmith.worker.refusal import NotRunnable
 from flopsmith.worker.triton_api.failures import as_refusal
-from flopsmith.worker.wire import Message
 
 _REMOVED = re.compile(
     r"have been removed|module 'triton[\w.]*' has no attribute|No module named 'triton\."
@@ -17,7 +17,7 @@ _REMOVED = re.compile(
 )
 
 
-def describe_fault(error: BaseException, names: dict[Path, str]) -> Message:
+def describe_fault(error: BaseException, names: dict[Path, str]) -> Fault:
     """`names` are the user's names for the files, the innermost first."""
     refusals = {name: as_refusal(error, path) for path, name in reversed(names.items())}
     placed = ((name, as_refusal(error, path).line) for path, name in names.items())
@@ -31,8 +31,8 @@ def describe_fault(error: BaseException, names: dict[Path, str]) -> Message:
             f" Triton {triton.__version__} no longer has that. Port the kernel, or name a Python "
             "with an older Triton with --python."
         )
-        return {"message": message, "needs_gpu": False}
+        return Fault(message, needs_gpu=False)
     if isinstance(error, ModuleNotFoundError):
         user = next((name for path, name in names.items() if line_in(path, error)), name)
         message = f"{user} needs the package {error.name!r}. Install it beside torch."
-    return {"message": message, "needs_gpu": isinstance(refusal, NotRunnable)}
+    return Fault(message, needs_gpu=isinstance(refusal, NotRunnable))

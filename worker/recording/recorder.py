@@ -6,6 +6,7 @@ import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from enum import Enum
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,10 +16,11 @@ from torch import nn
 from torch.autograd.function import FunctionCtx
 from triton import KernelInterface
 
+from flopsmith.protocol.calls import Site
 from flopsmith.worker.arena import encode
 from flopsmith.worker.errors import UsageError
 from flopsmith.worker.modules import summary
-from flopsmith.worker.recording.call_log import CallLog, Site
+from flopsmith.worker.recording.call_log import CallLog, Observed
 from flopsmith.worker.runtime.calls import weights_of
 from flopsmith.worker.tensors import copy_of, tensors_in
 from flopsmith.worker.triton_api.interpreter_bounds import mask_stray_accesses
@@ -45,8 +47,7 @@ class Recorder:
         self.errors: list[BaseException] = []
         self.raised: list[BaseException] = []
         """By the user's code. The example may have expected them, or hidden them."""
-        self.undescribed: list[str] = []
-        """Why calls could not be described."""
+        self.undescribed: str | None = None
         self.ran_out_of_time = False
         self.cut_short = False
         self._on_gpu, self._deadline = on_gpu, time.monotonic() + seconds
@@ -193,13 +194,17 @@ class Recorder:
             self._inside = False
         if torch.is_autocast_enabled("cuda"):
             caveats = [*caveats, "autocast is on in the example, and off in the check"]
-        facts = {"function": name, "launches": self._launches - launches, "caveats": [*caveats]}
-        facts["seconds"] = time.monotonic() - began
-        facts["is_idle"] = self._grids_with_programs == {False}
-        facts["is_random"] = randomness != self._random_state()
+        observed = Observed(
+            result,
+            seconds=time.monotonic() - began,
+            launches=self._launches > launches,
+            is_idle=self._grids_with_programs == {False},
+            is_random=randomness != self._random_state(),
+            caveats=caveats,
+        )
         try:
             with torch.no_grad(), torch._C.DisableTorchFunction():
-                self.log.add(site, call, before, result, facts)
+                self.log.add(site, name, call, before, observed)
         except TypeError as error:
             self._cannot_describe(site, name, call, error)
         return result
@@ -221,7 +226,7 @@ class Recorder:
         return result
 
     def _cannot_describe(self, site: Site, name: str, call: Message, error: TypeError) -> None:
-        self.undescribed.append(f"`{name}`: {error}")
+        self.undescribed = self.undescribed or f"`{name}`: {error}"
         self.log.skip(site, name, call, str(error))
 
     def _with_float_defaults(
@@ -311,5 +316,7 @@ def _plain(value: Any) -> Any:
         return (list if isinstance(value, list) else tuple)(map(_plain, value))
     if isinstance(value, torch.device):
         return value.type
+    if isinstance(value, Enum) and isinstance(value, int | str):
+        return value.value
     is_numpy_scalar = type(value).__module__ == "numpy" and not getattr(value, "ndim", 1)
     return value.item() if is_numpy_scalar else value

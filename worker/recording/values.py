@@ -1,11 +1,14 @@
 """Sums up a recorded tensor, so that others like it can be drawn."""
 
+import math
+from dataclasses import dataclass, replace
+
 import torch
 from torch import Tensor
 
+from flopsmith.protocol.calls import Constant, Counting, Fill, Normal, RandomIntegers, Uniform
 from flopsmith.worker.runtime.compare import masked_places
 from flopsmith.worker.tensors import is_finite, same_bytes
-from flopsmith.worker.wire import Message
 
 MAX_KEPT_VALUES = 2**16
 _LARGEST_INDEX = 2**24
@@ -16,30 +19,48 @@ _EXTREME = 1e20
 _MANY_ZEROS = 0.01
 
 
-def summarise(tensor: Tensor, after: Tensor) -> Message:
+@dataclass(frozen=True)
+class Kept:
+    """Indices or a mask, whose values no draw could stand in for."""
+
+    values: list[int | float]
+    low: float = -math.inf
+    high: float = math.inf
+    is_distinct: bool = False
+    is_sorted: bool = False
+
+
+@dataclass(frozen=True)
+class Summary:
+    fill: Fill | Kept
+    rare: tuple[str, ...] = ()
+    """The values that no random draw would give, and that `fill` leaves out."""
+    tiny: float = 0
+    is_all_zeros: bool = False
+
+
+def summarise(tensor: Tensor, after: Tensor) -> Summary:
     """`tensor` holds the values from before the call. If that changed them, they may be junk."""
     if not tensor.numel():
-        return {"fill": "constant", "value": 0}
+        return Summary(Constant(0))
     changed = not same_bytes(tensor, after)
     if tensor.is_floating_point():
         values, later = tensor.float().flatten(), after.float() if changed else None
         summary = _with_rare_values(values, later, tensor.dtype)
-        if torch.finfo(tensor.dtype).tiny > _SANE[0]:  # Such values have hardly a bit in fp16.
-            summary.pop("tiny", None)
-        return summary
-    return _of_integers(tensor.to(torch.int64).flatten(), tensor.dtype, changed)
+        # Tiny values have hardly a bit in fp16.
+        return replace(summary, tiny=0) if torch.finfo(tensor.dtype).tiny > _SANE[0] else summary
+    return Summary(_of_integers(tensor.to(torch.int64).flatten(), tensor.dtype, changed))
 
 
-def _with_rare_values(values: Tensor, after: Tensor | None, dtype: torch.dtype) -> Message:
-    """`rare` lists the values that no random draw would give, and that the range leaves out."""
+def _with_rare_values(values: Tensor, after: Tensor | None, dtype: torch.dtype) -> Summary:
     rare = _non_finite_in(values)
     data = values[values.isfinite()] if rare else values  # Indexing takes much memory.
     if (masked := masked_places(data)) is not None:
         data, rare = data[~masked], [*rare, repr(float(data.min()))]
     if not _is_data(data, dtype, changed=after is not None):
-        return _of_floats(values, after) | {"all_zeros": not values.any()}
+        return replace(_of_floats(values, after), is_all_zeros=not values.any())
     rare += ["0"] * bool((data == 0).float().mean() >= _MANY_ZEROS)
-    return _of_floats(data, after) | {"rare": rare}
+    return replace(_of_floats(data, after), rare=tuple(rare))
 
 
 def _non_finite_in(tensor: Tensor) -> list[str]:
@@ -58,55 +79,49 @@ def _is_data(finite: Tensor, dtype: torch.dtype, changed: bool) -> bool:
     return not changed or 1 / _EXTREME < largest < min(_EXTREME, torch.finfo(dtype).max / 4)
 
 
-def _of_floats(values: Tensor, after: Tensor | None) -> Message:
+def _of_floats(values: Tensor, after: Tensor | None) -> Summary:
     low, high = float(values.min()), float(values.max())
     if low == high and after is not None:
         size = float(after.abs().nan_to_num(0, 0, 0).mean())
         if not abs(low) < _SANE[1]:  # Where a running maximum starts.
-            return {"fill": "constant", "value": low}
+            return Summary(Constant(low))
         # State that starts as zeros is not zeros at the second step.
         if size > _SANE[0]:
-            return {"fill": "uniform", "low": 0, "high": _rough(size)}
-        return {"fill": "uniform", "low": 0, "high": 1, "tiny": _rough(size)}
+            return Summary(Uniform(0, _rough(size)))
+        return Summary(Uniform(0, 1), tiny=_rough(size))
     is_mask = bool(values.isinf().any()) and not bool(values.isnan().any())
     if is_mask and after is None:
-        return {"fill": "recorded", "values": values[:MAX_KEPT_VALUES].tolist()}
+        return Summary(Kept(values[:MAX_KEPT_VALUES].tolist()))
     size = max(-low, high)
     if 0 < size <= _SANE[0] and (size > 1 / _EXTREME or values.all()):  # Junk has zeros too.
         # Beside larger inputs, a kernel could ignore them. So only one check has them this small.
-        return _of_floats(values.double() / size, None) | {"tiny": _rough(size)}
+        return replace(_of_floats(values.double() / size, None), tiny=_rough(size))
     if not _SANE[0] < size < _SANE[1]:
-        return {"fill": "normal", "mean": 0, "std": 1}
+        return Summary(Normal(0, 1))
     if low == high:  # A weight of ones would hide a kernel that ignores it.
-        return {"fill": "uniform", "low": _rough(low / 2), "high": _rough(1.5 * low)}
+        return Summary(Uniform(_rough(low / 2), _rough(1.5 * low)))
     if low >= 0 or (high <= 0 and len(values) > _FEW):
         near, far = sorted((low, high), key=abs)
         near = _rough(near) if 0.02 < near / far < 0.6 else 0 if near / far < 0.6 else far / 2
-        return {"fill": "uniform", "low": _rough(near), "high": _rough(far)}
+        return Summary(Uniform(_rough(near), _rough(far)))
     mean, std = float(values.mean()), float(values.std())
-    return {"fill": "normal", "mean": _rough(mean) if abs(mean) > std else 0, "std": _rough(std)}
+    return Summary(Normal(_rough(mean) if abs(mean) > std else 0, _rough(std)))
 
 
-def _of_integers(values: Tensor, dtype: torch.dtype, changed: bool) -> Message:
+def _of_integers(values: Tensor, dtype: torch.dtype, changed: bool) -> Fill | Kept:
     low, high = int(values.min()), int(values.max())
     is_huge = max(-low, high) > _LARGEST_INDEX
     is_narrow = dtype.itemsize == 1 and dtype != torch.bool
     if changed and (is_huge or is_narrow or low == high):
-        return {"fill": "constant", "value": low if low == high else 0}
+        return Constant(low if low == high else 0)
     if is_huge or is_narrow:  # Quantised or packed data, and no indices.
-        return {"fill": "integers", "low": low, "high": max(high, low + 1)}
+        return RandomIntegers(low, max(high, low + 1))
     counting = torch.arange(len(values), device=values.device)
     if len(values) > _FEW and torch.equal(values.sort().values, counting):
-        fill = "counting" if torch.equal(values, counting) else "permutation"
-        return {"fill": fill, "low": low, "high": high}
-    return {
-        "fill": "recorded",
-        "values": values[:MAX_KEPT_VALUES].tolist(),
-        "low": low,
-        "high": high,
-        "distinct": len(values.unique()) == len(values),
-        "sorted": low < high and bool((values.diff() >= 0).all()),
-    }
+        return Counting(is_shuffled=not torch.equal(values, counting))
+    is_distinct = len(values.unique()) == len(values)
+    is_sorted = low < high and bool((values.diff() >= 0).all())
+    return Kept(values[:MAX_KEPT_VALUES].tolist(), low, high, is_distinct, is_sorted)
 
 
 def _rough(number: float) -> float:

@@ -4,8 +4,9 @@ import itertools
 from collections.abc import Iterable
 from typing import Literal
 
-from flopsmith.worker.wire import Message
+from flopsmith.protocol.recording import RecordedCall, SkippedCall
 
+_Call = RecordedCall | SkippedCall
 Gap = Literal["unchecked", "partly", "untimed"]
 
 _MOST_SIGNATURES = 8
@@ -17,16 +18,14 @@ class Coverage:
     def __init__(self, example: str, count: int) -> None:
         """`count` is of all the calls that `example` made."""
         self._example, self._count = example, count
-        self._gaps: dict[Gap, dict[tuple[str, str], list[Message]]] = {}
+        self._gaps: dict[Gap, dict[tuple[str, str], list[_Call]]] = {}
 
-    def add(self, gap: Gap, call: Message, reason: str) -> None:
-        """`call` has a `function`, a `signature` and `sites`."""
-        calls = self._gaps.setdefault(gap, {}).setdefault((call["function"], reason), [])
-        calls.append(call)
+    def add(self, gap: Gap, call: _Call, reason: str) -> None:
+        self._gaps.setdefault(gap, {}).setdefault((call.function, reason), []).append(call)
 
     def notes(self) -> list[str]:
         unchecked = self._gaps.get("unchecked", {}).values()
-        left_out = {number for calls in unchecked for call in calls for number, _ in call["sites"]}
+        left_out = {number for calls in unchecked for call in calls for number, _ in call.sites}
         checked = set(range(1, self._count + 1)) - left_out
         # The others may be too scattered to list in full.
         which = f": {_counted('call', checked, 4 * _MOST_RANGES)}" * (len(left_out) > _MOST_RANGES)
@@ -43,27 +42,27 @@ class Coverage:
         parts = [f"{_by_signature(calls)}, because {reason}" for (_, reason), calls in groups]
         if len(groups) > _MOST_REASONS:
             rest = [call for _, calls in groups[_MOST_REASONS:] for call in calls]
-            functions = ", ".join(dict.fromkeys(f"`{call['function']}`" for call in rest))
+            functions = ", ".join(dict.fromkeys(f"`{call.function}`" for call in rest))
             more = f"for {len(groups) - _MOST_REASONS} more reasons"
             parts[_MOST_REASONS:] = [f"{_where(rest)} of {functions}, {more}"]
         return "; ".join(parts)
 
 
-def _by_signature(calls: list[Message]) -> str:
-    alike: dict[str, list[Message]] = {}
+def _by_signature(calls: list[_Call]) -> str:
+    alike: dict[str, list[_Call]] = {}
     for call in sorted(calls, key=_first):
-        alike.setdefault(call["signature"], []).append(call)
+        alike.setdefault(call.signature, []).append(call)
     if len(alike) > _MOST_SIGNATURES:
         return f"{_where(calls)}, with {len(alike)} signatures such as `{next(iter(alike))}`"
     return ", and ".join(f"{_where(group)}, `{signature}`" for signature, group in alike.items())
 
 
-def _first(*calls: Message) -> int:
-    return min(int(call["sites"][0][0]) for call in calls)
+def _first(*calls: _Call) -> int:
+    return min(call.sites[0][0] for call in calls)
 
 
-def _where(calls: list[Message]) -> str:
-    sites = [site for call in calls for site in call["sites"]]
+def _where(calls: list[_Call]) -> str:
+    sites = [site for call in calls for site in call.sites]
     lines = _counted("line", (line for _, line in sites if line))
     return _counted("call", (number for number, _ in sites)) + f" ({lines})" * bool(lines)
 

@@ -3,14 +3,17 @@
 import ast
 import itertools
 import re
+from dataclasses import replace
 
+from flopsmith.protocol.calls import AxisSize, CallSpec
+from flopsmith.protocol.decoding import decode
+from flopsmith.protocol.recording import DATA_FILE, ExampleReport
 from flopsmith.worker.errors import EnvironmentFault, UsageError
 from flopsmith.worker.formats import recorded
-from flopsmith.worker.formats.example_data import DATA_FILE, data_as_text
+from flopsmith.worker.formats.example_data import data_as_text
 from flopsmith.worker.formats.folder import MAX_SHAPES
-from flopsmith.worker.formats.recorded import MAX_FORMS, MAX_TIMED, Form
+from flopsmith.worker.formats.recorded import MAX_FORMS, MAX_TIMED, Form, layout_of
 from flopsmith.worker.formats.shape_lists import timed_shapes
-from flopsmith.worker.formats.spelling import SpelledCall
 from flopsmith.worker.referee.coverage import Coverage
 from flopsmith.worker.referee.entrant import Entrant
 from flopsmith.worker.referee.example_calls import STRAYS, ExampleCalls
@@ -40,40 +43,40 @@ class Recording:
     def __init__(self, recorder: Entrant, job: Message, seconds: float) -> None:
         self._job, source = job, recorder.source
         report = _run_example(recorder, job, seconds)
-        calls = [SpelledCall(call) for call in report["calls"]]
-        launching = {call.function for call in calls if call.recorded["launches"]}
+        calls, self._values = report.calls, report.values
+        launching = {call.function for call in calls if call.behaviour.launches}
         is_triton = bool(launching)
-        if not calls or (report["fault"] and not is_triton and "triton" in source):
+        if not calls or (report.fault and not is_triton and "triton" in source):
             raise self._nothing_recorded(report)
         example = job["example_name"] or job["name"]
-        self.notes = _why_it_ended_early(report, example)
-        self._coverage = Coverage(example, report["count"])
-        for skipped in report["skipped"]:
-            self._coverage.add("unchecked", skipped, skipped["reason"])
+        count = sum(len(call.sites) for call in calls) + sum(len(s.sites) for s in report.skipped)
+        self.notes = _why_it_ended_early(report, example, count)
+        self._coverage = Coverage(example, count)
+        for skipped in report.skipped:
+            self._coverage.add("unchecked", skipped, skipped.reason)
         for call in (call for call in calls if is_triton and call.function not in launching):
-            self._coverage.add(
-                "unchecked", call.recorded, "that function launches no Triton kernel"
-            )
+            self._coverage.add("unchecked", call, "that function launches no Triton kernel")
         self._forms = recorded.forms_of([c for c in calls if c.function in launching] or calls)
         self.example_calls = ExampleCalls(self._forms, report, example, self._coverage)
         self._unsearched = {
             form: "it launches no kernel"
             for form in self._forms
-            if is_triton and not form.call.recorded["launches"]
+            if is_triton and not form.call.behaviour.launches
         }
         """The forms that get no CHECK shapes, and why."""
         searched = [form for form in self._forms if form not in self._unsearched]
         limit = f"that is done for {MAX_FORMS} of {len(searched)} call signatures"
         self._unsearched |= dict.fromkeys(searched[MAX_FORMS:], limit)
-        if all(form.call.square for form in searched):
+        if all(_square(form.spec) for form in searched):
             self.notes.append(
-                f"Two axes of `{searched[0].call.square}` are equal in the example, so they are "
+                f"Two axes of `{_square(searched[0].spec)}` are equal in the example, so they are "
                 "equal in every check. If they need not be, give it a call in which they differ."
             )
         has_backward = job["format"] == "function" and "def backward" in source
-        for call in (form.call for form in self._forms if has_backward):
-            wrt = call.wrt or [name for name in call.floats if "." not in name]
-            call.wrt = list(dict.fromkeys([*wrt, *call.learnable]))
+        for form in self._forms if has_backward else ():
+            floats = [t.name for t in form.spec.inputs if "float" in t.dtype and "." not in t.name]
+            wrt = dict.fromkeys([*(form.spec.wrt or floats), *form.call.learnable])
+            form.spec = replace(form.spec, wrt=tuple(wrt))
         self._settings: dict[str, object] = {
             "MODULE": job["module"],
             "LIBRARY_CALLS": not is_triton,
@@ -81,14 +84,14 @@ class Recording:
         }
 
     def draft(self) -> dict[str, str]:
-        shapes = self._forms[0].shapes[:1]
-        return recorded.task_files(self._forms, self._settings, {"BENCH": shapes, "CHECK": shapes})
+        shapes = dict.fromkeys(("BENCH", "CHECK"), self._forms[0].shapes[:1])
+        return recorded.task_files(self._forms, self._values, self._settings, shapes)
 
     def task_files(self, probe: Probe) -> dict[str, str]:
         judgeable, all_stray = self._judgeable(probe)
         forms, by_form = map(list, zip(*judgeable, strict=True))
         checks = self._affordable(by_form, probe)
-        worth_timing = [form for form in forms if not form.call.is_empty] or forms
+        worth_timing = [form for form in forms if not form.call.behaviour.is_empty] or forms
         largest = sorted(worth_timing, key=lambda form: -form.call.elements)
         bench = timed_shapes([form.shapes[0] for form in largest], self._job["shapes"])
         for form, shape in itertools.product(forms, bench):
@@ -101,6 +104,7 @@ class Recording:
         self.notes += self._coverage.notes()
         files = recorded.task_files(
             recorded.used_by([*checks, *calls], self._forms),
+            self._values,
             self._settings,
             {"BENCH": bench, "CHECK": checks, "EXAMPLE_CALLS": calls},
         )
@@ -110,7 +114,7 @@ class Recording:
     def _note_missing_zero(self) -> None:
         calls = self.example_calls.checked or [self._forms[0].call]
         without_zero = {name for call in calls for name in call.without_zero}
-        without_zero -= {name for call in calls for name in call.fixed - call.without_zero}
+        without_zero -= {name for call in calls for name in call.spec.fixed - {*call.without_zero}}
         if self._job["format"] == "function" and without_zero:
             self.notes.append(
                 f"`{min(without_zero)}` keeps the example's values in every check, and none is 0. "
@@ -118,14 +122,14 @@ class Recording:
             )
 
     def _note_untimed(self, largest: list[Form]) -> None:
-        timed = {(form.call.layout, form.call.elements) for form in largest[:MAX_TIMED]}
+        timed = {(layout_of(form.spec), form.call.elements) for form in largest[:MAX_TIMED]}
         reason = (
             f"only the largest call of each signature is timed, for up to {MAX_TIMED} signatures "
             "(--shape chooses others)"
         )
         for call in self.example_calls.checked:
-            if not (call.is_empty or (call.layout, call.elements) in timed):
-                self._coverage.add("untimed", call.recorded, reason)
+            if not (call.behaviour.is_empty or (layout_of(call.spec), call.elements) in timed):
+                self._coverage.add("untimed", call, reason)
 
     def _judgeable(self, probe: Probe) -> tuple[list[_Checked], bool]:
         """The forms that have an answer, with their CHECK shapes; and whether all of them stray."""
@@ -153,7 +157,7 @@ class Recording:
     def _works_where_timed(self, form: Form, checked: Shape, probe: Probe) -> bool:
         """As far as can be told. A fault may need the example's own sizes."""
         largest = form.shapes[0]
-        can_afford = probe.can_afford(largest, checked, form.call.recorded["seconds"])
+        can_afford = probe.can_afford(largest, checked, form.call.seconds)
         if largest == checked or self._job["shapes"] or not can_afford:
             return True
         probe.needs_finite = False
@@ -184,14 +188,14 @@ class Recording:
 
     def _checks(self, form: Form, probe: Probe) -> list[Shape]:
         """The most telling first."""
-        finder, largest = probe.finder(form.call.floors), form.shapes[0]
+        finder, largest = probe.finder(form.spec.floors), form.shapes[0]
         probe.needs_finite = True
         if (small := finder.small(largest)) is None:
             probe.needs_finite = False  # It may leave parts of its outputs unwritten.
             return [largest] if probe.works(largest) else []
         checks: list[Shape | None] = [small]
         ragged = finder.ragged(small)
-        if form.call.wrt:
+        if form.spec.wrt:
             checks += self._gradient_checks(form, [e for e in (ragged, small) if e], probe)
         checks.append(ragged)
         checks.append(finder.wide(largest) if small != largest else None)
@@ -201,7 +205,7 @@ class Recording:
     def _rare_checks(self, form: Form, small: Shape, probe: Probe) -> list[Shape]:
         """One for each value, or a kernel that looks for any of them could overlook one."""
         probe.needs_finite, checks = False, []
-        for value in form.call.rare_kinds:
+        for value in form.spec.rare_kinds:
             if probe.works(shape := small | {"rare": value}):
                 checks.append(shape)
             else:
@@ -212,7 +216,7 @@ class Recording:
         plain = next(filter(probe.works, (each | {"gradients": True} for each in shapes)), None)
         if plain is None:
             self._note_once(f"The gradients of `{form.call.function}` cannot be checked.")
-            form.call.wrt = []
+            form.spec = replace(form.spec, wrt=())
             return []
         # A candidate need take such an upstream gradient only if the original does.
         strided = plain | {"gradients": "strided"}
@@ -223,14 +227,14 @@ class Recording:
         if note not in self.notes:
             self.notes.append(note)
 
-    def _nothing_recorded(self, report: Message) -> Exception:
-        if fault := report["fault"]:
-            if fault["needs_gpu"]:
-                return EnvironmentFault(f"{fault['message']}\nRun this task on a GPU.")
-            return UsageError(fault["message"])
-        if report["undescribed"]:
+    def _nothing_recorded(self, report: ExampleReport) -> Exception:
+        if fault := report.fault:
+            if fault.needs_gpu:
+                return EnvironmentFault(f"{fault.message}\nRun this task on a GPU.")
+            return UsageError(fault.message)
+        if report.undescribed:
             return UsageError(
-                f"No call could be recorded. {report['undescribed'][0]}. Arguments may be "
+                f"No call could be recorded. {report.undescribed}. Arguments may be "
                 "tensors, numbers, strings, dtypes, and lists and dicts of those."
             )
         job = self._job
@@ -241,19 +245,26 @@ class Recording:
         )
 
 
-def _why_it_ended_early(report: Message, example: str) -> list[str]:
-    last = f"after call {report['count']}"
+def _why_it_ended_early(report: ExampleReport, example: str, count: int) -> list[str]:
     notes = [
-        f"{example} was stopped {last}, at a third of --timeout, so its later calls are not "
-        "checked. Raise --timeout, or put the edge cases first."
-    ] * report["ran_out_of_time"]
-    if fault := report["fault"]:
-        cause = "Long launches were cut short, with no GPU. " * report["cut_short"]
+        f"{example} was stopped after call {count}, at a third of --timeout, so its later calls "
+        "are not checked. Raise --timeout, or put the edge cases first."
+    ] * report.ran_out_of_time
+    if fault := report.fault:
+        cause = "Long launches were cut short, with no GPU. " * report.cut_short
         notes.append(
-            f"{cause}The example did not pass: {fault['message']} Any call that it would have "
+            f"{cause}The example did not pass: {fault.message} Any call that it would have "
             "made after that is not checked."
         )
     return notes
+
+
+def _square(spec: CallSpec) -> str | None:
+    """The name of a tensor with two axes that are one, perhaps only by chance."""
+    for tensor in spec.inputs:
+        if any(tensor.shape.count(size) > 1 for size in tensor.shape if isinstance(size, AxisSize)):
+            return tensor.name
+    return None
 
 
 def _repeats_a_shape(shape: Shape) -> bool:
@@ -264,7 +275,7 @@ def _repeats_a_shape(shape: Shape) -> bool:
 def _require_room_for_indices(form: Form, shape: Shape) -> None:
     if shape.get("call", form.name) != form.name:
         return
-    for name, floor in form.call.floors.items():
+    for name, floor in form.spec.floors.items():
         if shape[name] < floor <= form.shapes[0][name]:
             raise UsageError(
                 f"--shape sets {name} to {shape[name]}, and the example has indices up to "
@@ -272,10 +283,12 @@ def _require_room_for_indices(form: Form, shape: Shape) -> None:
             )
 
 
-def _run_example(recorder: Entrant, job: Message, seconds: float) -> Message:
+def _run_example(recorder: Entrant, job: Message, seconds: float) -> ExampleReport:
     try:
         job = job | {"seconds": seconds / 3}
-        return dict(recorder.prepare().ask("record", source=recorder.source, job=job))
+        return decode(
+            ExampleReport, recorder.prepare().ask("record", source=recorder.source, job=job)
+        )
     except Refused as refusal:
         example = job["example_name"] or job["name"]
         remedy = " Make it shorter, or raise --timeout." * (refusal.kind == "timeout")

@@ -1,0 +1,129 @@
+"""What the recorder reports on an example, and what a task folder keeps of that."""
+
+import ast
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from flopsmith.protocol.calls import Site, Workload
+from flopsmith.protocol.decoding import decode
+
+VALUES_FILE, DATA_FILE, CALLS_FILE = "values.json", "example_data.json", "calls.json"
+
+NEW_TRAIT, NEW_SIGNATURE, NEW_LAYOUT, NEW_VALUES = range(4)
+"""A call's rank, by what it has that no earlier call had."""
+NOTHING_NEW = "only the values differ from an earlier call's, with no new sentinel, mask or range"
+
+
+@dataclass(frozen=True)
+class TensorData:
+    """A tensor's values. Those of a large float tensor are a sketch: `specials` and `quantiles`."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    """With 1 for an axis that is broadcast."""
+    packed: str
+    """Base64 of zlib: the elements, or for a sketch one byte each, 1 + its place in `specials`."""
+    is_pattern: bool
+    """It holds indices, lengths or a mask, and no ordinary floats."""
+    marks: tuple[int, ...]
+    """The flat positions that a smaller copy must keep, such as that of a sentinel."""
+    specials: tuple[str, ...]
+    quantiles: tuple[float, ...]
+    """Of a sketch's other elements, which are drawn."""
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    """What a call was seen to do."""
+
+    launches: bool
+    has_effect: bool
+    is_empty: bool
+    """By its grids or its first tensor: a later one may be empty only to stand for None."""
+    same_tensor: dict[str, str]
+    """The arguments that are an earlier one over again, where the call writes to that."""
+    caveats: list[str]
+    """What a check cannot repeat."""
+
+
+@dataclass(frozen=True)
+class RecordedCall(Workload):
+    signature: str
+    behaviour: Behaviour
+    rank: int
+    seconds: float
+    elements: int
+    learnable: list[str]
+    without_zero: list[str]
+    """The index tensors in which it leaves the first place out."""
+    data: list[tuple[str, str]]
+    """For each tensor, its name and its key in `ExampleReport.tensors`."""
+
+    @property
+    def function(self) -> str:
+        return self.spec.function
+
+
+@dataclass(frozen=True)
+class SkippedCall:
+    function: str
+    signature: str
+    reason: str
+    sites: list[Site]
+
+
+@dataclass(frozen=True)
+class Fault:
+    message: str
+    needs_gpu: bool
+
+
+@dataclass(frozen=True)
+class ExampleReport:
+    calls: list[RecordedCall]
+    skipped: list[SkippedCall]
+    tensors: dict[str, TensorData | None]
+    """None for one that is too large to keep."""
+    values: dict[str, list[int | float]]
+    """For `Recorded` fills."""
+    fault: Fault | None
+    """The first, which may have come after some calls."""
+    undescribed: str | None
+    """Why the first call that could not be described could not."""
+    ran_out_of_time: bool
+    cut_short: bool
+    """A launch was, because the interpreter took too long over it."""
+
+
+@dataclass(frozen=True)
+class StoredData:
+    """`DATA_FILE`. Calls often share a tensor, so by `example_call` it has places in `tensors`."""
+
+    calls: dict[str, list[int]]
+    tensors: list[TensorData | None]
+
+
+@dataclass(frozen=True)
+class StoredCalls:
+    """`CALLS_FILE`. By its name, the calls that each function in task.py was written from."""
+
+    workloads: dict[str, list[Workload]]
+    stamp: str
+
+
+def stamp_of(task_source: str) -> str:
+    """Changes with the functions of a task.py, and not with its shapes or settings."""
+    functions = (node for node in ast.parse(task_source).body if isinstance(node, ast.FunctionDef))
+    sources = [ast.get_source_segment(task_source, function) for function in functions]
+    return hashlib.sha256(json.dumps(sources).encode()).hexdigest()
+
+
+def stored_workloads(files: Mapping[str, str]) -> dict[str, list[Workload]]:
+    """Of a task's files. Empty unless `CALLS_FILE` is there and still describes its task.py."""
+    try:
+        stored = decode(StoredCalls, json.loads(files[CALLS_FILE]))
+        return stored.workloads if stored.stamp == stamp_of(files["task.py"]) else {}
+    except (KeyError, ValueError, SyntaxError):
+        return {}
