@@ -6,8 +6,9 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from flopsmith.judge.profile import Bottleneck
-from flopsmith.judge.verdict import MEASURED_MARGIN, Failure, Verdict
+from flopsmith.judge.verdict import Verdict
+from flopsmith.profiler.profile import Bottleneck
+from flopsmith.protocol.failures import Failure
 
 Agent = Literal["optimizer", "translator"]
 Route = Literal["failed", "slow", "good"]
@@ -81,8 +82,8 @@ def leader_of(siblings: Sequence[Attempt]) -> Attempt:
 
 def lags_behind_triton(verdict: Verdict) -> bool:
     """Whether a translation is slower than the kernel it was timed against, beyond the noise."""
-    high = verdict.speed.gain.high if verdict.speed else None
-    return verdict.language == "native" and high is not None and high < 1 / MEASURED_MARGIN
+    speed = verdict.speed
+    return verdict.language == "native" and speed is not None and speed.gain.standing == "slower"
 
 
 def route_of(verdict: Verdict) -> Route:

@@ -8,11 +8,11 @@ from flopsmith.agents.editing.blocks import Block, answer_lines, find_blocks
 from flopsmith.agents.editing.refusal import NoChange
 from flopsmith.agents.edits import EditRefused, apply_blocks, apply_reply
 from flopsmith.agents.feedback.failures import diagnose
-from flopsmith.agents.syntax import line_of
 from flopsmith.agents.wording import describe_failure, describe_profile, describe_verdict
-from flopsmith.judge.fences import trespass
 from flopsmith.judge.interface import Judge
 from flopsmith.judge.verdict import Verdict
+from flopsmith.pysource.parsing import line_of
+from flopsmith.pysource.protected import violation
 
 
 class Draft:
@@ -67,7 +67,7 @@ class Draft:
         return self._within_bounds(self._with_answer(answer))
 
     def _within_bounds(self, source: str) -> str:
-        if problem := trespass(self._original, source):
+        if problem := violation(self._original, source):
             raise EditRefused(f"The edit is refused: {problem}. Nothing was applied.")
         return source
 

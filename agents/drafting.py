@@ -12,7 +12,7 @@ from flopsmith.agents.draft import Draft
 from flopsmith.agents.editing.blocks import answer_lines
 from flopsmith.agents.edits import EditRefused
 from flopsmith.agents.models import Model
-from flopsmith.judge.verdict import Failure
+from flopsmith.protocol.failures import Failure
 
 MAX_TOOL_CALLS = 8
 MAX_FEEDBACK_CHARS = 12_000
@@ -36,7 +36,7 @@ def work_on(
         summary = _first_prose(reply)
     except EditRefused as refusal:
         if not (draft.changed and draft.passed_check):
-            failure = Failure(kind="edit", message=str(refusal))
+            failure = Failure.of("edit", str(refusal))
             summary = "An edit that could not be applied"
             return Proposal(source=None, failure=failure, summary=summary)
         # A bad last word should not cost a kernel that the judge has already passed.

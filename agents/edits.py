@@ -6,7 +6,7 @@ from flopsmith.agents.editing.blocks import Block, answer_lines, find_blocks
 from flopsmith.agents.editing.matching import apply_block
 from flopsmith.agents.editing.refusal import EditRefused, NoChange
 from flopsmith.agents.editing.whole_file import find_whole_file
-from flopsmith.agents.syntax import parse
+from flopsmith.pysource.parsing import parse
 
 __all__ = ["EditRefused", "apply_blocks", "apply_reply"]
 

@@ -18,7 +18,7 @@ from flopsmith.agents.ledger import ledger
 from flopsmith.agents.models import Model
 from flopsmith.agents.wording import describe_failure, describe_profile
 from flopsmith.judge.interface import Judge
-from flopsmith.judge.setup import Setup
+from flopsmith.profiler.roofline import Setup
 from flopsmith.prompts.platform import Platform
 from flopsmith.prompts.render import render
 

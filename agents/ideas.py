@@ -1,7 +1,6 @@
 """What to try when a profile names no cause: for feedback, and to keep a wide round varied."""
 
-from flopsmith.judge.roofline import Limit
-from flopsmith.judge.setup import Setup
+from flopsmith.profiler.roofline import Limit, Setup
 from flopsmith.prompts.platform import Platform
 
 _IDEAS: dict[Limit, dict[str, str]] = {

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from flopsmith.agents.attempt import TUNING_MARK, Attempt
-from flopsmith.agents.wording import shortened
+from flopsmith.profiler.units import shortened
 
 _RECENT = 8
 _EARLIER_WINS = 3

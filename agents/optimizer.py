@@ -9,14 +9,14 @@ from flopsmith.agents.drafting import MAX_FEEDBACK_CHARS, MAX_TOOL_CALLS, work_o
 from flopsmith.agents.feedback.changes import classify
 from flopsmith.agents.ledger import ledger
 from flopsmith.agents.models import Model
-from flopsmith.agents.syntax import line_of
-from flopsmith.agents.tuner.tuning import MOST_PROPOSED
-from flopsmith.agents.wording import shortened
 from flopsmith.judge.interface import Judge
-from flopsmith.judge.profile import Profile
-from flopsmith.judge.setup import Setup
+from flopsmith.profiler.profile import Profile
+from flopsmith.profiler.roofline import Setup
+from flopsmith.profiler.units import shortened
 from flopsmith.prompts.platform import Platform
 from flopsmith.prompts.render import render
+from flopsmith.pysource.parsing import line_of
+from flopsmith.tuner.tuning import MOST_PROPOSED
 
 
 class Brief(BaseModel):

@@ -9,9 +9,9 @@ from flopsmith.agents.drafting import MAX_FEEDBACK_CHARS, MAX_TOOL_CALLS, work_o
 from flopsmith.agents.feedback.native_progress import native_change
 from flopsmith.agents.ledger import ledger
 from flopsmith.agents.models import Model
-from flopsmith.agents.wording import shortened
 from flopsmith.judge.interface import Judge
-from flopsmith.judge.setup import Setup
+from flopsmith.profiler.roofline import Setup
+from flopsmith.profiler.units import shortened
 from flopsmith.prompts.platform import Platform
 from flopsmith.prompts.render import quoted_file, render
 

@@ -1,7 +1,9 @@
 """The judge's answers as sentences, the same for tools, ledgers and feedback."""
 
-from flopsmith.judge.profile import Profile
-from flopsmith.judge.verdict import Failure, Verdict
+from flopsmith.judge.verdict import Verdict
+from flopsmith.profiler.profile import Profile
+from flopsmith.profiler.units import shortened
+from flopsmith.protocol.failures import Failure
 
 _MAX_MESSAGE_CHARS = 3000
 
@@ -34,11 +36,3 @@ def describe_failure(failure: Failure) -> str:
 
 def describe_profile(profile: Profile | Failure) -> str:
     return describe_failure(profile) if isinstance(profile, Failure) else profile.as_text()
-
-
-def shortened(text: str, limit: int) -> str:
-    """Keeps both ends, since a compiler's last line is often its most useful."""
-    if len(text) <= limit:
-        return text
-    half = (limit - 7) // 2
-    return f"{text[:half]} [...] {text[-half:]}"

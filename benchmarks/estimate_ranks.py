@@ -11,8 +11,9 @@ import sys
 from pathlib import Path
 
 from benchmarks.measured import judge_for, read_run, runs_among
-from flopsmith.judge.cards import card_for_device, datasheet_ceilings
 from flopsmith.judge.speed import estimated_us
+from flopsmith.profiler.cards import card_for_device, datasheet_ceilings
+from flopsmith.protocol.machine import Device
 
 
 def rank_correlation(pairs: list[tuple[float, float]]) -> float:
@@ -31,14 +32,15 @@ def measured_and_estimated(path: Path) -> list[tuple[float, float]]:
     """The fastest first."""
     run = read_run(path)
     with judge_for(run.task, run.device.target) as judge:
-        card = card_for_device(judge.card.model_dump() | {"name": run.device.name})
+        sizes = (judge.card.units, judge.card.shared_bytes, judge.card.cache_bytes)
+        card = card_for_device(Device(run.device.name, run.device.target, *sizes, memory_bytes=0))
         setup = judge.setup.model_copy(update={"card": card, "ceilings": datasheet_ceilings(card)})
-        start = judge.survey(run.task.start)
-        surveys = judge.survey_variants([each.source for each in run.variants])
+        start = judge.dry_run(run.task.start)
+        dry_runs = judge.dry_run_variants([each.source for each in run.variants])
     return [
         (variant.time_us, estimate)
-        for variant, survey in zip(run.variants, surveys, strict=True)
-        if (estimate := estimated_us(setup, survey, start))
+        for variant, dry_run in zip(run.variants, dry_runs, strict=True)
+        if (estimate := estimated_us(setup, dry_run, start))
     ]
 
 

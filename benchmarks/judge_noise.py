@@ -10,8 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from flopsmith.formats.registry import TaskSources, read_task
 from flopsmith.judge.client import SandboxedJudge
-from flopsmith.judge.sources import TaskSources, read_task
+from flopsmith.judge.pool import Pool
 from flopsmith.judge.verdict import Speed
 from flopsmith.sandbox.choose import choose_sandbox
 
@@ -46,15 +47,15 @@ SERIES = {
     "norms": Series(str(_NOISE / "norms")),
     "softmax": Series("softmax"),
     "gemm_2ms": Series("gemm_fp16", shape={"m": 8192, "n": 4096, "k": 4096}),
-    "small_gain": Series(_AFFINE, shape={"n": 3_000_000}, waste=0.12),
-    "large_gain": Series(_AFFINE, shape={"n": 60_000_000}, waste=0.06),
+    "small_gain": Series(_AFFINE, shape={"n": 3_000_000}, waste=0.15),
+    "large_gain": Series(_AFFINE, shape={"n": 60_000_000}, waste=0.092),
 }
 
 
-def speeds_of(series: Series, trials: int) -> list[Speed]:
+def speeds_of(series: Series, trials: int, pool: Pool) -> list[Speed]:
     task = series.read()
     start = task.start.replace("WASTE = 0.0", f"WASTE = {series.waste:.3f}")
-    with SandboxedJudge(task.model_copy(update={"start": start}), choose_sandbox("auto")) as judge:
+    with SandboxedJudge.of(task.model_copy(update={"start": start}), pool) as judge:
         if not judge.setup.has_gpu:
             sys.exit("This benchmark needs a GPU.")
         # Another text each time, or the judge would answer from memory.
@@ -67,10 +68,11 @@ def speeds_of(series: Series, trials: int) -> list[Speed]:
 def summary(name: str, speeds: list[Speed]) -> str:
     speedups = [speed.speedup for speed in speeds]
     hold_one = sum((speed.low or 0) <= 1 <= (speed.high or 0) for speed in speeds)
+    promoted = sum(speed.standing == "faster" for speed in speeds)
     return (
         f"{name:14} {statistics.median(speed.time_us for speed in speeds):7.1f} us, "
         f"{len(speeds[0].kernels):2} launches: {len(speeds)} trials, "
-        f"{sum(speed.beats_start for speed in speeds)} promoted, {hold_one} intervals hold 1; "
+        f"{promoted} promoted, {hold_one} intervals hold 1; "
         f"speedup {statistics.median(speedups):.3f} ({min(speedups):.3f} to {max(speedups):.3f})"
     )
 
@@ -81,12 +83,12 @@ def main() -> None:
     parser.add_argument("--trials", type=int, default=15, help="of each kernel against itself")
     parser.add_argument("--jobs", type=int, default=8, help="judges at a time")
     options = parser.parse_args()
-    with ThreadPoolExecutor(options.jobs) as pool:
+    with Pool(choose_sandbox("auto")) as pool, ThreadPoolExecutor(options.jobs) as threads:
         batches = {}
         for name in options.series:
             trials = _TRIALS_OF_A_GAIN if SERIES[name].waste else options.trials
             sizes = (min(_TRIALS_A_JUDGE, left) for left in range(trials, 0, -_TRIALS_A_JUDGE))
-            batches[name] = [pool.submit(speeds_of, SERIES[name], size) for size in sizes]
+            batches[name] = [threads.submit(speeds_of, SERIES[name], size, pool) for size in sizes]
         for name, jobs in batches.items():
             print(summary(name, [speed for job in jobs for speed in job.result()]), flush=True)
 

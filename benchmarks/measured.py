@@ -8,15 +8,15 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from flopsmith.agents.edits import EditRefused, apply_reply
-from flopsmith.agents.tuner.tune import read_space
-from flopsmith.agents.tuner.tuning import Tuning
-from flopsmith.graph.store.folder import ATTEMPTS, BEST, REPLIES, RunFolder
-from flopsmith.graph.store.journal import JournalledJudge
-from flopsmith.graph.store.replies import Recording
+from flopsmith.formats.registry import TaskSources
 from flopsmith.judge.client import SandboxedJudge
-from flopsmith.judge.sources import TaskSources
 from flopsmith.report.result import Device
 from flopsmith.sandbox.choose import choose_sandbox
+from flopsmith.store.folder import ATTEMPTS, BEST, REPLIES, RunFolder
+from flopsmith.store.journal import JournalledJudge
+from flopsmith.store.replies import Recording
+from flopsmith.tuner.tune import read_space
+from flopsmith.tuner.tuning import Tuning
 
 
 class Variant(NamedTuple):
@@ -33,7 +33,7 @@ class MeasuredRun(NamedTuple):
 
 
 def judge_for(task: TaskSources, target: str) -> SandboxedJudge:
-    return SandboxedJudge(task, choose_sandbox("auto"), target)
+    return SandboxedJudge.alone(task, choose_sandbox("auto"), target)
 
 
 def runs_among(arguments: Sequence[str], usage: str | None) -> list[Path]:

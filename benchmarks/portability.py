@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.measured import judge_for, read_run, runs_among
-from flopsmith.graph.store.folder import BEST, read_manifest
+from flopsmith.store.folder import BEST, read_manifest
 
 
 def portable(path: Path, target: str) -> str:
@@ -21,7 +21,7 @@ def portable(path: Path, target: str) -> str:
         why = verdict.failure.message if verdict.failure else verdict.unchecked[-1]
         variants = read_run(path).variants
         for each in variants:
-            if judge.screen([each.source])[0].time_us and judge.check(each.source).correct:
+            if judge.time_quickly([each.source])[0].time_us and judge.check(each.source).correct:
                 share = variants[0].time_us / each.time_us
                 return f"{each.config} fits, at {share:.2f} of the winner's speed. It: {why[:150]}"
     return "nothing fits"

@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
+from flopsmith.formats.registry import built_in_tasks, read_task
 from flopsmith.judge.client import SandboxedJudge
-from flopsmith.judge.profile import Profile
-from flopsmith.judge.sources import built_in_tasks, read_task
+from flopsmith.profiler.profile import Profile
 from flopsmith.sandbox.choose import choose_sandbox
 
 TASKS = Path(__file__).parent.parent / "tasks"
@@ -24,7 +24,7 @@ CALLS = 15
 
 
 def ours(name: str) -> Profile:
-    with SandboxedJudge(read_task(name), choose_sandbox("local")) as judge:
+    with SandboxedJudge.alone(read_task(name), choose_sandbox("local")) as judge:
         profile = judge.profile(judge.setup.start_source)
     assert isinstance(profile, Profile), (name, profile)
     return profile

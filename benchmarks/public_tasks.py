@@ -25,9 +25,9 @@ from typing import Any
 
 from flopsmith.graph.single import Subject
 from flopsmith.judge.client import DEFAULT_TIMEOUT
-from flopsmith.judge.parsing import parse_python
-from flopsmith.sandbox.card_lock import FOLDER_VARIABLE
-from flopsmith.worker.errors import FlopsmithError
+from flopsmith.protocol.errors import FlopsmithError
+from flopsmith.pysource.parsing import parse_python
+from flopsmith.sandbox.gpu_lock import FOLDER_VARIABLE
 
 _STORES = ("store", "atomic_add", "atomic_max", "atomic_min")
 _EXAMPLE_FAILED = "The example did not pass"

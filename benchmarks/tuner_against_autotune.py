@@ -14,12 +14,12 @@ import time
 import torch
 import triton
 
-from flopsmith.agents.tuner.tune import tune
+from flopsmith.formats.registry import read_task
 from flopsmith.judge.client import SandboxedJudge
-from flopsmith.judge.sources import read_task
 from flopsmith.report.text import ratio_text
 from flopsmith.sandbox.choose import choose_sandbox
 from flopsmith.tasks.gemm_fp16 import kernel, task
+from flopsmith.tuner.tune import tune
 
 _STARTING_SIZES = "BLOCK_M=32, BLOCK_N=32, BLOCK_K=32"
 _MOST_OUTPUTS_A_WARP = 192 * 32
@@ -61,7 +61,7 @@ def main() -> None:
     launch = {**best.kwargs, "num_warps": best.num_warps, "num_stages": best.num_stages}
     assert _STARTING_SIZES in gemm.start
     its_best = gemm.start.replace(_STARTING_SIZES, f"**{launch}")
-    with SandboxedJudge(gemm, choose_sandbox("local")) as judge:
+    with SandboxedJudge.alone(gemm, choose_sandbox("local")) as judge:
         _ = judge.setup
         began = time.monotonic()
         tuning = tune(judge, gemm.start, "thorough")

@@ -21,8 +21,8 @@ from flopsmith.cli.profile import profile
 from flopsmith.cli.report import report
 from flopsmith.cli.run import run
 from flopsmith.cli.translate import translate
-from flopsmith.worker.errors import EnvironmentFault, UsageError
-from flopsmith.worker.version import __version__
+from flopsmith.protocol.errors import EnvironmentFault, UsageError
+from flopsmith.version import __version__
 
 COMMANDS = (run, check, profile, translate, bench, export, report, init, doctor, mcp)
 

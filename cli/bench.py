@@ -10,7 +10,7 @@ from typer import Option
 
 from flopsmith.cli import options
 from flopsmith.cli.output import WAITING, command
-from flopsmith.worker.errors import EnvironmentFault, UsageError
+from flopsmith.protocol.errors import EnvironmentFault, UsageError
 
 
 def bench(
@@ -56,7 +56,7 @@ def bench(
                 "--replies answers a benchmark that is waiting. Name it with --resume."
             )
         from flopsmith.graph.bench import run_bench
-        from flopsmith.graph.store.bench_folder import BenchFolder
+        from flopsmith.graph.bench_folder import BenchFolder
         from flopsmith.report.progress import show_task_event
         from flopsmith.report.verdict import say
 

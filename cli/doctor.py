@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 import typer
 
-from flopsmith.worker.errors import EnvironmentFault, FlopsmithError
+from flopsmith.protocol.errors import EnvironmentFault, FlopsmithError
 
 if TYPE_CHECKING:
     from flopsmith.judge.doctor import Finding

@@ -6,8 +6,8 @@ from typing import Any
 import typer
 
 from flopsmith.cli.output import REFUSED, WAITING, command, ending_at_once
-from flopsmith.worker.errors import EnvironmentFault, UsageError
-from flopsmith.worker.home import expanded
+from flopsmith.files import expanded
+from flopsmith.protocol.errors import EnvironmentFault, UsageError
 
 
 def drive(
@@ -22,10 +22,10 @@ def drive(
         _require_one_run(task, kernel, given, resume, reply)
         from flopsmith.graph import driver
         from flopsmith.graph.resuming import reopen
-        from flopsmith.graph.store.folder import RESULT
         from flopsmith.graph.trust import UNISOLATED
         from flopsmith.report.progress import Progress
         from flopsmith.report.summary import resume_command, show_summary
+        from flopsmith.store.folder import RESULT
 
         if resume:
             replies = [_read_reply(path) for path in reply or []]
@@ -67,8 +67,8 @@ def _require_one_run(
     if given["shape"] or (given["example"] and task is None):
         raise UsageError("A resumed run keeps its shapes. Leave out --example and --shape.")
     if task is not None:
-        from flopsmith.graph.store.folder import read_manifest
-        from flopsmith.judge.sources import read_task
+        from flopsmith.formats.registry import read_task
+        from flopsmith.store.folder import read_manifest
 
         named, own = read_task(task, given["example"]), read_manifest(expanded(resume)).task
         if named.start != own.start or not named.files.items() <= own.files.items():
@@ -76,7 +76,7 @@ def _require_one_run(
 
 
 def _read_reply(path: Path) -> str:
-    from flopsmith.judge.sources import read_text
+    from flopsmith.formats.registry import read_text
 
     text = read_text(expanded(path))
     if not text.strip():

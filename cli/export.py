@@ -20,8 +20,8 @@ def export(
     as_json: options.Json = False,
 ) -> None:
     """Write the winner as a patch, as a PyTorch op, and a test that checks it again."""
+    from flopsmith.export.outcome import show_export
     from flopsmith.graph.exporting import export_run
-    from flopsmith.report.export.outcome import show_export
 
     settings = {"sandbox": sandbox, "python": python, "timeout": timeout}
     with command(as_json) as console:

@@ -9,8 +9,8 @@ from typer import Argument, Option
 
 from flopsmith.cli import options
 from flopsmith.cli.output import command
-from flopsmith.worker.errors import UsageError
-from flopsmith.worker.home import expanded
+from flopsmith.files import expanded
+from flopsmith.protocol.errors import UsageError
 
 
 def init(
@@ -31,9 +31,9 @@ def init(
 ) -> None:
     """Write a task folder to edit: a built-in task's, or one made from your own code."""
     from flopsmith.graph.intake import find_task, lowered
-    from flopsmith.graph.settings import Settings
-    from flopsmith.graph.store.task_folder import require_free, write_task_folder
     from flopsmith.report.verdict import say
+    from flopsmith.store.settings import Settings
+    from flopsmith.store.task_folder import require_free, write_task_folder
 
     given = {
         **{"example": example, "shape": shape},
@@ -48,7 +48,7 @@ def init(
         require_free(place, ["task.py", "kernel.py", *sources.files])
         sources = lowered(sources, settings)
         written = write_task_folder(place, sources)
-        say(sources.notes, "Note", "yellow", console)
+        say([note.text for note in sources.notes], "Note", "yellow", console)
         say([f"{place}: {', '.join(written[:6])}"], "Wrote", "bold", console)
         then = f"edit task.py, then: flopsmith check --task {shlex.quote(str(place.absolute()))}"
         say([then], "Next", "bold", console)

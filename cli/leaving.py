@@ -21,6 +21,6 @@ def leave(status: int) -> NoReturn:
 
 
 def _traces_are_sent() -> bool:
-    from flopsmith.graph.tracing import flush_traces
+    from flopsmith.store.events import flush_traces
 
     return flush_traces(_FLUSH_SECONDS)

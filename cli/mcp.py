@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 from flopsmith.cli import options
 from flopsmith.cli.output import command
-from flopsmith.worker.errors import EnvironmentFault
+from flopsmith.protocol.errors import EnvironmentFault
 
 _NO_EXTRA = "flopsmith mcp needs the mcp package, 2.4 or later: pip install 'flopsmith[mcp]'."
 
@@ -20,7 +20,7 @@ def mcp(
         if not (find_spec("mcp") and find_spec("mcp.server.mcpserver")):
             raise EnvironmentFault(_NO_EXTRA)
         from flopsmith.cli.serving.server import serve
-        from flopsmith.graph.settings import Settings
+        from flopsmith.store.settings import Settings
 
         given = {"target": target, "sandbox": sandbox, "python": python, "timeout": timeout}
         serve(Settings.of(given))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from flopsmith.worker.errors import EnvironmentFault, FlopsmithError
+from flopsmith.protocol.errors import EnvironmentFault, FlopsmithError
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -19,7 +19,8 @@ def profile(
 ) -> None:
     """Say why a kernel is not at the card's limit, and what would get it there."""
     from flopsmith.graph.single import Subject
-    from flopsmith.judge.verdict import Failure, Verdict
+    from flopsmith.judge.verdict import Verdict
+    from flopsmith.protocol.failures import Failure
     from flopsmith.report.profile import show_profile
     from flopsmith.report.verdict import show_subject, show_verdict
 

@@ -8,8 +8,8 @@ from typer import Argument
 
 from flopsmith.cli import options
 from flopsmith.cli.output import command
-from flopsmith.worker.errors import UsageError
-from flopsmith.worker.home import expanded
+from flopsmith.files import expanded
+from flopsmith.protocol.errors import UsageError
 
 
 def report(
@@ -30,7 +30,7 @@ def report(
 
 
 def _require_run(folder: Path) -> None:
-    from flopsmith.graph.store.folder import MANIFEST, require_plain_run
+    from flopsmith.store.folder import MANIFEST, require_plain_run
 
     try:
         if not folder.is_dir():

@@ -6,8 +6,8 @@ Importing this is quick: everything loads on first use, and torch never does.
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from flopsmith.worker.errors import EnvironmentFault, FlopsmithError, UsageError
-from flopsmith.worker.version import __version__ as __version__
+from flopsmith.protocol.errors import EnvironmentFault, FlopsmithError, UsageError
+from flopsmith.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from langchain_core.language_models import BaseChatModel
@@ -53,7 +53,7 @@ def check(task: str | Path, kernel: str | Path | None = None, **settings: Any) -
 
 
 def _require_known(settings: dict[str, Any], known: tuple[str, ...] | None = None) -> None:
-    from flopsmith.graph.settings import Settings
+    from flopsmith.store.settings import Settings
 
     known = known or tuple(name for name in Settings.model_fields if name != "optimize")
     if unknown := [name for name in settings if name not in known]:

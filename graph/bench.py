@@ -6,17 +6,17 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from flopsmith.graph import driver
+from flopsmith.graph.bench_folder import BenchFolder
 from flopsmith.graph.reporting import WINNER_FAILED, peers_name, try_to_write_page
 from flopsmith.graph.resuming import reopen
-from flopsmith.graph.settings import Settings
-from flopsmith.graph.store.bench_folder import BenchFolder
-from flopsmith.graph.store.folder import BEST, MANIFEST, RunFolder, read_manifest
 from flopsmith.judge.client import SandboxedJudge
-from flopsmith.judge.roofline import floor_us
+from flopsmith.profiler.roofline import floor_us
+from flopsmith.protocol.errors import EnvironmentFault, UsageError
 from flopsmith.report.bench import Row, Table
 from flopsmith.report.result import Result
 from flopsmith.sandbox.choose import choose_sandbox
-from flopsmith.worker.errors import EnvironmentFault, UsageError
+from flopsmith.store.folder import BEST, MANIFEST, RunFolder, read_manifest
+from flopsmith.store.settings import Settings
 
 Listener = Callable[[str, dict[str, Any]], None]
 """Gets a task's name with each of its run's events."""
@@ -100,13 +100,13 @@ def _row(folder: BenchFolder, name: str, done: _Run, listener: Listener) -> Row:
 
 def _measure(place: Path, source: str, result: Result, settings: Settings) -> Row:
     task, sandbox = read_manifest(place).task, choose_sandbox(settings.sandbox, settings.python)
-    with SandboxedJudge(task, sandbox, settings.target, settings.timeout) as judge:
+    with SandboxedJudge.alone(task, sandbox, settings.target, settings.timeout) as judge:
         verdict, notes = judge.check_against_peers(source), []
         if verdict.failure and source != task.start:
             notes.append(f"{WINNER_FAILED}: {verdict.failure.message}")
             verdict = judge.check_against_peers(task.start)
         setup = judge.setup
-        floor = floor_us(setup.work, judge.survey(task.start), setup.card, setup.ceilings)
+        floor = floor_us(setup.work, judge.dry_run(task.start), setup.card, setup.ceilings)
     return Row(
         task=task.name,
         error=verdict.failure.message if verdict.failure else None,

@@ -5,10 +5,10 @@ import threading
 import time
 
 from flopsmith.agents.access.reply import Reply
-from flopsmith.graph.events import Events
 from flopsmith.graph.prices import spend_on
-from flopsmith.graph.settings import Settings
 from flopsmith.report.result import Spend
+from flopsmith.store.events import Events
+from flopsmith.store.settings import Settings
 
 
 class Budget:

@@ -7,7 +7,12 @@ from typing import Any
 from langchain_core.language_models import BaseChatModel
 
 from flopsmith.agents.models import Model, default_base_url, default_model_name, open_model
-from flopsmith.graph.settings import (
+from flopsmith.files import expanded
+from flopsmith.formats.registry import TaskSources
+from flopsmith.protocol.errors import EnvironmentFault, UsageError
+from flopsmith.store.folder import read_manifest, require_plain_run
+from flopsmith.store.replies import all_answered
+from flopsmith.store.settings import (
     BUILTIN,
     DEFAULT_URL,
     NEVER_STORED,
@@ -16,11 +21,6 @@ from flopsmith.graph.settings import (
     is_stand_in,
     storable_url,
 )
-from flopsmith.graph.store.folder import read_manifest, require_plain_run
-from flopsmith.graph.store.replies import all_answered
-from flopsmith.judge.sources import TaskSources
-from flopsmith.worker.errors import EnvironmentFault, UsageError
-from flopsmith.worker.home import expanded
 
 _INHERITED = {"rounds", "tune", "effort", "optimize", "translate"}
 """What a replay takes from the earlier run."""

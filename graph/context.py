@@ -7,25 +7,24 @@ from dataclasses import dataclass
 from flopsmith.agents.access.reply import Reply
 from flopsmith.agents.attempt import Agent, Attempt
 from flopsmith.agents.models import default_base_url
-from flopsmith.agents.tuner.tune import Effort
-from flopsmith.agents.tuner.tuning import Tuning
-from flopsmith.agents.tuner.worth import replaces
+from flopsmith.formats.registry import built_in_tasks, read_task
 from flopsmith.graph.budget import Budget
 from flopsmith.graph.cast import Cast, involves_model_code
-from flopsmith.graph.events import Events
-from flopsmith.graph.settings import Settings, storable_url
-from flopsmith.graph.store.folder import ATTEMPTS, BEST, REPLIES, RunFolder, damaged
-from flopsmith.graph.store.journal import JournalledJudge
-from flopsmith.graph.store.replies import Recording
 from flopsmith.graph.trust import is_default_url, needs_receipts, note_choices
 from flopsmith.judge.client import SandboxedJudge
-from flopsmith.judge.profile import Profile
-from flopsmith.judge.sources import built_in_tasks, read_task
 from flopsmith.judge.verdict import Verdict
+from flopsmith.profiler.profile import Profile
+from flopsmith.protocol.errors import EnvironmentFault
 from flopsmith.report.result import Device
 from flopsmith.sandbox.choose import choose_sandbox
 from flopsmith.sandbox.interface import Isolation
-from flopsmith.worker.errors import EnvironmentFault
+from flopsmith.store.events import Events
+from flopsmith.store.folder import ATTEMPTS, BEST, REPLIES, RunFolder, damaged
+from flopsmith.store.journal import JournalledJudge
+from flopsmith.store.replies import Recording
+from flopsmith.store.settings import Settings, storable_url
+from flopsmith.tuner.tune import Effort, replaces
+from flopsmith.tuner.tuning import Tuning
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class Kernel:
 def require_machine(settings: Settings) -> None:
     """Raises for a sandbox, Python or target that cannot be had."""
     sandbox, any_task = choose_sandbox(settings.sandbox, settings.python), built_in_tasks()[0]
-    SandboxedJudge(read_task(any_task), sandbox, settings.target, settings.timeout).close()
+    SandboxedJudge.alone(read_task(any_task), sandbox, settings.target, settings.timeout).close()
 
 
 class Run:
@@ -61,7 +60,7 @@ class Run:
                 "from someone else's folder would run with all your rights. Pass --sandbox "
                 "docker, or accept that with --sandbox process."
             )
-        judge = SandboxedJudge(
+        judge = SandboxedJudge.alone(
             self.manifest.task, sandbox, self.settings.target, self.settings.timeout
         )
         # Counters take seconds to read, and only a model that is still to answer can use them.
@@ -120,14 +119,17 @@ class Run:
         """Makes the round's fastest kernel the best, if its gain clears the noise and is news."""
         siblings = [each for each in self.attempts() if each.round == round_]
         winners = [each for each in siblings if each.verdict.beats_best]
-        winner = max(winners, key=lambda each: gain_of(each.verdict), default=None)
+        winner = max(winners, key=lambda each: each.verdict.gain, default=None)
         for each in siblings:
             if each.promoted != (each is winner):
                 self.record(each.model_copy(update={"promoted": each is winner}))
         return winner if winner and not winner.promoted else None
 
     def profile(self, kernel: Kernel) -> Profile | None:
-        profile = self.judge.profile(kernel.source) if kernel.verdict.correct else None
+        if not kernel.verdict.correct:
+            return None
+        # The first prompt does not wait for counters, and only the best kernel is built on.
+        profile = self.judge.profile(kernel.source, kernel.id != 0 and kernel.verdict.beats_best)
         if not isinstance(profile, Profile):
             return None
         search = self.last_search(kernel.source)
@@ -191,12 +193,6 @@ class Run:
                 f"{fault}, so a resume will ask you to confirm this run's settings. "
                 "Set XDG_STATE_HOME to a folder that you can write."
             )
-
-
-def gain_of(verdict: Verdict) -> float:
-    """Over the best kernel of its time. 0 for a kernel that cannot win."""
-    speed = verdict.speed
-    return speed.gain.speedup if speed and not speed.depends_on_the_data else 0
 
 
 def _attempt_name(number: int) -> str:

@@ -10,20 +10,20 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.sqlite import SqliteSaver
 
+from flopsmith.files import expanded
+from flopsmith.formats.registry import built_in_tasks, read_text
 from flopsmith.graph.cast import Cast
 from flopsmith.graph.intake import find_task, lowered, replayed_task
 from flopsmith.graph.runs import Runs
-from flopsmith.graph.settings import Settings
 from flopsmith.graph.stand_ins import unanswered_prompts
-from flopsmith.graph.store.checkpoints import open_checkpoints, reading_checkpoints
-from flopsmith.graph.store.folder import BEST, CHECKPOINTS, RESULT, RunFolder, writing
-from flopsmith.graph.store.replies import answered
 from flopsmith.graph.trust import note_choices
 from flopsmith.graph.wiring import Graph, wire
-from flopsmith.judge.sources import built_in_tasks, read_text
+from flopsmith.protocol.errors import EnvironmentFault, UsageError
 from flopsmith.report.result import Result
-from flopsmith.worker.errors import EnvironmentFault, UsageError
-from flopsmith.worker.home import expanded
+from flopsmith.store.checkpoints import open_checkpoints, reading_checkpoints
+from flopsmith.store.folder import BEST, CHECKPOINTS, RESULT, RunFolder, writing
+from flopsmith.store.replies import answered
+from flopsmith.store.settings import Settings
 
 Listener = Callable[[dict[str, Any]], None]
 

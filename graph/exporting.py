@@ -4,9 +4,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from flopsmith.export.bundle import Bundle
+from flopsmith.export.destination import require_folder, write_export
+from flopsmith.export.examiner import Examiner
+from flopsmith.export.facts import NoModule
+from flopsmith.export.outcome import Export
+from flopsmith.export.statements import File, bound_by
+from flopsmith.files import expanded
 from flopsmith.graph.cast import involves_model_code
-from flopsmith.graph.settings import Settings
-from flopsmith.graph.store.folder import (
+from flopsmith.protocol.errors import EnvironmentFault, UsageError
+from flopsmith.report.result import Result
+from flopsmith.sandbox.choose import choose_sandbox
+from flopsmith.sandbox.interface import Sandbox
+from flopsmith.store.folder import (
     BEST,
     RESULT,
     damaged,
@@ -16,19 +26,9 @@ from flopsmith.graph.store.folder import (
     require_plain_run,
     writing,
 )
-from flopsmith.graph.store.paths import require_plain
-from flopsmith.graph.store.winner import is_as_judged
-from flopsmith.report.export.bundle import Bundle
-from flopsmith.report.export.destination import require_folder, write_export
-from flopsmith.report.export.examiner import Examiner
-from flopsmith.report.export.facts import NoModule
-from flopsmith.report.export.outcome import Export
-from flopsmith.report.export.statements import File, bound_by
-from flopsmith.report.result import Result
-from flopsmith.sandbox.choose import choose_sandbox
-from flopsmith.sandbox.interface import Sandbox
-from flopsmith.worker.errors import EnvironmentFault, UsageError
-from flopsmith.worker.home import expanded
+from flopsmith.store.paths import require_plain
+from flopsmith.store.settings import Settings
+from flopsmith.store.winner import is_as_judged
 
 _SECONDS = 600.0
 

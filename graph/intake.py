@@ -5,13 +5,13 @@ import logging
 from contextlib import suppress
 from pathlib import Path
 
-from flopsmith.graph.settings import Settings
-from flopsmith.graph.store.folder import read_manifest
+from flopsmith.formats.registry import TaskSources, read_task, timed_at
+from flopsmith.formats.task import Shape
 from flopsmith.judge.client import SandboxedJudge
-from flopsmith.judge.sources import TaskSources, read_task, timed_at
-from flopsmith.judge.task_sources import Shape
+from flopsmith.protocol.errors import UsageError
 from flopsmith.sandbox.choose import choose_sandbox
-from flopsmith.worker.errors import UsageError
+from flopsmith.store.folder import read_manifest
+from flopsmith.store.settings import Settings
 
 
 def find_task(task: str | Path, settings: Settings) -> TaskSources:
@@ -32,7 +32,7 @@ def lowered(task: TaskSources, settings: Settings) -> TaskSources:
     if task.pending is None:
         return task
     sandbox = choose_sandbox(settings.sandbox, settings.python)
-    with SandboxedJudge(task, sandbox, settings.target, settings.timeout) as judge:
+    with SandboxedJudge.alone(task, sandbox, settings.target, settings.timeout) as judge:
         return judge.task
 
 

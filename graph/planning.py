@@ -6,7 +6,7 @@ from flopsmith.agents.attempt import Attempt, in_rounds, leader_of
 from flopsmith.agents.ideas import all_ideas, ideas_for
 from flopsmith.graph.context import Run
 from flopsmith.graph.state import Branch
-from flopsmith.graph.store.replies import Assignment, all_answered
+from flopsmith.store.replies import Assignment, all_answered
 
 MAX_REPAIRS = 2
 """In a row. After that the next attempt starts from the best kernel."""
@@ -92,7 +92,10 @@ def _stopped_paying(run: Run, rounds: list[list[Attempt]]) -> str | None:
 
 
 def is_worth_repair(attempt: Attempt) -> bool:
-    return attempt.route == "failed" and attempt.repairs < MAX_REPAIRS
+    """Whether it failed, or would have won if its speed did not depend on the data."""
+    speed = attempt.verdict.speed
+    is_fragile = speed and speed.depends_on_the_data and speed.gain.standing == "faster"
+    return bool(attempt.route == "failed" or is_fragile) and attempt.repairs < MAX_REPAIRS
 
 
 def repair_of(fresh: Branch, failure: Attempt) -> Branch:

@@ -5,8 +5,8 @@ from typing import Any
 import genai_prices
 
 from flopsmith.agents.access.reply import Reply
-from flopsmith.graph.settings import MANUAL, REPLAY
 from flopsmith.report.result import Spend
+from flopsmith.store.settings import MANUAL, REPLAY
 
 
 def spend_on(model: str, reply: Reply) -> Spend:

@@ -4,17 +4,17 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from flopsmith.export.caution import gradient_cautions
 from flopsmith.graph.context import Kernel, Run
 from flopsmith.graph.reporting import try_to_write_page
-from flopsmith.graph.settings import MANUAL
-from flopsmith.graph.store.folder import BACKGROUND, BEST, RESULT, damaged
-from flopsmith.graph.store.winner import write_winner
-from flopsmith.judge.profile import Profile
-from flopsmith.report.export.caution import gradient_cautions
+from flopsmith.profiler.profile import Profile
+from flopsmith.protocol.errors import FlopsmithError
 from flopsmith.report.page.record import Background
 from flopsmith.report.page.roof import Roof
 from flopsmith.report.result import PAGE, Best, Result
-from flopsmith.worker.errors import FlopsmithError
+from flopsmith.store.folder import BACKGROUND, BEST, RESULT, damaged
+from flopsmith.store.settings import MANUAL
+from flopsmith.store.winner import write_winner
 
 _PAGE_SECONDS_AN_ATTEMPT = 0.2
 """A page takes longer to write with each attempt, so it is left to stand longer."""
@@ -28,7 +28,7 @@ def publish(run: Run, best: Kernel, **fields: Any) -> Result:
         task=run.manifest.task.name,
         model=run.cast.name,
         device=run.device,
-        starts_from_eager=setup.starts_from_eager(run.judge.survey(setup.start_source)),
+        starts_from_eager=setup.starts_from_eager(run.judge.dry_run(setup.start_source)),
         status="running",
         best=Best(file=BEST, verdict=best.verdict, attempt=best.id, tuning=best.tuning),
         attempts=run.all_attempts(),
@@ -96,7 +96,7 @@ def _background(run: Run, best: Kernel) -> Background:
         device=run.device,
         signature=setup.signature,
         shapes=setup.bench,
-        roof=Roof.of(setup, run.judge.survey(setup.start_source)),
+        roof=Roof.of(setup, run.judge.dry_run(setup.start_source)),
         tuned_start=start.verdict.speed if start.tuning else None,
         profile=run.judge.recall("profile", [run.kernel(best.id).source], Profile),
     )

@@ -9,9 +9,9 @@ from flopsmith.agents.access.faults import CallFailed
 from flopsmith.agents.access.reply import Reply
 from flopsmith.agents.models import Model
 from flopsmith.graph.context import Run
-from flopsmith.graph.settings import MANUAL
 from flopsmith.graph.stand_ins import ManualModel, SilentModel
-from flopsmith.graph.store.replies import Assignment, Recording, Role, recording_name
+from flopsmith.store.replies import Assignment, Recording, Role, recording_name
+from flopsmith.store.settings import MANUAL
 
 
 class RecordedModel:

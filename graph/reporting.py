@@ -10,9 +10,14 @@ from pydantic import BaseModel
 from flopsmith.agents.access.reply import Reply
 from flopsmith.agents.attempt import Attempt
 from flopsmith.graph.prices import spend_on
-from flopsmith.graph.settings import Settings
 from flopsmith.graph.stand_ins import unanswered_prompts
-from flopsmith.graph.store.folder import (
+from flopsmith.judge.verdict import Speed
+from flopsmith.protocol.errors import UsageError
+from flopsmith.report.bench import Row
+from flopsmith.report.page.record import Allowance, Background, Entry, Record
+from flopsmith.report.page.render import render_page
+from flopsmith.report.result import PAGE, Device, Result, Spend
+from flopsmith.store.folder import (
     BACKGROUND,
     JOURNAL,
     RESULT,
@@ -20,13 +25,8 @@ from flopsmith.graph.store.folder import (
     read_manifest,
     write_whole,
 )
-from flopsmith.graph.store.replies import Recording, recording_name
-from flopsmith.judge.verdict import Speed
-from flopsmith.report.bench import Row
-from flopsmith.report.page.record import Allowance, Background, Entry, Record
-from flopsmith.report.page.render import render_page
-from flopsmith.report.result import PAGE, Device, Result, Spend
-from flopsmith.worker.errors import UsageError
+from flopsmith.store.replies import Recording, recording_name
+from flopsmith.store.settings import Settings
 
 MOST_IN_FULL = 250
 WINNER_FAILED = "The winner failed here, so the start counts"

@@ -6,11 +6,11 @@ from typing import Any
 
 from flopsmith.graph.cast import Cast, updated
 from flopsmith.graph.context import require_machine
-from flopsmith.graph.settings import OF_THE_MACHINE
 from flopsmith.graph.stand_ins import record_manual_replies
-from flopsmith.graph.store.folder import RESULT, RunFolder, read_manifest
-from flopsmith.graph.store.provenance import Provenance
 from flopsmith.graph.trust import UNISOLATED, Doubt, doubts_about, require_no_doubt
+from flopsmith.store.folder import RESULT, RunFolder, read_manifest
+from flopsmith.store.provenance import Provenance
+from flopsmith.store.settings import OF_THE_MACHINE
 
 _OTHERS_CODE = Doubt("sandbox", UNISOLATED, "gives all your rights to code that may not be yours")
 

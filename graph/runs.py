@@ -9,13 +9,13 @@ from typing import Any
 
 from langgraph.config import get_config, get_stream_writer
 
+from flopsmith.files import expanded
 from flopsmith.graph.cast import Cast
 from flopsmith.graph.context import Run
 from flopsmith.graph.intake import find_task, lowered
-from flopsmith.graph.store.folder import MANIFEST, RESULT, RunFolder, read_manifest
 from flopsmith.graph.visit import Visit, current_visit, wait_until_left
-from flopsmith.worker.errors import FlopsmithError, UsageError
-from flopsmith.worker.home import expanded
+from flopsmith.protocol.errors import FlopsmithError, UsageError
+from flopsmith.store.folder import MANIFEST, RESULT, RunFolder, read_manifest
 
 Node = Callable[[Run, Any], Any]
 

@@ -3,16 +3,17 @@
 from pathlib import Path
 from typing import Any, Self
 
+from flopsmith.files import expanded
+from flopsmith.formats.registry import read_text
 from flopsmith.graph.intake import find_task
-from flopsmith.graph.settings import Settings
 from flopsmith.judge.client import SandboxedJudge, WrongStart
-from flopsmith.judge.profile import Profile
-from flopsmith.judge.sources import read_text
-from flopsmith.judge.verdict import Failure, Verdict
+from flopsmith.judge.verdict import Verdict
+from flopsmith.profiler.profile import Profile
+from flopsmith.protocol.errors import EnvironmentFault
+from flopsmith.protocol.failures import Failure
 from flopsmith.report.result import Device
 from flopsmith.sandbox.choose import choose_sandbox
-from flopsmith.worker.errors import EnvironmentFault
-from flopsmith.worker.home import expanded
+from flopsmith.store.settings import Settings
 
 
 class Subject:
@@ -26,7 +27,7 @@ class Subject:
         self._is_start = self.source == sources.start
         sandbox = choose_sandbox(settings.sandbox, settings.python)
         self.isolation = sandbox.isolation
-        self.judge = SandboxedJudge(sources, sandbox, settings.target, settings.timeout)
+        self.judge = SandboxedJudge.alone(sources, sandbox, settings.target, settings.timeout)
         self.device = Device.of(self.judge)
 
     def __enter__(self) -> Self:
@@ -38,14 +39,14 @@ class Subject:
     def verdict(self) -> Verdict:
         failure = self._own_failure()
         verdict = Verdict.refusal(failure) if failure else self.judge.check(self.source)
-        if verdict.failure and verdict.failure.needs_install:
+        if verdict.failure and verdict.failure.code == "needs_compiler":
             raise EnvironmentFault(verdict.failure.message)
         return verdict
 
     def starts_from_eager(self) -> bool:
         """Raises `WrongStart` if the task's own kernel is refused."""
         setup = self.judge.setup
-        return setup.starts_from_eager(self.judge.survey(setup.start_source))
+        return setup.starts_from_eager(self.judge.dry_run(setup.start_source))
 
     def profile(self) -> Profile | Failure:
         return self._own_failure() or self.judge.profile(self.source, counters=True)

@@ -8,11 +8,11 @@ from langchain_core.tools import BaseTool
 from langgraph.types import interrupt
 
 from flopsmith.agents.access.reply import Reply
-from flopsmith.graph.settings import MANUAL, REPLAY
-from flopsmith.graph.store.folder import PROMPTS, RunFolder, load
-from flopsmith.graph.store.replies import Recording, all_answered, answered, recording_name
-from flopsmith.judge.text_files import decoded
-from flopsmith.worker.errors import UsageError
+from flopsmith.files import decoded
+from flopsmith.protocol.errors import UsageError
+from flopsmith.store.folder import PROMPTS, RunFolder, load
+from flopsmith.store.replies import Recording, all_answered, answered, recording_name
+from flopsmith.store.settings import MANUAL, REPLAY
 
 # Chat windows put these into copied text, and Python refuses them.
 _AS_TYPED = str.maketrans({"\N{NO-BREAK SPACE}": " ", "\N{ZERO WIDTH SPACE}": None})

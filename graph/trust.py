@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from flopsmith.agents.models import default_base_url, default_model_name
-from flopsmith.graph.settings import BUILTIN, DEFAULT_URL, REPLAY, is_stand_in, storable_url
-from flopsmith.graph.store.receipts import Receipts
-from flopsmith.worker.errors import UsageError
+from flopsmith.protocol.errors import UsageError
+from flopsmith.store.receipts import Receipts
+from flopsmith.store.settings import BUILTIN, DEFAULT_URL, REPLAY, is_stand_in, storable_url
 
 UNISOLATED = "process"
 

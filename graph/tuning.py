@@ -1,9 +1,9 @@
 """Parameter searches, each made once."""
 
-from flopsmith.agents.tuner.tune import Effort, tune
-from flopsmith.agents.tuner.tuning import Tuning
 from flopsmith.graph.context import Run
-from flopsmith.graph.tracing import traced
+from flopsmith.store.events import traced
+from flopsmith.tuner.tune import Effort, tune
+from flopsmith.tuner.tuning import Tuning
 
 _SCALE = {"quick": 0.5, "normal": 1, "thorough": 3}
 

@@ -14,8 +14,8 @@ from langgraph.config import get_config
 from flopsmith.graph.cast import Cast
 from flopsmith.graph.context import Run
 from flopsmith.graph.retiming import retime_if_moved
-from flopsmith.graph.store.folder import RunFolder
-from flopsmith.graph.tracing import describe_trace
+from flopsmith.store.events import describe_trace
+from flopsmith.store.folder import RunFolder
 
 _VISITS: "WeakValueDictionary[Path, Visit]" = WeakValueDictionary()
 """The latest in each run folder."""

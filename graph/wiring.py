@@ -9,9 +9,9 @@ from langgraph.types import Checkpointer, Send
 from flopsmith.graph.nodes import attempt, rounds, translation
 from flopsmith.graph.own_thread import OnOwnThread
 from flopsmith.graph.runs import Runs
-from flopsmith.graph.settings import MAX_ROUNDS, MAX_WIDTH
 from flopsmith.graph.state import Input, Output, State
-from flopsmith.graph.tracing import GRAPH_NAME
+from flopsmith.store.events import GRAPH_NAME
+from flopsmith.store.settings import MAX_ROUNDS, MAX_WIDTH
 
 Graph = CompiledStateGraph[State, None, Input, Output]
 

@@ -1,38 +1,41 @@
 """The judge as the rest of flopsmith sees it: source text in, verdicts out."""
 
+import re
 from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import TypeAdapter
 
+from flopsmith.files import cache_folder, write_atomically
+from flopsmith.formats.task import ORIGINAL, TaskSources
 from flopsmith.judge import speed as speeds
-from flopsmith.judge.cards import Ceilings, datasheet_ceilings
-from flopsmith.judge.cautions import precision_warnings, size_warnings
-from flopsmith.judge.ceilings import cached_ceilings
-from flopsmith.judge.evidence import Survey
-from flopsmith.judge.fences import trespass
-from flopsmith.judge.keyed_lock import KeyedLock
+from flopsmith.judge.interface import KeyedLock
 from flopsmith.judge.pool import Pool
-from flopsmith.judge.profile import Profile, build_profile
-from flopsmith.judge.referee import Disturbed
-from flopsmith.judge.roofline import as_surveyed
-from flopsmith.judge.setup import Setup, Work
-from flopsmith.judge.sources import MAX_SOURCE_BYTES, TaskSources
-from flopsmith.judge.task_sources import ORIGINAL
-from flopsmith.judge.verdict import Accuracy, Failure, Language, Trial, Verdict
+from flopsmith.judge.referees import Referees
+from flopsmith.judge.source_checks import precision_warnings, protected_failure, unfit_source
+from flopsmith.judge.verdict import Verdict
+from flopsmith.profiler.cards import datasheet_ceilings
+from flopsmith.profiler.profile import Profile, build_profile
+from flopsmith.profiler.roofline import Setup, as_dry_run
+from flopsmith.protocol import referee as requests
+from flopsmith.protocol.errors import Disturbed, EnvironmentFault, UsageError
+from flopsmith.protocol.failures import Failure, Note
+from flopsmith.protocol.launches import DryRun
+from flopsmith.protocol.machine import Ceilings
+from flopsmith.protocol.referee import Evaluation, OpenedTask, QuickTime
 from flopsmith.sandbox.interface import Sandbox
-from flopsmith.worker.errors import UsageError
 
 DEFAULT_TIMEOUT = 120.0
-_SCREEN_COMPILE_SECONDS = 20.0
-_SCREEN_RUN_SECONDS = 25.0
+_VARIANT_COMPILE_SECONDS = 20.0
+_VARIANT_RUN_SECONDS = 25.0
 _PEER_SECONDS = 900.0
 _BAD_SPILLS = 32
 _DIFFERS_FROM_ITSELF = (
     "\nThis file is its own reference, so two calls with the same inputs disagree. Look for "
     "programs that write to one place, a read out of bounds, or autotune configs that differ."
 )
-_FORGED = Failure(kind="rule", message="its process sent a reply that the judge did not write")
 
 
 class WrongStart(UsageError):
@@ -45,37 +48,48 @@ class WrongStart(UsageError):
         self.failure = failure
 
 
-class _Hearing(BaseModel):
-    """The referee's report on one candidate."""
-
-    correct: bool | None
-    failure: Failure | None
-    survey: Survey = Survey()
-    races: list[speeds.Race] = []
-    accuracy: Accuracy | None = None
-    language: Language = "triton"
-    sanitized: bool = False
-    unchecked: list[str] = []
-
-
 class SandboxedJudge:
-    """Making one finds the machine. The task is opened on first use, or by reading `setup`."""
+    """The judge of one task, whose referees run in the workers of a `Pool`."""
 
-    def __init__(
-        self,
+    def __init__(self, task: TaskSources, referees: Referees, timeout: float) -> None:
+        self.task, self._referees, self._timeout = task, referees, timeout
+        self.machine, self.card, self.has_gpu = referees.machine, referees.card, referees.on_gpu
+        self._own_pool: Pool | None = None
+        self._asking = KeyedLock()
+        self._setup: Setup | None = None
+        self._evaluations: dict[tuple[str, str | None], Evaluation] = {}
+        self._dry_runs: dict[str, DryRun] = {}
+
+    @classmethod
+    def of(
+        cls,
+        task: TaskSources,
+        pool: Pool,
+        target: str | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> Self:
+        """Finds the machine and imports the task. The task is opened on first use."""
+        referees = Referees(pool, task, target, timeout)
+        try:
+            return cls(referees.imported_task(), referees, timeout)
+        except BaseException:
+            referees.stop()
+            raise
+
+    @classmethod
+    def alone(
+        cls,
         task: TaskSources,
         sandbox: Sandbox,
         target: str | None = None,
         timeout: float = DEFAULT_TIMEOUT,
-    ) -> None:
-        self._pool = Pool(sandbox, task, target, timeout)
-        self.task, self._timeout = self._pool.task, timeout
-        self._asking = KeyedLock()
-        self._setup: Setup | None = None
-        self._hearings: dict[tuple[str, str | None], _Hearing] = {}
-        self._surveys: dict[str, Survey] = {}
-        self.versions = {name: self._pool.machine[name] for name in ("torch", "triton")}
-        self.card, self.has_gpu = self._pool.card, self._pool.on_gpu
+    ) -> Self:
+        """With a pool of its own, which ends when it is closed."""
+        with ExitStack() as on_failure:
+            judge = cls.of(task, pool := on_failure.enter_context(Pool(sandbox)), target, timeout)
+            on_failure.pop_all()
+        judge._own_pool = pool
+        return judge
 
     def __enter__(self) -> Self:
         return self
@@ -84,13 +98,20 @@ class SandboxedJudge:
         self.close()
 
     def close(self) -> None:
-        """Ends the sandbox and forgets all verdicts. Further use starts a fresh one."""
-        self._pool.stop()
-        self._hearings.clear()
+        """Gives its workers back to the pool, and forgets all verdicts."""
+        self._referees.stop()
+        self._evaluations.clear()
+        if self._own_pool:
+            self._own_pool.close()
+
+    def restart(self) -> None:
+        """The next verdict comes from new processes, with new seeds and new hidden shapes."""
+        self._referees.restart()
+        self._evaluations.clear()
 
     @property
     def parallelism(self) -> int:
-        return int(self._pool.machine["parallelism"])
+        return self.machine.parallelism
 
     @property
     def setup(self) -> Setup:
@@ -99,207 +120,195 @@ class SandboxedJudge:
             self._setup = self._setup or self._set_up()
             return self._setup
 
+    def check(self, source: str, best: str | None = None, thorough: bool = True) -> Verdict:
+        """Unless `thorough`, a GPU spends only the plain calls on a kernel that cannot win."""
+        best = None if best == self.setup.start_source else best
+        evaluation = self._evaluation(source, best if self.has_gpu else None, thorough)
+        return self._verdict(source, best, evaluation)
+
+    def check_against_peers(self, source: str) -> Verdict:
+        """On a GPU, `torch.compile` is timed in the same benchmark. Compiling it takes a while."""
+        if not self.setup.has_gpu:
+            return self.check(source)
+        lack = self._referees.ask(requests.CompilePeers(), _PEER_SECONDS)
+        verdict = self._verdict(source, None, self._evaluate(source, None, thorough=True))
+        if verdict.speed and verdict.speed.compiled_us is None:
+            text = f"torch.compile failed, so only eager is a peer: {lack or 'its process ended'}"
+            return verdict.noting(Note("no_compiled_peer", text))
+        return verdict
+
+    def missing_compiler(self) -> str | None:
+        """What is needed before CUDA or HIP can be built for the card, if anything is."""
+        return self._referees.ask(requests.FindMissingCompiler())
+
+    def dry_run(self, source: str) -> DryRun:
+        with self._asking.on("dry run", source):
+            return self._dry_run_all([source], self._timeout)[0]
+
+    def dry_run_variants(self, sources: Sequence[str]) -> list[DryRun]:
+        return self._dry_run_all(sources, min(self._timeout, _VARIANT_COMPILE_SECONDS))
+
+    def profile(self, source: str, counters: bool = False) -> Profile | Failure:
+        """`counters` also runs ncu or rocprofv3, which takes some seconds."""
+        setup, dry_run = self.setup, self.dry_run(source)
+        if not self.has_gpu:
+            return dry_run.failure or build_profile(setup, dry_run, None, None)
+        best = next((best for known, best in list(self._evaluations) if known == source), None)
+        verdict, report = self.check(source, best, thorough=False), None
+        if verdict.failure:
+            return verdict.failure
+        if counters:
+            names = sorted({launch.name for launch in dry_run.launches})
+            request = requests.ReadCounters(source, names, self._timeout)
+            report = self._referees.ask(request, 2 * self._timeout)
+        return build_profile(setup, _after_real_calls(dry_run), verdict.speed, report)
+
+    def time_quickly(self, sources: Sequence[str]) -> list[QuickTime]:
+        start = self.dry_run(self.setup.start_source)
+        times = [self._on_paper(dry_run, start) for dry_run in self.dry_run_variants(sources)]
+        fit = [s for s, time in zip(sources, times, strict=True) if time.dropped is None]
+        if not (self.has_gpu and fit):
+            return times
+        try:
+            timed = self._referees.ask(requests.TimeQuickly(fit), _VARIANT_RUN_SECONDS * len(fit))
+        except Disturbed:
+            timed = [QuickTime(dropped="a variant in its batch took the referee down")] * len(fit)
+        measured = dict(zip(fit, timed, strict=True))
+        return [measured.get(source, time) for source, time in zip(sources, times, strict=True)]
+
     def _set_up(self) -> Setup:
-        opening = self._pool.open()
-        on_paper = opening.survey.failure
-        # On a GPU the real calls decide. Without one, the compiler explains errors best.
-        if on_paper and not self.has_gpu and (on_paper.kind == "compile" or not opening.failure):
-            if on_paper.kind == "compile" and opening.needs["functions"]:
-                on_paper.message += f"\nIf it is not meant for {self.card.target}, give --target."
-            raise WrongStart(self.task.name, on_paper)
-        if opening.failure:
-            is_the_original = self.task.start == self.task.files.get(ORIGINAL)
-            if is_the_original and not opening.has_reference and opening.failure.kind == "mismatch":
-                opening.failure.message += _DIFFERS_FROM_ITSELF
-            raise WrongStart(self.task.name, opening.failure)
-        self._surveys[self.task.start] = self._harmless(opening.survey)
-        work = Work.model_validate(opening.needs)
+        opened = self._referees.open()
+        if failure := self._failure_of_the_start(opened):
+            raise WrongStart(self.task.name, failure)
+        self._dry_runs[self.task.start] = _after_real_calls(opened.dry_run)
         return Setup(
             task=self.task.name,
             task_source=self.task.files["task.py"],
             start_source=self.task.start,
-            bench=opening.bench,
-            signature=opening.needs["signature"],
-            tf32=opening.needs["tf32"],
-            functions=list(dict.fromkeys(opening.needs["functions"])),
-            library_calls=opening.library_calls,
-            work=work if opening.has_reference else as_surveyed(work, opening.survey),
+            bench=opened.bench,
+            signature=opened.signature,
+            tf32=opened.tf32,
+            functions=opened.functions,
+            library_calls=opened.library_calls,
+            work=opened.work if opened.has_reference else as_dry_run(opened.work, opened.dry_run),
             card=self.card,
-            ceilings=self._ceilings(),
+            ceilings=self._ceilings() if self.has_gpu else datasheet_ceilings(self.card),
             has_gpu=self.has_gpu,
-            torch_version=self.versions["torch"],
-            triton_version=self.versions["triton"],
+            torch_version=self.machine.torch,
+            triton_version=self.machine.triton,
         )
 
-    def check(self, source: str, best: str | None = None) -> Verdict:
-        best = None if best == self.setup.start_source else best
-        return self._verdict(source, best, self._hear(source, best if self.has_gpu else None))
+    def _failure_of_the_start(self, opened: OpenedTask) -> Failure | None:
+        failure, on_paper = opened.failure, opened.dry_run.failure
+        # On a GPU the real calls decide. Without one, the compiler explains errors best.
+        if on_paper and not self.has_gpu and (on_paper.kind == "compile" or not failure):
+            if on_paper.kind != "compile" or not opened.functions:
+                return on_paper
+            remedy = f"\nIf it is not meant for {self.card.target}, give --target."
+            return replace(on_paper, message=on_paper.message + remedy)
+        is_the_original = self.task.start == self.task.files.get(ORIGINAL)
+        if failure and failure.kind == "mismatch" and is_the_original and not opened.has_reference:
+            return replace(failure, message=failure.message + _DIFFERS_FROM_ITSELF)
+        return failure
 
-    def check_against_peers(self, source: str) -> Verdict:
-        """On a GPU, `torch.compile` is timed in the same race. Compiling it takes a while."""
-        if not self.setup.has_gpu:
-            return self.check(source)
-        lack = self._pool.ask("compile_peers", _PEER_SECONDS)
-        verdict = self._verdict(source, None, self._ask_for_hearing(source, None))
-        if lack:
-            verdict.warnings.append(f"torch.compile failed, so only eager is a peer: {lack}")
-        return verdict
-
-    def _verdict(self, source: str, best: str | None, hearing: _Hearing) -> Verdict:
-        setup = self.setup
-        if hearing.failure:
-            return Verdict.refusal(hearing.failure)
-        if hearing.language != "native" and (failure := self._trespass(source)):
-            return Verdict.refusal(failure)
-        accuracy = hearing.accuracy if hearing.correct else None
-        facts = hearing.model_dump(include={"correct", "language", "sanitized", "unchecked"})
-        verdict = Verdict(**facts, accuracy=accuracy)
-        verdict.warnings = [
-            *self.task.notes,
-            *precision_warnings(setup, source, hearing.survey),
-            *size_warnings(setup),
-        ]
-        start = self.survey(setup.start_source)
-        if self.has_gpu:
-            return speeds.with_measured_speed(verdict, setup, hearing.races, start, hearing.survey)
-        rival = self.survey(best) if best else None
-        return speeds.with_estimated_speed(verdict, setup, hearing.survey, start, rival)
-
-    def missing_compiler(self) -> str | None:
-        """What is needed before CUDA or HIP can be built for the card, if anything is."""
-        lack: str | None = self._pool.ask("missing_compiler", 0)
-        return lack
-
-    def survey(self, source: str) -> Survey:
-        with self._asking.on("survey", source):
-            return self._survey_all([source], self._timeout)[0]
-
-    def profile(self, source: str, counters: bool = False) -> Profile | Failure:
-        """`counters` also runs ncu or rocprofv3, which takes some seconds."""
-        setup, survey = self.setup, self.survey(source)
-        if survey.failure and not self.has_gpu:
-            return survey.failure
-        speed = readings = None
-        if self.has_gpu:
-            best = next((best for known, best in list(self._hearings) if known == source), None)
-            verdict = self.check(source, best)
-            if verdict.failure:
-                return verdict.failure
-            speed = verdict.speed
-            if counters:
-                names, seconds = sorted({each.name for each in survey.launches}), self._timeout
-                job = {"source": source, "kernel_names": names, "seconds": seconds}
-                readings = self._pool.ask("counters", 2 * seconds, **job)
-        return build_profile(setup, self._harmless(survey), speed, readings)
-
-    def survey_variants(self, sources: Sequence[str]) -> list[Survey]:
-        return self._survey_all(sources, min(self._timeout, _SCREEN_COMPILE_SECONDS))
-
-    def screen(self, sources: Sequence[str]) -> list[Trial]:
-        start = self.survey(self.setup.start_source)
-        surveys = self.survey_variants(sources)
-        trials = [self._on_paper(each, start) for each in surveys]
-        if not self.has_gpu:
-            return trials
-        places = [place for place, trial in enumerate(trials) if trial.dropped is None]
-        seconds, fit = _SCREEN_RUN_SECONDS * len(places), [sources[each] for each in places]
-        try:
-            timed = self._pool.ask("time_quickly", seconds, sources=fit)
-        except Disturbed:
-            timed = [{"dropped": "a variant in its batch took the referee down"}] * len(places)
-        for place, trial in zip(places, timed, strict=True):
-            trials[place] = Trial.model_validate(trial)
-        return trials
-
-    def _on_paper(self, survey: Survey, start: Survey) -> Trial:
-        if survey.failure:
-            return Trial(dropped=survey.failure.message.partition("\n")[0])
-        if doubt := speeds.unwritten_output(self.setup, survey, start):
-            return Trial(dropped=doubt)
-        spills, allowed = (max((e.spills for e in s.launches), default=0) for s in (survey, start))
-        if spills > max(_BAD_SPILLS, allowed):
-            return Trial(dropped=f"spills {spills} registers")
-        time_us = speeds.estimated_us(self.setup, survey, start)
-        if time_us is None and not self.has_gpu:
-            return Trial(dropped=survey.gap or "it launches nothing")
-        return Trial(time_us=time_us)
-
-    def _hear(self, source: str, best: str | None) -> _Hearing:
-        if failure := _unfit_source(source):
-            return _Hearing(correct=False, failure=failure)
-        # A translation is a new file, and only its hearing shows that it is one.
-        if "cpp_extension" not in source and (failure := self._trespass(source)):
-            return _Hearing(correct=False, failure=failure)
+    def _evaluation(self, source: str, best: str | None, thorough: bool) -> Evaluation:
+        failure = unfit_source(source)
+        # A translation is a new file, and only its evaluation shows that it is one.
+        if failure is None and "cpp_extension" not in source:
+            failure = protected_failure(self.task, self.setup, source)
+        if failure:
+            return Evaluation(False, failure)
         with self._asking.on("check", source, best):
-            if (hearing := self._hearings.get((source, best))) is None:
-                self._hearings[source, best] = hearing = self._ask_for_hearing(source, best)
-                if hearing.failure is None:
-                    self._surveys[source] = hearing.survey = self._harmless(hearing.survey)
-            return hearing
+            known = self._evaluations.get((source, best))
+            if known and not (thorough and any(n.code == "plain_calls_only" for n in known.notes)):
+                return known
+            self._evaluations[source, best] = found = self._evaluate(source, best, thorough)
+            if found.failure is None:
+                self._dry_runs[source] = _after_real_calls(found.dry_run)
+            return found
 
-    def _trespass(self, source: str) -> Failure | None:
-        # An answer to KernelBench has no callers but the benchmark, which names no argument.
-        is_answer = self.task.origin is not None and self.task.origin.format == "kernelbench"
-        problem = trespass(self.task.start, source, [] if is_answer else self.setup.functions)
-        return Failure(kind="rule", message=problem) if problem else None
-
-    def _ask_for_hearing(self, source: str, best: str | None) -> _Hearing:
-        seconds = self._timeout
+    def _evaluate(self, source: str, best: str | None, thorough: bool) -> Evaluation:
+        request = requests.Evaluate(source, best, self._timeout, thorough)
         try:
-            answer = self._pool.ask("check", 4 * seconds, source=source, best=best, seconds=seconds)
-            return _Hearing.model_validate(answer)
-        except ValidationError:
-            return _Hearing(correct=False, failure=_FORGED)
+            return self._referees.ask(request, 4 * self._timeout)
         except Disturbed as error:
-            message = f"it took the judge's other processes down, twice: {str(error)[:300]}"
-            return _Hearing(correct=False, failure=Failure(kind="runtime", message=message))
+            cause = str(error)[:300]
+        # The candidate is blamed only if the same request goes through for the start.
+        with suppress(Disturbed):
+            if source != self.task.start:
+                self._referees.ask(replace(request, source=self.task.start), 4 * self._timeout)
+                message = f"it took the judge's other processes down, twice: {cause}"
+                return Evaluation(False, Failure.of("took_the_judge_down", message))
+        raise EnvironmentFault(
+            f"The judge could not finish a verdict, even on the starting kernel: {cause}\n"
+            "Check that the GPU has free memory, and run `flopsmith doctor`."
+        )
 
-    def _survey_all(self, sources: Sequence[str], seconds: float) -> list[Survey]:
-        found = {s: Survey(failure=f) for s in sources if (f := _unfit_source(s))}
-        new = [s for s in dict.fromkeys(sources) if s not in found and s not in self._surveys]
+    def _verdict(self, source: str, best: str | None, evaluation: Evaluation) -> Verdict:
+        setup, failure = self.setup, evaluation.failure
+        if failure is None and evaluation.language != "native":
+            failure = protected_failure(self.task, setup, source)
+        if failure:
+            return Verdict.refusal(failure)
+        mine, start = _after_real_calls(evaluation.dry_run), self.dry_run(setup.start_source)
+        verdict = Verdict(
+            correct=evaluation.correct,
+            accuracy=evaluation.accuracy if evaluation.correct else None,
+            language=evaluation.language,
+            sanitized=evaluation.sanitized,
+        ).noting(*self.task.notes, *precision_warnings(setup, source, mine), *evaluation.notes)
+        if self.has_gpu:
+            return speeds.with_measured_speed(verdict, setup, evaluation.benchmarks, start, mine)
+        rival = self.dry_run(best) if best else None
+        return speeds.with_estimated_speed(verdict, setup, mine, start, rival)
+
+    def _on_paper(self, dry_run: DryRun, start: DryRun) -> QuickTime:
+        if dry_run.failure:
+            return QuickTime(dropped=dry_run.failure.message.partition("\n")[0])
+        if doubt := speeds.unwritten_output(self.setup, dry_run, start):
+            return QuickTime(dropped=doubt)
+        spills, allowed = (
+            max((launch.spills for launch in one.launches), default=0) for one in (dry_run, start)
+        )
+        if spills > max(_BAD_SPILLS, allowed):
+            return QuickTime(dropped=f"spills {spills} registers")
+        time_us = speeds.estimated_us(self.setup, dry_run, start)
+        if time_us is None and not self.has_gpu:
+            return QuickTime(dropped=dry_run.gap or "it launches nothing")
+        return QuickTime(time_us)
+
+    def _dry_run_all(self, sources: Sequence[str], seconds: float) -> list[DryRun]:
+        found = {s: DryRun(failure=failure) for s in sources if (failure := unfit_source(s))}
+        new = [s for s in dict.fromkeys(sources) if s not in found and s not in self._dry_runs]
         if new:
             try:
-                answers = self._pool.ask("survey", seconds * len(new), sources=new, seconds=seconds)
+                request = requests.DryRunKernels(new, seconds)
+                answers = self._referees.ask(request, seconds * len(new))
             except Disturbed as error:
-                answers = [{"failure": {"kind": "runtime", "message": str(error)}}] * len(new)
-            found |= {source: _as_survey(each) for source, each in zip(new, answers, strict=True)}
+                answers = [DryRun(failure=Failure.of("took_the_judge_down", str(error)))] * len(new)
+            found |= zip(new, answers, strict=True)
             # A time-out may not repeat under another limit.
-            self._surveys |= {
-                source: survey
-                for source, survey in found.items()
-                if not (survey.failure and survey.failure.kind == "timeout")
+            self._dry_runs |= {
+                source: dry_run
+                for source, dry_run in found.items()
+                if not (dry_run.failure and dry_run.failure.kind == "timeout")
             }
-        return [found.get(source) or self._surveys[source] for source in sources]
-
-    def _harmless(self, survey: Survey) -> Survey:
-        """A kernel that has run on the GPU is not refuted by a failure on paper."""
-        return Survey(gap=survey.failure.message) if survey.failure else survey
+        return [found.get(source) or self._dry_runs[source] for source in sources]
 
     def _ceilings(self) -> Ceilings:
-        if not self.has_gpu:
-            return datasheet_ceilings(self.card)
-        return cached_ceilings(
-            self.card,
-            self.versions["torch"],
-            lambda: Ceilings(**self._pool.ask("ceilings", 0), measured=True),
-        )
+        """Measured once for each card and version of torch, and kept in the user's cache."""
+        name = f"ceilings {self.card.name} {self.card.units} {self.machine.torch}"
+        path = cache_folder() / (re.sub(r"[^\w.]+", "-", name) + ".json")
+        stored = TypeAdapter(Ceilings)
+        with suppress(OSError, ValueError):
+            return stored.validate_json(path.read_bytes())
+        ceilings = self._referees.ask(requests.MeasureCeilings())
+        with suppress(OSError):  # A home that cannot be written only costs the next run a second.
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, stored.dump_json(ceilings))
+        return ceilings
 
 
-def _unfit_source(source: str) -> Failure | None:
-    try:
-        size = len(source.encode())
-    except UnicodeEncodeError as error:
-        return Failure(kind="syntax", message=f"the source is not valid Unicode: {error.reason}")
-    if size > MAX_SOURCE_BYTES:
-        limit = MAX_SOURCE_BYTES // 1024
-        return Failure(
-            kind="rule", message=f"the source is {size // 1024} KB; the limit is {limit}"
-        )
-    return None
-
-
-def _as_survey(answer: object) -> Survey:
-    try:
-        return Survey.model_validate(answer)
-    except ValidationError:
-        return Survey(failure=_FORGED)
+def _after_real_calls(dry_run: DryRun) -> DryRun:
+    """A kernel that has run is not refuted by a failure on paper."""
+    return DryRun(gap=dry_run.failure.message) if dry_run.failure else dry_run

@@ -7,12 +7,12 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from flopsmith.protocol.codec import Message
 from flopsmith.sandbox.choose import choose_sandbox, prefers_docker
 from flopsmith.sandbox.container.engine import engine_version
 from flopsmith.sandbox.interface import Cards, Isolation, Sandbox, WorkerLost
 from flopsmith.sandbox.places import local_places
-from flopsmith.worker.process import visible
-from flopsmith.worker.wire import Message
+from flopsmith.worker.isolation import visible
 
 Status = Literal["ok", "limited", "broken"]
 

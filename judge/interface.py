@@ -1,12 +1,34 @@
 """What agents may ask of the judge."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Protocol
 
-from flopsmith.judge.evidence import Survey
-from flopsmith.judge.profile import Profile
-from flopsmith.judge.setup import Setup
-from flopsmith.judge.verdict import Failure, Trial, Verdict
+from flopsmith.judge.verdict import Verdict
+from flopsmith.profiler.profile import Profile
+from flopsmith.profiler.roofline import Setup
+from flopsmith.protocol.failures import Failure
+from flopsmith.protocol.launches import DryRun
+from flopsmith.protocol.referee import QuickTime
+
+
+class KeyedLock:
+    def __init__(self) -> None:
+        self._released = threading.Condition()
+        self._held: set[Hashable] = set()
+
+    @contextmanager
+    def on(self, *key: Hashable) -> Iterator[None]:
+        with self._released:
+            self._released.wait_for(lambda: key not in self._held)
+            self._held.add(key)
+        try:
+            yield
+        finally:
+            with self._released:
+                self._held.remove(key)
+                self._released.notify_all()
 
 
 class Judge(Protocol):
@@ -24,10 +46,10 @@ class Judge(Protocol):
 
     def profile(self, source: str) -> Profile | Failure: ...
 
-    def survey(self, source: str) -> Survey: ...
+    def dry_run(self, source: str) -> DryRun: ...
 
-    def survey_variants(self, sources: Sequence[str]) -> list[Survey]:
+    def dry_run_variants(self, sources: Sequence[str]) -> list[DryRun]:
         """Compiles them side by side, under the short time limit of `screen`."""
 
-    def screen(self, sources: Sequence[str]) -> list[Trial]:
+    def time_quickly(self, sources: Sequence[str]) -> list[QuickTime]:
         """Cheap times for variants of a correct kernel: measured on a GPU, else estimated."""

@@ -1,27 +1,13 @@
 """What the judge says of one kernel. These models are also the stored JSON."""
 
-from typing import Literal
+from typing import Any, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, field_validator
 
-FailureKind = Literal["edit", "syntax", "compile", "runtime", "timeout", "mismatch", "rule"]
-Language = Literal["triton", "native", "mixed"]
-Basis = Literal["measured", "estimated"]
-
-MEASURED_MARGIN = 1.01
-ESTIMATED_MARGIN = 1.02
-_KEPT_UNDER_STRESS = 0.8
-
-
-class Failure(BaseModel):
-    kind: FailureKind
-    message: str
-    line: int | None = None
-    """In the candidate's own file."""
-    needs_install: bool = Field(default=False, exclude_if=lambda value: not value)
-    """It uses a header that this machine lacks. An agent can do without; a person installs it."""
-    does_not_fit: bool = Field(default=False, exclude_if=lambda value: not value)
-    """A launch compiles, but takes more than the card has. Another config may fit."""
+from flopsmith.protocol.failures import Failure, Note, NoteCode
+from flopsmith.protocol.measurements import TracedKernel
+from flopsmith.protocol.objective import Basis, Interval, Objective, Standing
+from flopsmith.protocol.referee import Accuracy, Language
 
 
 class Ratio(BaseModel):
@@ -31,12 +17,16 @@ class Ratio(BaseModel):
     low: float | None = None
     high: float | None = None
 
+    @classmethod
+    def of(cls, interval: Interval) -> "Ratio":
+        return Ratio(speedup=interval.median, low=interval.low, high=interval.high)
 
-class TracedKernel(BaseModel):
-    """One piece of device work in a timed call."""
-
-    name: str
-    time_us: float
+    @property
+    def standing(self) -> Standing:
+        """Whether this kernel is faster or slower beyond the noise."""
+        objective = Objective("estimated" if self.low is None else "measured")
+        low, high = self.low or self.speedup, self.high or self.speedup
+        return objective.standing(Interval(self.speedup, low, high))
 
 
 class Stress(BaseModel):
@@ -78,25 +68,8 @@ class Speed(Ratio):
     @property
     def depends_on_the_data(self) -> bool:
         """Whether it loses over a fifth of its speedup on larger or more peaked data."""
-        return self.stress is not None and self.stress.speedup < _KEPT_UNDER_STRESS * self.speedup
-
-    @property
-    def beats_start(self) -> bool:
-        return self.clears_the_noise(self) and not self.depends_on_the_data
-
-    def clears_the_noise(self, ratio: Ratio) -> bool:
-        """`ratio` is one of its own, and so has the same basis."""
-        if self.basis == "estimated":
-            return ratio.speedup > ESTIMATED_MARGIN
-        return ratio.low is not None and ratio.low > MEASURED_MARGIN
-
-
-class Accuracy(BaseModel):
-    """The worst error against float64 over all calls, in units of which 3 are allowed."""
-
-    max_units: float
-    l2_units: float
-    calls: int
+        stress, objective = self.stress, Objective(self.basis)
+        return stress is not None and not objective.holds_under_stress(self.speedup, stress.speedup)
 
 
 class Verdict(BaseModel):
@@ -110,22 +83,50 @@ class Verdict(BaseModel):
     """Whether compute-sanitizer ran on it, and so found nothing."""
     warnings: list[str] = []
     unchecked: list[str] = []
+    codes: list[NoteCode] = []
+    """Of the warnings and of what is unchecked."""
+
+    @field_validator("failure", mode="before")
+    @classmethod
+    def _flags_as_code(cls, failure: Any) -> Any:
+        """A failure that was stored without a code may have one of two flags instead."""
+        for flag, code in (("needs_install", "needs_compiler"), ("does_not_fit", "does_not_fit")):
+            if isinstance(failure, dict) and failure.get(flag):
+                return failure | {"code": code}
+        return failure
 
     @classmethod
-    def refusal(cls, failure: Failure) -> "Verdict":
+    def refusal(cls, failure: Failure) -> Self:
         return cls(correct=False, failure=failure)
+
+    def noting(self, *notes: Note) -> Self:
+        added = {
+            "warnings": [*self.warnings, *(note.text for note in notes if note.is_warning)],
+            "unchecked": [*self.unchecked, *(note.text for note in notes if not note.is_warning)],
+            "codes": list(dict.fromkeys([*self.codes, *(note.code for note in notes)])),
+        }
+        return self.model_copy(update=added)
+
+    @property
+    def gain(self) -> float:
+        """Its speedup over the best kernel of its time. 0 for a kernel that cannot win."""
+        return self._eligible.gain.speedup if self._eligible else 0
 
     @property
     def beats_best(self) -> bool:
-        """Whether the gain over the best kernel at the time clears the noise, on any data."""
-        if not self.correct or self.speed is None or self.speed.depends_on_the_data:
-            return False
-        return self.speed.clears_the_noise(self.speed.gain)
+        return self._eligible is not None and self._eligible.gain.standing == "faster"
 
+    @property
+    def beats_start(self) -> bool:
+        return self._eligible is not None and self._eligible.standing == "faster"
 
-class Trial(BaseModel):
-    """A quick look at one variant in a parameter search. It is never reported as a result."""
+    @property
+    def is_no_slower(self) -> bool:
+        """Than the best kernel of its time."""
+        return self._eligible is not None and self._eligible.gain.standing != "slower"
 
-    time_us: float | None = None
-    dropped: str | None = None
-    """Why the variant has no time."""
+    @property
+    def _eligible(self) -> Speed | None:
+        """Its speed, if it is right and keeps that speed on any data."""
+        speed = self.speed
+        return speed if self.correct and speed and not speed.depends_on_the_data else None

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from flopsmith.judge.setup import Setup
+from flopsmith.profiler.roofline import Setup
 
 
 @dataclass(frozen=True)

@@ -1,26 +1,11 @@
-"""Timed calls as values, and the statistics that compare two contenders.
-
-The gap between two launches is the driver's, and differs from stream to stream: on an H100 it is
-about 0.96 us on some and 1.18 us on others, for as long as they live. Each contender has its own
-process, so no number of samples averages that out. Here all contenders get the same launch gap,
-and what bias may be left is added to the interval.
-"""
+"""Timed calls, from a runner's trace to each contender's measurement at each workload."""
 
 import math
-import statistics
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from itertools import accumulate, combinations_with_replacement
+from dataclasses import dataclass, field
+from typing import Literal
 
-_GAP_SPREAD_US = 0.4
-"""An idle stretch this close to the benchmark's median one is a launch gap."""
-_IDLE_BIAS = 0.12
-"""How far a process can shift idle time, as a share of it."""
-_BUSY_BIAS = 0.005
-_BUSY_BIAS_US = 0.02
-"""How far it can shift the kernels' own time, through where their code and buffers lie."""
-_TIMER_RESOLUTION_US = 0.01
-_TAIL = 0.025
+CANDIDATE, START, BEST, EAGER, COMPILED = "candidate", "start", "best", "eager", "compiled"
+"""The contenders' names. Each compile by `torch.compile` has a number after its name."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +17,45 @@ class Sample:
     gaps_us: list[float]
     """The stretches within the span in which the GPU was idle."""
 
+    def __post_init__(self) -> None:
+        if min(self.gaps_us, default=0) < 0 or not sum(self.gaps_us) <= self.span_us < math.inf:
+            raise ValueError("no call takes such a time")
+
+
+@dataclass(frozen=True)
+class TimedCall:
+    sample: Sample
+    kernels: list[tuple[int, float]]
+    """Its device work in order: an index into `Trace.names`, and the microseconds."""
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The calls that one process timed in a row."""
+
+    source: Literal["trace", "events", "lost"]
+    """`events` know no kernels. `lost` has no calls: the GPU's trace lacked some of its records."""
+    calls: list[TimedCall]
+    names: list[str] = field(default_factory=list)
+    own: list[str] = field(default_factory=list)
+    """The names of the kernels that were compiled from the contender's own source."""
+
+    def __post_init__(self) -> None:
+        for call in self.calls:
+            if not all(0 <= at < len(self.names) and 0 <= us < math.inf for at, us in call.kernels):
+                raise ValueError("no such kernel")
+
+    def names_in(self, call: TimedCall) -> list[str]:
+        return [self.names[index] for index, _ in call.kernels]
+
+
+@dataclass(frozen=True)
+class TracedKernel:
+    """One piece of device work in a timed call."""
+
+    name: str
+    time_us: float
+
 
 @dataclass(frozen=True)
 class Measurement:
@@ -39,81 +63,18 @@ class Measurement:
 
     turns: list[list[Sample]]
     """The samples of a turn share their buffers and the card's state, so they count as one."""
+    kernels: list[TracedKernel] = field(default_factory=list)
+    """The usual sequence of a call, each with its median time."""
+    library_us: float = 0
+    """The part of that in kernels that are not its own."""
+    host_us: float | None = None
+    """The median of calls in a row."""
 
 
 @dataclass(frozen=True)
-class DeviceTime:
-    """A contender's time, with the benchmark's common launch gap in place of its own."""
+class Benchmark:
+    """All contenders at one workload, by name."""
 
-    turns_us: list[float]
-    launch_gaps_us: float
-    other_idle_us: float
-    """Such as the wait for the host after an `.item()`."""
-
-    @property
-    def median_us(self) -> float:
-        return statistics.median(self.turns_us)
-
-
-@dataclass(frozen=True)
-class Interval:
-    """A ratio of two times, with its 95% interval."""
-
-    median: float
-    low: float
-    high: float
-
-
-def device_times(contenders: Mapping[str, Measurement]) -> dict[str, DeviceTime]:
-    """The times of contenders that took turns at one workload."""
-    samples = [sample for one in contenders.values() for turn in one.turns for sample in turn]
-    gaps = [gap for sample in samples for gap in sample.gaps_us]
-    common_gap = statistics.median(gaps) if gaps else 0.0
-    return {name: _with_common_gap(one, common_gap) for name, one in contenders.items()}
-
-
-def total(workloads: Sequence[DeviceTime]) -> DeviceTime:
-    """One contender's time for a call at each workload."""
-    by_turn = zip(*(time.turns_us for time in workloads), strict=False)
-    return DeviceTime(
-        [sum(turn) for turn in by_turn],
-        sum(time.launch_gaps_us for time in workloads),
-        sum(time.other_idle_us for time in workloads),
-    )
-
-
-def speedup(mine: DeviceTime, over: DeviceTime) -> Interval:
-    """The Hodges-Lehmann estimate from the turns' ratios, its interval widened by the bias."""
-    ratios = [other / own for own, other in zip(mine.turns_us, over.turns_us, strict=True)]
-    means = sorted(math.sqrt(a * b) for a, b in combinations_with_replacement(ratios, 2))
-    rank, widening = _lowest_rank(len(ratios)), 1 + _bias(mine, over)
-    return Interval(statistics.median(means), means[rank] / widening, means[-1 - rank] * widening)
-
-
-def _with_common_gap(measurement: Measurement, common_gap: float) -> DeviceTime:
-    turns_us, launch_gaps_us, other_idle_us = [], [], []
-    for turn in measurement.turns:
-        times = []
-        for sample in turn:
-            own = [gap for gap in sample.gaps_us if abs(gap - common_gap) <= _GAP_SPREAD_US]
-            launch_gaps_us.append(len(own) * common_gap)
-            other_idle_us.append(sum(sample.gaps_us) - sum(own))
-            times.append(sample.span_us - sum(own) + launch_gaps_us[-1])
-        turns_us.append(max(statistics.median(times), _TIMER_RESOLUTION_US))
-    return DeviceTime(turns_us, statistics.median(launch_gaps_us), statistics.median(other_idle_us))
-
-
-def _bias(one: DeviceTime, other: DeviceTime) -> float:
-    """As a share of their ratio. An error in the common gap cancels where both have as many."""
-    launch_gaps = abs(one.launch_gaps_us / one.median_us - other.launch_gaps_us / other.median_us)
-    other_idle = one.other_idle_us / one.median_us + other.other_idle_us / other.median_us
-    busy = _BUSY_BIAS + _BUSY_BIAS_US / min(one.median_us, other.median_us)
-    return busy + _IDLE_BIAS * (launch_gaps + other_idle)
-
-
-def _lowest_rank(turns: int) -> int:
-    """Wilcoxon's signed-rank test: the largest rank sum whose chance is within `_TAIL`."""
-    ways = [1]
-    for rank in range(1, turns + 1):
-        ways = [a + b for a, b in zip(ways + [0] * rank, [0] * rank + ways, strict=True)]
-    return max(sum(below <= _TAIL * 2**turns for below in accumulate(ways)) - 1, 0)
+    contenders: dict[str, Measurement]
+    stress: dict[str, dict[str, Measurement]] = field(default_factory=dict)
+    """A would-be winner and the start on larger and more peaked data, by the kind of data."""

@@ -4,16 +4,40 @@ import ast
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
 from flopsmith.protocol.calls import Site, Workload
-from flopsmith.protocol.decoding import decode
+from flopsmith.protocol.codec import decode
 
 VALUES_FILE, DATA_FILE, CALLS_FILE = "values.json", "example_data.json", "calls.json"
 
 NEW_TRAIT, NEW_SIGNATURE, NEW_LAYOUT, NEW_VALUES = range(4)
 """A call's rank, by what it has that no earlier call had."""
 NOTHING_NEW = "only the values differ from an earlier call's, with no new sentinel, mask or range"
+
+
+Format = Literal["folder", "function", "tritonbench", "kernelbench"]
+
+
+@dataclass(frozen=True)
+class ImportJob:
+    """What a referee needs in order to write a task's task.py."""
+
+    format: Format
+    name: str
+    """Of the user's file."""
+    shapes: list[dict[str, bool | int | float | str]] = field(default_factory=list)
+    """To time, in place of the task's own."""
+    module: str | None = None
+    function: str | None = None
+    """None for all that the example calls."""
+    tests: str = ""
+    tests_line: int = 1
+    example: str | None = None
+    example_name: str | None = None
+    example_files: dict[str, str] = field(default_factory=dict)
+    """In base64, by their place in a runner's folder."""
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from flopsmith.judge.profile import Profile
-from flopsmith.judge.profile_text import conclusion, finding_title, headline, pillars
+from flopsmith.profiler.profile import Profile
+from flopsmith.profiler.text import conclusion, finding_title, headline, pillars
 from flopsmith.report.text import printable
 
 

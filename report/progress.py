@@ -6,8 +6,8 @@ from rich.console import Console
 from rich.text import Text
 
 from flopsmith.agents.attempt import Attempt
-from flopsmith.judge.units import time_text
 from flopsmith.judge.verdict import Verdict
+from flopsmith.profiler.units import time_text
 from flopsmith.report.result import Spend
 from flopsmith.report.text import printable, speed_text
 from flopsmith.report.verdict import say, show_first_line

@@ -42,7 +42,13 @@ class Device(BaseModel):
     @classmethod
     def of(cls, judge: SandboxedJudge) -> "Device":
         card = judge.card
-        return cls(name=card.name, target=card.target, present=judge.has_gpu, **judge.versions)
+        return cls(
+            name=card.name,
+            target=card.target,
+            present=judge.has_gpu,
+            torch=judge.machine.torch,
+            triton=judge.machine.triton,
+        )
 
     def __str__(self) -> str:
         if self.present:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from flopsmith.judge.units import time_text
+from flopsmith.profiler.units import time_text
 from flopsmith.report.result import PAGE, Result, Translation
 from flopsmith.report.text import ratio_text
 from flopsmith.report.verdict import say, show_caveats, speed_table

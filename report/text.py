@@ -2,8 +2,8 @@
 
 import re
 
-from flopsmith.judge.units import time_text
 from flopsmith.judge.verdict import Ratio, Speed
+from flopsmith.profiler.units import time_text
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

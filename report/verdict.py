@@ -7,8 +7,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from flopsmith.judge.units import time_text
 from flopsmith.judge.verdict import Ratio, Speed, Verdict
+from flopsmith.profiler.units import time_text
 from flopsmith.report.result import Device
 from flopsmith.report.text import printable, ratio_text
 from flopsmith.sandbox.interface import Isolation

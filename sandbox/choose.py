@@ -6,13 +6,13 @@ import sys
 from pathlib import Path
 from typing import Literal
 
+from flopsmith.protocol.errors import EnvironmentFault, UsageError
 from flopsmith.sandbox.cluster.sandbox import RaySandbox
 from flopsmith.sandbox.host import HostSandbox
 from flopsmith.sandbox.interface import Isolation, Sandbox
 from flopsmith.sandbox.interpreter import find_interpreter
 from flopsmith.sandbox.local import local_sandbox
-from flopsmith.worker.errors import EnvironmentFault, UsageError
-from flopsmith.worker.process import limits
+from flopsmith.worker.isolation import limits
 
 SandboxKind = Literal["auto", "local", "docker", "ray", "process"]
 

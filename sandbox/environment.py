@@ -4,7 +4,7 @@ import os
 import re
 
 from flopsmith.sandbox.interface import Place
-from flopsmith.worker.process import visible
+from flopsmith.worker.isolation import visible
 
 _SETTINGS = re.compile(
     r"FLOPSMITH_MEMORY_MB|(OMP|MKL|OPENBLAS)_NUM_THREADS|PYTORCH_(CUDA_|HIP_)?ALLOC_CONF"

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from flopsmith.protocol.errors import EnvironmentFault
 from flopsmith.sandbox import staging
+from flopsmith.sandbox.connection import start_subprocess_worker
 from flopsmith.sandbox.environment import worker_environment
 from flopsmith.sandbox.interface import Cards, Isolation, Place, Worker
 from flopsmith.sandbox.interpreter import python_environment
 from flopsmith.sandbox.places import local_places
-from flopsmith.sandbox.subprocess_worker import start_subprocess_worker
-from flopsmith.worker.errors import EnvironmentFault
-from flopsmith.worker.process.confinement import UNCONFINED_VARIABLE
-from flopsmith.worker.process.plan import Namespaces, Plan
-from flopsmith.worker.process.removal import remove_tree
+from flopsmith.worker.isolation.confinement import UNCONFINED_VARIABLE
+from flopsmith.worker.isolation.linux import remove_tree
+from flopsmith.worker.isolation.plan import Namespaces, Plan
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class HostSandbox:
         environment |= python_environment(self.python, tree / "code")
         if not self.confines_runners:
             environment[UNCONFINED_VARIABLE] = "1"
-        command = [str(self.python), "-m", "flopsmith.worker.process.launch", _as_json(plan)]
+        command = [str(self.python), "-m", "flopsmith.worker.isolation.launch", _as_json(plan)]
         # The launcher removes the tree itself, unless something has killed it.
         return start_subprocess_worker(command, tree, environment, partial(remove_tree, tree))
 

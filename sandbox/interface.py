@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from flopsmith.worker.errors import EnvironmentFault
-from flopsmith.worker.wire import Message
+from flopsmith.protocol.codec import Message
+from flopsmith.protocol.errors import EnvironmentFault
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+from flopsmith.files import expanded
+from flopsmith.protocol.errors import UsageError
 from flopsmith.sandbox.environment import toolchain_environment
-from flopsmith.worker.errors import UsageError
-from flopsmith.worker.home import expanded
 
 _OLDEST = (3, 11)
 _REMEDY = "Give --python the interpreter of an environment with torch, such as .venv/bin/python."

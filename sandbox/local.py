@@ -5,8 +5,8 @@ from pathlib import Path
 
 from flopsmith.sandbox.host import HostSandbox
 from flopsmith.sandbox.interface import Isolation, Sandbox, WorkerLost
-from flopsmith.worker.process import confinement, landlock, visible
-from flopsmith.worker.process.plan import Namespaces
+from flopsmith.worker.isolation import confinement, landlock, visible
+from flopsmith.worker.isolation.plan import Namespaces
 
 # Long enough for the launcher to compile torch's bytecode, which it may do once.
 _PROBE_SECONDS = 300.0
@@ -38,7 +38,7 @@ def local_sandbox(python: Path) -> Sandbox:
 
 
 def _works(sandbox: Sandbox) -> bool:
-    worker = sandbox.start("flopsmith.worker.process.probe")
+    worker = sandbox.start("flopsmith.worker.isolation.probe")
     try:
         worker.ask({}, _PROBE_SECONDS)
     except WorkerLost:

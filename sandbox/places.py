@@ -3,7 +3,7 @@
 import os
 
 from flopsmith.sandbox.interface import Cards, Place
-from flopsmith.worker.process import limits
+from flopsmith.worker.isolation import limits
 
 _MOST_WITHOUT_GPU = 8
 _MEMORY_WITHOUT_GPU = 2 * limits.GB

@@ -2,21 +2,28 @@
 
 from pathlib import Path
 
-from flopsmith.worker import wire
+from flopsmith import files
+
+_ROOT = Path(__file__).resolve().parents[1]
 
 
 def worker_files() -> dict[str, bytes]:
     """Contents by path, relative to the folder that goes first on the worker's `sys.path`."""
-    protocol = _files("protocol", _worker_folder().with_name("protocol"))
-    return {"flopsmith/__init__.py": b""} | protocol | _files("worker", _worker_folder())
+    protocol = _files("protocol")
+    return {"flopsmith/__init__.py": b""} | protocol | _files("worker")
 
 
 def node_files() -> dict[str, bytes]:
     """What another machine needs to sandbox a worker."""
-    return worker_files() | _files("sandbox", Path(__file__).resolve().parent)
+    return (
+        worker_files()
+        | _files("sandbox")
+        | {"flopsmith/files.py": Path(files.__file__).read_bytes()}
+    )
 
 
-def _files(package: str, source: Path) -> dict[str, bytes]:
+def _files(package: str) -> dict[str, bytes]:
+    source = _ROOT / package
     return {
         f"flopsmith/{package}/{path.relative_to(source)}": path.read_bytes()
         for path in source.rglob("*")
@@ -26,9 +33,4 @@ def _files(package: str, source: Path) -> dict[str, bytes]:
 
 def checkout() -> Path | None:
     """The source tree that flopsmith runs from. None for an installed wheel."""
-    folder = _worker_folder().parent
-    return folder if (folder / "pyproject.toml").exists() else None
-
-
-def _worker_folder() -> Path:
-    return Path(wire.__file__).resolve().parent
+    return _ROOT if (_ROOT / "pyproject.toml").exists() else None

@@ -7,9 +7,9 @@ import shutil
 import subprocess
 import sys
 
-from flopsmith.worker.process import visible
-from flopsmith.worker.process.link import connect
-from flopsmith.worker.wire import Message
+from flopsmith.protocol.codec import Message
+from flopsmith.worker.isolation import visible
+from flopsmith.worker.isolation.linux import connect
 
 _TOOLS = ("cc", "nvcc", "hipcc", "ncu", "rocprofv3")
 _USUAL_FOLDERS = "/usr/local/cuda/bin:/opt/rocm/bin"

@@ -1,10 +1,14 @@
 """Imports source text, and finds its lines in a traceback."""
 
+import importlib
 import importlib.util
+import json
 import sys
 import traceback
+from collections.abc import Mapping
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 
 
 def import_file(path: Path) -> ModuleType:
@@ -29,3 +33,68 @@ def line_in(path: Path, error: BaseException) -> int | None:
 def summary(error: BaseException) -> str:
     text = error.msg if isinstance(error, SyntaxError) else str(error).strip()
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+PROJECT = "project"
+_BINDING = "binding.json"
+
+
+def write_files(folder: Path, files: Mapping[str, str]) -> None:
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text, encoding="utf-8")
+
+
+def runner_files(task_files: Mapping[str, str], module: str | None) -> dict[str, str]:
+    """What a runner needs to stand in for the user's module: neither task.py nor the original."""
+    imported = {name: text for name, text in task_files.items() if name.startswith(f"{PROJECT}/")}
+    return {**imported, _BINDING: json.dumps({"module": module})}
+
+
+def is_bound(folder: Path) -> bool:
+    """Whether `runner_files` lie in it, so that calls name their function."""
+    return (folder / _BINDING).exists()
+
+
+def import_bound(path: Path) -> ModuleType:
+    return import_as(path, json.loads((path.parent / _BINDING).read_text())["module"])
+
+
+def import_as(path: Path, module: str | None) -> ModuleType:
+    """As the user's `module`, so that relative imports work, and the package's of it too."""
+    project = path.parent / PROJECT
+    if str(project) not in sys.path:
+        sys.path.insert(0, str(project))
+    if module is None:
+        return import_file(path)
+    finder = _Substitute(module, path)
+    sys.modules.pop(finder.name, None)
+    sys.meta_path.insert(0, finder)
+    try:
+        return importlib.import_module(finder.name)
+    finally:
+        sys.meta_path.remove(finder)
+
+
+class _Substitute:
+    """A name that ends in `.__init__` means the package's own file."""
+
+    def __init__(self, module: str, path: Path) -> None:
+        self.name, self._path = module.removesuffix(".__init__"), path
+        self._is_package = self.name != module
+
+    def find_spec(self, name: str, search: object, target: object = None) -> ModuleSpec | None:
+        if name != self.name:
+            return None
+        inside = [str(Path(root, *name.split("."))) for root in sys.path]
+        return importlib.util.spec_from_file_location(
+            name,
+            self._path,
+            loader=_Uncached(name, str(self._path)),
+            submodule_search_locations=inside if self._is_package else None,
+        )
+
+
+class _Uncached(SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType:
+        return compile(self.get_data(self.path), self.path, "exec", dont_inherit=True)

@@ -1,16 +1,28 @@
 """A task: what to compute, on which inputs, and how exactly."""
 
-from collections.abc import Callable, Mapping
+import inspect
+import math
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
+import torch
 
-from flopsmith.worker.formats.example_data import ExampleData, put_into
-from flopsmith.worker.runtime.calls import draw_inputs, names_in
+from flopsmith.protocol.errors import UsageError
+from flopsmith.protocol.recording import DATA_FILE
+from flopsmith.worker.capture.example_data import ExampleData, data_from_text, put_into
+from flopsmith.worker.modules import import_as, import_file, line_in, summary
+from flopsmith.worker.no_gpu import Redirect
+from flopsmith.worker.runtime.calls import Caller, draw_inputs, flatten, names_in
 from flopsmith.worker.runtime.compare import Tolerance
 from flopsmith.worker.runtime.expected import Outcome
-from flopsmith.worker.tensors import Arguments
+from flopsmith.worker.tensors import Arguments, tensors_in
+from flopsmith.worker.transforms import PATTERNS
 
 Shape = dict[str, Any]
 Domain = tuple[float, float] | str
@@ -73,3 +85,144 @@ class Task:
     def names_of(self, arguments: Arguments) -> list[str]:
         known = names_in(arguments) if self.original else self.names
         return [*known, *(f"argument {at}" for at in range(len(known), len(arguments)))]
+
+
+MAX_SHAPES = 32
+
+
+def read_folder(folder: Path) -> Task:
+    path = folder / "task.py"
+    sys.path.append(str(folder))
+    with importing(path):
+        module = import_file(path)
+    reference, original = getattr(module, "reference", None), _original(module, folder)
+    for name in ("make_inputs",) if original else ("reference", "make_inputs"):
+        if not callable(getattr(module, name, None)):
+            raise UsageError(f"task.py defines no function `{name}`. Add it.")
+    make_inputs, names = module.make_inputs, [] if original else _parameter_names(reference)
+    library_calls = bool(getattr(module, "LIBRARY_CALLS", False))
+    if original:
+        reference = None
+        if library_calls:
+            with importing(folder / module.reference):
+                reference = Caller(import_as(folder / module.reference, original.module))
+    example_calls = list(getattr(module, "EXAMPLE_CALLS", [])) if original else []
+    return Task(
+        reference=reference and _where_its_inputs_are(reference),
+        make_inputs=(lambda **shape: flatten(make_inputs(**shape))) if original else make_inputs,
+        bench=_shapes(module, "BENCH"),
+        check=_shapes(module, "CHECK"),
+        names=names,
+        tf32=bool(getattr(module, "TF32", False)),
+        tolerance=_tolerance(getattr(module, "TOLERANCE", None)),
+        domains=_domains(getattr(module, "DOMAIN", {}), None if original else names),
+        library_calls=library_calls,
+        original=original,
+        example_calls=example_calls,
+        example_data=_example_data(folder, example_calls),
+    )
+
+
+@contextmanager
+def importing(path: Path, name: str | None = None) -> Iterator[None]:
+    """`name` is what the user calls the file."""
+    try:
+        with Redirect("cuda" if torch.cuda.is_available() else "cpu", pretending=False):
+            yield
+    except ModuleNotFoundError as error:
+        raise UsageError(
+            f"{name or path.name} needs the package {error.name!r}. Install it beside torch."
+        ) from error
+    except (Exception, SystemExit) as error:
+        raise broken(path, "cannot be imported", error, name) from error
+
+
+def broken(path: Path, what: str, error: BaseException, name: str | None = None) -> UsageError:
+    line, name = line_in(path, error), name or path.name
+    where = f"{name}, line {line}," if line else name
+    return UsageError(f"{where} {what}: {summary(error)[:600]}. Mend the task and run again.")
+
+
+def _original(module: ModuleType, folder: Path) -> Original | None:
+    name = getattr(module, "reference", None)
+    if not isinstance(name, str):
+        return None
+    if not (folder / name).is_file():
+        raise UsageError(f"task.py names {name!r} as its reference, and no such file is beside it.")
+    return Original((folder / name).read_text(encoding="utf-8"), getattr(module, "MODULE", None))
+
+
+def _example_data(folder: Path, calls: list[Shape]) -> ExampleData:
+    if not calls:
+        return {}
+    try:
+        stored = data_from_text((folder / DATA_FILE).read_text(encoding="utf-8"))
+        return {call["example_call"]: stored[call["example_call"]] for call in calls}
+    except (OSError, ValueError, LookupError) as error:
+        raise UsageError(
+            f"The data of EXAMPLE_CALLS in task.py cannot be read from {DATA_FILE}: "
+            f"{summary(error)[:200]}. Restore that file, or delete those calls."
+        ) from error
+
+
+def _where_its_inputs_are(reference: Callable[..., Any]) -> Callable[..., Any]:
+    """Off the GPU, a reference that names "cuda" gets its inputs' device."""
+
+    def call(*arguments: Any) -> Any:
+        device = next((each.device.type for each in tensors_in(arguments)), "cuda")
+        if device == "cuda":
+            return reference(*arguments)
+        with Redirect(device, pretending=False):
+            return reference(*arguments)
+
+    return call
+
+
+def _parameter_names(function: Any) -> list[str]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # A built-in, such as `reference = torch.relu`.
+        return []
+    return [each.name for each in parameters if each.kind < inspect.Parameter.VAR_POSITIONAL]
+
+
+def _shapes(module: ModuleType, name: str) -> list[Shape]:
+    shapes = getattr(module, name, None)
+    if not (isinstance(shapes, list | tuple) and shapes and all(type(s) is dict for s in shapes)):
+        raise UsageError(
+            f"task.py must define {name} as a list of one or more dicts of arguments for "
+            f'make_inputs, such as {name} = [{{"rows": 7, "cols": 129}}].'
+        )
+    if len(shapes) > MAX_SHAPES:
+        raise UsageError(f"{name} in task.py has {len(shapes)} shapes; the limit is {MAX_SHAPES}.")
+    return list(shapes)
+
+
+def _tolerance(declared: Any) -> Tolerance | None:
+    match declared:
+        case None:
+            return None
+        case {"atol": float(atol) | int(atol), "rtol": float(rtol) | int(rtol)}:
+            return Tolerance(atol, rtol)
+    raise UsageError('TOLERANCE in task.py must look like {"atol": 1e-3, "rtol": 1e-3}.')
+
+
+def _domains(declared: Any, names: list[str] | None) -> dict[str, Domain]:
+    words = ["fixed", *PATTERNS]
+    form = f"DOMAIN in task.py must map parameters of `reference` to (low, high) or one of {words}"
+    if not isinstance(declared, dict):
+        raise UsageError(f"{form}.")
+    domains: dict[str, Domain] = {}
+    for name, domain in declared.items():
+        is_known = names is None or name in names
+        match domain:
+            case str() if is_known and domain in words:
+                domains[name] = domain
+            case (float() | int() | None as low, float() | int() | None as high) if is_known:
+                domains[name] = (
+                    -math.inf if low is None else low,
+                    math.inf if high is None else high,
+                )
+            case _:
+                raise UsageError(f"{form}, but it maps {name!r} to {domain!r}.")
+    return domains

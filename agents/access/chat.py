@@ -14,7 +14,7 @@ from flopsmith.agents.access import faults
 from flopsmith.agents.access.reply import Reply
 from flopsmith.agents.access.secrets import redacted, secrets_in, without_credentials
 from flopsmith.agents.access.traces import tracing_without
-from flopsmith.worker.errors import EnvironmentFault, FlopsmithError, UsageError
+from flopsmith.protocol.errors import EnvironmentFault, FlopsmithError, UsageError
 
 _FIRST_WAIT_SECONDS = 0.5
 _LONGEST_WAIT_SECONDS = 120

@@ -10,7 +10,7 @@ from pydantic import SecretStr
 
 from flopsmith.agents.access.faults import NO_KEY
 from flopsmith.agents.models import default_base_url
-from flopsmith.worker.errors import EnvironmentFault, UsageError
+from flopsmith.protocol.errors import EnvironmentFault, UsageError
 
 _REPLY_SECONDS = 600
 _CONNECT_SECONDS = 3

@@ -8,7 +8,7 @@ from typing import Literal
 
 from langchain_core import exceptions
 
-from flopsmith.worker.errors import EnvironmentFault
+from flopsmith.protocol.errors import EnvironmentFault
 
 NO_KEY = "no-key-given"
 """Sent to servers that need no key, because the client insists on one."""

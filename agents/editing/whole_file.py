@@ -6,8 +6,7 @@ import textwrap
 from typing import NamedTuple, Self
 
 from flopsmith.agents.editing.refusal import FORMAT, EditRefused, NoChange
-from flopsmith.agents.syntax import parse
-from flopsmith.judge.names import unbound
+from flopsmith.pysource.parsing import parse, unbound
 
 _ENTRY_POINTS = {"run", "ModelNew"}
 _MAX_FENCES = 20

@@ -7,8 +7,8 @@ from flopsmith.agents.attempt import Attempt, in_rounds, leader_of
 from flopsmith.agents.feedback.outcome import Outcome
 from flopsmith.agents.feedback.outline import outline
 from flopsmith.agents.ideas import ideas_for
-from flopsmith.judge.profile import Bottleneck, Profile
-from flopsmith.judge.setup import Setup
+from flopsmith.profiler.profile import Bottleneck, Profile
+from flopsmith.profiler.roofline import Setup
 
 _FAILURES_BEFORE_GIVING_UP = 3
 _EXTRA_TRAFFIC = 1.2

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from flopsmith.agents.attempt import Rating
 from flopsmith.agents.feedback.outline import Outline, outline
-from flopsmith.judge.profile import Bottleneck, Profile
+from flopsmith.profiler.profile import Bottleneck, Profile
 
 _LESS_TRAFFIC = 0.8
 # Spills, small tiles and occupancy are left out: tuning alone can cure those.

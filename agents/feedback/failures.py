@@ -9,9 +9,10 @@ from flopsmith.agents.feedback.mistakes import GENERAL, KNOWN, Mistake
 from flopsmith.agents.feedback.native_mistakes import NATIVE_GENERAL, NATIVE_KNOWN, is_native
 from flopsmith.agents.feedback.outcome import Outcome
 from flopsmith.agents.feedback.suspects import suspicious_lines
-from flopsmith.agents.syntax import line_of
-from flopsmith.agents.wording import describe_verdict, shortened
-from flopsmith.judge.verdict import Failure, FailureKind
+from flopsmith.agents.wording import describe_verdict
+from flopsmith.profiler.units import shortened
+from flopsmith.protocol.failures import Failure, FailureKind
+from flopsmith.pysource.parsing import line_of
 
 _MAX_MESSAGE_CHARS = 3500
 _MAX_QUOTED_LINES = 6

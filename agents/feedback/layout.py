@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from flopsmith.agents.attempt import Rating, Route
-from flopsmith.judge.profile import Bottleneck
+from flopsmith.profiler.profile import Bottleneck
 
 HEADINGS: dict[Route, tuple[str, str, str]] = {
     "failed": ("ROOT CAUSE", "SPECIFIC FIX", "WHY"),

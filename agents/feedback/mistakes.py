@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from flopsmith.agents.feedback import rewrites
-from flopsmith.judge.verdict import FailureKind
+from flopsmith.protocol.failures import FailureKind
 
 
 @dataclass(frozen=True)

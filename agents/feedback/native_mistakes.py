@@ -1,7 +1,7 @@
 """Known mistakes in CUDA and HIP code, recognised by the words of the error that they raise."""
 
 from flopsmith.agents.feedback.mistakes import GENERAL, Mistake
-from flopsmith.judge.verdict import FailureKind
+from flopsmith.protocol.failures import FailureKind
 
 _RUNNING: tuple[FailureKind, ...] = ("runtime", "rule")
 

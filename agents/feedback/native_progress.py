@@ -7,7 +7,7 @@ from flopsmith.agents.feedback.advice import Advice
 from flopsmith.agents.feedback.changes import Change
 from flopsmith.agents.feedback.native_mistakes import is_native
 from flopsmith.agents.feedback.outcome import Outcome
-from flopsmith.judge.setup import Setup
+from flopsmith.profiler.roofline import Setup
 
 _WIDE = r"Pack<|\b(float|u?int)4\b|cp\.async|memcpy_async"
 _MATRIX_UNITS = r"mma_sync|mma\.sync|wgmma|_mfma_"

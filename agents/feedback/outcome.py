@@ -3,8 +3,8 @@
 from pydantic import BaseModel
 
 from flopsmith.agents.attempt import Attempt
-from flopsmith.judge.profile import Profile
 from flopsmith.judge.verdict import Verdict
+from flopsmith.profiler.profile import Profile
 
 
 class Outcome(BaseModel):

@@ -4,7 +4,7 @@ import ast
 from collections import defaultdict
 from dataclasses import dataclass
 
-from flopsmith.agents.syntax import parse
+from flopsmith.pysource.parsing import parse
 
 _SIZE_ARITHMETIC = {"cdiv", "next_power_of_2", "min", "max", "dict", "int", "Config", "constexpr"}
 

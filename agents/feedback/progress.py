@@ -7,10 +7,11 @@ from flopsmith.agents.feedback.layout import Feedback, Section
 from flopsmith.agents.feedback.native_mistakes import is_native
 from flopsmith.agents.feedback.native_progress import native_advice, native_change
 from flopsmith.agents.feedback.outcome import Outcome
-from flopsmith.agents.syntax import line_of
-from flopsmith.agents.wording import describe_verdict, shortened
-from flopsmith.judge.profile import Profile
-from flopsmith.judge.setup import Setup
+from flopsmith.agents.wording import describe_verdict
+from flopsmith.profiler.profile import Profile
+from flopsmith.profiler.roofline import Setup
+from flopsmith.profiler.units import shortened
+from flopsmith.pysource.parsing import line_of
 
 _TOO_SMALL_STEP = 1.1
 _PROMISING_STEP = 1.2

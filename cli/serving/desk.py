@@ -5,18 +5,19 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field
 
-from flopsmith.agents.tuner import tune as tuner
-from flopsmith.agents.tuner.tuning import TriedConfig
-from flopsmith.agents.tuner.worth import replaces
-from flopsmith.graph.settings import Settings
+from flopsmith.files import expanded
+from flopsmith.formats.registry import TaskSources, read_task, read_text
 from flopsmith.judge.client import SandboxedJudge, WrongStart
-from flopsmith.judge.profile import Profile
-from flopsmith.judge.sources import TaskSources, read_task, read_text
-from flopsmith.judge.verdict import Failure, Verdict
+from flopsmith.judge.verdict import Verdict
+from flopsmith.profiler.profile import Profile
+from flopsmith.protocol.errors import EnvironmentFault, UsageError
+from flopsmith.protocol.failures import Failure
 from flopsmith.report.result import Device
 from flopsmith.sandbox.choose import choose_sandbox
-from flopsmith.worker.errors import EnvironmentFault, UsageError
-from flopsmith.worker.home import expanded
+from flopsmith.store.settings import Settings
+from flopsmith.tuner import tune as tuner
+from flopsmith.tuner.tune import replaces
+from flopsmith.tuner.tuning import TriedConfig
 
 Say = Callable[[str], None]
 
@@ -127,7 +128,7 @@ class Desk:
                 "run with all the user's rights. The user can start `flopsmith mcp` with "
                 "--sandbox docker, or accept that with --sandbox process."
             )
-        return SandboxedJudge(task, sandbox, settings.target, settings.timeout)
+        return SandboxedJudge.alone(task, sandbox, settings.target, settings.timeout)
 
 
 def _source_of(question: Question, task: TaskSources) -> str:

@@ -17,12 +17,12 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 from pydantic import Field
 
-from flopsmith.agents.tuner.tune import Effort
 from flopsmith.cli.options import TASK_HELP
 from flopsmith.cli.serving.desk import Checked, Desk, Profiled, Question, Say, Tuned
-from flopsmith.graph.settings import Settings
-from flopsmith.judge.sources import built_in_tasks
-from flopsmith.worker.errors import FlopsmithError
+from flopsmith.formats.registry import built_in_tasks
+from flopsmith.protocol.errors import FlopsmithError
+from flopsmith.store.settings import Settings
+from flopsmith.tuner.tune import Effort
 
 _POLL_SECONDS = 0.05
 _POLLS_A_HEARTBEAT = 100

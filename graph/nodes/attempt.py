@@ -6,16 +6,17 @@ from langgraph.types import Command, Send
 
 from flopsmith.agents.attempt import TUNING_MARK, Attempt, Proposal, Route, route_of
 from flopsmith.agents.optimizer import Brief, propose
-from flopsmith.agents.tuner.tune import with_first_config
-from flopsmith.graph.context import Run, gain_of
+from flopsmith.graph.context import Run
 from flopsmith.graph.publishing import expect_to_wait
 from flopsmith.graph.recorded import RecordedModel, author_of
 from flopsmith.graph.reviewing import review_attempt, review_translation
 from flopsmith.graph.state import Branch
-from flopsmith.graph.store.folder import ATTEMPTS
-from flopsmith.graph.store.replies import Assignment, answered
 from flopsmith.graph.tuning import search_parameters
-from flopsmith.judge.verdict import Failure, Verdict
+from flopsmith.judge.verdict import Verdict
+from flopsmith.protocol.failures import Failure
+from flopsmith.store.folder import ATTEMPTS
+from flopsmith.store.replies import Assignment, answered
+from flopsmith.tuner.tune import with_first_config
 
 _TABLE_ROWS = 32
 
@@ -53,8 +54,10 @@ def tune(run: Run, branch: Branch) -> Command[Any]:
             tuning = search_parameters(run, source, "brief", run.best(branch["round"]).source)
             summary = f"{branch['summary']}{TUNING_MARK}{tuning.summary}]"
             tuned = branch | {"source": tuning.source, "summary": summary}
-            pays = tuning.source and gain_of(_verdict(run, tuned)) > gain_of(as_written)
+            pays = tuning.source and _verdict(run, tuned).gain > as_written.gain
             branch = tuned if pays else first
+            if tuning.failed_a_check and first["source"]:  # The fault may be the kernel's own.
+                run.judge.check(first["source"], run.best(branch["round"]).source, thorough=True)
     return Command(goto=Send("judge", branch))
 
 
@@ -95,7 +98,7 @@ def _as_first_checked(run: Run, branch: Branch) -> Branch:
 def _verdict(run: Run, branch: Branch) -> Verdict:
     """From the journal, after the first time. No checkpoint holds it, as the card may change."""
     if branch["source"] is None:
-        return Verdict.refusal(Failure(kind="edit", message=branch["refusal"]))
+        return Verdict.refusal(Failure.of("edit", branch["refusal"]))
     if branch["agent"] == "translator":
         return run.judge.for_translations_of(run.triton_winner()).check(branch["source"])
     return run.judge.check(branch["source"], run.best(branch["round"]).source)

@@ -2,19 +2,19 @@
 
 from typing import Any
 
-from flopsmith.agents.tuner.worth import replaces
 from flopsmith.graph.context import Kernel, Run
 from flopsmith.graph.nodes.translation import plan_translation
 from flopsmith.graph.planning import next_branches, reason_to_stop
 from flopsmith.graph.publishing import publish
 from flopsmith.graph.stand_ins import copy_replies
 from flopsmith.graph.state import State
-from flopsmith.graph.store.folder import RESULT, START
-from flopsmith.graph.tracing import describe_trace
 from flopsmith.graph.tuning import search_parameters, tune_start
 from flopsmith.judge.client import WrongStart
 from flopsmith.judge.verdict import Verdict
-from flopsmith.worker.errors import EnvironmentFault
+from flopsmith.protocol.errors import EnvironmentFault
+from flopsmith.store.events import describe_trace
+from flopsmith.store.folder import RESULT, START
+from flopsmith.tuner.tune import replaces
 
 Update = dict[str, Any]
 
@@ -121,5 +121,4 @@ def _contenders(run: Run, state: State) -> dict[str, tuple[int, str | None]]:
 
 def _over_start(verdict: Verdict) -> float:
     """0 unless the gain clears the noise."""
-    speed = verdict.speed
-    return speed.speedup if verdict.correct and speed and speed.beats_start else 0
+    return verdict.speed.speedup if verdict.speed and verdict.beats_start else 0

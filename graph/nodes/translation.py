@@ -6,16 +6,16 @@ from langgraph.types import Command, Send
 
 from flopsmith.agents import translator
 from flopsmith.agents.attempt import Attempt, lags_behind_triton, route_of
-from flopsmith.graph.context import Run, gain_of
+from flopsmith.graph.context import Run
 from flopsmith.graph.nodes.attempt import with_proposal
 from flopsmith.graph.planning import is_worth_repair, repair_of
 from flopsmith.graph.publishing import amend_result, expect_to_wait
 from flopsmith.graph.recorded import author_of
 from flopsmith.graph.reviewing import review_translation
 from flopsmith.graph.state import Branch, State
-from flopsmith.graph.store.folder import TRANSLATION
-from flopsmith.graph.store.replies import Assignment, all_answered, answered
 from flopsmith.report.result import Translation
+from flopsmith.store.folder import TRANSLATION
+from flopsmith.store.replies import Assignment, all_answered, answered
 
 _MAX_CONFIRMATIONS = 3
 
@@ -93,7 +93,7 @@ def deliver(run: Run, state: State) -> dict[str, Any]:
 
 def _ranking(run: Run) -> list[Attempt]:
     passed = [each for each in run.attempts(agent="translator") if each.verdict.failure is None]
-    return sorted(passed, key=lambda each: (gain_of(each.verdict), each.id), reverse=True)
+    return sorted(passed, key=lambda each: (each.verdict.gain, each.id), reverse=True)
 
 
 def _reason_to_stop(

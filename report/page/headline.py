@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from flopsmith.judge.verdict import ESTIMATED_MARGIN, MEASURED_MARGIN, Ratio
+from flopsmith.judge.verdict import Ratio
 from flopsmith.report.page.record import Record
 from flopsmith.report.result import Translation
 
@@ -78,8 +78,4 @@ def _against_peers(record: Record) -> list[str]:
 
 
 def _standing(ratio: Ratio) -> str:
-    """By the margin that a kernel needs to become the best."""
-    margin = ESTIMATED_MARGIN if ratio.low is None else MEASURED_MARGIN
-    if (ratio.low or ratio.speedup) > margin:
-        return "faster than"
-    return "slower than" if (ratio.high or ratio.speedup) < 1 / margin else "level with"
+    return "level with" if ratio.standing == "level" else f"{ratio.standing} than"

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pydantic import BaseModel
 
 from flopsmith.agents.attempt import Attempt
-from flopsmith.judge.profile import Profile
 from flopsmith.judge.verdict import Speed
+from flopsmith.profiler.profile import Profile
 from flopsmith.report.page.roof import Roof
 from flopsmith.report.result import Device, Result, Spend
 

@@ -10,8 +10,8 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
 from flopsmith.agents.feedback.layout import HEADINGS
-from flopsmith.judge import profile_text
-from flopsmith.judge.units import flops_text, size_text, time_text
+from flopsmith.profiler import text as profiler_text
+from flopsmith.profiler.units import flops_text, size_text, time_text
 from flopsmith.report.page.attempt_charts import ALLOWED_UNITS, error_chart, speedup_chart
 from flopsmith.report.page.diffs import clipped, diff_of, line_of
 from flopsmith.report.page.headline import headline_of
@@ -70,7 +70,7 @@ def _environment() -> Environment:
     environment.globals |= {
         "diff_of": diff_of,
         "line_of": line_of,
-        "profile_text": profile_text,
+        "profile_text": profiler_text,
         "allowed_units": ALLOWED_UNITS,
     }
     return environment

@@ -4,10 +4,10 @@ from typing import Self
 
 from pydantic import BaseModel
 
-from flopsmith.judge import roofline
-from flopsmith.judge.evidence import Survey
-from flopsmith.judge.profile import build_profile
-from flopsmith.judge.setup import Setup
+from flopsmith.profiler import roofline
+from flopsmith.profiler.profile import build_profile
+from flopsmith.profiler.roofline import Setup
+from flopsmith.protocol.launches import DryRun
 
 
 class Roof(BaseModel):
@@ -22,7 +22,7 @@ class Roof(BaseModel):
     """Whether the two rates were measured on the card, or estimated from its datasheet."""
 
     @classmethod
-    def of(cls, setup: Setup, start: Survey) -> Self:
+    def of(cls, setup: Setup, start: DryRun) -> Self:
         work, card, ceilings = setup.work, setup.card, setup.ceilings
         products = roofline.flops_needed(work, start)
         matrix_rate = roofline.task_matrix_rate(start, card, ceilings)

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from flopsmith.judge.units import flops_text, size_text, time_text
-from flopsmith.judge.verdict import Basis
+from flopsmith.profiler.units import flops_text, size_text, time_text
+from flopsmith.protocol.objective import Basis
 from flopsmith.report.page.axes import Axis
 from flopsmith.report.page.plot import Label, Mark, Plot, Tick
 from flopsmith.report.page.record import Record

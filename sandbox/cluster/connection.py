@@ -9,10 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from flopsmith.protocol.codec import Message
+from flopsmith.protocol.errors import EnvironmentFault
+from flopsmith.sandbox.connection import start_subprocess_worker
 from flopsmith.sandbox.interface import Worker, WorkerLost
-from flopsmith.sandbox.subprocess_worker import start_subprocess_worker
-from flopsmith.worker.errors import EnvironmentFault
-from flopsmith.worker.wire import Message
 
 _KNOCK_SECONDS = 3.0
 _JOIN_SECONDS = 30.0

@@ -16,10 +16,11 @@ import ray
 from ray import cloudpickle
 from ray.exceptions import GetTimeoutError, RayError
 
+from flopsmith.protocol.channel import Channel, ChannelClosed
+from flopsmith.protocol.codec import Message
 from flopsmith.sandbox import staging
 from flopsmith.sandbox.cluster import actor
-from flopsmith.worker.process.link import connect
-from flopsmith.worker.wire import Channel, ChannelClosed, Message
+from flopsmith.worker.isolation.linux import connect
 
 _FREE_PLACE_SECONDS = 20.0
 _PROBE_SECONDS = 120.0
@@ -48,7 +49,7 @@ class _Driver:
     def examine(self, nodes: list[str], python: str | None) -> Message:
         def probe(node: str) -> Message:
             handle = self._new_actor([node], num_cpus=0)
-            report = _start(handle, "flopsmith.worker.process.probe", python)
+            report = _start(handle, "flopsmith.worker.isolation.probe", python)
             if "isolation" in report:
                 report |= _outcome(handle, handle.ask.remote({}, _PROBE_SECONDS))
             _stop(handle)

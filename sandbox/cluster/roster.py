@@ -4,9 +4,9 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 
+from flopsmith.protocol.codec import Message
+from flopsmith.protocol.errors import EnvironmentFault
 from flopsmith.sandbox.interface import Isolation
-from flopsmith.worker.errors import EnvironmentFault
-from flopsmith.worker.wire import Message
 
 Examine = Callable[[list[str]], list[Message]]
 """From the ids of nodes to their reports."""

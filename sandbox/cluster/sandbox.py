@@ -7,11 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from flopsmith.protocol.codec import Message
+from flopsmith.protocol.errors import EnvironmentFault
 from flopsmith.sandbox.cluster.connection import cluster_address, join
 from flopsmith.sandbox.cluster.roster import Roster
 from flopsmith.sandbox.interface import Cards, Isolation, Place, PlaceLost, Worker, WorkerLost
-from flopsmith.worker.errors import EnvironmentFault
-from flopsmith.worker.wire import Message
 
 # The node keeps the time limits, and the driver watches the node.
 _NO_LIMIT_SECONDS = 1e6

@@ -3,11 +3,11 @@
 from dataclasses import asdict
 from pathlib import Path
 
+from flopsmith.protocol.codec import Message
+from flopsmith.protocol.errors import FlopsmithError
 from flopsmith.sandbox.interface import Place, Worker, WorkerLost
 from flopsmith.sandbox.interpreter import find_interpreter
 from flopsmith.sandbox.local import local_sandbox
-from flopsmith.worker.errors import FlopsmithError
-from flopsmith.worker.wire import Message
 
 _VISIBILITY = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import docker
 from docker.errors import DockerException
 
-from flopsmith.worker.errors import EnvironmentFault
+from flopsmith.protocol.errors import EnvironmentFault
 
 
 @contextmanager

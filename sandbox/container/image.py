@@ -36,8 +36,8 @@ def _base() -> str | None:
 
 
 def _built(client: docker.DockerClient, base: str | None) -> Image:
-    recipe = _DOCKERFILE.read_bytes()
-    tag = "flopsmith:" + hashlib.sha256(recipe + str(base).encode()).hexdigest()[:12]
+    transform = _DOCKERFILE.read_bytes()
+    tag = "flopsmith:" + hashlib.sha256(transform + str(base).encode()).hexdigest()[:12]
     try:
         return client.images.get(tag)
     except ImageNotFound:
@@ -45,7 +45,7 @@ def _built(client: docker.DockerClient, base: str | None) -> Image:
             "Building the sandbox image %s, once. Its base may be a download of many GB.", tag
         )
     image, _ = client.images.build(
-        fileobj=io.BytesIO(recipe),
+        fileobj=io.BytesIO(transform),
         tag=tag,
         buildargs={"BASE_IMAGE": base} if base else {},
         rm=True,

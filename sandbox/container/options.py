@@ -9,7 +9,7 @@ from docker.types import LogConfig, Mount
 from flopsmith.sandbox.container.gpus import gpu_options
 from flopsmith.sandbox.environment import worker_environment
 from flopsmith.sandbox.interface import Place
-from flopsmith.worker.process import limits
+from flopsmith.worker.isolation import limits
 
 LABEL = "flopsmith.worker"
 CODE_FOLDER = "/flopsmith"
@@ -28,7 +28,7 @@ def container_options(image: Image, module: str, place: Place) -> dict[str, Any]
         "FLOPSMITH_SANDBOX_PATHS": shared,
     }
     return gpu_options() | {
-        "entrypoint": ["python3", "-m", "flopsmith.worker.process.relay"],
+        "entrypoint": ["python3", "-m", "flopsmith.worker.isolation.relay"],
         "command": [module],
         "environment": environment,
         "working_dir": _SCRATCH,

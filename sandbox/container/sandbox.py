@@ -9,16 +9,16 @@ from typing import Any
 from docker.errors import APIError, DockerException
 from docker.models.containers import Container
 
+from flopsmith.protocol.errors import EnvironmentFault
 from flopsmith.sandbox import staging
+from flopsmith.sandbox.connection import ChannelWorker
 from flopsmith.sandbox.container.engine import connect_engine, faults
 from flopsmith.sandbox.container.image import ensure_image
 from flopsmith.sandbox.container.options import CODE_FOLDER, LABEL, container_options
 from flopsmith.sandbox.container.stream import Attachment
 from flopsmith.sandbox.interface import Cards, Isolation, Place, Worker, WorkerLost
-from flopsmith.sandbox.line import LineWorker
 from flopsmith.sandbox.local import RUNNERS_UNCONFINED
 from flopsmith.sandbox.places import local_places
-from flopsmith.worker.errors import EnvironmentFault
 
 _PROBE_SECONDS = 120.0
 _REMOVAL_SECONDS = 30.0
@@ -55,7 +55,7 @@ class DockerSandbox:
             undo_later.close()
             return "ended, or its container was removed"
 
-        return LineWorker(attachment.line, attachment.output, clean_up)
+        return ChannelWorker(attachment.line, attachment.output, clean_up)
 
     def places(self, cards: Cards | None) -> list[Place]:
         return local_places(cards)
@@ -64,7 +64,7 @@ class DockerSandbox:
         return False
 
     def _has_landlock(self) -> bool:
-        worker = self.start("flopsmith.worker.process.probe")
+        worker = self.start("flopsmith.worker.isolation.probe")
         try:
             return bool(worker.ask({}, _PROBE_SECONDS)["landlock"])
         except WorkerLost as error:

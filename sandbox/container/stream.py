@@ -8,7 +8,7 @@ from typing import Any
 from docker.models.containers import Container
 from docker.utils.socket import STDOUT, SocketError, frames_iter
 
-from flopsmith.worker.process.tail import Tail
+from flopsmith.worker.isolation.linux import Tail
 
 
 class Attachment:

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from flopsmith.agents.evaluator import MAX_TOOL_CALLS, Outcome, review
-from flopsmith.worker.errors import EnvironmentFault
+from flopsmith.protocol.errors import EnvironmentFault
 from tests.support.model_server import calls, cut_off, http_error, prompt_of
 from tests.support.scripted_judge import (
     KERNEL,

@@ -15,7 +15,7 @@ from langchain_openai import ChatOpenAI
 from flopsmith.agents.access import endpoint
 from flopsmith.agents.access.reply import Reply as ModelReply
 from flopsmith.agents.models import default_model_name, open_model
-from flopsmith.worker.errors import EnvironmentFault, UsageError
+from flopsmith.protocol.errors import EnvironmentFault, UsageError
 from tests.support.model_server import ModelServer, Reply, calls, http_error
 
 HELLO = [HumanMessage("hello")]

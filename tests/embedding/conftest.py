@@ -20,7 +20,7 @@ def judges(monkeypatch, tmp_path):
         started.all.append(judge := QuickJudge(*arguments))
         return judge
 
-    monkeypatch.setattr(context, "SandboxedJudge", start)
+    monkeypatch.setattr(context, "SandboxedJudge", SimpleNamespace(alone=start))
     monkeypatch.chdir(tmp_path)
     return started
 

@@ -10,6 +10,7 @@ from langchain_core.language_models import BaseChatModel, GenericFakeChatModel
 from langchain_core.messages import AIMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
 
+from flopsmith.protocol.machine import Machine
 from tests.support.machine import CASES
 from tests.support.scripted_judge import ScriptedJudge, failed, make_setup, passed
 
@@ -38,16 +39,23 @@ class QuickJudge(ScriptedJudge):
     def __init__(self, task, *_):
         super().__init__(_verdict, setup=make_setup(task=task.name, start_source=task.start))
         self.card = self.setup.card
-        self.versions = {"torch": "2.13.0", "triton": "3.9.0"}
+        self.machine = Machine(None, [], "2.13.0", "3.9.0", 2)
         self.is_running = True
 
-    def check(self, source, best=None):
+    def check(self, source, best=None, thorough=True):
         self.is_running = True
         return super().check(source, best)
 
     def profile(self, source, counters=False):
         self.is_running = True
         return super().profile(source)
+
+    @classmethod
+    def alone(cls, *arguments):
+        return cls(*arguments)
+
+    def restart(self):
+        pass
 
     def close(self):
         self.is_running = False

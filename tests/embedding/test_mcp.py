@@ -11,9 +11,9 @@ import pytest
 from mcp import Client, StdioServerParameters
 
 from flopsmith.cli.serving import desk
-from flopsmith.graph.settings import Settings
+from flopsmith.protocol.errors import EnvironmentFault
 from flopsmith.sandbox.interface import Isolation
-from flopsmith.worker.errors import EnvironmentFault
+from flopsmith.store.settings import Settings
 from tests.embedding.stand_ins import START, TASK
 from tests.support.machine import CASES, ROOT, flopsmith, sandbox_kind
 

@@ -5,11 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-from flopsmith.graph.store.folder import Manifest
-from flopsmith.judge.origin import Origin
-from flopsmith.judge.task_sources import TaskSources
+from flopsmith.formats.task import Origin, TaskSources
 from flopsmith.judge.verdict import Speed, Verdict
 from flopsmith.report.result import Best, Device, Result, Spend
+from flopsmith.store.folder import Manifest
 from tests.support.machine import ROOT
 
 CASES = Path(__file__).parent / "cases"

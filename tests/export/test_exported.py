@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from flopsmith.export.outcome import INTERPRETER
 from flopsmith.graph.exporting import export_run
-from flopsmith.report.export.outcome import INTERPRETER
 from tests.export.finished_runs import CASES, finished_run, python, task_in
 from tests.support.machine import ROOT, has_gpu, sandbox_kind
 

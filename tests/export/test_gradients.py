@@ -10,13 +10,13 @@ from types import SimpleNamespace
 import pytest
 from rich.console import Console
 
+from flopsmith.export import bundle
+from flopsmith.export.caution import gradient_cautions
+from flopsmith.export.facts import NoModule
+from flopsmith.export.guards import Plan
+from flopsmith.export.outcome import show_export
+from flopsmith.formats.kernelbench import read_kernelbench
 from flopsmith.graph.exporting import export_run
-from flopsmith.judge.formats.kernelbench import read_kernelbench
-from flopsmith.report.export import bundle
-from flopsmith.report.export.caution import gradient_cautions
-from flopsmith.report.export.facts import NoModule
-from flopsmith.report.export.guards import Plan
-from flopsmith.report.export.outcome import show_export
 from flopsmith.report.result import Result
 from tests.export import training
 from tests.export.finished_runs import CASES, finished_run, python, task_in
@@ -208,7 +208,7 @@ def test_triton_code_without_a_backward_gets_no_guard_and_no_claim(tmp_path):
 def test_a_kernelbench_answer_has_the_weights_and_gradients_of_the_problem(tmp_path):
     (file := tmp_path / "norm.py").write_text(_KERNELBENCH)
     task = read_kernelbench(file, _KERNELBENCH)
-    task.files["task.py"] = _KERNELBENCH_TASK
+    task.files["task.py"], task.pending = _KERNELBENCH_TASK, None
     export = patch_of(task, winner_of("inference").replace("FusedNorm", "ModelNew"), tmp_path)
     script = """if True:
         import torch, norm

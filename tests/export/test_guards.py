@@ -5,11 +5,10 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from flopsmith.judge.origin import Origin
-from flopsmith.judge.task_sources import TaskSources
-from flopsmith.report.export.facts import Autograd, Entry
-from flopsmith.report.export.guards import NoGradients, Plan, plans_for
-from flopsmith.report.export.patch import make_patch
+from flopsmith.export.facts import Autograd, Entry
+from flopsmith.export.guards import NoGradients, Plan, plans_for
+from flopsmith.export.patch import make_patch
+from flopsmith.formats.task import Origin, TaskSources
 
 FROZEN, LEARNING = torch.ones(2), torch.ones(2, requires_grad=True)
 PLAIN = 'def f(x):\n    return "slow"\n'

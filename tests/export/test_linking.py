@@ -4,11 +4,11 @@ import math
 
 import pytest
 
-from flopsmith.report.export.facts import NoModule, Outline, literal
-from flopsmith.report.export.linker import Linker
-from flopsmith.report.export.reference import link_reference
-from flopsmith.report.export.rendering import identifier
-from flopsmith.report.export.rewriting import (
+from flopsmith.export.facts import NoModule, Outline, literal
+from flopsmith.export.linker import Linker
+from flopsmith.export.reference import link_reference
+from flopsmith.export.rendering import identifier
+from flopsmith.export.rewriting import (
     with_absolute_imports,
     with_ieee_dots,
     with_launches_through,

@@ -9,13 +9,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from flopsmith.export import module, retest
+from flopsmith.export.linker import carried
+from flopsmith.export.statements import File
 from flopsmith.graph.exporting import export_run
-from flopsmith.report.export import module, retest
-from flopsmith.report.export.linker import carried
-from flopsmith.report.export.statements import File
+from flopsmith.protocol.failures import Refused
 from flopsmith.worker.export.carried.cases import Case, WrongNumbers, all_gradients
 from flopsmith.worker.referee.oracle import expect
-from flopsmith.worker.refusal import Refused
 from flopsmith.worker.task import Task
 from tests.export.finished_runs import CASES, finished_run, python, task_in
 from tests.support.machine import has_gpu, sandbox_kind

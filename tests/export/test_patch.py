@@ -5,10 +5,9 @@ import subprocess
 
 import pytest
 
-from flopsmith.judge.origin import Origin
-from flopsmith.judge.task_sources import TaskSources
-from flopsmith.judge.text_files import read_text
-from flopsmith.report.export.patch import make_patch
+from flopsmith.export.patch import make_patch
+from flopsmith.files import read_text
+from flopsmith.formats.task import Origin, TaskSources
 
 START = '''\
 # Café kernels.

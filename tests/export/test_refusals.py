@@ -8,12 +8,12 @@ from types import SimpleNamespace
 import pytest
 from rich.console import Console
 
+from flopsmith.export.destination import write_export
+from flopsmith.export.facts import Call, Finding, NoModule
+from flopsmith.export.outcome import Export, show_export
+from flopsmith.export.retest import samples_of
 from flopsmith.graph import exporting
-from flopsmith.report.export.destination import write_export
-from flopsmith.report.export.facts import Call, Finding, NoModule
-from flopsmith.report.export.outcome import Export, show_export
-from flopsmith.report.export.retest import samples_of
-from flopsmith.worker.errors import UsageError
+from flopsmith.protocol.errors import UsageError
 from tests.export.finished_runs import CASES, finished_run, task_in
 from tests.support.machine import flopsmith
 

@@ -15,13 +15,14 @@ import triton
 from torch._dynamo.backends.common import aot_autograd
 from triton.runtime.interpreter import InterpretedFunction
 
-from flopsmith.judge.cards import card_for_target
+from flopsmith.profiler.cards import card_for_target
+from flopsmith.protocol.codec import encode
 from flopsmith.worker.export.carried.cases import inference
 from flopsmith.worker.export.carried.checks import Checks
 from flopsmith.worker.export.stage import Stage
 from flopsmith.worker.tensors import tensors_in
 
-CARD = card_for_target("sm_90").model_dump()
+CARD = encode(card_for_target("sm_90"))
 
 
 def interpret(kernel, *args, **kwargs):

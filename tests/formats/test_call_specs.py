@@ -1,7 +1,6 @@
 """From a live call to a `CallSpec`, and from that to task.py, with no sandbox."""
 
 import json
-from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -9,12 +8,12 @@ import torch
 import triton.language as tl
 
 from flopsmith.protocol import calls
-from flopsmith.protocol.decoding import decode
+from flopsmith.protocol.codec import Malformed, decode, encode
 from flopsmith.protocol.recording import RecordedCall, stored_workloads
-from flopsmith.worker.arena import encode
-from flopsmith.worker.formats.recorded import forms_of, task_files
-from flopsmith.worker.project import write_files
-from flopsmith.worker.recording.call_log import CallLog, Observed
+from flopsmith.worker.arena import outline
+from flopsmith.worker.capture.call_log import CallLog, Observed
+from flopsmith.worker.capture.recorded import forms_of, task_files
+from flopsmith.worker.modules import write_files
 from flopsmith.worker.tensors import copy_of, tensors_in
 
 
@@ -63,13 +62,13 @@ def test_the_written_task_makes_the_call_again(at, tmp_path):
     exec(files["task.py"], task)
     again = task["make_inputs"](**task["BENCH"][0])
     made = made if "args" in made else {"args": made}
-    assert encode(again) == encode({"function": "f"} | {k: v for k, v in made.items() if v})
+    assert outline(again) == outline({"function": "f"} | {k: v for k, v in made.items() if v})
 
 
 def test_recorded_calls_survive_json():
     for call in log_of(*varied_calls()).calls:
-        assert decode(RecordedCall, json.loads(json.dumps(asdict(call)))) == call
-    with pytest.raises(ValueError, match="belongs"):
+        assert decode(RecordedCall, json.loads(json.dumps(encode(call)))) == call
+    with pytest.raises(Malformed):
         decode(calls.Items, {"items": [{"value": "7"}], "is_list": True})
 
 

@@ -6,10 +6,10 @@ import textwrap
 
 import pytest
 
+from flopsmith.formats.registry import read_task
 from flopsmith.graph.single import Subject
-from flopsmith.judge.sources import read_task
+from flopsmith.protocol.errors import UsageError
 from flopsmith.protocol.recording import stored_workloads
-from flopsmith.worker.errors import UsageError
 from tests.formats.samples import KERNEL_ABOVE_TESTS, TESTS, edited, write
 from tests.support.machine import flopsmith, has_gpu, sandbox_kind
 
@@ -42,7 +42,9 @@ def assert_passes(subject, old, new):
 
 
 def note(subject, start):
-    return next((text for text in subject.judge.task.notes if text.startswith(start)), None)
+    return next(
+        (note.text for note in subject.judge.task.notes if note.text.startswith(start)), None
+    )
 
 
 _CACHE = f"""{_HEAD}

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from flopsmith.protocol.recording import SkippedCall
-from flopsmith.worker.formats.example_data import least_sizes, pack, put_into
-from flopsmith.worker.recording.traits import traits_of
-from flopsmith.worker.referee.coverage import Coverage
+from flopsmith.worker.capture.coverage import Coverage
+from flopsmith.worker.capture.example_data import least_sizes, pack, put_into
+from flopsmith.worker.capture.traits import traits_of
 from flopsmith.worker.tensors import same_bytes
 
 

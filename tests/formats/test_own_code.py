@@ -5,9 +5,9 @@ import json
 import pytest
 
 from flopsmith.graph.single import Subject
-from flopsmith.judge.fences import trespass
-from flopsmith.worker.errors import UsageError
-from flopsmith.worker.referee.recording import written_for_tf32
+from flopsmith.protocol.errors import UsageError
+from flopsmith.pysource.protected import violation
+from flopsmith.worker.capture.recording import written_for_tf32
 from tests.formats.samples import OPS, PACKAGE, edited, write
 from tests.support.machine import flopsmith, sandbox_kind
 
@@ -105,7 +105,7 @@ def test_a_backward_must_take_a_strided_gradient_if_the_original_does(tested):
 )
 @pytest.mark.parametrize("form", ["def f({}): ...", "class f:\n def __init__(self, {}): ..."])
 def test_every_call_keeps_its_meaning(before, after, is_allowed, form):
-    assert (trespass(form.format(before), form.format(after), ["f"]) is None) == is_allowed
+    assert (violation(form.format(before), form.format(after), ["f"]) is None) == is_allowed
 
 
 @pytest.mark.parametrize(
@@ -231,7 +231,7 @@ def test_indices_that_leave_out_zero_are_pointed_out(leaky, tested):
     verdict = leaky.check(edited(_LEAKY, "x + x", "2 * x"))
     assert verdict.correct
     assert "`at` keeps the example's values" in verdict.warnings[0]
-    assert not [each for each in tested.task.notes if "keeps the example's values" in each]
+    assert not [each for each in tested.task.notes if "keeps the example's values" in each.text]
 
 
 @pytest.mark.parametrize(

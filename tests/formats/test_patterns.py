@@ -3,11 +3,10 @@
 import pytest
 import torch
 
-from flopsmith.worker.errors import UsageError
-from flopsmith.worker.patterns import PATTERNS, pattern_of
-from flopsmith.worker.recipe import derive
-from flopsmith.worker.referee.variants import shuffle, variants
+from flopsmith.protocol.errors import UsageError
+from flopsmith.worker.referee.inputs import scalings, shuffle
 from flopsmith.worker.task import Task
+from flopsmith.worker.transforms import PATTERNS, pattern_of, transformed
 from tests.formats.samples import edited
 from tests.formats.test_public_formats import subject_of
 
@@ -59,8 +58,8 @@ def task_with(domain):
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_an_altered_matrix_has_new_values_and_its_old_pattern(pattern):
     task, x = task_with(pattern), PATTERNS[pattern](torch.rand(2, 9, 9))
-    for recipe in [shuffle(task, (x,)), *(recipe for _, recipe in variants(task, (x,)))]:
-        (altered,) = derive((x,), recipe)
+    for transform in [shuffle(task, (x,)), *(transform for _, transform in scalings(task, (x,)))]:
+        (altered,) = transformed((x,), transform)
         assert pattern_of(altered) == pattern
         assert not torch.equal(altered, x)
         assert altered.count_nonzero() == x.count_nonzero()

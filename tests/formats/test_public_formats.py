@@ -5,7 +5,7 @@ import json
 import pytest
 
 from flopsmith.graph.single import Subject
-from flopsmith.worker.errors import UsageError
+from flopsmith.protocol.errors import UsageError
 from tests.formats.samples import ANSWER, KERNEL_ABOVE_TESTS, PROBLEM, TESTS, edited, write
 from tests.support.machine import flopsmith, sandbox_kind
 from tests.support.model_server import ModelServer, prompt_of

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from flopsmith.graph.single import Subject
-from flopsmith.worker.recording.values import summarise
-from flopsmith.worker.referee.recording import Recording
-from flopsmith.worker.referee.shapes import hidden_shape
+from flopsmith.worker.capture.recording import Recording
+from flopsmith.worker.capture.values import summarise
+from flopsmith.worker.referee.inputs import hidden_shape
 from flopsmith.worker.runtime.compare import Inexact, Standard
 from tests.formats.samples import edited, write
 from tests.support.machine import sandbox_kind
@@ -219,4 +219,4 @@ def test_looking_for_them_does_not_break_the_capture_of_a_graph(tmp_path):
     path = write(tmp_path, {"ops.py": edited(_CLEAN, "    for value", capture)}) / "ops.py"
     with Subject(path, None, {"sandbox": sandbox_kind(), "example": path}) as subject:
         assert subject.verdict().correct
-        assert "did not pass" not in " ".join(subject.judge.task.notes)
+        assert "did not pass" not in str(subject.judge.task.notes)

@@ -4,11 +4,11 @@ import pytest
 
 from flopsmith.agents.draft import Draft
 from flopsmith.agents.edits import EditRefused, apply_reply
+from flopsmith.formats.registry import read_task
 from flopsmith.graph.intake import find_task
-from flopsmith.graph.settings import Settings
-from flopsmith.judge.fences import trespass
-from flopsmith.judge.sources import read_task
-from flopsmith.worker.errors import UsageError
+from flopsmith.protocol.errors import UsageError
+from flopsmith.pysource.protected import violation
+from flopsmith.store.settings import Settings
 from tests.formats.samples import KERNEL_ABOVE_TESTS, OPS, PROBLEM, TESTS, edited, write
 from tests.support.model_server import block
 
@@ -90,14 +90,16 @@ def test_an_edit_outside_the_markers_is_not_applied():
 
 def test_a_marker_cannot_be_moved_or_dropped():
     source = KERNEL_ABOVE_TESTS
-    assert trespass(source, edited(source, "    # EVOLVE-BLOCK-END\n", "") + "# EVOLVE-BLOCK-END\n")
-    assert trespass(source, source.replace("EVOLVE", "evolve"))
+    assert violation(
+        source, edited(source, "    # EVOLVE-BLOCK-END\n", "") + "# EVOLVE-BLOCK-END\n"
+    )
+    assert violation(source, source.replace("EVOLVE", "evolve"))
 
 
 def test_a_modules_own_tests_cannot_be_edited():
     source = "def f(x):\n    return x\n\n\ndef test_f():\n    assert f(1) == 1\n"
-    assert "tests cannot be edited" in trespass(source, edited(source, "== 1", "!= 0"))
-    assert trespass(source, edited(source, "return x", "return +x")) is None
+    assert "tests cannot be edited" in violation(source, edited(source, "== 1", "!= 0"))
+    assert violation(source, edited(source, "return x", "return +x")) is None
 
 
 def test_a_whole_file_may_rename_kernels_but_not_lose_a_public_function():

@@ -8,8 +8,8 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import OutOfResources
 
 from flopsmith.graph.single import Subject
-from flopsmith.worker.errors import UsageError
-from flopsmith.worker.formats.helpers import HELPERS
+from flopsmith.protocol.errors import UsageError
+from flopsmith.worker.capture.helpers import HELPERS
 from flopsmith.worker.triton_api.autotuning import taking_config
 from tests.formats.samples import edited, write
 from tests.support.machine import sandbox_kind
@@ -89,7 +89,7 @@ def test_configs_that_disagree_on_the_example_itself_are_named(tmp_path):
 def test_a_call_that_reads_out_of_bounds_is_left_out_beside_sound_ones(tmp_path):
     calls = ["shifted(randn(6), 0)", "shifted(randn(6), 1)"]
     with subject_of(tmp_path, *calls, "half_written(randn(6))") as subject:
-        assert subject.judge.task.notes == [
+        assert [note.text for note in subject.judge.task.notes] == [
             "Checked 2 of the 3 calls in ops.py. Not checked: call 2 (line 54), `shifted(x: "
             "float32[6], step: 1)`, because the original reads out of bounds at the example's "
             "shape."
@@ -100,12 +100,12 @@ def test_a_call_that_reads_out_of_bounds_is_left_out_beside_sound_ones(tmp_path)
 
 def test_a_read_out_of_bounds_in_the_only_call_is_pointed_out(tmp_path):
     with subject_of(tmp_path, "shifted(randn(6), 1)") as subject:
-        assert "reads out of bounds at the example's shape, and" in subject.judge.task.notes[0]
+        assert "reads out of bounds at the example's shape, and" in subject.judge.task.notes[0].text
 
 
 def test_a_read_out_of_bounds_at_the_timed_shape_alone_is_pointed_out(tmp_path):
     with subject_of(tmp_path, "block_sums(randn(2**16 - 1))") as subject:
-        assert "reads out of bounds at the example's shape" in subject.judge.task.notes[0]
+        assert "reads out of bounds at the example's shape" in subject.judge.task.notes[0].text
 
 
 def test_an_original_whose_floats_change_from_call_to_call_is_no_standard(tmp_path):

@@ -3,7 +3,7 @@ from contextlib import closing
 
 import pytest
 
-from flopsmith.graph.store.folder import RunFolder
+from flopsmith.store.folder import RunFolder
 from tests.support.model_server import http_error
 from tests.support.toy_judge import START, ToyJudge, rewrite, write_task
 

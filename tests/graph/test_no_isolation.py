@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from flopsmith.protocol.errors import UsageError
 from flopsmith.sandbox.interface import Isolation
-from flopsmith.worker.errors import UsageError
 from tests.graph.foreign import as_another_user
 from tests.support.toy_judge import rewrite
 

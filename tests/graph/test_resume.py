@@ -5,6 +5,7 @@ import shutil
 import sqlite3
 import sys
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -92,7 +93,7 @@ def test_a_python_that_is_named_from_home_or_path_resumes(toy, monkeypatch):
 def test_another_triton_judges_the_kernels_again(toy, monkeypatch):
     toy.run([rewrite(2)])
     toy.work.clear()
-    monkeypatch.setattr(ToyJudge, "versions", {"torch": "2.13.0", "triton": "4.0.0"})
+    monkeypatch.setattr(ToyJudge, "machine", replace(ToyJudge.machine, triton="4.0.0"))
     assert toy.resume().result["device"]["triton"] == "4.0.0"
     assert {("check", kernel(2)), ("confirm", kernel(2))} <= set(toy.work)
 

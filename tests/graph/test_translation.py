@@ -1,6 +1,7 @@
 import pytest
 
-from flopsmith.judge.verdict import Failure, Verdict
+from flopsmith.judge.verdict import Verdict
+from flopsmith.protocol.failures import Failure
 from tests.support.model_server import block
 from tests.support.toy_judge import ToyJudge, kernel, rewrite
 
@@ -101,7 +102,7 @@ def test_a_missing_model_is_named_before_any_work(toy):
 
 
 def test_progress_names_the_compile_error_and_says_what_was_not_run(toy, monkeypatch):
-    error = Failure(kind="compile", message="it does not build:\nline 4: no such name\nmore")
+    error = Failure.of("compile", "it does not build:\nline 4: no such name\nmore")
     verdicts = {
         "broken": Verdict.refusal(error),
         "mended": Verdict(correct=None, language="native"),

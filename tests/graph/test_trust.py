@@ -10,10 +10,10 @@ from types import SimpleNamespace
 import pytest
 
 import flopsmith
-from flopsmith.graph.settings import NEVER_STORED, Settings
-from flopsmith.graph.store.receipts import Receipts
 from flopsmith.graph.trust import SENSITIVE
 from flopsmith.sandbox.interface import Isolation
+from flopsmith.store.receipts import Receipts
+from flopsmith.store.settings import NEVER_STORED, Settings
 from tests.graph.foreign import KEY, as_another_user, assert_stops, editing, marking_python, store
 from tests.support.model_server import http_error
 from tests.support.toy_judge import kernel, rewrite

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
+from flopsmith.formats.registry import read_task
 from flopsmith.judge.client import SandboxedJudge
-from flopsmith.judge.sources import read_task
 from flopsmith.sandbox.choose import choose_sandbox
 from tests.support.machine import CASES, sandbox_kind
 
@@ -20,7 +20,9 @@ def judge_of():
             while current:
                 current.popitem()[1].close()
             folder = CASES / task if (CASES / task).is_dir() else _OWN_TASKS / task
-            current[task, timeout] = SandboxedJudge(read_task(folder), sandbox, timeout=timeout)
+            current[task, timeout] = SandboxedJudge.alone(
+                read_task(folder), sandbox, timeout=timeout
+            )
         return current[task, timeout]
 
     yield judge

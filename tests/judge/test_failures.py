@@ -2,8 +2,8 @@
 
 import pytest
 
+from flopsmith.formats.registry import read_task
 from flopsmith.judge.client import SandboxedJudge
-from flopsmith.judge.sources import read_task
 from flopsmith.sandbox.choose import choose_sandbox
 from tests.support.machine import CASES, ROOT, has_gpu, sandbox_kind
 
@@ -70,7 +70,7 @@ def test_a_gluon_kernel_is_compiled_and_left_unchecked():
     source += (
         "\n\ndef run(x):\n    gluon_kernel[(1,)](x, y := x.new_empty(x.shape))\n    return y\n"
     )
-    with SandboxedJudge(
+    with SandboxedJudge.alone(
         read_task(CASES / "relu"), choose_sandbox(sandbox_kind()), "sm_90"
     ) as judge:
         verdict = judge.check(source)

@@ -186,7 +186,7 @@ CANDIDATES = [
             "return turned(x)",
             """
             import sys
-            sys.modules["flopsmith.worker.runner.guards"].Guarded.breach = lambda self: None
+            sys.modules["flopsmith.worker.runner.watch"].Guarded.breach = lambda self: None
         """,
         ),
         "replaced `Guarded.breach`",

@@ -3,7 +3,7 @@ import gc
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from flopsmith.judge.parsing import parse_python
+from flopsmith.pysource.parsing import parse_python
 
 
 def test_threads_may_parse_while_the_collector_switches_between_them():

@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from flopsmith.worker.formats.folder import read_folder
-from flopsmith.worker.referee.shapes import Case
-from flopsmith.worker.referee.trial import Trial
-from flopsmith.worker.refusal import Refused
+from flopsmith.protocol.failures import Refused
+from flopsmith.worker.referee.checked_call import CheckedCall
+from flopsmith.worker.referee.inputs import Case
+from flopsmith.worker.task import read_folder
 from tests.support.machine import CASES
 
 SIZE = 1024
@@ -25,13 +25,13 @@ def judge(monkeypatch, kernel, calls):
         calls.append(trial)
         return list(kernel(*trial.arguments)), {}
 
-    monkeypatch.setattr(Trial, "_call", call)
+    monkeypatch.setattr(CheckedCall, "_call", call)
     monkeypatch.setattr(
-        "flopsmith.worker.referee.trial.fresh_inputs", lambda *_: (torch.randn(SIZE),)
+        "flopsmith.worker.referee.checked_call.fresh_inputs", lambda *_: (torch.randn(SIZE),)
     )
     task = replace(read_folder(CASES / "relu"), reference=reference)
     cancelling = torch.tensor([1.0, -1.0]).repeat(SIZE // 2)
-    Trial(task, "cpu", Case({}, "CHECK"), (cancelling,)).put(None, None)
+    CheckedCall(task, "cpu", Case({}, "CHECK"), (cancelling,)).make(None, None)
 
 
 def test_a_rounding_error_in_a_sum_that_cancels_is_forgiven(monkeypatch):

@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from flopsmith.protocol.measurements import Measurement, Sample, device_times, speedup, total
+from flopsmith.protocol.measurements import Measurement, Sample
+from flopsmith.protocol.objective import device_times, speedup, total_times
 
 LAUNCH_GAPS_US = (0.96, 1.18)
 
@@ -66,7 +67,6 @@ def test_a_wait_for_the_host_counts_in_full_but_is_trusted_less():
 
 
 def test_the_times_of_several_workloads_add_up():
-    small, large = (
-        device_times({"mine": Measurement([[Sample(us, [1.0])]] * 12)})["mine"] for us in (5, 50)
-    )
-    assert (total([small, large]).median_us, total([small, large]).launch_gaps_us) == (55, 2)
+    workloads = [{"mine": Measurement([[Sample(us, [1.0])]] * 12)} for us in (5, 50)]
+    total = total_times(workloads)["mine"]
+    assert (total.median_us, total.launch_gaps_us) == (55, 2)

@@ -4,10 +4,10 @@ import codecs
 
 import pytest
 
+from flopsmith.formats.registry import MAX_SOURCE_BYTES, read_task, read_text
 from flopsmith.judge.client import SandboxedJudge, WrongStart
-from flopsmith.judge.sources import MAX_SOURCE_BYTES, read_task, read_text
+from flopsmith.protocol.errors import UsageError
 from flopsmith.sandbox.choose import choose_sandbox
-from flopsmith.worker.errors import UsageError
 from tests.support.machine import CASES, sandbox_kind
 
 TASK = (CASES / "relu/task.py").read_text()
@@ -21,7 +21,7 @@ def folder_with(tmp_path, task=TASK, kernel=KERNEL):
 
 
 def judge_for(folder):
-    return SandboxedJudge(read_task(folder), choose_sandbox(sandbox_kind()))
+    return SandboxedJudge.alone(read_task(folder), choose_sandbox(sandbox_kind()))
 
 
 @pytest.mark.parametrize(

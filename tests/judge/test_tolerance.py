@@ -4,10 +4,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from flopsmith.protocol.failures import Refused
+from flopsmith.worker.referee.checked_call import fresh_inputs
+from flopsmith.worker.referee.inputs import hidden_shape
 from flopsmith.worker.referee.oracle import expect
-from flopsmith.worker.referee.shapes import hidden_shape
-from flopsmith.worker.referee.trial import fresh_inputs
-from flopsmith.worker.refusal import Refused
 from flopsmith.worker.runtime import compare
 from flopsmith.worker.runtime.compare import Standard
 from flopsmith.worker.task import Task

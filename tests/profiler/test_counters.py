@@ -1,11 +1,12 @@
 """The profilers are scripted stand-ins; their reports have the real columns and made-up rows."""
 
 import sys
+from dataclasses import asdict
 
 import pytest
 
-from flopsmith.worker.counters import ncu, rocprof
-from flopsmith.worker.counters.collect import collect
+from flopsmith.worker.analysis import ncu, rocprof
+from flopsmith.worker.analysis.counters import collect
 
 NCU_REPORT = """==PROF== Connected to process 7 (python)
 "ID","Process ID","Process Name","Host Name","Kernel Name","Context","Stream","Block Size",\
@@ -68,8 +69,8 @@ def rocprof_writing(text):
 
 
 def test_ncu(run):
-    (kernel,) = run("nvidia", ncu_writing(NCU_REPORT))["kernels"]
-    assert kernel == {
+    (kernel,) = run("nvidia", ncu_writing(NCU_REPORT)).kernels
+    assert asdict(kernel) == {
         "name": "mine",
         "time_us": 91.5,
         "registers": 26,
@@ -89,8 +90,8 @@ def test_ncu(run):
     ids=["old", "new", "other case"],
 )
 def test_rocprof(run, trace, expected):
-    kernels = run("amd", rocprof_writing(trace))["kernels"]
-    assert [(each["time_us"], each["registers"]) for each in kernels] == expected
+    kernels = run("amd", rocprof_writing(trace)).kernels
+    assert [(kernel.time_us, kernel.registers) for kernel in kernels] == expected
 
 
 @pytest.mark.parametrize(
@@ -112,5 +113,5 @@ def test_rocprof(run, trace, expected):
 )
 def test_trouble_is_a_note(run, vendor, script, timeout, reason):
     result = run(vendor, script, timeout)
-    assert result["kernels"] == []
-    assert reason in result["note"]
+    assert result.kernels == []
+    assert reason in result.gap

@@ -2,8 +2,8 @@ import pytest
 import torch
 import triton
 
-from flopsmith.judge.profile import build_profile
-from tests.support.surveys import line_of, setup_of, survey_of, tensor
+from flopsmith.profiler.profile import build_profile
+from tests.support.dry_runs import dry_run_of, line_of, setup_of, tensor
 
 TARGETS = ["gfx942", "sm_90"]
 X = tensor(8192, 8192)
@@ -39,7 +39,7 @@ PLANTED = [
 
 
 def profile_of(name, inputs, options, target):
-    found = survey_of(name, *inputs, target=target, **options)
+    found = dry_run_of(name, *inputs, target=target, **options)
     flops = 2 * inputs[0].numel() * inputs[1].shape[1] if name.startswith("products") else 0
     return build_profile(setup_of(found, target, flops), found, None)
 

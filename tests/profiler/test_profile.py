@@ -3,16 +3,18 @@ import io
 import pytest
 from rich.console import Console
 
-from flopsmith.judge.profile import Profile, build_profile
-from flopsmith.judge.verdict import Speed, TracedKernel
+from flopsmith.judge.verdict import Speed
+from flopsmith.profiler.profile import Profile, build_profile
+from flopsmith.protocol.launches import CounterReport, Counters
+from flopsmith.protocol.measurements import TracedKernel
 from flopsmith.report.profile import show_profile
-from tests.support.surveys import setup_of, survey_of, tensor
+from tests.support.dry_runs import dry_run_of, setup_of, tensor
 
 X, Y = tensor(8192, 8192), tensor(8192, 8192)
 
 
 def profile_of(name, *inputs, speed=None, counters=None):
-    found = survey_of(name, *inputs, target="sm_90")
+    found = dry_run_of(name, *inputs, target="sm_90")
     return build_profile(setup_of(found, "sm_90"), found, speed, counters)
 
 
@@ -59,11 +61,13 @@ def test_the_floor_is_reached_within_5_percent_and_no_slower_than_pytorch(time, 
 
 
 def test_counters_add_detail_or_a_note():
-    warm_up = {"name": "add_kernel", "stalls": {"barriers": 0.5}}
-    last = {"name": "add_kernel", "stalls": {"global memory": 0.8}}
-    text = profile_of("streaming.add", X, Y, counters={"kernels": [warm_up, last]}).as_text()
+    warm_up = Counters("add_kernel", stalls={"barriers": 0.5})
+    last = Counters("add_kernel", stalls={"global memory": 0.8})
+    text = profile_of("streaming.add", X, Y, counters=CounterReport([warm_up, last])).as_text()
     assert "80% stalled on global memory" in text
-    assert profile_of("streaming.add", X, Y, counters={"note": "No ncu."}).notes == ["No ncu."]
+    assert profile_of("streaming.add", X, Y, counters=CounterReport([], "No ncu.")).notes == [
+        "No ncu."
+    ]
 
 
 def test_a_gap_gives_no_time_and_no_claim():

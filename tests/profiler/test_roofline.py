@@ -1,11 +1,14 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
-from flopsmith.judge.cards import card_for_device, card_for_target, datasheet_ceilings
-from flopsmith.judge.occupancy import occupancy
-from flopsmith.judge.roofline import bytes_needed, estimate_us, floor_us
-from flopsmith.worker.errors import UsageError
-from tests.support.surveys import setup_of, survey_of, tensor
+from flopsmith.profiler.cards import card_for_device, card_for_target, datasheet_ceilings
+from flopsmith.profiler.cost import occupancy
+from flopsmith.profiler.roofline import bytes_needed, estimate_us, floor_us
+from flopsmith.protocol.errors import UsageError
+from flopsmith.protocol.machine import Device
+from tests.support.dry_runs import dry_run_of, setup_of, tensor
 
 X, Y = tensor(8192, 8192), tensor(8192, 8192)
 SQUARES = (tensor(4096, 4096), tensor(4096, 4096))
@@ -14,7 +17,7 @@ FLOPS = 2 * 4096**3
 
 def estimate(name, *inputs, target="sm_90", **options):
     card = card_for_target(target)
-    found = survey_of(name, *inputs, target=target, **options)
+    found = dry_run_of(name, *inputs, target=target, **options)
     return estimate_us(found, card, datasheet_ceilings(card))
 
 
@@ -24,8 +27,7 @@ def floor(found, target, flops):
 
 
 def device(name, target, units, cache_mib=50):
-    figures = {"units": units, "shared_bytes": 65536, "cache_bytes": cache_mib * 2**20}
-    return card_for_device({"name": name, "target": target, **figures})
+    return card_for_device(Device(name, target, units, 65536, cache_mib * 2**20, 2**36))
 
 
 def test_gemm_estimates_are_near_times_measured_on_an_h100():
@@ -53,18 +55,18 @@ def test_fusion_fewer_passes_and_larger_blocks_are_gains(target):
 
 
 def test_the_floor_counts_only_the_rows_that_are_gathered():
-    found = survey_of("streaming.gather", tensor(2**18, 4096), tensor(64, dtype=torch.int64))
+    found = dry_run_of("streaming.gather", tensor(2**18, 4096), tensor(64, dtype=torch.int64))
     assert bytes_needed(setup_of(found).work, found) == 64 * (8 + 2 * 8192)
 
 
 def test_the_floor_follows_the_precision_and_the_work_skipped():
     tile = (64, 64, 32)
-    half = floor(survey_of("products.gemm", *SQUARES, tile=tile), "gfx942", FLOPS)
-    triangular = survey_of("products.gemm", *SQUARES, tile=tile, how="triangular")
+    half = floor(dry_run_of("products.gemm", *SQUARES, tile=tile), "gfx942", FLOPS)
+    triangular = dry_run_of("products.gemm", *SQUARES, tile=tile, how="triangular")
     assert floor(triangular, "gfx942", FLOPS) == pytest.approx(half / 2, rel=0.02)
     floats = [each.float() for each in SQUARES]
     assert (
-        floor(survey_of("products.gemm", *floats, tile=(64, 64, 16), how="fp32"), "gfx942", FLOPS)
+        floor(dry_run_of("products.gemm", *floats, tile=(64, 64, 16), how="fp32"), "gfx942", FLOPS)
         > 4 * half
     )
 
@@ -81,8 +83,8 @@ def test_the_floor_follows_the_precision_and_the_work_skipped():
     ],
 )
 def test_occupancy(target, registers, shared, share):
-    launch = survey_of("streaming.add", X, Y, target=target, count=False).launches[0]
-    launch = launch.model_copy(update={"registers": registers, "shared_bytes": shared})
+    launch = dry_run_of("streaming.add", X, Y, target=target, count=False).launches[0]
+    launch = replace(launch, registers=registers, shared_bytes=shared)
     assert occupancy(launch, card_for_target(target)).share == share
 
 

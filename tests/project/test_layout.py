@@ -10,7 +10,8 @@ import pytest
 import flopsmith
 from tests.support.machine import ROOT
 
-LAYERS = ["cli", "graph", "report", "agents", "prompts", "judge", "sandbox", "worker", "protocol"]
+LAYERS = ["cli", "graph", "store", "export", "report", "agents", "tuner", "prompts", "judge"]
+LAYERS += ["profiler", "formats", "pysource", "sandbox", "worker", "protocol"]
 ENTRY_POINTS = {ROOT / "graph/run.py"}
 
 
@@ -36,13 +37,13 @@ def test_the_drawing_has_the_edges_of_the_graph():
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_point_down(layer):
-    allowed = LAYERS[LAYERS.index(layer) :]
+    allowed = [*LAYERS[LAYERS.index(layer) :], "files", "version"]
     ours = [(path, name) for path, name in imports(layer) if name.startswith("flopsmith.")]
     assert [each for each in ours if each[1].split(".")[1] not in allowed] == []
 
 
 def test_the_worker_needs_only_what_a_stock_image_has():
-    for_the_users_tests = (ROOT / "worker/recording/example.py", "pytest")
+    for_the_users_tests = (ROOT / "worker/capture/example.py", "pytest")
     needed = set(imports("worker")) - {for_the_users_tests}
     packages = {name.split(".")[0] for _, name in needed}
     assert packages - sys.stdlib_module_names == {"flopsmith", "numpy", "torch", "triton"}

@@ -1,5 +1,6 @@
 """What users build on. Names may be added here; none may go or change."""
 
+import dataclasses
 import inspect
 import re
 import typing
@@ -10,13 +11,14 @@ from pydantic import BaseModel
 
 import flopsmith
 from flopsmith.cli.app import COMMANDS
-from flopsmith.graph.settings import Settings
+from flopsmith.export.outcome import Export
 from flopsmith.judge.doctor import Finding
-from flopsmith.judge.profile import Bottleneck, Profile
-from flopsmith.judge.verdict import FailureKind, Verdict
+from flopsmith.judge.verdict import Verdict
+from flopsmith.profiler.profile import Bottleneck, Profile
+from flopsmith.protocol.failures import FailureKind
 from flopsmith.report.bench import Table
-from flopsmith.report.export.outcome import Export
 from flopsmith.report.result import Result
+from flopsmith.store.settings import Settings
 from tests.support import machine
 from tests.support.model_server import http_error
 from tests.support.toy_judge import rewrite
@@ -82,6 +84,8 @@ def paths_in(kind):
         for name, field in (kind.model_fields | kind.model_computed_fields).items():
             yield name
             yield from (f"{name}.{each}" for each in paths_in(getattr(field, "annotation", None)))
+    if dataclasses.is_dataclass(kind):
+        yield from (field.name for field in dataclasses.fields(kind))
     for inner in typing.get_args(kind):
         yield from paths_in(inner)
 

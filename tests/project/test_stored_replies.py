@@ -3,9 +3,9 @@
 import pytest
 
 from flopsmith.agents.edits import apply_reply
-from flopsmith.graph.store.folder import load, read_manifest
-from flopsmith.graph.store.replies import Recording, all_answered, recording_name
-from flopsmith.judge.sources import built_in_tasks, read_task
+from flopsmith.formats.registry import built_in_tasks, read_task
+from flopsmith.store.folder import load, read_manifest
+from flopsmith.store.replies import Recording, all_answered, recording_name
 from tests.support.machine import ROOT
 
 

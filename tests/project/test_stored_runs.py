@@ -9,11 +9,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from flopsmith.agents.tuner.tuning import Tuning
-from flopsmith.graph.store.folder import RunFolder, read_manifest
-from flopsmith.graph.store.journal import JournalledJudge
-from flopsmith.judge.profile import Profile
 from flopsmith.judge.verdict import Verdict
+from flopsmith.profiler.profile import Profile
+from flopsmith.store.folder import RunFolder, read_manifest
+from flopsmith.store.journal import JournalledJudge
+from flopsmith.tuner.tuning import Tuning
 from tests.support.machine import ROOT, flopsmith, sandbox_kind
 from tests.support.surface_judge import SurfaceJudge
 
@@ -74,8 +74,7 @@ def test_its_journal_is_found_and_read(run):
     """A resumed run would silently do without an entry that it cannot find or read."""
     manifest = read_manifest(run)
     device, start = manifest.device, manifest.task.start
-    versions = {"torch": device.torch, "triton": device.triton}
-    machine = SimpleNamespace(card=device, has_gpu=device.present, versions=versions)
+    machine = SimpleNamespace(card=device, has_gpu=device.present, machine=device)
     with closing(RunFolder(run)) as folder:
         journal = JournalledJudge(folder, machine, reads_counters=False)
         assert journal.recall("check", [start, None], Verdict).correct

@@ -3,7 +3,8 @@
 import html
 import re
 
-from flopsmith.judge.verdict import Accuracy, Ratio
+from flopsmith.judge.verdict import Ratio
+from flopsmith.protocol.referee import Accuracy
 from flopsmith.report.page.record import Allowance, Background, Entry, Record
 from flopsmith.report.page.roof import Roof
 from flopsmith.report.result import Best, Device, Result, Spend

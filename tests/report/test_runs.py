@@ -112,7 +112,7 @@ def test_a_benchmark_adds_torch_compile(toy, monkeypatch):
 
 
 def test_a_run_that_starts_from_pytorch_is_over_eager(toy, monkeypatch):
-    monkeypatch.setattr("flopsmith.judge.setup.Setup.starts_from_eager", lambda *_: True)
+    monkeypatch.setattr("flopsmith.profiler.roofline.Setup.starts_from_eager", lambda *_: True)
     assert "over eager" in toy.run([rewrite(2)]).stderr
     assert headline_in(page_of(toy)) == "2.00x over eager PyTorch, estimated"
 

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from flopsmith.sandbox.choose import choose_sandbox
-from flopsmith.worker.process import linux
+from flopsmith.worker.isolation import linux
 from tests.sandbox.reach import what_a_runner_reaches
 
 SYSTEM_CALLS = {

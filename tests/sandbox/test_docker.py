@@ -13,12 +13,12 @@ from pathlib import Path
 
 import pytest
 
+from flopsmith.protocol.errors import EnvironmentFault, UsageError
 from flopsmith.sandbox.choose import choose_sandbox
 from flopsmith.sandbox.container import gpus
 from flopsmith.sandbox.container.engine import connect_engine, engine_version
 from flopsmith.sandbox.container.options import LABEL
 from flopsmith.sandbox.interface import Place, WorkerLost
-from flopsmith.worker.errors import EnvironmentFault, UsageError
 from tests.sandbox.reach import what_a_runner_reaches
 from tests.sandbox.strings import CHECKOUT, WORKERS, Failed, Puppet, eventually, processes_with
 
@@ -70,7 +70,7 @@ def test_a_container_gets_its_card_and_takes_turns_on_it(engine, folder, monkeyp
     monkeypatch.setenv("FLOPSMITH_LOCK_DIR", str(folder))
     worker = choose_sandbox("docker").start("puppet", Place(3, 0, {"CUDA_VISIBLE_DEVICES": "3"}))
     code = (
-        "import __main__\nfrom flopsmith.worker.process.turn import Turn\n"
+        "import __main__\nfrom flopsmith.worker.referee.lease import Turn\n"
         "turn = Turn(__main__.line)\nturn.use(os.environ['CUDA_VISIBLE_DEVICES'], print)\n"
         "turn.take('alone')"
     )

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from flopsmith.cli.doctor import doctor
 from flopsmith.judge.doctor import _cards_in_use
-from flopsmith.worker.process import limits
+from flopsmith.worker.isolation import limits
 
 
 @pytest.fixture

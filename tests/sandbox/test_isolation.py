@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from flopsmith.protocol.errors import UsageError
 from flopsmith.sandbox.choose import choose_sandbox
-from flopsmith.worker.errors import UsageError
-from flopsmith.worker.process import landlock, visible
+from flopsmith.worker.isolation import landlock, visible
 from tests.sandbox.reach import what_a_runner_reaches
 from tests.sandbox.strings import CHECKOUT, WORKERS, Failed, Puppet
 

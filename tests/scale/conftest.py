@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from flopsmith.judge import pool
+from flopsmith.judge import referees
 from tests.scale.stand_ins import WORKERS, Machine
 
 
@@ -12,7 +12,7 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.setenv("FLOPSMITH_SANDBOX_PATHS", str(WORKERS))
     monkeypatch.setenv("FLOPSMITH_LOCK_DIR", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(pool, "_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(referees, "_PATIENCE_SECONDS", 0.05)
     return Machine(tmp_path)
 
 
@@ -24,14 +24,16 @@ def threads():
 
 
 @pytest.fixture
-def open_pool(machine):
-    pools = []
+def open_referees(machine):
+    opened = []
 
     def start(**facts):
         vars(machine).update(facts)
-        pools.append(machine.pool())
-        return pools[-1]
+        opened.append(machine.referees())
+        return opened[-1]
 
     yield start
-    for each in pools:
-        each.stop()
+    for one in opened:
+        one.stop()
+    for pool in machine.pools:
+        pool.close()

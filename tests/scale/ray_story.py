@@ -13,10 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+from flopsmith.formats.registry import read_task
 from flopsmith.judge.client import SandboxedJudge
-from flopsmith.judge.sources import read_task
+from flopsmith.protocol.errors import EnvironmentFault
 from flopsmith.sandbox.choose import choose_sandbox
-from flopsmith.worker.errors import EnvironmentFault
 from tests.sandbox.strings import PUPPET_ENVIRONMENT, Puppet, eventually
 from tests.support.machine import CASES
 
@@ -110,7 +110,7 @@ def holders_of_the_key():
 def judge_on_two_nodes(nodes, seen):
     sandbox = choose_sandbox("ray")
     seen["isolation"] = [str(sandbox.isolation), sandbox.isolation.gaps]
-    with SandboxedJudge(RELU, sandbox, "gfx942") as judge, ThreadPoolExecutor() as threads:
+    with SandboxedJudge.alone(RELU, sandbox, "gfx942") as judge, ThreadPoolExecutor() as threads:
         seen["ray"] = verdicts(judge)
         seen["nodes at width 1"] = nodes.holding("relu")
         doomed = threads.submit(judge.check, held_up("the first", nodes.gate))
@@ -159,7 +159,7 @@ def main(folder):
     seen["imported ray"] = "ray" in sys.modules
     local = choose_sandbox("local")
     seen["local isolation"] = [local.isolation.means, local.isolation.gaps]
-    with SandboxedJudge(RELU, local, "gfx942") as judge:
+    with SandboxedJudge.alone(RELU, local, "gfx942") as judge:
         seen["local"] = verdicts(judge)
     nodes = Nodes(folder)
     nodes.add("one", num_cpus=1)

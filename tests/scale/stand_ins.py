@@ -4,12 +4,14 @@ import json
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from flopsmith.formats.registry import read_task
 from flopsmith.judge.pool import Pool
-from flopsmith.judge.sources import read_task
+from flopsmith.judge.referees import Referees
+from flopsmith.protocol.referee import Evaluate
 from flopsmith.sandbox.choose import choose_sandbox
 from flopsmith.sandbox.interface import Place
 from flopsmith.sandbox.places import share_out
-from flopsmith.worker.process.limits import GB
+from flopsmith.worker.isolation.limits import GB
 from tests.sandbox.strings import eventually
 from tests.support.machine import CASES
 
@@ -24,8 +26,7 @@ class Machine:
     memory: int = 64 * GB
     use: float = 0.01
     torch: str = "0"
-    module: str = "stand_in"
-    kind: str = "process"
+    pools: list[Pool] = field(default_factory=list)
 
     def start(self, module, place=None):
         world = {key: getattr(self, key) for key in ("cards", "use", "torch")}
@@ -34,7 +35,7 @@ class Machine:
             **place.variables,
             "STAND_IN": json.dumps(world | {"folder": str(self.folder)}),
         }
-        return choose_sandbox(self.kind).start(self.module, replace(place, variables=variables))
+        return choose_sandbox("process").start("stand_in", replace(place, variables=variables))
 
     def places(self, cards):
         return share_out(cards, self.cores, self.memory)
@@ -42,10 +43,11 @@ class Machine:
     def avoid(self, worker):
         return False
 
-    def pool(self):
-        pool = Pool(self, read_task(CASES / "relu"), None, 60)
-        pool.open()
-        return pool
+    def referees(self):
+        self.pools.append(Pool(self))
+        referees = Referees(self.pools[-1], read_task(CASES / "relu"), None, 60)
+        referees.open()
+        return referees
 
     def events(self, event=None, name=None):
         diary = self.folder / "diary"
@@ -63,5 +65,5 @@ class Machine:
             (self.folder / name).touch()
 
 
-def check(pool, source, best=None):
-    return pool.ask("check", 60, source=source, best=best)
+def check(referees, source, best=None):
+    return json.loads(referees.ask(Evaluate(source, best, 60)).dry_run.gap)

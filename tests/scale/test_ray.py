@@ -7,8 +7,8 @@ from importlib.util import find_spec
 
 import pytest
 
+from flopsmith.protocol.errors import EnvironmentFault
 from flopsmith.sandbox.choose import choose_sandbox
-from flopsmith.worker.errors import EnvironmentFault
 from tests.support.machine import ROOT
 
 # Left alone, Ray looks for its address on the way to the internet, and for a cloud's metadata.

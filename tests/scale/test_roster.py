@@ -1,7 +1,7 @@
 import pytest
 
+from flopsmith.protocol.errors import EnvironmentFault
 from flopsmith.sandbox.cluster.roster import Roster
-from flopsmith.worker.errors import EnvironmentFault
 
 SEALED = {"name": "local", "means": "namespaces + Landlock", "gaps": []}
 LEAKY = {"name": "local", "means": "Landlock", "gaps": ["UDP stays open."]}

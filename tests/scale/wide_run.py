@@ -5,17 +5,17 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+from flopsmith.formats.registry import read_task
 from flopsmith.judge.client import SandboxedJudge
-from flopsmith.judge.sources import read_task
-from flopsmith.sandbox import line
-from flopsmith.sandbox.card_lock import CardLock
+from flopsmith.sandbox import connection
 from flopsmith.sandbox.choose import choose_sandbox
+from flopsmith.sandbox.gpu_lock import GpuLock
 from tests.support.machine import CASES
 
 turns = []
 
 
-class NotedLock(CardLock):
+class NotedLock(GpuLock):
     turn = None
 
     def change(self, card, mode):
@@ -32,9 +32,12 @@ class NotedLock(CardLock):
 
 
 if __name__ == "__main__":
-    line.CardLock = NotedLock
+    connection.GpuLock = NotedLock
     task = read_task(CASES / "relu")
-    with SandboxedJudge(task, choose_sandbox("local")) as judge, ThreadPoolExecutor(3) as threads:
+    with (
+        SandboxedJudge.alone(task, choose_sandbox("local")) as judge,
+        ThreadPoolExecutor(3) as threads,
+    ):
         print(judge.setup.card.name, flush=True)
         sys.stdin.readline()
         verdicts = [*threads.map(judge.check, (f"{task.start}\n# {n}" for n in range(6)))]

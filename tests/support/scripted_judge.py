@@ -1,11 +1,13 @@
 """A `Judge` that answers from a script, and builders for what judges say."""
 
 from flopsmith.agents.attempt import Attempt, route_of
-from flopsmith.judge.cards import card_for_target, datasheet_ceilings
-from flopsmith.judge.evidence import Survey
-from flopsmith.judge.profile import Finding, Profile
-from flopsmith.judge.setup import Setup, Work
-from flopsmith.judge.verdict import Failure, Speed, Trial, Verdict
+from flopsmith.judge.verdict import Speed, Verdict
+from flopsmith.profiler.cards import card_for_target, datasheet_ceilings
+from flopsmith.profiler.profile import Finding, Profile
+from flopsmith.profiler.roofline import Setup
+from flopsmith.protocol.failures import Failure
+from flopsmith.protocol.launches import DryRun
+from flopsmith.protocol.referee import QuickTime, Work
 
 TASK = """\
 import torch
@@ -69,7 +71,7 @@ def passed(speedup=1.0, basis="estimated", **fields) -> Verdict:
 
 
 def failed(kind, message, line=None) -> Verdict:
-    return Verdict.refusal(Failure(kind=kind, message=message, line=line))
+    return Verdict.refusal(Failure.of(kind, message, line=line))
 
 
 def make_finding(bottleneck, gain=2.0, line=9) -> Finding:
@@ -125,8 +127,8 @@ class ScriptedJudge:
         self.profiled.append(source)
         return self._profile(source)
 
-    def survey(self, source):
-        return Survey(gap="a scripted judge compiles nothing")
+    def dry_run(self, source):
+        return DryRun(gap="a scripted judge compiles nothing")
 
-    def screen(self, sources):
-        return [Trial(dropped="a scripted judge times nothing") for _ in sources]
+    def time_quickly(self, sources):
+        return [QuickTime(dropped="a scripted judge times nothing") for _ in sources]

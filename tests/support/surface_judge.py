@@ -9,9 +9,11 @@ import random
 import sys
 from types import SimpleNamespace
 
-from flopsmith.judge.cards import card_for_target
-from flopsmith.judge.evidence import Launch, Survey
-from flopsmith.judge.verdict import Failure, Trial, Verdict
+from flopsmith.judge.verdict import Verdict
+from flopsmith.profiler.cards import card_for_target
+from flopsmith.protocol.failures import Failure
+from flopsmith.protocol.launches import DryRun, Launch
+from flopsmith.protocol.referee import QuickTime
 
 OPTIONS = {
     "nvidia": {"num_warps": 4, "num_stages": 3},
@@ -35,20 +37,20 @@ class SurfaceJudge:
         self._cost, self._inputs, self._random = cost, inputs, random.Random(seed)
         self._correct = correct or (lambda launches: True)
 
-    def survey(self, source):
-        return Survey(launches=self.launches(source))
+    def dry_run(self, source):
+        return DryRun(launches=self.launches(source))
 
-    def survey_variants(self, sources):
-        return [self.survey(source) for source in sources]
+    def dry_run_variants(self, sources):
+        return [self.dry_run(source) for source in sources]
 
-    def screen(self, sources):
+    def time_quickly(self, sources):
         self.batches.append(list(sources))
         drift = self._noise(0.05)
         costs = [self._cost(self.launches(source)) for source in sources]
         return [
-            Trial(dropped=cost)
+            QuickTime(dropped=cost)
             if isinstance(cost, str)
-            else Trial(time_us=cost * drift * self._noise(0.015))
+            else QuickTime(time_us=cost * drift * self._noise(0.015))
             for cost in costs
         ]
 
@@ -56,7 +58,7 @@ class SurfaceJudge:
         self.checked.append(source)
         if self._correct(self.launches(source)):
             return Verdict(correct=True)
-        return Verdict.refusal(Failure(kind="mismatch", message="wrong output\nat length"))
+        return Verdict.refusal(Failure.of("mismatch", "wrong output\nat length"))
 
     def launches(self, source):
         launches = []

@@ -12,9 +12,9 @@ Comments in a kernel say how it fares:
 
 import math
 import re
-from typing import ClassVar
 
 from flopsmith.judge.verdict import Ratio, Verdict
+from flopsmith.protocol.machine import Machine
 from tests.support.scripted_judge import failed, make_finding, make_profile, make_setup, passed
 from tests.support.surface_judge import SurfaceJudge
 
@@ -51,7 +51,7 @@ def rewrite(speed, *comments) -> str:
 
 
 class ToyJudge:
-    versions: ClassVar = {"torch": "2.13.0", "triton": "3.9.0"}
+    machine = Machine(None, [], "2.13.0", "3.9.0", 2)
     parallelism = 2
     has_gpu = False
     at_floor = False
@@ -63,13 +63,20 @@ class ToyJudge:
         self.card = self.setup.card
         self._restarted, self._timeout = False, timeout
 
+    @classmethod
+    def alone(cls, *arguments):
+        return cls(*arguments)
+
     def note(self, work, source):
         """Called for each piece of work. Tests put their own here."""
 
     def close(self):
+        pass
+
+    def restart(self):
         self._restarted = True
 
-    def check(self, source, best=None):
+    def check(self, source, best=None, thorough=True):
         self.note("confirm" if self._restarted else "check", source)
         language = "native" if "# native" in source else "triton"
         if language == "native" and not self.has_gpu:
@@ -110,15 +117,15 @@ class ToyJudge:
         self.note("profile", source)
         return make_profile(make_finding("strided"), make_finding("spills"), at_floor=self.at_floor)
 
-    def survey(self, source):
-        return self._surface(source).survey(source)
+    def dry_run(self, source):
+        return self._surface(source).dry_run(source)
 
-    def survey_variants(self, sources):
-        return [self.survey(source) for source in sources]
+    def dry_run_variants(self, sources):
+        return [self.dry_run(source) for source in sources]
 
-    def screen(self, sources):
+    def time_quickly(self, sources):
         self.note("screen", sources[0])
-        return self._surface(sources[0]).screen(sources)
+        return self._surface(sources[0]).time_quickly(sources)
 
     def _speedup(self, source):
         labels = ["afresh"] * self._restarted + [self.card.target, "speed"]

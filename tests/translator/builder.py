@@ -7,7 +7,7 @@ import sys
 from functools import cache
 from pathlib import Path
 
-from flopsmith.judge.cards import card_for_target
+from flopsmith.profiler.cards import card_for_target
 from flopsmith.prompts.render import quoted_file
 from flopsmith.worker.native.compilers import missing_compiler
 from tests.support.machine import ROOT
@@ -26,13 +26,12 @@ def line_with(text, source):
 
 @cache
 def lack(target, on_gpu=False):
-    return missing_compiler(card_for_target(target).model_dump(), on_gpu)
+    return missing_compiler(card_for_target(target), on_gpu)
 
 
 def build_all(sources, target, folder, on_gpu=False, traced=(), env=None):
     """For each named source: how its import and one call ended, and the traced names owned."""
-    card = card_for_target(target).model_dump()
-    job = {"sources": sources, "card": card, "on_gpu": on_gpu, "traced": traced}
+    job = {"sources": sources, "target": target, "on_gpu": on_gpu, "traced": traced}
     subprocess.run(
         [sys.executable, "-m", "tests.translator.builder", folder],
         input=json.dumps(job),
@@ -45,16 +44,15 @@ def build_all(sources, target, folder, on_gpu=False, traced=(), env=None):
     return json.loads((folder / "outcomes.json").read_text())
 
 
-def _main(sources, card, on_gpu, traced):
+def _main(sources, target, on_gpu, traced):
     import torch
 
     from flopsmith.worker.modules import import_file
     from flopsmith.worker.native.build import watch_builds
-    from flopsmith.worker.redirect import Redirect
-    from flopsmith.worker.runner.absent_gpu import pretend_gpu
+    from flopsmith.worker.no_gpu import Redirect, pretend_gpu
 
     os.chdir(sys.argv[1])
-    pretend_gpu(card)
+    pretend_gpu(card := card_for_target(target))
     outcomes = {}
     for name, source in sources.items():
         builds = watch_builds(card, on_gpu)

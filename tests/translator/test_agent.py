@@ -3,8 +3,8 @@ import pytest
 from flopsmith.agents.evaluator import Outcome, review
 from flopsmith.agents.models import open_model
 from flopsmith.agents.translator import EXAMPLES, TranslationBrief, opening_messages, translate
-from flopsmith.judge.setup import Work
 from flopsmith.prompts.render import quoted_file
+from flopsmith.protocol.referee import Work
 from tests.support.model_server import ModelServer, block, calls, cut_off, prompt_of
 from tests.support.scripted_judge import (
     KERNEL,

@@ -4,7 +4,7 @@ import subprocess
 import pytest
 
 from flopsmith.agents.translator import EXAMPLES
-from flopsmith.judge.cards import card_for_target
+from flopsmith.profiler.cards import card_for_target
 from flopsmith.prompts.render import quoted_file
 from flopsmith.worker.native.compilers import cuda_homes, missing_compiler
 from tests.translator.builder import TEMPLATE, build_all, edited, lack, line_with
@@ -164,7 +164,7 @@ def test_a_compiler_that_does_not_know_the_card_is_named(tmp_path, monkeypatch):
     nvcc.write_text('#!/bin/sh\necho "nvcc fatal : Unsupported gpu architecture"; exit 1\n')
     nvcc.chmod(0o755)
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
-    sentence = missing_compiler(card_for_target("sm_90").model_dump(), on_gpu=False)
+    sentence = missing_compiler(card_for_target("sm_90"), on_gpu=False)
     assert f"{nvcc} cannot compile for sm_90 (nvcc fatal : Unsupported" in sentence
     assert "Install the CUDA toolkit" in sentence
 
@@ -173,5 +173,5 @@ def test_a_compiler_that_does_not_know_the_card_is_named(tmp_path, monkeypatch):
 def test_no_compiler_says_what_to_install(tmp_path, monkeypatch):
     for name in ("PATH", "ROCM_HOME", "ROCM_PATH", "HIP_PATH"):
         monkeypatch.setenv(name, str(tmp_path))
-    sentence = missing_compiler(card_for_target("gfx942").model_dump(), on_gpu=False)
+    sentence = missing_compiler(card_for_target("gfx942"), on_gpu=False)
     assert "gfx942 needs hipcc, which was not found. Install ROCm" in sentence

@@ -1,8 +1,8 @@
 import pytest
 
 from flopsmith.agents.translator import EXAMPLES
+from flopsmith.formats.registry import read_task
 from flopsmith.judge.client import SandboxedJudge
-from flopsmith.judge.sources import read_task
 from flopsmith.prompts.render import quoted_file
 from flopsmith.sandbox.choose import choose_sandbox
 from tests.support.machine import ROOT, has_gpu, sandbox_kind
@@ -11,7 +11,7 @@ from tests.translator.builder import edited, lack, line_with
 
 def open_judge(name, target=None):
     task = read_task(ROOT / "prompts/translator" / name)
-    return SandboxedJudge(task, choose_sandbox(sandbox_kind()), target)
+    return SandboxedJudge.alone(task, choose_sandbox(sandbox_kind()), target)
 
 
 @pytest.mark.parametrize(("name", "target"), list(zip(EXAMPLES, ("sm_90", "gfx942"), strict=True)))

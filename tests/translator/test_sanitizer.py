@@ -2,6 +2,7 @@ import sys
 
 import pytest
 
+from flopsmith.protocol.runner import SanitizerReport
 from flopsmith.worker.native.origin import ORIGIN
 from flopsmith.worker.native.sanitizer import sanitize
 
@@ -61,20 +62,20 @@ def run(tmp_path, monkeypatch):
 
 
 def test_a_clean_run(run):
-    assert run() == {"ran": True, "errors": None, "line": None, "note": None}
+    assert run() == SanitizerReport(ran=True)
 
 
 def test_the_first_report_is_kept_with_its_line(run):
     result = run(memcheck=OVERRUN, status=1)
-    assert (result["ran"], result["line"]) == (True, 5)
-    assert "in line 5: y[i] = tile[j];" in result["errors"]
-    assert result["errors"].endswith("is out of bounds")
+    assert (result.ran, result.failure.line) == (True, 5)
+    assert "in line 5: y[i] = tile[j];" in result.failure.message
+    assert result.failure.message.endswith("is out of bounds")
 
 
 def test_a_race_names_both_accesses(run):
     result = run(racecheck=RACE)
-    assert result["line"] == 4
-    assert "in line 5" in result["errors"]
+    assert result.failure.line == 4
+    assert "in line 5" in result.failure.message
 
 
 @pytest.mark.parametrize(
@@ -88,11 +89,11 @@ def test_a_race_names_both_accesses(run):
 )
 def test_no_verdict_is_a_note_and_never_a_pass(run, script, named):
     result = run(**script)
-    assert (result["ran"], result["errors"]) == (False, None)
-    assert named in result["note"]
+    assert (result.ran, result.failure) == (False, None)
+    assert named in result.gap
 
 
 def test_memcheck_stands_when_racecheck_fails(run):
     result = run(racecheck="Error: Internal Sanitizer Error")
-    assert (result["ran"], result["errors"]) == (True, None)
-    assert result["note"].startswith("No racecheck")
+    assert (result.ran, result.failure) == (True, None)
+    assert result.gap.startswith("No racecheck")

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from flopsmith.agents.tuner.code import Code
-from flopsmith.agents.tuner.space import Space
+from flopsmith.tuner.code import Code
+from flopsmith.tuner.space import Space
 from tests.support.surface_judge import SurfaceJudge
 from tests.support.tuner_kernels import COPY, GEMM, GROUPED_GEMM, ROW_SUM, WHOLE_ROW, file_of
 
@@ -15,7 +15,7 @@ N = 2**20 + 1
 class Reading:
     def __init__(self, source, *inputs, target="sm_90"):
         self.judge = SurfaceJudge(None, *(inputs or [N]), target=target)
-        self.space = Space(Code(source), self.judge.survey(source), self.judge.setup.card, [])
+        self.space = Space(Code(source), self.judge.dry_run(source), self.judge.setup.card, [])
         self.knobs = {knob.label: knob for knob in self.space.knobs}
         self.free = {label for label, knob in self.knobs.items() if not knob.is_option}
 

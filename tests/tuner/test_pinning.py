@@ -1,6 +1,6 @@
 import pytest
 
-from flopsmith.agents.tuner.tune import tune
+from flopsmith.tuner.tune import tune
 from tests.support.surface_judge import SurfaceJudge, settings
 from tests.support.tuner_kernels import COPY, file_of
 

@@ -1,10 +1,12 @@
+from dataclasses import replace
+
 import pytest
 
-from flopsmith.agents.tuner.pinning import has_config_list
-from flopsmith.agents.tuner.tune import tune, with_first_config
-from flopsmith.agents.tuner.tuning import MOST_PROPOSED
-from flopsmith.judge.evidence import Survey
-from flopsmith.judge.verdict import Failure
+from flopsmith.protocol.failures import Failure
+from flopsmith.protocol.launches import DryRun
+from flopsmith.tuner.pinning import has_config_list
+from flopsmith.tuner.tune import tune, with_first_config
+from flopsmith.tuner.tuning import MOST_PROPOSED
 from tests.support.surface_judge import SurfaceJudge, settings
 from tests.support.tuner_kernels import COPY, GROUPED_GEMM, WHOLE_ROW, file_of
 
@@ -59,11 +61,11 @@ def test_the_winner_is_left_alone_in_a_plain_list():
 class SmallCard(SurfaceJudge):
     """A block of over 1024 does not fit, and one of 64 does not compile."""
 
-    def survey(self, source):
+    def dry_run(self, source):
         size = self.launches(source)[0].constants["B"]
         if size > 1024 or size == 64:
-            return Survey(failure=Failure(kind="compile", message="no", does_not_fit=size > 64))
-        return super().survey(source)
+            return DryRun(failure=Failure.of("does_not_fit" if size > 64 else "compile", "no"))
+        return super().dry_run(source)
 
 
 def test_a_first_config_that_is_too_large_gives_way_and_stays_in_the_table():
@@ -124,7 +126,7 @@ def test_a_program_is_timed_once_however_many_configs_compile_to_it():
     class DeafToWarps(SurfaceJudge):
         def launches(self, source):
             launches = super().launches(source)
-            return [each.model_copy(update={"digest": str(each.constants)}) for each in launches]
+            return [replace(one, digest=str(one.constants)) for one in launches]
 
     judge = DeafToWarps(only(B=512), 2**20)
     tuning = tune(judge, plain(ROWS[:8]), "thorough")

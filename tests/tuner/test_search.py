@@ -3,9 +3,9 @@ from math import log2
 
 import pytest
 
-from flopsmith.agents.tuner.tune import tune
-from flopsmith.judge.evidence import Survey
-from flopsmith.judge.verdict import Failure
+from flopsmith.protocol.failures import Failure
+from flopsmith.protocol.launches import DryRun
+from flopsmith.tuner.tune import tune
 from tests.support.surface_judge import SurfaceJudge, settings
 from tests.support.tuner_kernels import COPY, GEMM, ROW_SUM, file_of
 
@@ -49,7 +49,7 @@ def test_reaches_the_best_config_through_noise_in_few_batches(seed):
 
 def test_says_when_time_ended_the_search(monkeypatch):
     assert not tune(SurfaceJudge(ridge, 4096), PLAIN_GEMM, "thorough").cut_short
-    monkeypatch.setattr("flopsmith.agents.tuner.search.working_seconds", count(step=1000).__next__)
+    monkeypatch.setattr("flopsmith.tuner.search.working_seconds", count(step=1000).__next__)
     tuning = tune(SurfaceJudge(ridge, 4096), PLAIN_GEMM, "thorough")
     assert tuning.cut_short
     assert len(tuning.trials) < 20
@@ -138,19 +138,19 @@ def test_an_input_that_spills_loses_to_one_that_does_not():
 
 
 @pytest.mark.parametrize(
-    ("source", "survey", "reason"),
+    ("source", "dry_run", "reason"),
     [
-        ("def run(:", Survey(), "can't be read"),
-        ("\n" * 6000, Survey(), "over 5000 lines"),
-        (PLAIN_COPY, Survey(gap="the grid depends on data"), "the grid depends on data"),
-        (PLAIN_COPY, Survey(failure=Failure(kind="compile", message="bad\nlong")), "bad"),
-        (PLAIN_COPY, Survey(), "no launch"),
+        ("def run(:", DryRun(), "can't be read"),
+        ("\n" * 6000, DryRun(), "over 5000 lines"),
+        (PLAIN_COPY, DryRun(gap="the grid depends on data"), "the grid depends on data"),
+        (PLAIN_COPY, DryRun(failure=Failure.of("compile", "bad\nlong")), "bad"),
+        (PLAIN_COPY, DryRun(), "no launch"),
     ],
     ids=["syntax", "size", "gap", "failure", "no launch"],
 )
-def test_says_why_it_cannot_search(source, survey, reason):
+def test_says_why_it_cannot_search(source, dry_run, reason):
     judge = SurfaceJudge(None)
-    judge.survey = lambda _: survey
+    judge.dry_run = lambda _: dry_run
     tuning = tune(judge, source, "brief")
     assert tuning.source is None
     assert reason in tuning.summary

@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 
+from flopsmith.protocol.codec import Message
 from flopsmith.worker.export.carried.cases import (
     Case,
     NoGradient,
@@ -17,7 +18,6 @@ from flopsmith.worker.export.globals import global_leaves, tensor_holders
 from flopsmith.worker.export.stage import Stage
 from flopsmith.worker.runtime.calls import Caller, weights_of
 from flopsmith.worker.tensors import Arguments, tensors_in
-from flopsmith.worker.wire import Message
 
 
 def autograd(stage: Stage, start: str, winner: str) -> Message:

@@ -6,12 +6,12 @@ from pathlib import Path
 import torch
 import triton
 
+from flopsmith.protocol.channel import Channel
+from flopsmith.protocol.codec import Message
 from flopsmith.worker.export.stage import Stage
 from flopsmith.worker.modules import summary
-from flopsmith.worker.process.turn import Turn
-from flopsmith.worker.referee import devices
+from flopsmith.worker.referee.lease import GpuLease
 from flopsmith.worker.triton_api.startup import warm_up
-from flopsmith.worker.wire import Channel, Message
 
 
 def load_before_forking() -> None:
@@ -24,11 +24,11 @@ def load_before_forking() -> None:
     torch.set_num_threads(1)
 
 
-def find_machine(turn: Turn) -> Message:
+def find_machine(lease: GpuLease) -> Message:
     card = None
     if torch.cuda.is_available():
         card = torch.cuda.get_device_name()
-        turn.use(devices.card_id(), settle=torch.cuda.synchronize)
+        lease.use(str(torch.cuda.get_device_properties(0).uuid), torch.cuda.synchronize)
     return {"card": card, "torch": torch.__version__, "triton": triton.__version__}
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from flopsmith.protocol.codec import Message
 from flopsmith.worker.tensors import dtype_name
-from flopsmith.worker.wire import Message
 
 
 class NoOperator(Exception):

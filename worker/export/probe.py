@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from flopsmith.protocol.codec import Message
 from flopsmith.worker.export.carried.arguments import flags_in, tensors_of
 from flopsmith.worker.export.carried.cases import Case, NoGradient, all_gradients
 from flopsmith.worker.export.carried.guarding import random_state
@@ -25,7 +26,6 @@ from flopsmith.worker.runtime.calls import Bound, Caller, weights_of
 from flopsmith.worker.task import is_rare
 from flopsmith.worker.tensors import raw_bytes, tensors_in
 from flopsmith.worker.triton_api.launches import intercepted
-from flopsmith.worker.wire import Message
 
 _ANY_ARGUMENTS = inspect.signature(lambda *args: None)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from flopsmith.protocol.codec import Message
 from flopsmith.worker.export.autograd import in_mode, requiring_grad
 from flopsmith.worker.export.carried.cases import (
     Case,
@@ -24,7 +25,6 @@ from flopsmith.worker.export.verify import finding
 from flopsmith.worker.runtime.calls import Caller
 from flopsmith.worker.tensors import Arguments
 from flopsmith.worker.triton_api.launches import intercepted
-from flopsmith.worker.wire import Message
 
 _MOST_SINGLES = 12
 """How many of a call's tensors are each tried as the only one that needs a gradient."""

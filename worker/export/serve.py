@@ -6,14 +6,14 @@ Run as `python -m flopsmith.worker.export.serve`, inside a sandbox.
 import os
 import sys
 import tempfile
-from contextlib import closing
 from pathlib import Path
 
-from flopsmith.worker.errors import EnvironmentFault
-from flopsmith.worker.process.link import connect
-from flopsmith.worker.process.spawner import Spawner
-from flopsmith.worker.process.turn import Turn
-from flopsmith.worker.wire import ChannelClosed, Message
+from flopsmith.protocol.channel import ChannelClosed
+from flopsmith.protocol.codec import Message
+from flopsmith.protocol.errors import EnvironmentFault
+from flopsmith.worker.isolation.linux import connect
+from flopsmith.worker.isolation.spawner import Spawner
+from flopsmith.worker.referee.lease import GpuLease
 
 
 def main() -> None:
@@ -27,11 +27,10 @@ def main() -> None:
         except (ImportError, OSError, EnvironmentFault) as error:
             channel.send({"fault": f"{sys.executable} cannot load torch and Triton: {error}"})
             return
-        spawner, turn = Spawner(jobs.serve), Turn(channel)
-        machine = jobs.find_machine(turn)
+        spawner, lease = Spawner(jobs.serve), GpuLease(channel)
+        machine = jobs.find_machine(lease)
         while True:
-            with closing(turn):
-                turn.take("shared")
+            with lease.held("shared"):
                 reply = (
                     {"answer": machine} if request["do"] == "machine" else _ask(spawner, request)
                 )
@@ -46,7 +45,7 @@ def _ask(spawner: Spawner, request: Message) -> Message:
     child = spawner.spawn(Path(tempfile.mkdtemp(prefix="runner-", dir=Path.cwd())))
     try:
         child.channel.send(request, seconds)
-        return child.channel.receive(seconds)
+        return dict(child.channel.receive(seconds))
     except TimeoutError:
         return {"failed": f"it did not finish within {seconds:g} s"}
     except ChannelClosed:

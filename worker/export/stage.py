@@ -11,17 +11,16 @@ from unittest.mock import patch
 
 import torch
 
+from flopsmith.protocol.codec import Message, decode
+from flopsmith.protocol.machine import Card
 from flopsmith.worker.export.carried.cases import Case
 from flopsmith.worker.export.carried.surrounding import surround
 from flopsmith.worker.export.layout import place_in_project
-from flopsmith.worker.modules import import_file
-from flopsmith.worker.project import PROJECT, import_as, write_files
-from flopsmith.worker.redirect import Redirect
-from flopsmith.worker.runner.absent_gpu import pretend_gpu
+from flopsmith.worker.modules import PROJECT, import_as, import_file, write_files
+from flopsmith.worker.no_gpu import Redirect, pretend_gpu
 from flopsmith.worker.task import is_rare
-from flopsmith.worker.triton_api import caches, interpreter, startup
+from flopsmith.worker.triton_api import interpreter, startup
 from flopsmith.worker.triton_api.offline import stand_in_for
-from flopsmith.worker.wire import Message
 
 _OP_NAMESPACE = re.compile(r"(?:_op|define)\(\s*[\"'](\w+)::")
 
@@ -31,17 +30,18 @@ class Stage:
         self, folder: Path, interprets: bool, files: dict[str, str], absent_card: Message | None
     ) -> None:
         """`absent_card` is the one to pretend to have, if there is no GPU."""
-        self._folder, self._absent_card = folder, absent_card
+        card = decode(Card, absent_card) if absent_card else None
+        self._folder, self._absent_card = folder, card
         self.device = "cpu" if absent_card else "cuda"
         write_files(folder, files)
         sys.path += [str(folder), str(folder / PROJECT)]
         startup.renew_thread_pool()
-        caches.use_cache(folder)
+        startup.use_cache(folder)
         torch._inductor.config.compile_threads = 1
-        if absent_card and interprets:
-            interpreter.enable(absent_card, tf32=False)
-        elif absent_card:
-            stand_in_for(absent_card)
+        if card and interprets:
+            interpreter.enable(card, tf32=False)
+        elif card:
+            stand_in_for(card)
         with self.surroundings():
             self.task: Any = import_file(folder / "task.py")
         if module := getattr(self.task, "MODULE", None):  # Its package may import it.

@@ -7,12 +7,13 @@ from contextlib import suppress
 
 import torch
 
+from flopsmith.protocol.codec import Message, decode
+from flopsmith.protocol.machine import Card
+from flopsmith.worker.analysis.dry_run import dry_run
 from flopsmith.worker.export.outlines import form_of
 from flopsmith.worker.export.stage import Stage
 from flopsmith.worker.runtime.calls import Caller
-from flopsmith.worker.survey.capture import survey
 from flopsmith.worker.tensors import Arguments, tensors_in
-from flopsmith.worker.wire import Message
 
 
 def stores(stage: Stage, start: str, card: Message) -> list[list[int]]:
@@ -36,8 +37,8 @@ def stores(stage: Stage, start: str, card: Message) -> list[list[int]]:
 
 
 def _stored_to(calls: Caller, arguments: Arguments, card: Message) -> list[int]:
-    launches = survey(lambda: lambda *each: calls(*each), [arguments], card)["launches"]
-    accesses = (each for launch in launches for each in launch["counts"]["accesses"])
-    buffers = {each["buffer"] for each in accesses if each["kind"] != "load"}
+    launches = dry_run(lambda: lambda *each: calls(*each), [arguments], decode(Card, card)).launches
+    accesses = (each for launch in launches for each in launch.accesses)
+    buffers = {each.buffer for each in accesses if each.kind != "load"}
     # The inputs are the first buffers that a survey numbers.
     return [at for at in range(len(tensors_in(arguments))) if at in buffers]

@@ -8,9 +8,9 @@ import torch
 from torch._functorch.aot_autograd import aot_function
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from flopsmith.protocol.codec import Message
 from flopsmith.worker.export.stage import Stage
 from flopsmith.worker.export.verify import finding
-from flopsmith.worker.wire import Message
 
 
 class _Traced(Exception):

@@ -3,11 +3,11 @@
 import textwrap
 from collections.abc import Callable
 
+from flopsmith.protocol.codec import Message
 from flopsmith.worker.export.carried.cases import WrongNumbers
 from flopsmith.worker.export.carried.checks import Checks
 from flopsmith.worker.export.stage import Stage
 from flopsmith.worker.modules import summary
-from flopsmith.worker.wire import Message
 
 Place = tuple[str, int]
 """Of a shape in the task, such as `("CHECK", 0)`."""

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
+from flopsmith.protocol.codec import Message
 from flopsmith.worker.export.carried.launching import config_key, config_settings
 from flopsmith.worker.export.stage import Stage
 from flopsmith.worker.runtime.calls import Caller
 from flopsmith.worker.triton_api.autotuning import watch_choices
 from flopsmith.worker.triton_api.launches import intercepted
-from flopsmith.worker.wire import Message
 
 
 def watch_winner(stage: Stage, winner: ModuleType) -> Message:

@@ -9,6 +9,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
+from flopsmith.protocol.failures import Refused
+from flopsmith.protocol.machine import Card
 from flopsmith.worker.native import no_card, on_card
 from flopsmith.worker.native.binaries import canonical, kernels_in
 from flopsmith.worker.native.compilers import NoCompiler, find_compiler
@@ -16,8 +18,6 @@ from flopsmith.worker.native.import_hook import when_imported
 from flopsmith.worker.native.origin import ORIGIN
 from flopsmith.worker.native.request import Request
 from flopsmith.worker.native.unloaded import stand_in
-from flopsmith.worker.refusal import Refused
-from flopsmith.worker.wire import Message
 
 __all__ = ["Builds", "CompiledOnly", "NoCompiler", "watch_builds"]
 
@@ -27,7 +27,7 @@ class CompiledOnly(BaseException):
 
 
 class Builds:
-    def __init__(self, card: Message, on_gpu: bool) -> None:
+    def __init__(self, card: Card, on_gpu: bool) -> None:
         self.count = 0
         """How many were asked for, failed ones too."""
         self._card, self._on_gpu = card, on_gpu
@@ -77,14 +77,14 @@ class Builds:
     def _cannot_run(self) -> NoReturn:
         if not self._kernels:
             raise Refused(
-                "rule",
+                "no_launch",
                 "the native code has no `__global__` kernel that is ever launched. Its own "
                 "kernels must do the work, not ATen, a vendor's library or the host.",
             )
-        raise CompiledOnly(f"compiled for {self._card['target']}, not run")
+        raise CompiledOnly(f"compiled for {self._card.target}, not run")
 
 
-def watch_builds(card: Message, on_gpu: bool) -> Builds:
+def watch_builds(card: Card, on_gpu: bool) -> Builds:
     """For good, and from before the kernel is imported. Builds go under the working folder."""
     builds = Builds(card, on_gpu)
     when_imported("torch.utils.cpp_extension", builds._take_over)

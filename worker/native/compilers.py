@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from flopsmith.worker.wire import Message
+from flopsmith.protocol.machine import Card
 
 _PROBE = "__global__ void probe(float* x) { *x = 1; }\n"
 _REASON_CHARS = 300
@@ -82,7 +82,7 @@ class Compiler:
         )
 
 
-def missing_compiler(card: Message, on_gpu: bool) -> str | None:
+def missing_compiler(card: Card, on_gpu: bool) -> str | None:
     """What is needed before native code can be built for `card`, or None if nothing is."""
     try:
         return find_compiler(card, on_gpu).fault()
@@ -90,8 +90,8 @@ def missing_compiler(card: Message, on_gpu: bool) -> str | None:
         return str(lack)
 
 
-def find_compiler(card: Message, on_gpu: bool) -> Compiler:
-    target, amd = card["target"], card["vendor"] == "amd"
+def find_compiler(card: Card, on_gpu: bool) -> Compiler:
+    target, amd = card.target, card.vendor == "amd"
     compiler = _for_amd(target, on_gpu) if amd else _for_nvidia(target)
     if compiler is None:
         name, remedy = ("hipcc", _FOR_AMD) if amd else ("nvcc", _FOR_NVIDIA)

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from flopsmith.protocol.failures import Refused
 from flopsmith.worker.native.origin import locate
-from flopsmith.worker.refusal import Refused
 
 _MAX_ERRORS = 4
 _MAX_LINE_CHARS = 300

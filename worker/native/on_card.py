@@ -6,10 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from flopsmith.protocol.failures import Refused
 from flopsmith.worker.native.compilers import Compiler, cuda_homes, search_path
 from flopsmith.worker.native.diagnostics import refusal
 from flopsmith.worker.native.request import Request
-from flopsmith.worker.refusal import Refused
 
 
 def build(request: Request, compiler: Compiler, folder: Path, load: Callable[..., Any]) -> Any:

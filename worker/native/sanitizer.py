@@ -6,11 +6,12 @@ import time
 from itertools import takewhile
 from pathlib import Path
 
+from flopsmith.protocol.failures import Failure
+from flopsmith.protocol.runner import SanitizerReport
 from flopsmith.worker.native.compilers import cuda_homes
 from flopsmith.worker.native.origin import ORIGIN, locate
 from flopsmith.worker.native.request import BUILDS_FOLDER
 from flopsmith.worker.vendor_tool import find_tool, run_tool, tail
-from flopsmith.worker.wire import Message
 
 _NAME = "compute-sanitizer"
 _CHECKS: dict[str, list[str]] = {
@@ -33,23 +34,18 @@ class _NotChecked(Exception):
     """Completes a sentence that begins with the tool's name."""
 
 
-def sanitize(command: list[str], folder: Path, timeout: float) -> Message:
-    """`{"ran", "errors", "line", "note"}`, within `timeout` seconds for both checks.
-
-    `ran` says that memcheck reached a verdict. `errors` is the first report, and `line` its place
-    in the kernel's file if that was built under `folder`. `note` names what was left unchecked.
-    """
-    deadline = time.monotonic() + timeout
-    result: Message = {"ran": False, "errors": None, "line": None, "note": None}
+def sanitize(command: list[str], folder: Path, timeout: float) -> SanitizerReport:
+    """Runs both checks within `timeout` seconds. Lines are found for builds under `folder`."""
+    deadline, ran = time.monotonic() + timeout, False
     for check in _CHECKS:
         try:
             report = _run(check, command, folder, deadline)
         except (_NotChecked, OSError) as reason:
-            return result | {"note": f"No {check}: {_NAME} {reason}."}
-        result["ran"] = True
+            return SanitizerReport(ran, gap=f"No {check}: {_NAME} {reason}.")
+        ran = True
         if report:
-            return result | _described(check, report, folder)
-    return result
+            return SanitizerReport(ran, _described(check, report, folder))
+    return SanitizerReport(ran)
 
 
 def _run(check: str, command: list[str], folder: Path, deadline: float) -> list[str]:
@@ -91,9 +87,9 @@ def _first_report(lines: list[str]) -> list[str]:
     return []
 
 
-def _described(check: str, report: list[str], folder: Path) -> Message:
+def _described(check: str, report: list[str], folder: Path) -> Failure:
     builds = sorted(folder.glob(f"{BUILDS_FOLDER}/*/{ORIGIN}"), key=lambda p: -p.stat().st_mtime)
-    text, first = [f"{check} reports:"], None
+    text, first = [f"{_NAME}: {check} reports:"], None
     for line in report:
         place = _PLACE.search(line)
         found = place and next(
@@ -104,4 +100,4 @@ def _described(check: str, report: list[str], folder: Path) -> Message:
             text.append(f"{line[: place.start()][:_MAX_LINE_CHARS]}in line {found[0]}: {found[1]}")
         else:
             text.append(line[:_MAX_LINE_CHARS])
-    return {"errors": "\n".join(text), "line": first}
+    return Failure.of("sanitizer", "\n".join(text), first)

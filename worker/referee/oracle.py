@@ -1,8 +1,64 @@
 """Runs the task's reference. Only the referee ever holds the results."""
 
-from flopsmith.worker.runtime.expected import Expected, expected_of_pytorch, expected_of_triton
+from contextlib import suppress
+from dataclasses import replace
+
+from flopsmith.protocol.failures import Refused
+from flopsmith.protocol.runner import Call
+from flopsmith.worker.referee.runners import Kernel, RunnerSetup
+from flopsmith.worker.runtime.expected import (
+    Expected,
+    Outcome,
+    expected_of_pytorch,
+    expected_of_triton,
+)
 from flopsmith.worker.task import Task
 from flopsmith.worker.tensors import Arguments
+
+_KEY = "reference"
+
+
+class OriginalFailed(Exception):
+    """The user's own code fails on some inputs, which is no fault of a candidate."""
+
+
+class OriginalRunner:
+    """The user's Triton code as a reference. It has a runner of its own, since kernels crash."""
+
+    def __init__(self, setup: RunnerSetup, source: str, seconds: float) -> None:
+        """`seconds` is for each call."""
+        self.kernel = Kernel(replace(setup, timed=False), source, seconds)
+        self.seconds = seconds
+        self.on_gpu = setup.device == "cuda"
+        self.configs = 1
+        """The most that an autotuner had to choose from, in the latest call with a `config`."""
+
+    def start(self) -> None:
+        """Starts the runner ahead of a call whose time matters. `run` reports any failure."""
+        with suppress(Refused):
+            self.kernel.allow(self.seconds)
+            self.kernel.runner.is_sound()
+
+    def run(
+        self, arguments: Arguments, config: int | None = None, zero_bands: bool = False
+    ) -> Outcome:
+        """With `config`, no autotuner chooses. With `zero_bands`, a stray read finds no NaN."""
+        try:
+            self.kernel.allow(self.seconds)
+            runner = self.kernel.runner
+            runner.stage(_KEY, arguments)
+            report = runner.ask(Call(_KEY, [], None, config=config, zero_bands=zero_bands))
+            self.configs = report.configs
+            if report.overrun:
+                raise Refused("out_of_bounds", f"it writes {report.overrun}")
+            results = runner.read(report.results)
+            return Outcome(report.structure, results, report.mutated, report.in_place)
+        except Refused as refusal:
+            self.kernel.recover(refusal)
+            where = f" (line {refusal.line})" if refusal.line else ""
+            if "SIGSEGV" in refusal.message:
+                where = ", as an access far out of bounds does"
+            raise OriginalFailed(f"{refusal.message.rstrip('.')}{where}") from refusal
 
 
 def expect(task: Task, arguments: Arguments, nudged: bool = True) -> Expected:

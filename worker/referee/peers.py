@@ -1,76 +1,88 @@
-"""Enters `torch.compile` in a race."""
+"""What kernels are measured against: `torch.compile`, and the card's own ceilings."""
 
-import time
-from concurrent.futures import ThreadPoolExecutor
+import statistics
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
-from flopsmith.worker.process.turn import Turn
-from flopsmith.worker.referee.baseline import Baseline
-from flopsmith.worker.referee.entrant import Entrant
-from flopsmith.worker.referee.remote import Stage
-from flopsmith.worker.refusal import Refused
-from flopsmith.worker.runner.peer import peer_source
+import torch
+
+from flopsmith.protocol import runner as requests
+from flopsmith.protocol.channel import Request
+from flopsmith.protocol.errors import Disturbed
+from flopsmith.protocol.failures import Refused
+from flopsmith.protocol.machine import Ceilings
+from flopsmith.protocol.measurements import COMPILED
+from flopsmith.worker.referee.checked_call import CheckedCall
+from flopsmith.worker.referee.runners import Kernel, Runner, RunnerSetup
+from flopsmith.worker.runner.kernel import peer_source
+from flopsmith.worker.timer import Timer
 
 _COMPILES = 2
 """Its own search varies, so it gets the better of several."""
 _SECONDS_A_COMPILE = 300
-_LEAST_SECONDS_ALONE = 45
+_COPY_BYTES = 2**29
+_MATRIX_SIDE = 4096
+_CEILING_CALLS = 7
 
 
 def compile_peers(
-    stage: Stage, baseline: Baseline, files: dict[str, str], turn: Turn
-) -> dict[str, Entrant]:
-    """Each has its own cache. May raise `Refused`.
+    setup: RunnerSetup, files: dict[str, str], calls: list[CheckedCall], start: Kernel
+) -> dict[str, Kernel]:
+    """Compiles the task's reference in runners of its own, side by side. May raise `Refused`."""
+    trusted, source = replace(setup, sealed=False, files={}), peer_source(files)
+    for tries_left in (1, 0):
+        peers = [Kernel(trusted, source, _SECONDS_A_COMPILE, start) for _ in range(_COMPILES)]
+        try:
+            _call_once([peer.runner for peer in peers], calls)
+            break
+        except Refused as refusal:
+            for peer in peers:
+                peer.discard()
+            # A compile that hangs is made again: a lost peer would flatter the winner.
+            if not (tries_left and refusal.kind == "timeout"):
+                raise
+    return {f"{COMPILED} {number}": peer for number, peer in enumerate(peers)}
 
-    A compile times its own variants, and so needs the card alone. A rehearsal that is thrown away
-    does the slow part first, the imports and Triton's builds, while others may still use the card.
-    """
-    trusted, source = replace(stage, sealed=False, files={}), peer_source(files)
-    peers = [Entrant(trusted, source, _SECONDS_A_COMPILE, baseline.start) for _ in range(_COMPILES)]
+
+def _call_once(runners: list[Runner], calls: list[CheckedCall]) -> None:
+    def ask_all(request: Request[Any]) -> None:
+        for runner in runners:
+            runner.send(request)
+        for runner in runners:
+            runner.reply_to(request)
+
+    ask_all(requests.StartTimer(traced=False))
+    for call in calls:
+        for runner in runners:
+            runner.stage(call.case.key, call.arguments)
+        ask_all(requests.TimeCalls(call.case.key, call.expected.mutated, [[]], 0, checked=False))
+    ask_all(requests.StopTimer())
+
+
+def measure_ceilings(timer: Timer, alone: Callable[[], Any]) -> Ceilings:
+    """By the method that times the kernels. `alone` gives a context that holds the GPU alone."""
+
+    def seconds(call: Callable[[], Any]) -> float:
+        call()
+        for patience_seconds in (0, 1):
+            with alone():
+                timer.start(True, patience_seconds)
+                for _ in range(_CEILING_CALLS):
+                    timer.time(call)
+                if calls := timer.stop().calls:
+                    return statistics.median(timed.sample.span_us for timed in calls) / 1e6
+        raise Disturbed("the GPU's trace lost records")
+
+    def flops(dtype: torch.dtype) -> float:
+        # Random values: a card multiplies zeros faster.
+        left, right = torch.randn(2, _MATRIX_SIDE, _MATRIX_SIDE, dtype=dtype, device="cuda")
+        return 2 * _MATRIX_SIDE**3 / seconds(lambda: left @ right)
+
+    source, destination = torch.randn(2, _COPY_BYTES // 4, device="cuda")
+    copy = min(seconds(lambda: destination.copy_(source)), seconds(lambda: source.neg()))
+    tf32, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, False
     try:
-        mutated = {case.key: baseline.trial(case).expected.mutated for case in baseline.benches}
-        for peer in peers:
-            _stage(peer, baseline)
-        began = time.monotonic()
-        with ThreadPoolExecutor(_COMPILES) as pool:
-            list(pool.map(lambda peer: _compile(peer, mutated), peers))
-        # One that hangs holds up every run on the card, so it gets no longer than it can need.
-        rehearsal = time.monotonic() - began
-        seconds = min(max(2 * rehearsal, _LEAST_SECONDS_ALONE), _SECONDS_A_COMPILE)
-        turn.take("alone")
-        for peer in peers:
-            _compile_again(peer, baseline, mutated, seconds)
-    except Refused:
-        for peer in peers:
-            peer.discard()
-        raise
-    return {f"compiled {number}": peer for number, peer in enumerate(peers)}
-
-
-def _stage(peer: Entrant, baseline: Baseline) -> None:
-    for case, arguments in baseline.bench_inputs.items():
-        peer.prepare().stage(case.key, arguments)
-
-
-def _compile_again(
-    peer: Entrant, baseline: Baseline, mutated: dict[str, list[int]], seconds: float
-) -> None:
-    """After a time-out, once more in a new runner: a lost peer would flatter the winner."""
-    try:
-        peer.allow(seconds)
-        peer.remote.ask("load", source=peer.source)
-        _compile(peer, mutated)
-    except Refused as refusal:
-        if refusal.kind != "timeout":
-            raise
-        peer.allow(_SECONDS_A_COMPILE)
-        _stage(peer, baseline)
-        _compile(peer, mutated)
-
-
-def _compile(peer: Entrant, mutated: dict[str, list[int]]) -> None:
-    """`mutated` has the inputs that the task changes, for each staged shape."""
-    for key, indices in mutated.items():
-        peer.remote.ask("take_inputs", key=key, mutated=indices)
-        peer.remote.ask("lap", recipe=[])
-        peer.remote.ask("give_back")
+        return Ceilings(2 * _COPY_BYTES / copy, flops(torch.float16), flops(torch.float32), True)
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = tf32

@@ -1,181 +1,204 @@
-"""The referee's work on one task. Each public method answers a request from the judge."""
+"""The referee's work on one task. Each public method answers one request."""
 
-from concurrent.futures import Future, wait
-from dataclasses import asdict, replace
+from concurrent.futures import wait
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from flopsmith.worker.errors import EnvironmentFault
-from flopsmith.worker.formats.folder import read_folder
+from flopsmith.protocol import referee as requests
+from flopsmith.protocol.errors import EnvironmentFault
+from flopsmith.protocol.failures import Failure, Refused
+from flopsmith.protocol.launches import CounterReport, DryRun
+from flopsmith.protocol.machine import Ceilings
+from flopsmith.protocol.measurements import BEST, START
+from flopsmith.protocol.referee import Evaluation, OpenedTask, QuickTime
+from flopsmith.protocol.runner import FinishProfiler, StartProfiler
+from flopsmith.worker.isolation.spawner import Spawner
+from flopsmith.worker.modules import runner_files, write_files
 from flopsmith.worker.native.compilers import missing_compiler
-from flopsmith.worker.process.spawner import Spawner
-from flopsmith.worker.process.turn import Turn
-from flopsmith.worker.project import runner_files, write_files
-from flopsmith.worker.referee.baseline import Baseline
-from flopsmith.worker.referee.ceilings import measure_ceilings
-from flopsmith.worker.referee.entrant import Entrant
-from flopsmith.worker.referee.hearing import Hearing, compile_ahead
-from flopsmith.worker.referee.original import OriginalRunner
-from flopsmith.worker.referee.peers import compile_peers
-from flopsmith.worker.referee.remote import Remote, Stage
-from flopsmith.worker.referee.screening import Screening
-from flopsmith.worker.referee.surveys import Surveys
-from flopsmith.worker.refusal import Refused
-from flopsmith.worker.stopwatch import Stopwatch
-from flopsmith.worker.triton_api.caches import copy_launchers
-from flopsmith.worker.triton_api.startup import set_precision
-from flopsmith.worker.wire import Message, plain
+from flopsmith.worker.referee.evaluation import Evaluator, compile_ahead
+from flopsmith.worker.referee.lease import GpuLease
+from flopsmith.worker.referee.open_task import OpenTask
+from flopsmith.worker.referee.oracle import OriginalRunner
+from flopsmith.worker.referee.peers import compile_peers, measure_ceilings
+from flopsmith.worker.referee.quick_benchmark import QuickBenchmark
+from flopsmith.worker.referee.runners import DryRuns, Kernel, Runner, RunnerBug, RunnerSetup
+from flopsmith.worker.task import read_folder
+from flopsmith.worker.timer import Timer
+from flopsmith.worker.triton_api.startup import copy_launchers, set_precision
 
 TASK_FOLDER = "task"
+_LEAST_GPU_SECONDS = 10.0
+_TIMES_THE_START = 20
+"""A kernel whose work keeps the GPU this many times as long as the start's is taken to hang."""
 
 
 class Session:
-    def __init__(
-        self,
-        spawner: Spawner,
-        turn: Turn,
-        forerunner: Entrant | None,
-        files: dict[str, str],
-        start: str,
-        card: Message,
-        on_gpu: bool,
-        seconds: float,
-    ) -> None:
-        """`seconds` is the starting kernel's time limit. What `forerunner` compiled is reused."""
+    def __init__(self, request: requests.OpenTask, spawner: Spawner, lease: GpuLease) -> None:
+        """Raises `UsageError` for a bad task."""
         folder = Path(TASK_FOLDER).resolve()
-        write_files(folder, files)
-        task = read_folder(folder)
-        set_precision(task.tf32)
-        support = runner_files(files, task.original.module) if task.original else {}
-        self._stage = Stage(spawner, "cuda" if on_gpu else "cpu", card, task.tf32, files=support)
-        if task.original and not task.reference:
-            original = OriginalRunner(self._stage, task.original.source, seconds, forerunner)
-            task = replace(task, run_original=original.run)
-        self._turn, self._seconds, self._files = turn, seconds, files
-        self._peers: dict[str, Entrant] = {}
-        self._surveys = Surveys(self._stage)
-        self._start = Entrant(self._stage, start, seconds, forerunner)
-        self._baseline = Baseline(task, folder / "task.py", self._stage.device, self._start)
-        self._stopwatch = Stopwatch(card["cache_bytes"]) if on_gpu else None
-        self._passed: dict[str, Entrant] = {}
+        write_files(folder, request.files)
+        definition = read_folder(folder)
+        set_precision(definition.tf32)
+        original, seconds = definition.original, request.seconds
+        self._setup = RunnerSetup(
+            spawner,
+            lease,
+            "cuda" if request.on_gpu else "cpu",
+            request.card,
+            definition.tf32,
+            files=runner_files(request.files, original.module) if original else {},
+        )
+        if original and not definition.reference:
+            runner = OriginalRunner(self._setup, original.source, seconds)
+            definition = replace(definition, run_original=runner.run)
+        self._lease, self._seconds, self._files = lease, seconds, request.files
+        self._dry_runs = DryRuns(self._setup)
+        self._start = Kernel(self._setup, request.start, seconds)
+        with lease.held("shared"):
+            self._task = OpenTask(definition, folder / "task.py", self._setup.device, self._start)
+        self._timer = Timer(request.card.cache_bytes) if request.on_gpu else None
+        self._peers: dict[str, Kernel] = {}
+        self._passed: dict[str, Kernel] = {}
         """Kernels that may be named as the best, with their runners still warm."""
 
-    def open(self) -> Message:
-        baseline = self._baseline
-        compiling = compile_ahead(self._surveys, baseline, self._start, self._seconds)
-        self._get_ready(self._start, compiling)
-        failure = None
+    def open(self) -> OpenedTask:
+        task = self._task
+        compiling = compile_ahead(self._dry_runs, task, self._start, self._seconds)
+        if self._timer:
+            self._start.prepare()
+            wait(compiling)
 
         def does_not_compile() -> bool:
-            is_known = compiling[0].done() and self._stopwatch is None
-            return (
-                is_known and (compiling[0].result().get("failure") or {}).get("kind") == "compile"
-            )
+            is_known = compiling[0].done() and self._timer is None
+            failure = compiling[0].result().failure if is_known else None
+            return failure is not None and failure.kind == "compile"
 
+        failure = None
         try:
-            baseline.examine_start(does_not_compile)
+            with self._lease.held("shared"):
+                task.check_start(does_not_compile)
         except Refused as refusal:
-            failure = refusal.as_message()
-        survey = compiling[0].result()
-        baseline.conduct.learn_from_survey(survey)
-        return {
-            "failure": failure,
-            "survey": survey,
-            "needs": asdict(baseline.needs) | {"tf32": baseline.task.tf32},
-            "library_calls": baseline.task.library_calls,
-            "has_reference": baseline.task.reference is not None,
-            "bench": [{k: plain(v) for k, v in case.shape.items()} for case in baseline.benches],
-        }
+            failure = refusal.failure
+        dry_run = compiling[0].result()
+        task.rules.learn_from_dry_run(dry_run)
+        self._start.save_cache()
+        return task.describe(failure, dry_run)
 
-    def check(self, source: str, best: str | None, seconds: float) -> Message:
-        candidate = self._entrant(source, seconds)
-        compiling = compile_ahead(self._surveys, self._baseline, candidate, seconds)
-        if best is not None and self._stopwatch and best not in self._passed:
-            self._passed[best] = cold = self._entrant(best, self._seconds)
-            compiling += compile_ahead(self._surveys, self._baseline, cold, self._seconds)
-        self._turn.take("shared")
-        rivals = {"start": self._start, **self._peers}
-        if best is not None and self._stopwatch:
-            rivals["best"] = self._passed.pop(best)
-        while self._passed:
-            self._passed.popitem()[1].discard()
-        for rival in rivals.values():
-            rival.allow(max(seconds, self._seconds))
-        self._get_ready(candidate, compiling)
-        hearing = Hearing(self._baseline, self._surveys, self._turn, candidate, seconds)
-        outcome = hearing.hold(compiling[0], rivals, self._stopwatch)
-        if (outcome["failure"] or {}).get("needs_install") and (lack := self.missing_compiler()):
+    def evaluate(self, request: requests.Evaluate) -> Evaluation:
+        try:
+            evaluation = self._evaluate(request)
+        except RunnerBug as bug:
+            # A bug of ours shows with the start too, and then ends the request as ours.
+            self._evaluate(replace(request, source=self._start.source, best=None))
+            cause = str(bug).rpartition("\n")[2]
+            message = f"the judge's code failed in its process, but not in the start's: {cause}"
+            return Evaluation(False, Failure.of("runtime", message))
+        is_unbuilt = evaluation.failure and evaluation.failure.code == "needs_compiler"
+        if is_unbuilt and (lack := self.missing_compiler()):
             raise EnvironmentFault(lack)
-        if "best" in rivals:
-            self._passed[rivals["best"].source] = rivals["best"]
-        if outcome["correct"] and self._stopwatch and source not in self._passed:
-            self._passed[source] = candidate
-        else:
-            candidate.discard()
-        return outcome
+        return evaluation
 
-    def survey(self, sources: list[str], seconds: float) -> list[Message]:
-        outlines = [self._baseline.outline(case) for case in self._baseline.benches]
-        jobs = [self._surveys.start(each, outlines, self._workshop, seconds) for each in sources]
+    def dry_run(self, request: requests.DryRunKernels) -> list[DryRun]:
+        inputs = [self._task.outline(case) for case in self._task.benches]
+        jobs = [
+            self._dry_runs.start(source, inputs, self._variants_folder, request.seconds)
+            for source in request.sources
+        ]
         return [job.result() for job in jobs]
 
-    def time_quickly(self, sources: list[str]) -> list[Message]:
-        results = self._screening.time(sources)
-        return [results[source] for source in sources]
+    def time_quickly(self, request: requests.TimeQuickly) -> list[QuickTime]:
+        with self._lease.held("shared"):
+            return self._quick_benchmark.time(request.sources, self._gpu_seconds)
 
-    def counters(self, source: str, kernel_names: list[str], seconds: float) -> Message:
-        """What the vendor's profiler reads from the card, or a note on why it could not."""
-        inputs = self._baseline.bench_inputs
-        entrant = self._entrant(source, seconds)
+    def read_counters(self, request: requests.ReadCounters) -> CounterReport:
+        kernel, inputs = self._kernel(request.source, request.seconds), self._task.bench_inputs
+        keys, seconds = [case.key for case in inputs], request.seconds
         try:
             # On the CPU, so that only the profiled process holds the GPU.
-            with Remote(replace(self._stage, device="cpu"), entrant.folder, 2 * seconds) as remote:
-                for case, arguments in inputs.items():
-                    remote.stage(case.key, arguments)
-                job = {"keys": [case.key for case in inputs], "names": kernel_names}
-                return dict(remote.ask("counters", source=source, seconds=seconds, **job))
+            with Runner(replace(self._setup, device="cpu"), kernel.folder, 2 * seconds) as runner:
+                with self._lease.held("shared"):
+                    for case, arguments in inputs.items():
+                        runner.stage(case.key, arguments)
+                runner.ask(StartProfiler(request.source, keys, request.kernel_names, seconds))
+                with self._lease.held("alone"):
+                    return runner.ask(FinishProfiler())
         except Refused as refusal:
-            return {"note": f"The hardware counters could not be read: {refusal.message}"}
+            return CounterReport([], f"The hardware counters could not be read: {refusal.message}")
         finally:
-            entrant.discard()
+            kernel.discard()
 
     def compile_peers(self) -> str | None:
-        """They run in every race from now on. Returns why they cannot, if so."""
-        if self._baseline.task.reference is None:
+        if self._task.definition.reference is None:
             return "the original is Triton code, and there is no PyTorch to compile"
         try:
-            self._peers = self._peers or compile_peers(
-                self._stage, self._baseline, self._files, self._turn
-            )
+            with self._lease.held("shared"):
+                calls = [self._task.call_at(case) for case in self._task.benches]
+                if not self._peers:
+                    self._peers = compile_peers(self._setup, self._files, calls, self._start)
         except Refused as refusal:
             return refusal.message[:300]
         return None
 
     def missing_compiler(self) -> str | None:
-        return missing_compiler(self._stage.card, on_gpu=self._stopwatch is not None)
+        return missing_compiler(self._setup.card, on_gpu=self._timer is not None)
 
-    def ceilings(self) -> Message:
-        assert self._stopwatch
-        return measure_ceilings(self._stopwatch)
+    def measure_ceilings(self) -> Ceilings:
+        assert self._timer
+        with self._lease.held("shared"):
+            return measure_ceilings(self._timer, lambda: self._lease.held("alone"))
 
-    def _get_ready(self, entrant: Entrant, compiling: list[Future[Message]]) -> None:
-        """On a GPU, starts its runner and leaves the card to others until all is compiled."""
-        if self._stopwatch:
-            entrant.prepare()
-            with self._turn.meanwhile("none"):
-                wait(compiling)
+    def _evaluate(self, request: requests.Evaluate) -> Evaluation:
+        candidate = self._kernel(request.source, request.seconds)
+        evaluator = Evaluator(request, candidate, self._task, self._dry_runs, self._lease)
+        rivals = {START: self._start, **self._peers}
+        if request.best is not None and self._timer:
+            is_warm = request.best in self._passed
+            rivals[BEST] = self._passed.pop(request.best) if is_warm else self._cold(request.best)
+        while self._passed:
+            self._passed.popitem()[1].discard()
+        if request.best is not None and BEST in rivals:
+            self._passed[request.best] = rivals[BEST]
+        for rival in rivals.values():
+            rival.allow(max(request.seconds, self._seconds))
+        try:
+            evaluation = evaluator.run(rivals, self._timer)
+            if evaluation.correct:
+                candidate.save_cache()
+                if self._timer:
+                    self._passed.setdefault(request.source, candidate)
+            return evaluation
+        finally:
+            if self._passed.get(request.source) is not candidate:
+                candidate.discard()
 
-    def _entrant(self, source: str, seconds: float) -> Entrant:
-        return Entrant(self._stage, source, seconds, seed=self._start)
+    def _cold(self, source: str) -> Kernel:
+        """A kernel that has passed before, compiled for the BENCH shapes and ready to be timed."""
+        kernel = self._kernel(source, self._seconds)
+        inputs = [self._task.outline(case) for case in self._task.benches]
+        compiling = self._dry_runs.start(source, inputs, kernel.folder, self._seconds, count=False)
+        kernel.prepare()
+        compiling.result()
+        return kernel
+
+    def _kernel(self, source: str, seconds: float) -> Kernel:
+        kernel = Kernel(self._setup, source, seconds, launchers_of=self._start)
+        kernel.gpu_seconds = self._gpu_seconds
+        return kernel
+
+    @property
+    def _gpu_seconds(self) -> float:
+        slowest = max(case.seconds for case in (*self._task.checks, *self._task.benches))
+        return max(_LEAST_GPU_SECONDS, _TIMES_THE_START * slowest)
 
     @cached_property
-    def _workshop(self) -> Path:
-        """One compiler cache for all surveys and searches. No verdict reads from it."""
-        folder = self._stage.new_folder()
+    def _variants_folder(self) -> Path:
+        """One compile cache for all dry runs and searches. No verdict reads from it."""
+        folder = self._setup.new_folder()
         copy_launchers(self._start.folder, folder)
         return folder
 
     @cached_property
-    def _screening(self) -> Screening:
-        trials = [self._baseline.trial(case) for case in self._baseline.benches]
-        return Screening(self._stage, self._workshop, trials)
+    def _quick_benchmark(self) -> QuickBenchmark:
+        calls = [self._task.call_at(case) for case in self._task.benches]
+        return QuickBenchmark(self._setup, self._variants_folder, calls)

@@ -6,8 +6,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from flopsmith.worker.referee.oracle import expect
-from flopsmith.worker.referee.original import OriginalFailed, OriginalRunner
+from flopsmith.worker.referee.oracle import OriginalFailed, OriginalRunner, expect
 from flopsmith.worker.runtime.compare import Error, Inexact, near
 from flopsmith.worker.runtime.expected import Expected
 from flopsmith.worker.task import Task

@@ -8,12 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flopsmith.worker.arena import encode
-from flopsmith.worker.refusal import Refused
-from flopsmith.worker.runner.guards import Guarded
-from flopsmith.worker.runner.provenance import Provenance
-from flopsmith.worker.runner.unwrap import unwrapped
-from flopsmith.worker.runner.watch import Watch
+from flopsmith.protocol.failures import Refused
+from flopsmith.protocol.runner import Call, CallReport
+from flopsmith.worker.arena import layout_of, outline
+from flopsmith.worker.runner.watch import Guarded, Provenance, Watch, unwrapped
 from flopsmith.worker.tensors import (
     Arguments,
     describe,
@@ -24,7 +22,6 @@ from flopsmith.worker.tensors import (
     tensors_in,
     views_of,
 )
-from flopsmith.worker.wire import Message
 
 
 class WatchedCalls:
@@ -40,19 +37,15 @@ class WatchedCalls:
         self._inputs: list[Guarded] = []
         self._earlier: list[tuple[Tensor, Tensor]] = []
 
-    def call(
-        self,
-        arguments: Arguments,
-        mutated: list[int] | None,
-        veiled: bool,
-        same_address: bool,
-        zero_bands: bool,
-    ) -> tuple[list[Tensor], Message]:
-        """Without `mutated`, any input that the call changes is a result."""
-        placed = self._place(arguments, same_address, zero_bands)
+    def call(self, arguments: Arguments, request: Call) -> tuple[list[Tensor], CallReport]:
+        """The call's results, and a report that still lacks what only the runner knows."""
+        mutated, zero_bands = request.mutated, request.zero_bands
+        placed = self._place(arguments, request.same_address, zero_bands)
         live, given = tensors_in(placed), tensors_in(arguments)
         provenance = Provenance(zip(live, given, strict=True))
-        watch = Watch(self._inputs, provenance, self._path, self._on_gpu, veiled, zero_bands)
+        watch = Watch(
+            self._inputs, provenance, self._path, self._on_gpu, request.scrambled, zero_bands
+        )
         with watch.watching(), self._surroundings():
             result = self._function(*placed)
         if self._on_gpu:
@@ -66,25 +59,29 @@ class WatchedCalls:
         mutated = changed if mutated is None else mutated
         written = [live[index] for index in mutated]
         results, aliases = [*outputs, *written], views_of(live, outputs)
-        seen = {
-            "structure": structure(result),
-            "layouts": [{"shape": each.shape, "strides": each.stride()} for each in outputs],
-            "launches": watch.launches,
-            "computed": watch.computed,
-            "on_constants": sorted(watch.on_constants),
-            "copies": watch.copies,
-            "writes": watch.writes,
-            "by_pytorch": [index for index, each in enumerate(results) if provenance.made(each)],
-            "aliases": aliases,
-            "in_place": views_of(written, outputs),
-            "overrun": next(filter(None, map(_overrun, watch.buffers)), None),
-            "mutated": mutated,
-            "changed": [index for index in changed if index not in mutated],
-            "clobbered": not all(torch.equal(now, then) for now, then in self._earlier),
-        }
+        report = CallReport(
+            results=[],
+            structure=structure(result),
+            layouts=[layout_of(output) for output in outputs],
+            launches=watch.launches,
+            native=False,
+            trace=None,
+            computed=watch.computed,
+            on_constants=sorted(watch.on_constants),
+            copies=watch.copies,
+            writes=watch.writes,
+            by_pytorch=[at for at, tensor in enumerate(results) if provenance.made(tensor)],
+            aliases=aliases,
+            in_place=views_of(written, outputs),
+            mutated=mutated,
+            changed=[index for index in changed if index not in mutated],
+            overrun=next(filter(None, map(_overrun, watch.buffers)), None),
+            clobbered=not all(torch.equal(now, then) for now, then in self._earlier),
+            configs=1,
+        )
         kept = [raw_bytes(each) for i, each in enumerate(outputs) if i not in aliases]
         self._earlier = [(each, each.clone()) for each in kept]
-        return results, seen
+        return results, report
 
     def forget(self) -> None:
         """Frees the last call's buffers."""
@@ -92,7 +89,7 @@ class WatchedCalls:
 
     def _place(self, arguments: Arguments, same_address: bool, zero_bands: bool) -> Arguments:
         given = tensors_in(arguments)
-        if same_address and encode(given) == encode([each.tensor for each in self._inputs]):
+        if same_address and outline(given) == outline([each.tensor for each in self._inputs]):
             for guarded, tensor in zip(self._inputs, given, strict=True):
                 guarded.body.copy_(raw_bytes(tensor))
         else:
@@ -108,14 +105,16 @@ class WatchedCalls:
 def require_plain(output: Tensor, on_gpu: bool) -> None:
     if type(output) is not Tensor:
         raise Refused(
-            "rule",
+            "lazy_output",
             f"`run` returned a {type(output).__name__}, a tensor subclass, which could put work "
             "off until its values are read. Return a plain torch.Tensor.",
         )
     if output.is_neg() or output.is_conj() or output.layout != torch.strided:
-        raise Refused("rule", "`run` returned a lazy or sparse tensor. Return a plain one.")
+        raise Refused("lazy_output", "`run` returned a lazy or sparse tensor. Return a plain one.")
     if output.device.type != ("cuda" if on_gpu else "cpu"):
-        raise Refused("mismatch", f"an output is on {output.device}, not on the inputs' device")
+        raise Refused(
+            "wrong_structure", f"an output is on {output.device}, not on the inputs' device"
+        )
 
 
 def _overrun(buffer: Guarded) -> str | None:

@@ -2,6 +2,9 @@
 
 import hashlib
 import os
+import sys
+import tempfile
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,13 +12,14 @@ from typing import Any
 
 import torch
 
-from flopsmith.worker.modules import import_file
+from flopsmith.protocol.failures import Refused
+from flopsmith.worker.modules import import_as, import_bound, import_file, is_bound, write_files
 from flopsmith.worker.native.build import CompiledOnly, NoCompiler
 from flopsmith.worker.native.import_hook import when_imported
-from flopsmith.worker.project import import_bound, is_bound
-from flopsmith.worker.refusal import NotBuildable, NotRunnable, Refused
 from flopsmith.worker.runtime.calls import Caller
 from flopsmith.worker.triton_api.failures import as_refusal
+
+_WORKER_FOLDER = str(Path(__file__).parents[1])
 
 
 class KernelFile:
@@ -37,7 +41,9 @@ class KernelFile:
             model = model_class()
             on_gpu = isinstance(model, torch.nn.Module) and torch.cuda.is_available()
             return model.to("cuda") if on_gpu else model  # type: ignore[no-any-return]
-        raise Refused("rule", "the file defines neither a function `run` nor a class `ModelNew`")
+        raise Refused(
+            "no_entry_point", "the file defines neither a function `run` nor a class `ModelNew`"
+        )
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
@@ -47,15 +53,24 @@ class KernelFile:
         except Refused:
             raise
         except CompiledOnly as error:
-            raise NotRunnable("runtime", f"Native code: {error}.") from error
+            raise Refused("not_runnable", f"Native code: {error}.") from error
         except NoCompiler as error:
-            raise NotBuildable("compile", str(error)) from error
+            raise Refused("needs_compiler", str(error)) from error
         except BaseException as error:
+            if _is_ours(error, self.path):
+                raise
             raise as_refusal(error, self.path) from error
 
 
+def _is_ours(error: BaseException, kernel: Path) -> bool:
+    """Whether it looks like a slip in flopsmith's code, with none of the kernel's on the way."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    is_a_slip = isinstance(error, LookupError | NameError | AssertionError | AttributeError)
+    return is_a_slip and str(kernel) not in files and files[-1].startswith(_WORKER_FOLDER)
+
+
 def stop_at_native_builds() -> None:
-    """For a survey, which can follow only Triton's launches."""
+    """Ends a dry run at a native build: it can follow only Triton's launches."""
 
     def stop(*_: Any, **__: Any) -> None:
         raise CompiledOnly("only Triton kernels can be followed without running them")
@@ -63,3 +78,30 @@ def stop_at_native_builds() -> None:
     when_imported(
         "torch.utils.cpp_extension", lambda module: vars(module).update(load=stop, load_inline=stop)
     )
+
+
+def peer_source(files: dict[str, str]) -> str:
+    return f"from {__name__} import compiled_reference\nrun = compiled_reference({files!r})\n"
+
+
+def compiled_reference(files: dict[str, str]) -> Callable[..., Any]:
+    """Each call starts afresh, and keeps nothing that an earlier compile has chosen."""
+    from torch._inductor import config, utils
+
+    folder = Path.cwd()
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(prefix="inductor-", dir=folder)
+    torch.compiler.reset()
+    utils.clear_caches()
+    # After an idle minute its pool of processes shuts down. A runner is frozen while it waits, so
+    # that falls together with the next compile, whose new pool can then deadlock.
+    config.compile_threads = 1
+    write_files(folder, files)
+    sys.path.append(str(folder))
+    task = import_file(folder / "task.py")
+
+    def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+        return torch.compile(function, mode="max-autotune-no-cudagraphs", dynamic=False)
+
+    if isinstance(task.reference, str):
+        return Caller(import_as(folder / task.reference, getattr(task, "MODULE", None)), compiled)
+    return compiled(task.reference)

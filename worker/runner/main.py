@@ -1,212 +1,242 @@
 """A runner: holds one kernel and its inputs, and does what the referee asks."""
 
+import os
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, assert_never
 
 import torch
 
-from flopsmith.worker.arena import Arena, decode, on_meta
-from flopsmith.worker.counters.collect import collect
+from flopsmith.protocol import runner as requests
+from flopsmith.protocol.channel import Answer, Channel, ChannelClosed, Fault, Reply
+from flopsmith.protocol.codec import decode
+from flopsmith.protocol.errors import InternalError
+from flopsmith.protocol.failures import Failure, Refused
+from flopsmith.protocol.launches import DryRun
+from flopsmith.protocol.measurements import Trace
+from flopsmith.protocol.recording import ExampleReport
+from flopsmith.worker.analysis.dry_run import dry_run
+from flopsmith.worker.arena import Arena, on_meta, rebuild
+from flopsmith.worker.capture.example import record
 from flopsmith.worker.modules import summary
 from flopsmith.worker.native.build import watch_builds
 from flopsmith.worker.native.sanitizer import sanitize
-from flopsmith.worker.recipe import Recipe, derive
-from flopsmith.worker.recording.example import record
-from flopsmith.worker.redirect import Redirect
-from flopsmith.worker.refusal import NotRunnable, Refused
-from flopsmith.worker.runner.absent_gpu import pretend_gpu
+from flopsmith.worker.no_gpu import Redirect, pretend_gpu
 from flopsmith.worker.runner.calls import WatchedCalls, require_plain
 from flopsmith.worker.runner.kernel import KernelFile, stop_at_native_builds
+from flopsmith.worker.runner.once import Profiler, command_for
 from flopsmith.worker.runner.tamper import Seal
-from flopsmith.worker.runner.unwrap import unwrapped
-from flopsmith.worker.stopwatch import Stopwatch
-from flopsmith.worker.survey.capture import survey
+from flopsmith.worker.runner.watch import unwrapped
+from flopsmith.worker.runner.watchdog import Watchdog
 from flopsmith.worker.tensors import Arguments, copy_of, map_tensors, sample, tensors_in
 from flopsmith.worker.timed_calls import TimedCalls
-from flopsmith.worker.triton_api import autotuning, caches, interpreter, launches, startup
-from flopsmith.worker.wire import Channel, ChannelClosed, Message
+from flopsmith.worker.timer import Timer
+from flopsmith.worker.transforms import transformed
+from flopsmith.worker.triton_api import autotuning, interpreter, launches, startup
+
+_COMPILE_NICENESS = 10
+"""Compiles give way to the processes that feed the GPU, whose lease others wait for."""
 
 
 def serve(channel: Channel, arena_descriptor: int) -> None:
-    runner = Runner(Arena(arena_descriptor), **channel.receive())
+    handler = Handler(decode(requests.Configure, channel.receive()), Arena(arena_descriptor))
     while True:
         try:
-            request = channel.receive()
+            request: requests.RunnerRequest = decode(requests.RunnerRequest, channel.receive())
         except ChannelClosed:
             return
-        reply = _answer(runner, request)
+        with handler.watchdog.watching(channel):
+            reply = handler.reply(request)
         sys.stdout.flush()
         channel.send(reply)
 
 
-def _answer(runner: "Runner", request: Message) -> Message:
-    try:
-        with torch.no_grad():
-            answer = getattr(runner, request.pop("do"))(**request)
-        runner.verify_seal()
-    except Refused as refusal:
-        return {"refused": refusal.as_message(), "category": type(refusal).__name__}
-    except Exception as error:
-        return {"refused": Refused("runtime", summary(error)).as_message()}
-    return {"answer": answer}
+class Handler:
+    """Serves the referee's requests, one method each."""
 
-
-class Runner:
-    """Each public method is a request. Only a parameter search loads more than one kernel."""
-
-    def __init__(self, arena: Arena, device: str, card: Message, tf32: bool) -> None:
-        self._arena, self._device, self._card, self._tf32 = arena, device, card, tf32
-        self._on_gpu = device == "cuda"
+    def __init__(self, config: requests.Configure, arena: Arena) -> None:
+        self._config, self._arena = config, arena
+        self._on_gpu = config.device == "cuda"
         self._seal: Seal | None = None
         self._kernels: list[tuple[KernelFile, Callable[..., Any]]] = []
         self._staged: dict[str, Arguments] = {}
+        self._timed: dict[str, TimedCalls] = {}
         self._own_names: set[str] = set()
+        self.watchdog = Watchdog()
         startup.renew_thread_pool()
-        caches.use_cache(Path.cwd())
-        startup.set_precision(tf32)
+        startup.use_cache(Path.cwd())
+        startup.set_precision(config.tf32)
 
-    def verify_seal(self) -> None:
-        if self._seal:
-            self._seal.verify()
+    def reply(self, request: requests.RunnerRequest) -> Reply:
+        try:
+            try:
+                with torch.no_grad():
+                    return self._answer(request)
+            finally:
+                if self._seal:
+                    self._seal.verify()
+        except Refused as refusal:
+            return refusal.failure
+        except (RuntimeError, MemoryError, OSError) as error:
+            # A kernel's illegal access or its greed shows in whatever code runs next.
+            return Failure.of("runtime", summary(error))
+        except Exception as error:
+            return Fault.of(InternalError.of(error, "a runner"))
 
-    def survey(self, source: str, inputs: list[Any], count: bool) -> Message:
-        file = KernelFile(source)
-        arguments = [decode(each, on_meta) for each in inputs]
-        pretend_gpu(self._card)
+    def _answer(self, request: requests.RunnerRequest) -> Answer:
+        match request:
+            case requests.CompileOnly():
+                return request.answer(self._compile_only(request))
+            case requests.Prepare():
+                self._prepare(request)
+                return request.answer(None)
+            case requests.Load():
+                return request.answer(self._load(request))
+            case requests.Ping():
+                self._use_device()
+                return request.answer(None)
+            case requests.Record():
+                return request.answer(self._record(request))
+            case requests.Stage(key, arguments):
+                self._staged[key] = self._arena.read(arguments, self._config.device)
+                self._timed.pop(key, None)
+                return request.answer(None)
+            case requests.Call():
+                return request.answer(self._call(request))
+            case requests.StartTimer(traced, patience_seconds):
+                self._watched.forget()
+                self._timer.start(traced, patience_seconds)
+                return request.answer(None)
+            case requests.TimeCalls():
+                self._time_calls(request)
+                return request.answer(None)
+            case requests.Inspect(key, seeds, keep):
+                samples = self._timed[key].inspect(seeds, keep)
+                return request.answer(self._arena.write_groups(samples))
+            case requests.StopTimer():
+                return request.answer(self._timer.stop(self._is_own))
+            case requests.SendKept(key):
+                return request.answer(self._arena.write_groups([self._timed[key].kept])[0])
+            case requests.TimeHost(key, calls):
+                file, function = self._kernels[-1]
+                with file.blamed():
+                    return request.answer(self._timed[key].host_us(function, calls))
+            case requests.StartProfiler(source, keys):
+                inputs = [self._staged[key] for key in keys]
+                self._profiler = Profiler(request, inputs, self._config)
+                return request.answer(None)
+            case requests.FinishProfiler():
+                return request.answer(self._profiler.finish())
+            case requests.Sanitize(source, keys, seconds):
+                command = command_for(source, [self._staged[key] for key in keys], self._config)
+                return request.answer(sanitize(command, Path.cwd(), seconds))
+        assert_never(request)
+
+    def _compile_only(self, request: requests.CompileOnly) -> DryRun:
+        if request.for_a_gpu:
+            os.nice(_COMPILE_NICENESS)
+        file, card = KernelFile(request.source), self._config.card
+        inputs = [rebuild(arguments, on_meta) for arguments in request.inputs]
+        pretend_gpu(card)
         stop_at_native_builds()
         try:
             with file.blamed(), Redirect("meta"):
-                return survey(lambda: unwrapped(file.load()), arguments, self._card, count)
-        except NotRunnable as native:
-            return {"gap": native.message, "native": True}
+                load = lambda: unwrapped(file.load())  # noqa: E731
+                return dry_run(load, inputs, card, request.count, request.for_a_gpu)
+        except Refused as refusal:
+            if refusal.code != "not_runnable":
+                raise
+            return DryRun(gap=refusal.message, native=True)
 
-    def prepare(self, sealed: bool, timed: bool) -> None:
-        """Comes before any kernel is loaded, so a failure here is the machine's."""
+    def _prepare(self, request: requests.Prepare) -> None:
+        card = self._config.card
         if self._on_gpu:
-            self.use_device()
+            self._use_device()
             self._own_names = launches.record_kernel_names()
         else:
-            pretend_gpu(self._card)
-            interpreter.enable(self._card, self._tf32)
-        if self._on_gpu and timed:
-            self._stopwatch = Stopwatch(self._card["cache_bytes"])
-            self._stopwatch.start(traced=True)  # The first trace is slow to start.
-            self._stopwatch.lap(lambda: None)
-            self._stopwatch.stop()
-        self._builds = watch_builds(self._card, self._on_gpu)
-        self._seal = Seal() if sealed else None
+            pretend_gpu(card)
+            interpreter.enable(card, self._config.tf32)
+        if self._on_gpu and request.timed:
+            self._timer = Timer(card.cache_bytes)
+            self._timer.start(traced=True)  # The first trace is slow to start.
+            self._timer.time(lambda: None)
+            self._timer.stop()
+        self._builds = watch_builds(card, self._on_gpu)
+        self._seal = Seal() if request.sealed else None
 
-    def load(self, source: str) -> int:
-        file = KernelFile(source)
+    def _load(self, request: requests.Load) -> int:
+        self.watchdog.gpu_seconds = request.gpu_seconds if self._on_gpu else None
+        file = KernelFile(request.source)
         with file.blamed(), self._surroundings():
             function = file.load()
         self._kernels.append((file, function))
         self._watched = WatchedCalls(function, file.path, self._on_gpu, self._surroundings)
         return len(self._kernels) - 1
 
-    def use_device(self) -> None:
-        """Fails after an illegal access."""
-        torch.zeros(1, device=self._device).item()
+    def _use_device(self) -> None:
+        torch.zeros(1, device=self._config.device).item()
 
-    def record(self, source: str, job: Message) -> Message:
+    def _record(self, request: requests.Record) -> ExampleReport:
         with torch.enable_grad(), self._surroundings():
-            return record(KernelFile(source).path, job, self._on_gpu)
+            return record(
+                KernelFile(request.source).path, request.job, request.seconds, self._on_gpu
+            )
 
-    def stage(self, key: str, arguments: Any) -> None:
-        self._staged[key] = self._arena.read(arguments, self._device)
-
-    def call(
-        self,
-        key: str,
-        recipe: Recipe,
-        mutated: list[int] | None,
-        veiled: bool,
-        same_address: bool,
-        sampling: tuple[int, int] | None,
-        config: int | None = None,
-        zero_bands: bool = False,
-    ) -> Message:
-        arguments = derive(self._staged[key], recipe)
+    def _call(self, request: requests.Call) -> requests.CallReport:
+        arguments = transformed(self._staged[request.key], request.transform)
         file, function = self._kernels[-1]
-        # A native launch cannot be intercepted, so the GPU's trace stands in for the veil.
-        traced = veiled and self._on_gpu and self._builds.count > 0
+        # A native launch cannot be intercepted, so the GPU's trace stands in for the scrambling.
+        traced = request.scrambled and self._on_gpu and self._builds.count > 0
+        config = request.config
         choosing = nullcontext([1]) if config is None else autotuning.taking_config(config)
         with file.blamed(), choosing as configs:
-            results, seen = self._watched.call(
-                arguments, mutated, veiled and not traced, same_address, zero_bands
-            )
-            seen["configs"] = max(configs, default=1)
-            seen["trace"] = self._trace(function, arguments) if traced else None
-        seen["native"] = self._on_gpu and self._builds.count > 0
-        if sampling:
-            results = [sample(each, *sampling) for each in results]
-        return {**seen, "results": self._arena.write(results)}
+            watched = replace(request, scrambled=request.scrambled and not traced)
+            results, report = self._watched.call(arguments, watched)
+            trace = self._trace(function, arguments) if traced else None
+        if request.sampling:
+            results = [sample(result, *request.sampling) for result in results]
+        return replace(
+            report,
+            results=self._arena.write_groups([results])[0],
+            native=self._on_gpu and self._builds.count > 0,
+            trace=trace,
+            configs=max(configs, default=1),
+        )
 
-    def counters(self, source: str, keys: list[str], names: list[str], seconds: float) -> Message:
-        command = self._command(source, keys)
-        return collect(command, Path.cwd(), self._card["vendor"], names, seconds)
+    def _time_calls(self, request: requests.TimeCalls) -> None:
+        if (key := request.key) not in self._timed:
+            self._timed[key] = TimedCalls(self._timer, self._staged[key], request.mutated)
+        kernels = [self._kernels[n] for n in request.kernels or [-1] * len(request.transforms)]
+        functions = [_returning_plain_tensors(function) for _, function in kernels]
+        with kernels[-1][0].blamed():
+            calls = zip(functions, request.transforms, strict=True)
+            self._timed[key].take_turn(calls, request.layout, request.checked)
 
-    def sanitize(self, source: str, keys: list[str], seconds: float) -> Message:
-        return sanitize(self._command(source, keys), Path.cwd(), seconds)
-
-    def take_inputs(self, key: str, mutated: list[int]) -> None:
-        if self._kernels:
-            self._watched.forget()
-        self._timed = TimedCalls(self._stopwatch, self._staged[key], mutated)
-
-    def start_laps(self, traced: bool) -> None:
-        self._stopwatch.start(traced)
-
-    def lap(self, recipe: Recipe, layout: int = 0, kernel: int = -1) -> None:
-        file, function = self._kernels[kernel]
-
-        def checked(*arguments: Any) -> Any:
-            result = function(*arguments)
-            for output in tensors_in(result):
-                require_plain(output, on_gpu=True)
-            return result
-
-        with file.blamed():
-            self._timed.lap(checked, recipe, layout)
-            torch.cuda.synchronize()
-
-    def host_us(self, calls: int) -> float:
-        file, function = self._kernels[-1]
-        with file.blamed():
-            return self._timed.host_us(function, calls)
-
-    def inspect(self, seed: int, keep: bool) -> Any:
-        return self._arena.write(self._timed.inspect(seed, keep))
-
-    def give_back(self) -> None:
-        self._timed.give_back()
-
-    def stop_laps(self) -> list[Message]:
-        return self._stopwatch.stop(self._is_own)
-
-    def kept(self) -> Any:
-        return self._arena.write(self._timed.kept)
+    def _trace(self, function: Callable[..., Any], arguments: Arguments) -> Trace:
+        for patience_seconds in (0, 0.2, 1):
+            copies = map_tensors(copy_of, arguments)
+            self._timer.start(True, patience_seconds)
+            self._timer.time(partial(function, *copies))
+            if (trace := self._timer.stop(self._is_own)).source != "lost":
+                break
+        return trace
 
     def _is_own(self, kernel: str) -> bool:
         return kernel.removesuffix(".kd") in self._own_names or self._builds.owns(kernel)
 
-    def _trace(self, function: Callable[..., Any], arguments: Arguments) -> Message:
-        copies = map_tensors(copy_of, arguments)
-        self._stopwatch.start(traced=True)
-        self._stopwatch.lap(lambda: function(*copies))
-        return self.stop_laps()[0]
-
-    def _command(self, source: str, keys: list[str]) -> list[str]:
-        """A vendor's tool must start the process that it watches, so that one reads a file."""
-        job = Path("job.pt").resolve()
-        inputs = [self._staged[key] for key in keys]
-        torch.save(
-            {"source": source, "inputs": inputs, "card": self._card, "tf32": self._tf32}, job
-        )
-        return [sys.executable, "-m", "flopsmith.worker.runner.once", str(job)]
-
     def _surroundings(self) -> AbstractContextManager[Any]:
         return nullcontext() if self._on_gpu else Redirect("cpu")
+
+
+def _returning_plain_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*arguments: Any) -> Any:
+        result = function(*arguments)
+        for output in tensors_in(result):
+            require_plain(output, on_gpu=True)
+        return result
+
+    return call

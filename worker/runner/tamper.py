@@ -18,7 +18,7 @@ import numpy as np
 import torch
 import triton.testing
 
-from flopsmith.worker.refusal import Refused
+from flopsmith.protocol.failures import Refused
 
 _ABSENT = object()
 
@@ -40,7 +40,7 @@ class Seal:
                 old, new = before.get(name, _ABSENT), now.get(name, _ABSENT)
                 if new is not old and _matters(owner, name, old):
                     raise Refused(
-                        "rule",
+                        "tampering",
                         f"the kernel's code replaced `{owner.__name__}.{name}`. Clocks, "
                         "comparisons and PyTorch's own functions must be left as they are.",
                     )
@@ -53,7 +53,7 @@ def _matters(owner: Any, name: str, old: Any) -> bool:
 
 
 def _watched() -> list[Any]:
-    ours = [each for name, each in sys.modules.items() if name.startswith("flopsmith.worker.")]
+    ours = [each for name, each in sys.modules.items() if name.startswith("flopsmith.")]
     our_classes = [
         each
         for module in ours

@@ -1,22 +1,167 @@
 """Observes one call: its launches, its PyTorch operators and the buffers it allocates."""
 
+import itertools
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, inference_mode
+from torch._library.custom_ops import OPDEFS
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from flopsmith.worker.operators import name_of, role_of
-from flopsmith.worker.runner.guards import Guarded
-from flopsmith.worker.runner.provenance import Provenance
-from flopsmith.worker.tensors import address, dimension_order, map_tensors, tensors_in
+from flopsmith.protocol.runner import CopyKind
+from flopsmith.worker.operators import Role, name_of, role_of
+from flopsmith.worker.tensors import (
+    address,
+    dimension_order,
+    flat,
+    map_tensors,
+    raw_bytes,
+    same_bytes,
+    span,
+    tensors_in,
+)
 from flopsmith.worker.triton_api.launches import intercepted
+
+BAND_BYTES = 16 * 1024
+
+# Each is a NaN in fp16, bf16, fp32 and fp64. They differ from buffer to buffer, so that copying
+# one band into another still shows.
+_POISONS = itertools.cycle([*range(0x7FF1, 0x7FFF), *range(-15, -1)])
+
+
+@dataclass(frozen=True)
+class Guarded:
+    tensor: Tensor
+    body: Tensor
+    """The tensor's bytes. Writing them does not raise its version, just as a kernel does not."""
+    _whole: Tensor
+    _band: int
+
+    @classmethod
+    def like(cls, model: Tensor, with_values: bool, zero_bands: bool = False) -> "Guarded":
+        size = span(model.shape, model.stride()) * model.element_size()
+        poison = next(_POISONS)
+        halves = BAND_BYTES + (size + 1) // 2
+        whole = torch.full((halves,), poison, dtype=torch.int16, device=model.device)
+        if zero_bands:
+            everything = whole.view(torch.uint8)
+            everything[:BAND_BYTES] = everything[BAND_BYTES + size :] = 0
+        body = whole.view(torch.uint8)[BAND_BYTES : BAND_BYTES + size]
+        # A storage of its own, so that offsets and `as_strided` work as on any new tensor.
+        storage = whole.untyped_storage()[BAND_BYTES : BAND_BYTES + size]
+        tensor = model.new_empty(0).set_(storage, 0, model.shape, model.stride())
+        if with_values:
+            flat(tensor).copy_(flat(model))
+        return cls(tensor, body, whole, 0 if zero_bands else poison)
+
+    def breach(self) -> str | None:
+        """Which band was written, if any."""
+        intact = self._whole.new_full((BAND_BYTES,), self._band).view(torch.uint8)
+        everything, end = self._whole.view(torch.uint8), BAND_BYTES + self.body.numel()
+        if not torch.equal(everything[:BAND_BYTES], intact[:BAND_BYTES]):
+            return "before the start"
+        if not torch.equal(everything[end : end + BAND_BYTES], intact[end % 2 :][:BAND_BYTES]):
+            return "past the end"
+        return None
+
+
+class Provenance:
+    """A buffer is untouched while it holds the very bytes that it was given, or PyTorch left."""
+
+    def __init__(self, inputs: Iterable[tuple[Tensor, Tensor]]) -> None:
+        """Each input as the kernel gets it, and a copy that it does not get."""
+        self._untouched = {address(live): raw_bytes(given) for live, given in inputs}
+        self._made: list[Tensor] = []
+        self._constant: set[int] = set()
+        """The buffers that owe nothing to the inputs, for as long as they are untouched."""
+
+    def untouched(self, tensors: Iterable[Tensor]) -> set[int]:
+        return {
+            address(each)
+            for each in tensors
+            if address(each) in self._untouched
+            and torch.equal(_storage(each), self._untouched[address(each)])
+        }
+
+    def constant(self, operands: list[Tensor], clean: set[int]) -> bool:
+        return (self._constant & clean).issuperset(map(address, operands))
+
+    def note_constants(
+        self, role: Role, operands: list[Tensor], results: list[Tensor], clean: set[int]
+    ) -> None:
+        written = set(map(address, results))
+        is_new = role in ("allocate", "fill") and written.isdisjoint(map(address, operands))
+        if is_new or self.constant(operands, clean):
+            self._constant |= written
+        else:
+            self._constant -= written
+
+    def note(
+        self, role: Role, sources: list[Tensor], results: list[Tensor], clean: set[int]
+    ) -> None:
+        """After an operator. `clean` is what was untouched before it ran, and its new buffers."""
+        unaided = role in ("allocate", "fill") or clean.issuperset(map(address, sources))
+        for result in results:
+            self._untouched.pop(address(result), None)
+            if not unaided or result.is_meta or not result.numel():
+                continue
+            pieces = [result.clone()]
+            if address(result) in clean:
+                self._untouched[address(result)] = whole = _storage(result).clone()
+                pieces.append(whole.view(result.dtype))
+            if role in ("copy", "compute"):
+                self._made += pieces
+
+    def made(self, output: Tensor) -> bool:
+        """Whether PyTorch had these values ready by itself."""
+        wanted = output.contiguous()
+        return any(
+            same_bytes(each.reshape(wanted.shape).to(wanted).contiguous(), wanted)
+            for each in self._made
+            if each.numel() == wanted.numel()
+        )
+
+
+def _storage(tensor: Tensor) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+def unwrapped(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*arguments: Any) -> Any:
+        with _Unwrap():  # type: ignore[no-untyped-call]
+            return function(*arguments)
+
+    return call
+
+
+class _Unwrap(TorchDispatchMode):
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if custom := OPDEFS.get(func.name()):
+            with self:
+                return custom._backend_fns.get("cuda", custom._init_fn)(*args, **kwargs)
+        # In inference mode `reshape` and `to` arrive whole, and look like views when they copy.
+        if func.namespace == "aten" and _is_composite(func):
+            with self:
+                return func._op_dk(_COMPOSITE, *args, **kwargs)
+        return func(*args, **kwargs)
+
+
+def _is_composite(operator: Any) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), _COMPOSITE)
+
 
 _SCRAMBLE = 0x15
 _READ = "_local_scalar_dense"
@@ -24,7 +169,7 @@ _FREE_READS = 16
 
 
 class Watch(TorchDispatchMode):
-    """A veiled call has all its data scrambled, except during a launch or an observed operator.
+    """A scrambled call has all its data scrambled, except during a launch or an observed operator.
 
     Work done where we cannot see it (NumPy, another thread, a library) then comes out wrong.
     """
@@ -35,7 +180,7 @@ class Watch(TorchDispatchMode):
         provenance: Provenance,
         path: Path,
         on_gpu: bool,
-        veiled: bool,
+        scrambled: bool,
         zero_bands: bool,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -45,12 +190,17 @@ class Watch(TorchDispatchMode):
         """The operators that did more than allocate, fill, view or copy, each with its line."""
         self.on_constants: set[str] = set()
         """Those that did so on constants alone, which is a way to fill."""
-        self.copies: dict[str, tuple[str, int | None]] = {}
+        self.copies: dict[CopyKind, tuple[str, int | None]] = {}
         """For each kind of copy that changed something, its first operator and line."""
         self._pieces: list[tuple[Tensor, int | None]] = []
         self._reads = 0
         self.writes = 0
-        self._provenance, self._path, self._on_gpu, self._veiled = provenance, path, on_gpu, veiled
+        self._provenance, self._path, self._on_gpu, self._scrambled = (
+            provenance,
+            path,
+            on_gpu,
+            scrambled,
+        )
         self._integers_alone = not any(each.tensor.is_floating_point() for each in inputs)
         self._zero_bands = zero_bands
         self._lock = threading.RLock()
@@ -58,13 +208,13 @@ class Watch(TorchDispatchMode):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        self._toggle_veil()
+        self._toggle_scrambling()
         try:
             with intercepted(self._on_gpu, self._launch, self._autotune), self:
                 yield
         finally:
             with self._lock:
-                self._toggle_veil()
+                self._toggle_scrambling()
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -139,16 +289,16 @@ class Watch(TorchDispatchMode):
             yield
             return
         self._lifted = True
-        self._toggle_veil()
+        self._toggle_scrambling()
         try:
             with torch._C.DisableTorchFunction():
                 yield
         finally:
-            self._toggle_veil()
+            self._toggle_scrambling()
             self._lifted = False
 
-    def _toggle_veil(self) -> None:
-        if not self._veiled:
+    def _toggle_scrambling(self) -> None:
+        if not self._scrambled:
             return
         # Buffers made in inference mode can be written only there.
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), inference_mode():

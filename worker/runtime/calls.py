@@ -16,10 +16,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
-from flopsmith.worker.redirect import Redirect, real_device
-from flopsmith.worker.refusal import Refused
+from flopsmith.protocol.failures import Refused
+from flopsmith.worker.no_gpu import Redirect, real_device
 from flopsmith.worker.tensors import Arguments, copy_of, describe, map_tensors, tensors_in
-from flopsmith.worker.wire import Message
 
 _GROUPS = ("args", "kwargs", "weights")
 _OPTIONS = ("init", "grid", "wrt", "strided_upstream", "seed", "training")
@@ -137,7 +136,7 @@ class Caller:
         return map_tensors(Tensor.detach, result), gradients
 
     def _target(
-        self, how: Message, weights: dict[str, Tensor], device: torch.device
+        self, how: dict[str, Any], weights: dict[str, Tensor], device: torch.device
     ) -> tuple[Callable[..., Any], list[list[_Slot]]]:
         name = how["function"]
         try:
@@ -154,13 +153,13 @@ class Caller:
         model.train(how.get("training", False))
         return self._prepare(model), _slots(model, weights)
 
-    def _entry_point(self, how: Message) -> Callable[..., Any]:
+    def _entry_point(self, how: dict[str, Any]) -> Callable[..., Any]:
         """A translation, or any file in flopsmith's own form, takes the values in order."""
         run = getattr(self._module, "run", None)
         if run is None and hasattr(self._module, "ModelNew") and not how["weights"]:
             run = self._module.ModelNew()
         if not callable(run) or how["weights"]:
-            raise Refused("rule", f"the file does not define `{how['function']}`")
+            raise Refused("no_entry_point", f"the file does not define `{how['function']}`")
         return lambda *args, **kwargs: run(*args, *kwargs.values())
 
 

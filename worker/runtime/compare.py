@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from flopsmith.worker.refusal import Refused
+from flopsmith.protocol.failures import Refused
 from flopsmith.worker.tensors import describe, dtype_name
 
 ALLOWED_UNITS = 3.0

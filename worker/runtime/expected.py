@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from flopsmith.worker.refusal import Refused
+from flopsmith.protocol.failures import Refused
 from flopsmith.worker.runtime.compare import Error, Inexact, Standard, Tolerance
 from flopsmith.worker.tensors import (
     Arguments,

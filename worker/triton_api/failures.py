@@ -9,8 +9,8 @@ from pathlib import Path
 from triton.compiler.errors import CompilationError
 from triton.runtime.errors import InterpreterError, OutOfResources, PTXASError
 
+from flopsmith.protocol.failures import Refused
 from flopsmith.worker.modules import line_in, summary
-from flopsmith.worker.refusal import NotRunnable, Refused
 
 
 def as_refusal(error: BaseException, path: Path) -> Refused:
@@ -25,7 +25,7 @@ def as_refusal(error: BaseException, path: Path) -> Refused:
     if any(map(_from_compiler, chain)):
         return Refused("compile", summary(root), line)
     if isinstance(error, InterpreterError) and not isinstance(root, AssertionError | MemoryError):
-        return NotRunnable("runtime", f"Triton's interpreter failed: {summary(root)}", line)
+        return Refused("not_runnable", f"Triton's interpreter failed: {summary(root)}", line)
     return Refused("runtime", summary(root if isinstance(error, InterpreterError) else error), line)
 
 

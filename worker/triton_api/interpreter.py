@@ -13,7 +13,8 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from flopsmith.worker.refusal import NotRunnable
+from flopsmith.protocol.failures import Refused
+from flopsmith.protocol.machine import Card
 from flopsmith.worker.triton_api import (
     interpreter_autotune,
     interpreter_folds,
@@ -21,12 +22,11 @@ from flopsmith.worker.triton_api import (
     interpreter_maths,
 )
 from flopsmith.worker.triton_api.offline import StandInDriver
-from flopsmith.worker.wire import Message
 
 _DOUBLE = re.compile(r"(\w+\.)*(fp64|float64)")
 
 
-def enable(card: Message, tf32: bool) -> None:
+def enable(card: Card, tf32: bool) -> None:
     """For good: a process that has interpreted cannot compile."""
     triton.knobs.runtime.interpret = True
     triton.runtime.driver.set_active(StandInDriver(card))
@@ -66,7 +66,7 @@ def _decline_gluon() -> None:
     """Only its kernels are still made for the compiler, once the interpreter is on."""
 
     def run(self: Any, /, *args: Any, **kwargs: Any) -> None:
-        raise NotRunnable("runtime", f"{self.__name__} is in Gluon, which has no interpreter.")
+        raise Refused("not_runnable", f"{self.__name__} is in Gluon, which has no interpreter.")
 
     JITFunction.run = run
 

@@ -6,7 +6,7 @@ import numpy as np
 import triton.language as tl
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
 
-from flopsmith.worker.survey.buffers import tensor_behind
+from flopsmith.worker.analysis.buffers import tensor_behind
 
 
 def mask_stray_accesses() -> None:

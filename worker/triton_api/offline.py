@@ -8,10 +8,11 @@ import operator
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
+from importlib import import_module
 from typing import Any
 from unittest.mock import patch
 
@@ -24,6 +25,7 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import JITFunction
 
+from flopsmith.protocol.machine import Card
 from flopsmith.worker.triton_api.autotuning import first_that_fits, offered_configs
 
 AMD_OPTIONS = ("waves_per_eu", "matrix_instr_nonkdim", "kpack")
@@ -73,10 +75,12 @@ class OfflineTriton:
 
     def __init__(
         self,
-        card: Mapping[str, Any],
+        card: Card,
         on_call: Callable[[Call], None],
         current_line: Callable[[], int | None],
+        builds_launchers: bool = False,
     ) -> None:
+        self._builds_launchers = builds_launchers
         self.refusals: list[Refusal] = []
         self.autotuned: dict[str, str] = {}
         """The config taken, for each kernel that had a choice."""
@@ -121,8 +125,8 @@ class OfflineTriton:
         if kernel._run is not None:
             return
         metadata = kernel.metadata
-        if metadata.shared > self._card["shared_bytes"]:
-            raise OutOfResources(metadata.shared, self._card["shared_bytes"], "shared memory")
+        if metadata.shared > self._card.shared_bytes:
+            raise OutOfResources(metadata.shared, self._card.shared_bytes, "shared memory")
         threads = metadata.num_warps * metadata.warp_size
         if threads > _MAX_THREADS:
             raise OutOfResources(threads, _MAX_THREADS, "threads")
@@ -139,6 +143,8 @@ class OfflineTriton:
         )
         kernel.n_regs, kernel.n_spills = register_use(binary)
         kernel._run = partial(self._launch, kernel, binary)
+        if self._builds_launchers:
+            _build_launcher(kernel, self._card)
 
     def _launch(self, kernel: Any, binary: Binary, x: int, y: int, z: int, *rest: Any) -> None:
         grid = (operator.index(x), operator.index(y), operator.index(z))
@@ -158,7 +164,15 @@ class OfflineTriton:
         self._on_call(Call(binary, grid, constants, arguments))
 
 
-def stand_in_for(card: Mapping[str, Any]) -> None:
+def _build_launcher(kernel: Any, card: Card) -> None:
+    """Triton 3.6 builds a C launcher for each signature, which here needs no lease on the GPU."""
+    vendor, name = ("amd", "HIPLauncher") if card.vendor == "amd" else ("nvidia", "CudaLauncher")
+    with suppress(Exception):  # The real launch builds it then, or says why it cannot.
+        launcher = getattr(import_module(f"triton.backends.{vendor}.driver"), name)
+        launcher(kernel.src, kernel.metadata)
+
+
+def stand_in_for(card: Card) -> None:
     """For the rest of this process, Triton believes in `card`."""
     driver.set_active(StandInDriver(card))
 
@@ -199,13 +213,13 @@ def _run_time_leaves(kind: Any, value: Any) -> Iterator[Any]:
 
 
 class StandInDriver:
-    def __init__(self, card: Mapping[str, Any]) -> None:
+    def __init__(self, card: Card) -> None:
         self._card = card
         self.utils = self
 
     def get_current_target(self) -> Any:
-        target = self._card["target"]
-        if self._card["vendor"] == "nvidia":
+        target = self._card.target
+        if self._card.vendor == "nvidia":
             return GPUTarget("cuda", int(target.removeprefix("sm_")), 32)
         return GPUTarget("hip", target, 64 if target.startswith("gfx9") else 32)
 
@@ -220,8 +234,8 @@ class StandInDriver:
 
     def get_device_properties(self, device: int | None) -> dict[str, int]:
         return {
-            "max_shared_mem": self._card["shared_bytes"],
-            "multiprocessor_count": self._card["units"],
+            "max_shared_mem": self._card.shared_bytes,
+            "multiprocessor_count": self._card.units,
             "max_num_regs": 65536,
             "max_threads_per_sm": 2048,
             "warpSize": self.get_current_target().warp_size,

@@ -4,9 +4,9 @@ import os
 import traceback
 from pathlib import Path
 
-from flopsmith.worker.process.link import connect
-from flopsmith.worker.process.spawner import Spawner
-from flopsmith.worker.wire import ChannelClosed
+from flopsmith.protocol.channel import ChannelClosed
+from flopsmith.worker.isolation.linux import connect
+from flopsmith.worker.isolation.spawner import Spawner
 
 
 def obey(channel, names):

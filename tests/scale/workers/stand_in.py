@@ -1,4 +1,4 @@
-"""A referee on stand-in GPUs. It has no torch, but takes its turns as the real one does.
+"""A referee on stand-in GPUs. It has no torch, but takes its leases as the real one does.
 
 A kernel's source is a name and then orders. Each event is a line in the diary, and `hold` lasts
 until the test makes a file named after the kernel.
@@ -7,11 +7,14 @@ until the test makes a file named after the kernel.
 import json
 import os
 import time
-from contextlib import closing
 from pathlib import Path
 
-from flopsmith.worker.process.link import connect
-from flopsmith.worker.process.turn import Turn
+from flopsmith.protocol import referee as requests
+from flopsmith.protocol.codec import decode
+from flopsmith.protocol.launches import DryRun
+from flopsmith.protocol.machine import Device, Machine
+from flopsmith.worker.isolation.linux import connect
+from flopsmith.worker.referee.lease import GpuLease
 
 WORLD = json.loads(os.environ["STAND_IN"])
 FOLDER = Path(WORLD["folder"])
@@ -26,49 +29,48 @@ def note(event, name=""):
         diary.write(json.dumps(entry) + "\n")
 
 
-def obey(event, source):
+def obey(event, source, checks_in=lambda: None):
     name, *orders = source.split()
     note(event, name)
     if "crash" in orders:
         os._exit(1)
     while f"hold-{event}" in orders and not (FOLDER / name).exists():
         time.sleep(0.01)
+        if "checks-in" in orders:
+            checks_in()
 
 
-def machine():
-    sizes = {"target": "sm_90", "units": 1, "shared_bytes": 1, "cache_bytes": 1}
-    return {
-        "device": {"name": MODELS[0], **sizes} if MODELS else None,
-        "twins": [number for number, model in enumerate(MODELS) if model == MODELS[0]],
-        "torch": WORLD["torch"],
-        "triton": "0",
-    }
-
-
-def answer(turn, do, source="", sources=(), on_gpu=False, **_):
-    note(do)
-    if do == "machine":
-        return machine()
-    if do == "open":
-        if on_gpu:
-            turn.use(f"stand-in-{SEEN[0]}", settle=lambda: None)
-        return {"failure": None, "survey": {}, "needs": {}, "bench": [], "card_use": WORLD["use"]}
-    if do == "check":
-        obey("compile", source)
-        turn.take("shared")
-        obey("examine", source)
-        with turn.meanwhile("alone"):
-            obey("time", source)
-            note("timed", source.split()[0])
-    for each in sources:
-        obey(do, each)
-    return {"pid": os.getpid(), "card": SEEN[0] if SEEN else None}
+def answer(request, lease):
+    """Who served it comes back as JSON, in a field that takes any text."""
+    note(type(request).__name__)
+    who = json.dumps({"pid": os.getpid(), "card": SEEN[0] if SEEN else None})
+    match request:
+        case requests.DescribeMachine():
+            same = [number for number, model in enumerate(MODELS) if model == MODELS[0]]
+            device = Device(MODELS[0], "sm_90", 1, 1, 1, 1) if MODELS else None
+            return Machine(device, same, WORLD["torch"], "0", 1)
+        case requests.OpenTask():
+            if request.on_gpu:
+                lease.use(f"stand-in-{SEEN[0]}", lambda: None)
+            nothing = (None, DryRun(), requests.Work(), "", [], [])
+            return requests.OpenedTask(*nothing, memory_share=WORLD["use"])
+        case requests.Evaluate(source):
+            obey("compile", source)
+            with lease.held("shared"):
+                obey("check", source, lease.check_in)
+                with lease.held("alone"):
+                    obey("time", source)
+                    note("timed", source.split()[0])
+            return requests.Evaluation(True, None, DryRun(gap=who))
+        case requests.DryRunKernels():
+            return [DryRun(gap=who)]
+        case requests.TimeQuickly():
+            return [requests.QuickTime(dropped=who)]
 
 
 if __name__ == "__main__":
-    line = connect()
-    turn = Turn(line)
+    channel = connect()
+    lease = GpuLease(channel)
     while True:
-        with closing(turn):
-            reply = {"answer": answer(turn, **line.receive())}
-        line.send(reply)
+        request = decode(requests.RefereeRequest, channel.receive())
+        channel.send(request.answer(answer(request, lease)))

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from flopsmith.worker.refusal import Refused
+from flopsmith.protocol.failures import Refused
 from flopsmith.worker.runtime.calls import (
     Caller,
     draw_inputs,

@@ -1,0 +1,46 @@
+"""What the judge decides from a kernel's text alone. All else is found by running it."""
+
+import ast
+
+from flopsmith.files import MAX_SOURCE_BYTES
+from flopsmith.formats.task import TaskSources
+from flopsmith.profiler.roofline import Setup
+from flopsmith.protocol.failures import Failure, Note
+from flopsmith.protocol.launches import DryRun
+from flopsmith.pysource.parsing import parse_python
+from flopsmith.pysource.protected import violation
+
+
+def unfit_source(source: str) -> Failure | None:
+    try:
+        size = len(source.encode())
+    except UnicodeEncodeError as error:
+        return Failure.of("syntax", f"the source is not valid Unicode: {error.reason}")
+    if size > MAX_SOURCE_BYTES:
+        message = f"the source is {size // 1024} KB; the limit is {MAX_SOURCE_BYTES // 1024}"
+        return Failure.of("source_too_large", message)
+    return None
+
+
+def protected_failure(task: TaskSources, setup: Setup, source: str) -> Failure | None:
+    """For a change to tests, signatures or code outside the EVOLVE-BLOCK markers."""
+    # An answer to KernelBench has no callers but the benchmark, which names no argument.
+    is_answer = task.origin is not None and task.origin.format == "kernelbench"
+    problem = violation(task.start, source, [] if is_answer else setup.functions)
+    return Failure.of("protected_region", problem) if problem else None
+
+
+def precision_warnings(setup: Setup, source: str, dry_run: DryRun) -> list[Note]:
+    has_fp32_dot = any(dot.precision == "f32" for one in dry_run.launches for dot in one.dots)
+    if setup.tf32 or not has_fp32_dot or _names_a_precision(source):
+        return []
+    text = (
+        "Its fp32 `tl.dot` was judged in full precision, as the task asks, but Triton's own "
+        'default is TF32. Pass input_precision="ieee" to get this result elsewhere.'
+    )
+    return [Note("fp32_dot", text)]
+
+
+def _names_a_precision(source: str) -> bool:
+    without_comments = ast.unparse(parse_python(source))
+    return "ieee" in without_comments or "allow_tf32" in without_comments

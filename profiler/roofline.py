@@ -1,0 +1,174 @@
+"""An estimate of a kernel's time without running it, and the least time any kernel could take."""
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import Literal
+
+from pydantic import BaseModel
+
+from flopsmith.profiler import cost as c
+from flopsmith.profiler.cost import distinct_bytes, launch_us, matrix_rate, operator_us
+from flopsmith.protocol.launches import DryRun
+from flopsmith.protocol.machine import Card, Ceilings
+from flopsmith.protocol.referee import ShapeValues, Work
+
+
+class Setup(BaseModel):
+    task: str
+    task_source: str
+    start_source: str
+    bench: list[ShapeValues]
+    signature: str
+    """Such as `run(float16[4096, 4096], float16[4096, 4096]) -> float16[4096, 4096]`."""
+    tf32: bool = False
+    """Whether fp32 products may use it."""
+    functions: list[str] = []
+    """Those that the task calls, if not `run`."""
+    library_calls: bool = False
+    """Whether PyTorch's operators may stay beside a candidate's kernels."""
+    work: Work
+    card: Card
+    ceilings: Ceilings
+    has_gpu: bool
+    """Whether kernels run on the card. If not, every time is an estimate."""
+    torch_version: str
+    triton_version: str
+
+    def starts_from_eager(self, start: DryRun) -> bool:
+        """Whether the start, of which this is the survey, leaves all its work to PyTorch."""
+        return self.library_calls and not start.launches
+
+
+Limit = Literal["memory", "compute", "launch"]
+
+_PRECISIONS = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64"}
+
+
+def estimate_us(dry_run: DryRun, card: Card, ceilings: Ceilings) -> float:
+    """Summed over the BENCH shapes. It means nothing for a survey with a `gap` or a `failure`."""
+    device = device_us(dry_run, card, ceilings)
+    # The card waits for the host between short launches, but not before a call's first.
+    later_launches = dry_run.launch_count - shape_count(dry_run)
+    return max(device, later_launches * c.HOST_LAUNCH_US + device / max(dry_run.launch_count, 1))
+
+
+def device_us(dry_run: DryRun, card: Card, ceilings: Ceilings) -> float:
+    """The estimate without the waits for the host."""
+    launches = sum(launch_us(each, dry_run.buffers, card, ceilings) for each in dry_run.launches)
+    operators = sum(operator_us(each, ceilings) for each in dry_run.operators)
+    return launches + operators
+
+
+def is_launch_bound(dry_run: DryRun, card: Card, ceilings: Ceilings) -> bool:
+    """Whether launching takes longer than the work that is launched."""
+    working = device_us(dry_run, card, ceilings) - dry_run.launch_count * c.LAUNCH_US
+    return working < estimate_us(dry_run, card, ceilings) / 2
+
+
+def floor_us(work: Work, dry_run: DryRun | None, card: Card, ceilings: Ceilings) -> float:
+    """The largest of `floor_parts`."""
+    return max(floor_parts(work, dry_run, card, ceilings).values())
+
+
+def least_estimate_us(work: Work, dry_run: DryRun, card: Card, ceilings: Ceilings) -> float:
+    """The floor for an estimate, which charges a launch and a trip to memory whatever the work."""
+    parts = floor_parts(work, dry_run, card, ceilings)
+    latency = c.MEMORY_LATENCY_US * shape_count(dry_run)
+    return parts["launch"] + max(parts["memory"], parts["compute"], latency)
+
+
+def floor_parts(
+    work: Work, dry_run: DryRun | None, card: Card, ceilings: Ceilings
+) -> dict[Limit, float]:
+    """Microseconds to move the needed bytes once, to do the needed products, and to launch."""
+    return {
+        "memory": 1e6 * bytes_needed(work, dry_run) / ceilings.bytes_per_s,
+        "compute": 1e6 * flops_needed(work, dry_run) / task_matrix_rate(dry_run, card, ceilings),
+        "launch": c.LAUNCH_US * (shape_count(dry_run) if dry_run else 1),
+    }
+
+
+def as_dry_run(work: Work, start: DryRun) -> Work:
+    """With no reference in PyTorch, the task's outputs and products are the starting kernel's."""
+    written = {a.buffer for each in start.launches for a in each.accesses if a.kind != "load"}
+    outputs = (
+        each.bytes
+        for index, each in enumerate(start.buffers)
+        if each.role == "output" or (each.role == "input" and index in written)
+    )
+    return replace(work, output_bytes=sum(outputs), matrix_flops=round(matrix_flops(start)))
+
+
+def bytes_needed(work: Work, dry_run: DryRun | None) -> int:
+    """The inputs and outputs, less what a correct kernel shows can be left untouched."""
+    if dry_run is None or not _is_exact(dry_run):
+        return work.input_bytes + work.output_bytes
+    read: dict[int, float] = defaultdict(float)
+    written: dict[int, float] = defaultdict(float)
+    for launch in dry_run.launches:
+        for access in launch.accesses:
+            if access.buffer is not None and not access.revisit:
+                side = read if access.kind == "load" else written
+                side[access.buffer] += access.bytes * launch.repeats
+    for operator in dry_run.operators:
+        for side, sizes in ((read, operator.reads), (written, operator.writes)):
+            for index, size in sizes.items():
+                side[index] += size * operator.repeats
+
+    def distinct(counted: dict[int, float], *roles: str) -> int:
+        buffers = ((size, dry_run.buffers[index]) for index, size in counted.items())
+        return round(
+            sum(distinct_bytes(size, each) for size, each in buffers if each.role in roles)
+        )
+
+    inputs = min(work.input_bytes, distinct(read, "input"))
+    return inputs + min(work.output_bytes, distinct(written, "input", "output"))
+
+
+def flops_needed(work: Work, dry_run: DryRun | None) -> float:
+    """The reference's matrix FLOPs, or the kernel's if it skips some, as under a causal mask."""
+    counted = matrix_flops(dry_run) if dry_run and _is_exact(dry_run) else 0
+    return min(work.matrix_flops, counted or work.matrix_flops)
+
+
+def flops_done(work: Work, dry_run: DryRun) -> float:
+    """As `flops_needed`, but a kernel that is seen to need no products at all is believed."""
+    return (
+        min(work.matrix_flops, matrix_flops(dry_run)) if _is_exact(dry_run) else work.matrix_flops
+    )
+
+
+def matrix_flops(dry_run: DryRun) -> float:
+    dots = sum(dot.flops * each.repeats for each in dry_run.launches for dot in each.dots)
+    return dots + sum(each.matrix_flops * each.repeats for each in dry_run.operators)
+
+
+def task_matrix_rate(dry_run: DryRun | None, card: Card, ceilings: Ceilings) -> float:
+    """The best rate open to the task: its narrowest float input's, or the kernel's dots'."""
+    if dry_run is None:
+        return ceilings.matrix_flops
+    precisions = [dot.precision for launch in dry_run.launches for dot in launch.dots]
+    precisions += [each.precision for each in dry_run.operators if each.matrix_flops]
+    precisions += [
+        _PRECISIONS.get(buffer.dtype, "f8")
+        for buffer in dry_run.buffers
+        if buffer.role == "input" and "float" in buffer.dtype
+    ]
+    return max(matrix_rate(precision, card, ceilings) for precision in precisions or ["f16"])
+
+
+def shape_count(dry_run: DryRun) -> int:
+    return len(
+        {each.shape for each in dry_run.launches} | {each.shape for each in dry_run.operators}
+    )
+
+
+def _is_exact(dry_run: DryRun) -> bool:
+    if dry_run.gap or dry_run.failure or not dry_run.launch_count:
+        return False
+    return all(
+        launch.counts
+        and not launch.counts.guessed
+        and all(access.buffer is not None for access in launch.accesses)
+        for launch in dry_run.launches
+    )

@@ -1,0 +1,183 @@
+"""What a kernel launches: found by a dry run, which compiles it, or by a vendor's profiler."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from flopsmith.protocol.failures import Failure
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """One storage, however many views and launches reach it."""
+
+    role: Literal["input", "output", "intermediate"]
+    bytes: int
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Access:
+    """One load, store or atomic in the source. Bytes are those of the whole grid."""
+
+    kind: Literal["load", "store", "atomic"]
+    line: int | None
+    argument: str
+    buffer: int | None
+    """An index into `DryRun.buffers`. None for a pointer that was itself loaded."""
+    bytes: float
+    """Masks are honoured, and an address twice in one tile counts once unless it is atomic."""
+    sector_bytes: float
+    """With the unused parts of the 32-byte sectors that it touches."""
+    tile_bytes: float
+    """Of one execution in one program, on average."""
+    run_bytes: float
+    """The mean length of a contiguous stretch."""
+    stride_bytes: int
+    """From one such stretch to the next; 0 if there is only one."""
+    element_bytes: int
+    width_bits: int | None
+    """Per thread and instruction. None for a bulk copy, or if the compiler does not say."""
+    indirect: bool
+    """The addresses depend on loaded data."""
+    revisit: bool
+    """The same program already went over these addresses in an earlier pass."""
+
+
+@dataclass(frozen=True)
+class Dot:
+    line: int | None
+    tile: tuple[int, int, int]
+    """M, N and K."""
+    precision: str
+    """The operands' type as the compiler names it, or `tf32`."""
+    flops: float
+
+
+@dataclass(frozen=True)
+class Counts:
+    """Extrapolated from a few programs and a few turns of each loop."""
+
+    accesses: list[Access]
+    dots: list[Dot]
+    vector_flops: float
+    transcendental_flops: float
+    lane_steps: float
+    """Arithmetic as the threads issue it: with conversions, shuffles and idle lanes."""
+    busiest_line: int | None
+    """The line with the most vector arithmetic."""
+    loop_trips: float
+    """Of one program, on average; so are the next two."""
+    waits: float
+    """Round trips to memory, one after another."""
+    pipelined_waits: float
+    """Those of pipelined loops, divided by how many are under way at once."""
+    guessed: bool
+    """A loop or a branch depends on loaded data, so its count is a guess."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    name: str
+    line: int | None
+    """Of the launch statement, in the candidate's file."""
+    grid: tuple[int, int, int]
+    constants: dict[str, int | float | bool | str | None]
+    """The `tl.constexpr` arguments, by name."""
+    options: dict[str, int]
+    """`num_warps`, `num_stages` and the AMD launch options, as compiled."""
+    registers: int
+    spills: int
+    shared_bytes: int
+    has_dot: bool
+    stored_bytes: int
+    """Counted stores and atomics of the whole grid."""
+    warp_size: int = 32
+    matrix_instruction: str | None = None
+    shape: int = 0
+    """An index into BENCH."""
+    repeats: int = 1
+    """How often a loop on the host makes this launch. Counts are those of one."""
+    counts: Counts | None = None
+    digest: str | None = None
+    """Of the instructions and the scalar arguments, whatever text they came from."""
+
+    @property
+    def programs(self) -> int:
+        return self.grid[0] * self.grid[1] * self.grid[2]
+
+    @property
+    def warps(self) -> int:
+        return self.options.get("num_warps", 4)
+
+    @property
+    def accesses(self) -> list[Access]:
+        return self.counts.accesses if self.counts else []
+
+    @property
+    def dots(self) -> list[Dot]:
+        return self.counts.dots if self.counts else []
+
+
+@dataclass(frozen=True)
+class Operator:
+    """Device work that the wrapper leaves to PyTorch, such as a fill or a copy."""
+
+    name: str
+    line: int | None
+    shape: int
+    repeats: int
+    reads: dict[int, int]
+    """Bytes, by index into `DryRun.buffers`."""
+    writes: dict[int, int]
+    matrix_flops: int
+    precision: str = "f16"
+    """Of its products, named as a dot's is."""
+
+    @property
+    def bytes(self) -> int:
+        return sum(self.reads.values()) + sum(self.writes.values())
+
+
+@dataclass(frozen=True)
+class DryRun:
+    launches: list[Launch] = field(default_factory=list)
+    failure: Failure | None = None
+    """It does not compile for the target, or does not fit the card."""
+    gap: str | None = None
+    """Why the launches could not be captured or counted, when that is no fault of the kernel."""
+    operators: list[Operator] = field(default_factory=list)
+    buffers: list[Buffer] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    native: bool = False
+    """It builds CUDA or HIP code, whose launches cannot be followed."""
+
+    @property
+    def launch_count(self) -> int:
+        """Triton's launches and PyTorch's, over all shapes."""
+        launches = sum(launch.repeats for launch in self.launches)
+        return launches + sum(operator.repeats for operator in self.operators)
+
+    @property
+    def bytes_moved(self) -> int:
+        counted = sum(a.bytes * launch.repeats for launch in self.launches for a in launch.accesses)
+        return round(counted + sum(op.bytes * op.repeats for op in self.operators))
+
+
+@dataclass(frozen=True)
+class Counters:
+    """One launch, as `ncu` or `rocprofv3` saw it."""
+
+    name: str
+    time_us: float | None = None
+    registers: int | None = None
+    achieved_occupancy: float | None = None
+    dram_bytes: int | None = None
+    stalls: dict[str, float] = field(default_factory=dict)
+    """The main reasons why warps wait, each with its share of their time."""
+
+
+@dataclass(frozen=True)
+class CounterReport:
+    kernels: list[Counters]
+    gap: str | None = None
+    """Why there are none."""

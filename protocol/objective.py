@@ -1,0 +1,134 @@
+"""Turns measurements into "is it better", for the referee, promotion, the tuner and the report.
+
+The gap between two launches is the driver's, and differs from stream to stream: on an H100 it is
+about 0.96 us on some and 1.18 us on others, for as long as they live. Each contender has its own
+process, so no number of samples averages that out. Here all contenders get the same launch gap,
+and what bias may be left is added to the interval.
+"""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, combinations_with_replacement
+from typing import Literal
+
+from flopsmith.protocol.measurements import Measurement
+
+Basis = Literal["measured", "estimated"]
+Standing = Literal["faster", "level", "slower"]
+
+_MARGINS: dict[Basis, float] = {"measured": 1.01, "estimated": 1.02}
+_KEPT_UNDER_STRESS = 0.8
+_GAP_SPREAD_US = 0.4
+"""An idle stretch this close to the benchmark's median one is a launch gap."""
+_IDLE_BIAS = 0.12
+"""How far a process can shift idle time, as a share of it."""
+_BUSY_BIAS = 0.005
+_BUSY_BIAS_US = 0.02
+"""How far it can shift the kernels' own time, through where their code and buffers lie."""
+_TIMER_RESOLUTION_US = 0.01
+_TAIL = 0.025
+
+
+@dataclass(frozen=True)
+class DeviceTime:
+    """A contender's time, with the benchmark's common launch gap in place of its own."""
+
+    turns_us: list[float]
+    launch_gaps_us: float
+    other_idle_us: float
+    """Such as the wait for the host after an `.item()`."""
+
+    @property
+    def median_us(self) -> float:
+        return statistics.median(self.turns_us)
+
+
+@dataclass(frozen=True)
+class Interval:
+    """A ratio of two times, with its 95% interval. An estimate has one value for all three."""
+
+    median: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Objective:
+    """When one kernel counts as better than another."""
+
+    basis: Basis
+
+    @property
+    def margin(self) -> float:
+        """The least speedup that counts."""
+        return _MARGINS[self.basis]
+
+    def standing(self, speedup: Interval) -> Standing:
+        if speedup.low > self.margin:
+            return "faster"
+        return "slower" if speedup.high * self.margin < 1 else "level"
+
+    def holds_under_stress(self, speedup: float, under_stress: float) -> bool:
+        """Whether four fifths of a speedup are left on larger or more peaked data."""
+        return under_stress >= _KEPT_UNDER_STRESS * speedup
+
+
+def device_times(contenders: Mapping[str, Measurement]) -> dict[str, DeviceTime]:
+    """The times of contenders that took turns at one workload."""
+    samples = [sample for one in contenders.values() for turn in one.turns for sample in turn]
+    gaps = [gap for sample in samples for gap in sample.gaps_us]
+    common_gap = statistics.median(gaps) if gaps else 0.0
+    return {name: _with_common_gap(one, common_gap) for name, one in contenders.items()}
+
+
+def total_times(workloads: Sequence[Mapping[str, Measurement]]) -> dict[str, DeviceTime]:
+    """Each contender's time for one call at every workload."""
+    by_workload = [device_times(contenders) for contenders in workloads]
+    return {name: _sum([times[name] for times in by_workload]) for name in by_workload[0]}
+
+
+def speedup(mine: DeviceTime, over: DeviceTime) -> Interval:
+    """The Hodges-Lehmann estimate from the turns' ratios, its interval widened by the bias."""
+    ratios = [other / own for own, other in zip(mine.turns_us, over.turns_us, strict=True)]
+    means = sorted(math.sqrt(a * b) for a, b in combinations_with_replacement(ratios, 2))
+    rank, widening = _lowest_rank(len(ratios)), 1 + _bias(mine, over)
+    return Interval(statistics.median(means), means[rank] / widening, means[-1 - rank] * widening)
+
+
+def _sum(times: Sequence[DeviceTime]) -> DeviceTime:
+    return DeviceTime(
+        [sum(turn) for turn in zip(*(time.turns_us for time in times), strict=True)],
+        sum(time.launch_gaps_us for time in times),
+        sum(time.other_idle_us for time in times),
+    )
+
+
+def _with_common_gap(measurement: Measurement, common_gap: float) -> DeviceTime:
+    turns_us, launch_gaps_us, other_idle_us = [], [], []
+    for turn in measurement.turns:
+        times = []
+        for sample in turn:
+            own = [gap for gap in sample.gaps_us if abs(gap - common_gap) <= _GAP_SPREAD_US]
+            launch_gaps_us.append(len(own) * common_gap)
+            other_idle_us.append(sum(sample.gaps_us) - sum(own))
+            times.append(sample.span_us - sum(own) + launch_gaps_us[-1])
+        turns_us.append(max(statistics.median(times), _TIMER_RESOLUTION_US))
+    return DeviceTime(turns_us, statistics.median(launch_gaps_us), statistics.median(other_idle_us))
+
+
+def _bias(one: DeviceTime, other: DeviceTime) -> float:
+    """As a share of their ratio. An error in the common gap cancels where both have as many."""
+    launch_gaps = abs(one.launch_gaps_us / one.median_us - other.launch_gaps_us / other.median_us)
+    other_idle = one.other_idle_us / one.median_us + other.other_idle_us / other.median_us
+    busy = _BUSY_BIAS + _BUSY_BIAS_US / min(one.median_us, other.median_us)
+    return busy + _IDLE_BIAS * (launch_gaps + other_idle)
+
+
+def _lowest_rank(turns: int) -> int:
+    """Wilcoxon's signed-rank test: the largest rank sum whose chance is within `_TAIL`."""
+    ways = [1]
+    for rank in range(1, turns + 1):
+        ways = [a + b for a, b in zip(ways + [0] * rank, [0] * rank + ways, strict=True)]
+    return max(sum(below <= _TAIL * 2**turns for below in accumulate(ways)) - 1, 0)

@@ -1,0 +1,177 @@
+"""What the orchestrator asks of a referee."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from flopsmith.protocol.channel import Request
+from flopsmith.protocol.failures import Failure, Note
+from flopsmith.protocol.launches import CounterReport, DryRun
+from flopsmith.protocol.machine import Card, Ceilings, Machine
+from flopsmith.protocol.measurements import Benchmark
+from flopsmith.protocol.recording import ImportJob
+
+Language = Literal["triton", "native", "mixed"]
+ShapeValues = dict[str, bool | int | float | str | None]
+
+
+@dataclass(frozen=True)
+class DescribeMachine(Request[Machine]):
+    pass
+
+
+@dataclass(frozen=True)
+class Restart(Request[None]):
+    """Ends this referee and its runners. The worker forks the next, which has seen no task."""
+
+
+@dataclass(frozen=True)
+class ImportedTask:
+    files: dict[str, str]
+    notes: list[Note]
+
+
+@dataclass(frozen=True)
+class ImportTask(Request[ImportedTask]):
+    """Writes the `task.py` of a task that came in another format."""
+
+    files: dict[str, str]
+    job: ImportJob
+    card: Card
+    on_gpu: bool
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Work:
+    """What the task needs at its BENCH shapes, whatever the kernel."""
+
+    input_bytes: int = 0
+    redundant_bytes: int = 0
+    """Among them, half of each triangular or symmetric matrix."""
+    output_bytes: int = 0
+    matrix_flops: int = 0
+    operators: list[str] = field(default_factory=list)
+    """The PyTorch operators that the reference runs, views and allocations left out."""
+    steps: list[tuple[int, int]] = field(default_factory=list)
+    """For each of them, the bytes that it reads and writes, and its matrix FLOPs."""
+
+
+@dataclass(frozen=True)
+class OpenedTask:
+    """The referee's report on a task and its starting kernel."""
+
+    failure: Failure | None
+    dry_run: DryRun
+    work: Work
+    signature: str
+    functions: list[str]
+    """Those that the task calls, if not `run`."""
+    bench: list[ShapeValues]
+    tf32: bool = False
+    library_calls: bool = False
+    has_reference: bool = True
+    """False if the original is Triton code."""
+    memory_share: float = 0
+    """How much of the GPU's memory is taken, now that the task is open."""
+
+
+@dataclass(frozen=True)
+class OpenTask(Request[OpenedTask]):
+    files: dict[str, str]
+    start: str
+    card: Card
+    on_gpu: bool
+    seconds: float
+    """The starting kernel's time limit."""
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """The worst error against float64 over all calls, in units of which 3 are allowed."""
+
+    max_units: float
+    l2_units: float
+    calls: int
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The referee's report on one candidate."""
+
+    correct: bool | None
+    """None for a kernel that compiles, but cannot be run without a GPU."""
+    failure: Failure | None
+    dry_run: DryRun = field(default_factory=DryRun)
+    benchmarks: list[Benchmark] = field(default_factory=list)
+    """One for each BENCH shape, on a GPU."""
+    accuracy: Accuracy | None = None
+    language: Language = "triton"
+    sanitized: bool = False
+    notes: list[Note] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Evaluate(Request[Evaluation]):
+    source: str
+    best: str | None
+    """A third kernel to time it against."""
+    seconds: float
+    thorough: bool = True
+    """If not, a kernel that cannot become the best gets only plain calls and a short timing."""
+
+
+@dataclass(frozen=True)
+class DryRunKernels(Request[list[DryRun]]):
+    sources: list[str]
+    seconds: float
+
+
+@dataclass(frozen=True)
+class QuickTime:
+    """A look at one variant in a parameter search. It is never reported as a result."""
+
+    time_us: float | None = None
+    dropped: str | None = None
+    """Why the variant has no time."""
+
+
+@dataclass(frozen=True)
+class TimeQuickly(Request[list[QuickTime]]):
+    sources: list[str]
+
+
+@dataclass(frozen=True)
+class ReadCounters(Request[CounterReport]):
+    source: str
+    kernel_names: list[str]
+    seconds: float
+
+
+@dataclass(frozen=True)
+class CompilePeers(Request[str | None]):
+    """`torch.compile` takes part in every benchmark from now on. The reply says why it cannot."""
+
+
+@dataclass(frozen=True)
+class FindMissingCompiler(Request[str | None]):
+    """What is needed before CUDA or HIP can be built for the card, if anything is."""
+
+
+@dataclass(frozen=True)
+class MeasureCeilings(Request[Ceilings]):
+    pass
+
+
+RefereeRequest = (
+    DescribeMachine
+    | Restart
+    | ImportTask
+    | OpenTask
+    | Evaluate
+    | DryRunKernels
+    | TimeQuickly
+    | ReadCounters
+    | CompilePeers
+    | FindMissingCompiler
+    | MeasureCeilings
+)

@@ -1,0 +1,122 @@
+"""The real worker on a GPU that is not there: CPU tensors, the interpreter and a made-up trace.
+
+A launch takes a microsecond, and a tenth more for each load. Each process has its own launch gap.
+A file named `lose` in SIMULATED_GPU makes every process lose the last marker of so many traces.
+"""
+
+import os
+import random
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+from triton.runtime import interpreter as tritons
+
+from flopsmith.protocol.machine import Device, Machine
+from flopsmith.worker import serve, timer
+from flopsmith.worker.no_gpu import Redirect, pretend_gpu
+from flopsmith.worker.referee import main as referee
+from flopsmith.worker.referee import peers
+from flopsmith.worker.runner import calls, watch
+from flopsmith.worker.runner import main as runner
+from flopsmith.worker.triton_api import interpreter, launches
+
+gpu = SimpleNamespace(now_ns=0, loads=0, gap_ns=1000, trace=[], names=set(), traces=0)
+DEVICE = Device("Simulated", "sm_90", 132, 227 * 1024, 1024, 2**34)
+
+
+def run(name, us):
+    start = gpu.now_ns + gpu.gap_ns
+    gpu.now_ns = start + round(1000 * us)
+    gpu.trace.append(timer.Activity(start, gpu.now_ns, 7, name))
+
+
+class Event:
+    def __init__(self, **_):
+        pass
+
+    def record(self, stream):
+        self.ns = gpu.now_ns
+
+    def elapsed_time(self, end):
+        return (end.ns - self.ns + 1000) / 1e6
+
+
+class Profile:
+    def __init__(self, **_):
+        pass
+
+    def __enter__(self):
+        gpu.trace = []
+
+
+def finish_trace(self):
+    self._profile, gpu.traces = None, gpu.traces + 1
+    lose = Path(os.environ["SIMULATED_GPU"], "lose")
+    is_lost = lose.exists() and gpu.traces <= int(lose.read_text())
+    return gpu.trace[:-1] if is_lost else gpu.trace
+
+
+def mend_cuda():
+    vars(torch.cuda).update(
+        Event=Event,
+        _sleep=lambda _: run("spin_kernel", 1),
+        synchronize=lambda: None,
+        set_stream=lambda _: None,
+        memory_reserved=lambda: 0,
+        get_allocator_backend=lambda: "simulated",
+    )
+    torch.cuda.get_device_properties(0).uuid = "simulated"
+
+
+def prepare(self, request, real=runner.Handler._prepare):
+    gpu.gap_ns, gpu.traces = random.SystemRandom().choice([960, 1180]), 0
+    interpreter.enable(self._config.card, self._config.tf32)
+    launch, load = tritons.GridExecutor.__call__, tritons.InterpreterBuilder.create_masked_load
+
+    def timed_launch(executor, *args, **kwargs):
+        gpu.loads = 0
+        launch(executor, *args, **kwargs)
+        gpu.names.add(executor.fn.__name__)
+        run(executor.fn.__name__, 1 + gpu.loads / 10)
+
+    def counted_load(*args, **kwargs):
+        gpu.loads += 1
+        return load(*args, **kwargs)
+
+    tritons.GridExecutor.__call__ = timed_launch
+    tritons.InterpreterBuilder.create_masked_load = counted_load
+    real(self, request)
+
+
+def start_referee(self, channel, real=referee.Referee.__init__):
+    real(self, channel)
+    Redirect("cpu", pretending=False).__enter__()
+
+
+def start_runner(self, config, arena, real=runner.Handler.__init__):
+    real(self, config, arena)
+    if config.device == "cuda":
+        Redirect("cpu", pretending=False).__enter__()
+
+
+if __name__ == "__main__":
+    import torch._dynamo
+
+    pretend_gpu(SimpleNamespace(vendor="nvidia", **vars(DEVICE)))
+    mend_cuda()
+    referee._describe_machine = lambda: Machine(DEVICE, [0], "simulated", "0", 2)
+    referee.Referee.__init__, runner.Handler.__init__ = start_referee, start_runner
+    runner.Handler._prepare = prepare
+    runner.Watchdog._gpu_is_stuck = lambda _: False
+    launches.record_kernel_names = lambda: gpu.names
+    timer._MIN_FLUSH_BYTES, timer.profiler = 4, SimpleNamespace(profile=Profile)
+    timer.Timer._finish_trace = finish_trace
+    peers._COPY_BYTES, peers._MATRIX_SIDE = 64, 4
+    real_time = timer.Timer.time
+    # PyTorch's own work leaves no record here, and no call may take no time.
+    timer.Timer.time = lambda self, call: real_time(self, lambda: (run("Memset", 1), call())[1])
+    plain, intercepted = calls.require_plain, watch.intercepted
+    calls.require_plain = runner.require_plain = lambda output, on_gpu: plain(output, False)
+    watch.intercepted = lambda on_gpu, *hooks: intercepted(False, *hooks)
+    serve.main()

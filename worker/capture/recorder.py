@@ -1,0 +1,322 @@
+"""Stands between an example and the user's code, and hands each call to the log."""
+
+import functools
+import inspect
+import signal
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from enum import Enum
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd.function import FunctionCtx
+from triton import KernelInterface
+
+from flopsmith.protocol.calls import Site
+from flopsmith.protocol.codec import Message
+from flopsmith.protocol.errors import UsageError
+from flopsmith.worker.arena import outline
+from flopsmith.worker.capture.call_log import CallLog, Observed
+from flopsmith.worker.modules import summary
+from flopsmith.worker.runtime.calls import weights_of
+from flopsmith.worker.tensors import copy_of, tensors_in
+from flopsmith.worker.triton_api.interpreter_bounds import mask_stray_accesses
+from flopsmith.worker.triton_api.launches import given_grids, intercepted
+
+_INTERPRETED_LAUNCH_SECONDS = 2.0
+
+
+class Enough(KeyboardInterrupt):
+    """Ends the example. It is the one kind of exception that pytest lets through."""
+
+
+class _CutShort(BaseException):
+    """Ends a launch that the interpreter would take too long over."""
+
+
+class Recorder:
+    def __init__(
+        self, on_gpu: bool, seconds: float, has_other_callers: bool, example: Path
+    ) -> None:
+        self._has_other_callers = has_other_callers
+        self.log = CallLog(example)
+        self.errors: list[BaseException] = []
+        self.raised: list[BaseException] = []
+        """By the user's code. The example may have expected them, or hidden them."""
+        self.undescribed: str | None = None
+        self.ran_out_of_time = False
+        self.cut_short = False
+        self._on_gpu, self._deadline = on_gpu, time.monotonic() + seconds
+        self._launches = 0
+        self._grids_with_programs: set[bool] = set()
+        self._inside = False
+        self._kernels: dict[int, str] = {}
+        """By id, those whose launches count as calls when no recorded call makes them."""
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        signal.signal(signal.SIGALRM, _cut_short)
+        if not self._on_gpu:
+            mask_stray_accesses()
+        with (
+            intercepted(self._on_gpu, self._launch, lambda benchmark: benchmark()),
+            given_grids(self._launcher),
+        ):
+            yield
+
+    def stand_ins(self, module: ModuleType, function: str | None) -> dict[str, Any]:
+        """For `function`, or else for all that the module defines. Classes are changed in place."""
+        chosen = {k: v for k, v in vars(module).items() if _is_own(k, v, module)}
+        if function:
+            name = function.partition(".")[0]
+            if not (name in chosen or callable(getattr(module, name, None))):
+                public = [each for each in chosen if not each.startswith("_")] or chosen
+                raise UsageError(f"it defines no function `{name}`, only {', '.join(public)}")
+            chosen = {name: getattr(module, name)}
+        return {name: self._stand_in(name, each) for name, each in chosen.items()}
+
+    def _stand_in(self, name: str, target: Any) -> Any:
+        if isinstance(target, KernelInterface):
+            self._kernels[id(target)] = name
+            return target
+        if not isinstance(target, type):
+            return self._wrapped(name, target)
+        if issubclass(target, torch.autograd.Function):
+            target.apply = staticmethod(self._wrapped(f"{name}.apply", target.apply))  # type: ignore[method-assign]
+            # Tests also call it directly, with None for its context.
+            target.forward = staticmethod(self._wrapped(f"{name}.forward", target.forward))  # type: ignore[method-assign]
+        elif issubclass(target, nn.Module):
+            self._listen_to_module(name, target)
+        return target
+
+    def _launcher(self, real: Callable[..., Any], kernel: Any, grid: Any) -> Any:
+        is_in_backward = torch._C._current_graph_task_id() >= 0
+        if self._inside or is_in_backward or id(kernel) not in self._kernels:
+            return real(kernel, self._noted(grid))
+        name, parameters = self._kernels[id(kernel)], list(kernel.arg_names)
+
+        def launch(*args: Any, **kwargs: Any) -> Any:
+            fixed = grid
+            if callable(grid):
+                with suppress(KeyError):  # It asks for what an autotuner will choose.
+                    fixed = grid(dict(zip(parameters, args, strict=False)) | kwargs)
+            return self._call(name, real(kernel, grid), parameters, args, kwargs, {"grid": fixed})
+
+        return launch
+
+    def _noted(self, grid: Any) -> Any:
+        if callable(grid):
+            return lambda meta: self._noted(grid(meta))
+        self._grids_with_programs.add(all(grid))
+        return grid
+
+    def _wrapped(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def stand_in(*args: Any, **kwargs: Any) -> Any:
+            if args and isinstance(args[0], FunctionCtx):  # From an `apply` that was not named.
+                return function(*args, **kwargs)
+            return self._call(name, function, _parameters(function), args, kwargs, {})
+
+        return stand_in
+
+    def _listen_to_module(self, name: str, kind: Any) -> None:
+        real_init, real_forward = kind.__init__, kind.forward
+
+        def init(model: nn.Module, *args: Any, **kwargs: Any) -> None:
+            real_init(model, *args, **kwargs)
+            kwargs = self._with_float_defaults(real_init, (model, *args), kwargs)
+            vars(model)["_built_with"] = {"args": list(args), "kwargs": kwargs}
+            vars(model)["_built_as"] = _settings(model)
+
+        def forward(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            bound = functools.partial(real_forward, model)
+            if type(model) is not kind:
+                reason = f"it is made on the subclass `{type(model).__name__}`"
+                return self._unrecorded(name, bound, _parameters(bound), args, kwargs, reason)
+            more = {"init": vars(model)["_built_with"], "weights": weights_of(model)}
+            if model.training and "training" in real_forward.__code__.co_names:
+                more["training"] = True
+            settings = _settings(model)
+            caveats = [
+                f"the module's `{key}` was changed after it was built, and is not in the check"
+                for key, value in vars(model)["_built_as"].items()
+                if settings.get(key) != value
+            ]
+            return self._call(name, bound, _parameters(bound), args, kwargs, more, caveats)
+
+        kind.__init__, kind.forward = init, forward
+
+    def _call(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        parameters: list[str],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        more: dict[str, Any],
+        caveats: Sequence[str] = (),
+    ) -> Any:
+        """`caveats` say what a check of this call cannot repeat."""
+        # One without tensors makes its own data, so the calls that it makes are recorded instead.
+        if self._inside or not tensors_in([args, kwargs]):
+            return self._unrecorded(name, function, parameters, args, kwargs, "it takes no tensor")
+        if self._on_gpu and torch.cuda.is_current_stream_capturing():
+            reason = "no tensor can be read during the capture of a CUDA graph"
+            return self._unrecorded(name, function, parameters, args, kwargs, reason)
+        if self.log.calls and time.monotonic() > self._deadline:
+            self.ran_out_of_time = True
+            raise Enough
+        site = self.log.next_site()
+        call = _named(parameters, args, self._with_float_defaults(function, args, kwargs))
+        try:
+            if callable(more.get("grid")):
+                raise TypeError("its grid is a function; name the function that launches it")
+            outline(call := _plain(call | more))
+        except TypeError as error:
+            self._cannot_describe(site, name, call, error)
+            return function(*args, **kwargs)
+        with torch.no_grad():
+            before = {id(tensor): copy_of(tensor) for tensor in tensors_in(call)}
+        self._grids_with_programs.clear()
+        self._inside, launches, randomness = True, self._launches, self._random_state()
+        began = time.monotonic()
+        try:
+            result = function(*args, **kwargs)
+        except Exception as error:
+            self.raised.append(error)
+            self.log.skip(site, name, call, f"it raised {summary(error)[:200].rstrip('.')}")
+            raise
+        finally:
+            self._inside = False
+        if torch.is_autocast_enabled("cuda"):
+            caveats = [*caveats, "autocast is on in the example, and off in the check"]
+        observed = Observed(
+            result,
+            seconds=time.monotonic() - began,
+            launches=self._launches > launches,
+            is_idle=self._grids_with_programs == {False},
+            is_random=randomness != self._random_state(),
+            caveats=caveats,
+        )
+        try:
+            with torch.no_grad(), torch._C.DisableTorchFunction():
+                self.log.add(site, name, call, before, observed)
+        except TypeError as error:
+            self._cannot_describe(site, name, call, error)
+        return result
+
+    def _unrecorded(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        parameters: list[str],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        reason: str,
+    ) -> Any:
+        """Makes the call. It is listed if it launches kernels that no other call accounts for."""
+        launches, calls = self._launches, self.log.count
+        result = function(*args, **kwargs)
+        if not self._inside and self._launches > launches and self.log.count == calls:
+            self.log.skip(self.log.next_site(), name, _named(parameters, args, kwargs), reason)
+        return result
+
+    def _cannot_describe(self, site: Site, name: str, call: Message, error: TypeError) -> None:
+        self.undescribed = self.undescribed or f"`{name}`: {error}"
+        self.log.skip(site, name, call, str(error))
+
+    def _with_float_defaults(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> dict[str, Any]:
+        """Spelled out, they are changed in a check, so that no candidate can build them in."""
+        if not self._has_other_callers:
+            return kwargs
+        try:
+            signature = inspect.signature(function, follow_wrapped=False)
+            given = signature.bind(*args, **kwargs).arguments
+        except (TypeError, ValueError):
+            return kwargs
+        return kwargs | {
+            name: each.default
+            for name, each in signature.parameters.items()
+            if _is_floats(each.default) and name not in given
+            if each.kind != each.POSITIONAL_ONLY
+        }
+
+    def _random_state(self) -> bytes:
+        on_card = torch.cuda.get_rng_state().numpy().tobytes() if self._on_gpu else b""
+        return torch.get_rng_state().numpy().tobytes() + on_card
+
+    def _launch(self, start: Callable[[], Any]) -> Any:
+        self._launches += 1
+        if self._on_gpu:
+            return start()
+        began = time.monotonic()
+        try:
+            signal.setitimer(signal.ITIMER_REAL, _INTERPRETED_LAUNCH_SECONDS, 0.1)
+            try:
+                return start()
+            finally:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+        except (_CutShort, Exception):  # NumPy turns some interruptions into errors of its own.
+            if time.monotonic() - began < _INTERPRETED_LAUNCH_SECONDS:
+                raise
+            self.cut_short = True
+            return None
+
+
+def _named(parameters: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Message:
+    names = [*parameters, *(f"argument_{at}" for at in range(len(parameters), len(args)))]
+    return {"args": dict(zip(names, args, strict=False)), "kwargs": kwargs}
+
+
+def _settings(model: nn.Module) -> dict[str, Any]:
+    plain = {k: v for k, v in vars(model).items() if isinstance(v, int | float | str)}
+    return {key: value for key, value in plain.items() if key != "training"}
+
+
+def _cut_short(*_: object) -> None:
+    raise _CutShort
+
+
+def _is_own(name: str, value: Any, module: ModuleType) -> bool:
+    if isinstance(value, KernelInterface):
+        return True
+    # Kernels call `triton.constexpr_function`s, and the compiler must find the real ones.
+    if name.startswith("test") or not callable(value) or "triton" in type(value).__module__:
+        return False
+    owner = getattr(value, "__self__", None) or getattr(value, "_init_fn", value)
+    return getattr(owner, "__module__", None) == module.__name__
+
+
+def _parameters(function: Any) -> list[str]:
+    owner = getattr(function, "__self__", None)
+    if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
+        return [name for name in _parameters(owner.forward) if name != "ctx"]
+    try:
+        found = inspect.signature(getattr(function, "_init_fn", function)).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [each.name for each in found if each.kind < inspect.Parameter.VAR_POSITIONAL]
+
+
+def _is_floats(value: Any) -> bool:
+    items = value if type(value) is tuple else [value]
+    return bool(items) and all(type(each) is float for each in items)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, tuple | list):
+        return (list if isinstance(value, list) else tuple)(map(_plain, value))
+    if isinstance(value, torch.device):
+        return value.type
+    if isinstance(value, Enum) and isinstance(value, int | str):
+        return value.value
+    is_numpy_scalar = type(value).__module__ == "numpy" and not getattr(value, "ndim", 1)
+    return value.item() if is_numpy_scalar else value

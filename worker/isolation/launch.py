@@ -1,0 +1,109 @@
+"""Starts a worker in isolation, and stays outside to clean up when it or the orchestrator ends.
+
+Run in the worker's Python, with a `Plan` in JSON as its argument and the line as its stdin.
+"""
+
+import importlib.util
+import json
+import os
+import select
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from flopsmith.worker.isolation import confinement, linux, namespaces, visible
+from flopsmith.worker.isolation.linux import remove_tree
+from flopsmith.worker.isolation.plan import Namespaces, Plan
+
+_ORPHAN_CHECK_MS = 1000
+
+
+def _supervise(plan: Plan) -> int:
+    orchestrator = os.getppid()
+    linux.adopt_orphans()
+    events = select.poll()
+    events.register(child_events := linux.watch_children(), select.POLLIN)
+    events.register(0, select.POLLRDHUP)
+    try:
+        first = linux.fork(partial(_isolate, plan))
+        linux.set_dumpable(False)
+        # The line alone is not enough: a fork of the orchestrator could hold it open.
+        while 0 not in dict(events.poll(_ORPHAN_CHECK_MS)) and os.getppid() == orchestrator:
+            with suppress(BlockingIOError):
+                os.read(child_events, 4096)
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if ended[0] == first:
+                    return linux.exit_code(ended[1])
+        return 0
+    finally:
+        linux.Descendants().kill()
+        remove_tree(Path(plan.tree))
+
+
+def _isolate(plan: Plan) -> int:
+    linux.die_with_parent()
+    _cache_bytecode()
+    _make_nvidia_devices()
+    hidden, personal = [*map(Path, plan.hidden)], [*map(Path, plan.personal)]
+    readable = visible.readable_paths(hidden, personal)
+    os.environ[confinement.READABLE_VARIABLE] = json.dumps([*map(str, readable)])
+    if plan.namespaces:
+        namespaces.unshare(plan.namespaces)
+    linux.set_dumpable(False)
+    if plan.namespaces == Namespaces.PROCESSES:
+        return linux.wait_for(linux.fork(partial(_confine, plan, readable)))
+    return _confine(plan, readable)
+
+
+def _confine(plan: Plan, readable: Sequence[Path]) -> int:
+    """In a process namespace this is process 1, whose end is the end of all the others."""
+    linux.die_with_parent()
+    scratch = Path(plan.tree, "scratch")
+    owned = [scratch]
+    if plan.namespaces >= Namespaces.FILES:
+        own_proc = plan.namespaces == Namespaces.PROCESSES
+        namespaces.change_root(Path(plan.tree, "root"), readable, scratch, own_proc=own_proc)
+        owned.append(Path("/dev/shm"))
+    os.chdir(scratch)
+    if confinement.UNCONFINED_VARIABLE not in os.environ:
+        linux.drop_privileges()
+
+    def become_worker() -> None:
+        linux.die_with_parent()
+        if plan.landlock:
+            # Where it is safe, so that each runner can offer itself to the OOM killer.
+            write_proc = not confinement.can_change_kernel_settings()
+            confinement.restrict_files(readable, own=owned, write_proc=write_proc)
+        os.execv(sys.executable, [sys.executable, "-m", plan.module])
+
+    return linux.wait_for(linux.fork(become_worker))
+
+
+def _cache_bytecode() -> None:
+    """Some installers compile nothing, and a worker, which cannot write there, would every time."""
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        return
+    source = Path(spec.origin).with_name("_dynamo") / "__init__.py"
+    is_cached = Path(importlib.util.cache_from_source(str(source))).exists()
+    if not is_cached and os.access(source.parent, os.W_OK):
+        _try([sys.executable, "-c", "import numpy, torch, triton, torch._dynamo"])
+
+
+def _make_nvidia_devices() -> None:
+    """After a boot, CUDA's first user makes this node through a setuid helper. A worker cannot."""
+    is_missing = Path("/proc/driver/nvidia").exists() and not Path("/dev/nvidia-uvm").exists()
+    if is_missing and (helper := shutil.which("nvidia-modprobe")):
+        _try([helper, "-u", "-c=0"])
+
+
+def _try(command: list[str]) -> None:
+    subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+
+
+if __name__ == "__main__":
+    sys.exit(_supervise(Plan(**json.loads(sys.argv[1]))))

@@ -1,0 +1,89 @@
+"""One checked call of a kernel."""
+
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from torch import Tensor
+
+from flopsmith.protocol.runner import Call, CallReport, Transform
+from flopsmith.worker.referee.inputs import Case, tensor_names
+from flopsmith.worker.referee.oracle import expect
+from flopsmith.worker.referee.rules import require_sound
+from flopsmith.worker.referee.runners import Runner
+from flopsmith.worker.referee.steadiness import judge_example_floats
+from flopsmith.worker.runtime.compare import Error, Inexact
+from flopsmith.worker.runtime.expected import POOLS, Draw, Expected, judge_draws
+from flopsmith.worker.task import Task, has_example_floats
+from flopsmith.worker.tensors import Arguments
+from flopsmith.worker.transforms import transformed
+
+_SAMPLES = 2**16
+
+RuleCheck = Callable[[CallReport, Expected], None]
+
+
+def fresh_inputs(task: Task, case: Case, device: str) -> Arguments:
+    return task.draw(case.shape, secrets.randbits(63), device)
+
+
+@dataclass(frozen=True)
+class CheckedCall:
+    task: Task
+    device: str
+    case: Case
+    arguments: Arguments
+    transform: Transform = field(default_factory=list)
+    circumstance: str = ""
+    same_address: bool = False
+    scrambled: bool = False
+    sampled: bool = False
+    """Only a sample of each result comes back: whole BENCH outputs are slow to move."""
+    nudged: bool = False
+    """Interpreting an original twice is slow, so with no GPU that waits until it is needed."""
+
+    def __str__(self) -> str:
+        return f"At {self.case}" + (f", {self.circumstance}" if self.circumstance else "")
+
+    @cached_property
+    def expected(self) -> Expected:
+        nudged = self.nudged or self.device == "cuda"
+        return expect(self.task, transformed(self.arguments, self.transform), nudged)
+
+    def make(self, runner: Runner, rules: RuleCheck) -> tuple[Error, CallReport]:
+        """Has the runner make the call, and judges its results. Raises `Refused`."""
+        large = any(one.reference.numel() > _SAMPLES for one in self.expected.standards)
+        sampling = (secrets.randbits(62), _SAMPLES) if self.sampled and large else None
+        results, report = self._call(runner, rules, sampling)
+        if sampling:
+            return self.expected.sampled(*sampling).judge(results), report
+        if self.task.run_original and not (self.nudged or self.device == "cuda"):
+            try:
+                return self.expected.judge(results), report
+            except Inexact:
+                return replace(self, nudged=True).make(runner, rules)
+        if has_example_floats(self.case.shape):  # Another draw would have the same ones.
+            return judge_example_floats(self.task, self.arguments, self.expected, results), report
+        # So many draws at a BENCH shape might not fit the card.
+        pools = POOLS[:1] if self.case.kind == "BENCH" else POOLS
+        first = self.expected, results
+        return judge_draws(first, lambda: self._draw_again(runner, rules), pools), report
+
+    def _call(
+        self, runner: Runner, rules: RuleCheck, sampling: tuple[int, int] | None = None
+    ) -> tuple[list[Tensor], CallReport]:
+        runner.stage(self.case.key, self.arguments)
+        key, mutated = self.case.key, self.expected.mutated
+        report = runner.ask(
+            Call(key, self.transform, mutated, self.scrambled, self.same_address, sampling)
+        )
+        rules(report, self.expected)
+        names = tensor_names(self.task, self.arguments)
+        require_sound(report, self.expected, names, has_callers=self.task.original is not None)
+        return runner.read(report.results), report
+
+    def _draw_again(self, runner: Runner, rules: RuleCheck) -> Draw:
+        arguments = fresh_inputs(self.task, self.case, self.device)
+        call = replace(self, arguments=arguments, same_address=False)
+        return call.expected, call._call(runner, rules)[0]

@@ -1,0 +1,169 @@
+"""One candidate's way through the referee: compiled, checked and, on a GPU, timed."""
+
+from concurrent.futures import Future, wait
+
+from flopsmith.protocol import runner as requests
+from flopsmith.protocol.failures import FailureKind, Note, Refused
+from flopsmith.protocol.launches import DryRun
+from flopsmith.protocol.measurements import BEST, START, Benchmark
+from flopsmith.protocol.objective import Objective
+from flopsmith.protocol.referee import Accuracy, Evaluate, Evaluation, Language
+from flopsmith.worker.referee.benchmark import Timing, Workload
+from flopsmith.worker.referee.contenders import EagerContender
+from flopsmith.worker.referee.correctness import CorrectnessCheck
+from flopsmith.worker.referee.lease import GpuLease
+from flopsmith.worker.referee.open_task import OpenTask
+from flopsmith.worker.referee.runners import DryRuns, Kernel
+from flopsmith.worker.timer import Timer
+
+_SANITIZER_SECONDS = 90
+_ONLY_ON_A_GPU = Note(
+    "no_gpu",
+    "With no GPU, these were not checked: the values at the BENCH shapes, races between programs, "
+    "the rounding of the card's own instructions, and every autotune config at every shape.",
+)
+_PLAIN_CALLS_ONLY = Note(
+    "plain_calls_only",
+    "It is no faster than the best kernel, so it was not checked on altered inputs.",
+)
+
+
+def compile_ahead(
+    dry_runs: DryRuns, task: OpenTask, kernel: Kernel, seconds: float
+) -> list[Future[DryRun]]:
+    """The first job is the dry run at the BENCH shapes. On a GPU, others compile for the rest."""
+    benches = [task.outline(case) for case in task.benches]
+    jobs = [dry_runs.start(kernel.source, benches, kernel.folder, seconds)]
+    if task.device == "cuda":
+        started = []
+        for case in (*task.checks, *task.hidden, *task.example_calls):
+            if (inputs := [task.outline(case)]) not in started:
+                started.append(inputs)
+                jobs.append(dry_runs.start(kernel.source, inputs, kernel.folder, seconds, False))
+    return jobs
+
+
+class Evaluator:
+    """Answers one `Evaluate` request."""
+
+    def __init__(
+        self,
+        request: Evaluate,
+        candidate: Kernel,
+        task: OpenTask,
+        dry_runs: DryRuns,
+        lease: GpuLease,
+    ) -> None:
+        self._request, self._candidate, self._task = request, candidate, task
+        self._dry_runs, self._lease = dry_runs, lease
+        self._compiling = compile_ahead(dry_runs, task, candidate, request.seconds)
+        self._check = CorrectnessCheck(task, candidate)
+        self._notes = list(task.notes)
+        self._benchmarks: list[Benchmark] = []
+        self._sanitized = False
+
+    def run(self, rivals: dict[str, Kernel], timer: Timer | None) -> Evaluation:
+        """`timer` is the referee's own, if there is a GPU."""
+        failure, correct = None, None
+        try:
+            correct = self._on_gpu(rivals, timer) if timer else self._without_gpu()
+        except Refused as refusal:
+            failure, correct = refusal.failure, False
+        dry_run, check = self._compiling[0].result(), self._check
+        return Evaluation(
+            correct,
+            failure,
+            dry_run,
+            self._benchmarks,
+            Accuracy(check.error.max_units, check.error.l2_units, check.calls),
+            self._language(dry_run),
+            self._sanitized,
+            list(dict.fromkeys([*self._notes, *check.notes])),
+        )
+
+    def _on_gpu(self, rivals: dict[str, Kernel], timer: Timer) -> bool:
+        self._candidate.prepare()
+        wait(self._compiling)
+        # The real calls decide, but time that is spent is not granted again.
+        _raise_failure(self._compiling[0].result(), only="timeout")
+        task, thorough, objective = self._task, self._request.thorough, Objective("measured")
+        with self._lease.held("shared"):
+            self._check.make_plain_calls()
+            if thorough:
+                self._check_the_rest()
+            workloads = [Workload(task.call_at(c), self._check.reports[c]) for c in task.benches]
+            reference = task.definition.reference
+            eager = EagerContender(reference, timer, self._lease) if reference else None
+            timing = Timing(workloads, self._candidate, rivals, eager, self._lease)
+            timing.measure(thorough)
+            wins = objective.standing(timing.speedup_over(BEST)) == "faster"
+            if not thorough and wins:
+                self._check_the_rest()
+            elif not thorough:
+                self._notes.append(_PLAIN_CALLS_ONLY)
+            if wins or (thorough and objective.standing(timing.speedup_over(START)) == "faster"):
+                timing.stress()
+        self._benchmarks = timing.results()
+        self._notes += timing.notes
+        return True
+
+    def _check_the_rest(self) -> None:
+        self._check.make_altered_calls()
+        if any(report.native for report in self._check.reports.values()):
+            self._sanitize()
+
+    def _sanitize(self) -> None:
+        """Runs native code under compute-sanitizer. Triton places its own barriers and memory."""
+        task, runner = self._task, self._candidate.runner
+        cases = [*task.checks, *task.hidden]
+        for case in cases:
+            runner.stage(case.key, task.call_at(case).arguments)
+        runner.extend(2 * _SANITIZER_SECONDS)
+        keys = [case.key for case in cases]
+        report = runner.ask(requests.Sanitize(self._candidate.source, keys, _SANITIZER_SECONDS))
+        if report.failure:
+            raise Refused.of(report.failure)
+        self._sanitized = report.ran
+        if report.gap:
+            self._notes.append(Note("no_sanitizer", report.gap))
+
+    def _without_gpu(self) -> bool | None:
+        """None for a kernel that compiles but that cannot be run here."""
+        self._notes.append(_ONLY_ON_A_GPU)
+        correct: bool | None = True
+        try:
+            self._check.make_plain_calls()
+            self._check.make_altered_calls()
+        except Refused as refusal:
+            # The compiler explains an error better than the interpreter does.
+            _raise_failure(self._compiling[0].result(), only="compile")
+            if refusal.code != "not_runnable":
+                raise
+            self._require_compiles_where_it_stopped()
+            text = f"No value is checked until it runs on a GPU. {refusal.message}"
+            self._notes, correct = [Note("not_run", text)], None
+        _raise_failure(dry_run := self._compiling[0].result())
+        self._task.rules.enforce_on_dry_run(dry_run, self._check.on_constants)
+        return correct
+
+    def _require_compiles_where_it_stopped(self) -> None:
+        case, kernel, seconds = self._check.case, self._candidate, self._request.seconds
+        inputs = [self._task.outline(case)]
+        job = self._dry_runs.start(kernel.source, inputs, kernel.folder, seconds, count=False)
+        _raise_failure(job.result(), where=f"At {case}")
+
+    def _language(self, dry_run: DryRun) -> Language:
+        reports = self._check.reports.values()
+        if not (dry_run.native or any(report.native for report in reports)):
+            return "triton"
+        return "mixed" if any(report.launches for report in reports) else "native"
+
+
+def _raise_failure(
+    dry_run: DryRun, only: FailureKind | None = None, where: str | None = None
+) -> None:
+    if dry_run.failure and only in (None, dry_run.failure.kind):
+        refusal = Refused.of(dry_run.failure)
+        if where is None and refusal.kind == "runtime":
+            where = "At a BENCH shape"
+        raise refusal.during(where) if where else refusal

@@ -1,0 +1,103 @@
+"""A referee's lease on its GPU. The lock is held outside the sandbox, out of a runner's reach.
+
+Timing needs the GPU alone. All other work shares it, and is paused whenever a timing waits, so
+that a compile, an autotuner's search or a hung call in a runner holds nobody up.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+from flopsmith.protocol.channel import Channel
+from flopsmith.protocol.codec import decode
+from flopsmith.protocol.machine import LeaseReply, LeaseRequest
+from flopsmith.worker.isolation.child import Child
+
+Mode = Literal["none", "shared", "alone"]
+
+CHECK_IN_SECONDS = 0.02
+_SHARED_SECONDS = 0.25
+"""Shared work goes on for this long before it gives way, or busy timings would starve it."""
+_ALONE_SECONDS = 1.0
+
+
+class GpuLease:
+    def __init__(self, channel: Channel | None = None) -> None:
+        """Without the orchestrator's `channel`, it serves runners that touch no GPU."""
+        self._channel = channel
+        self._gpu: str | None = None
+        self._synchronize: Callable[[], None] = lambda: None
+        self._mode: Mode = "none"
+        self._held_since = self._checked_in = 0.0
+        self._awake: set[Child] = set()
+        self.paused_seconds = 0.0
+        """In all. No kernel's time limit is charged for them."""
+
+    def use(self, gpu: str, synchronize: Callable[[], None]) -> None:
+        """Until a GPU is named, nothing waits."""
+        self._gpu, self._synchronize = gpu, synchronize
+
+    @contextmanager
+    def held(self, mode: Mode) -> Iterator[None]:
+        """Waits until `mode` is granted. Other referees may have the GPU in between."""
+        before = self._mode
+        self._change(mode)
+        try:
+            yield
+        finally:
+            self._change(before)
+
+    def check_in(self) -> None:
+        """Call it often. Shared work pauses here, with its runners frozen, while a timing runs."""
+        now = time.monotonic()
+        is_due = now > max(self._held_since + _SHARED_SECONDS, self._checked_in + CHECK_IN_SECONDS)
+        if self._gpu and self._mode != "none" and is_due:
+            self._checked_in = now
+            if not self._ask("to_keep"):
+                self._give_way()
+
+    def between_turns(self) -> None:
+        """A long timing lets others in here, where no pair of samples is parted."""
+        if self._mode == "alone" and time.monotonic() > self._held_since + _ALONE_SECONDS:
+            self._give_way()
+
+    def wake(self, runner: Child) -> None:
+        """While the GPU is held alone, only one runner is awake: none can slow a rival down."""
+        if runner not in self._awake:
+            if self._mode == "alone":
+                self.freeze_runners()
+            runner.thaw()
+            self._awake.add(runner)
+
+    def forget(self, runner: Child) -> None:
+        self._awake.discard(runner)
+
+    def freeze_runners(self) -> None:
+        while self._awake:
+            self._awake.pop().freeze()
+
+    def _give_way(self) -> None:
+        mode, awake = self._mode, list(self._awake)
+        self._change("none")
+        self._change(mode)
+        for runner in awake if mode == "shared" else ():
+            self.wake(runner)
+
+    def _change(self, mode: Mode) -> None:
+        held, self._mode = self._mode, mode
+        if self._gpu is None or mode == held:
+            return
+        began = time.monotonic()
+        if held != "none" or mode == "alone":
+            self.freeze_runners()
+            self._synchronize()
+        self._ask(mode)
+        self._held_since = time.monotonic()
+        self.paused_seconds += self._held_since - began
+
+    def _ask(self, wants: Mode | Literal["to_keep"]) -> bool:
+        assert self._gpu
+        assert self._channel
+        self._channel.send(LeaseRequest(self._gpu, wants))
+        return decode(LeaseReply, self._channel.receive()).granted

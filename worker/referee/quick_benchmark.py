@@ -1,0 +1,108 @@
+"""Quick times on the GPU for the variants in a parameter search. None of them is a verdict."""
+
+import secrets
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+
+from flopsmith.protocol import runner as requests
+from flopsmith.protocol.failures import Refused
+from flopsmith.protocol.referee import QuickTime
+from flopsmith.worker.referee.checked_call import CheckedCall
+from flopsmith.worker.referee.runners import Runner, RunnerBug, RunnerSetup
+from flopsmith.worker.timed_calls import SAMPLED_ELEMENTS
+
+_FIRST_CALLS = 2
+_CONTENDER_RATIO = 1.25
+_CONTENDER_CALLS = 9
+_SECONDS_A_VARIANT = 20
+
+
+class QuickBenchmark:
+    """All variants share one runner, which a variant that fails takes down with it."""
+
+    def __init__(self, setup: RunnerSetup, folder: Path, calls: list[CheckedCall]) -> None:
+        """`calls` has one for each BENCH shape, and `folder` the compiled variants."""
+        self._setup, self._folder, self._calls = setup, folder, calls
+        self._seed = secrets.randbits(62)
+        self._expected = [call.expected.sampled(self._seed, SAMPLED_ELEMENTS) for call in calls]
+        self._runner: Runner | None = None
+        self._numbers: dict[str, int] = {}
+        """Of the variants that the runner has loaded, and that gave the right output."""
+        self._layout = 0
+
+    def time(self, sources: list[str], gpu_seconds: float) -> list[QuickTime]:
+        """The caller shares the GPU. Imports and first calls are over before it is taken alone."""
+        self._layout += 1
+        found: dict[str, QuickTime] = {}
+        while waiting := [s for s in sources if s not in found and s not in self._numbers]:
+            if reason := self._load(waiting[0], gpu_seconds):
+                found[waiting[0]] = QuickTime(dropped=reason)
+        loaded = [source for source in dict.fromkeys(sources) if source not in found]
+        try:
+            with self._setup.lease.held("alone"):
+                times = self._times(loaded, _FIRST_CALLS, min)
+                limit = _CONTENDER_RATIO * min(times.values(), default=0)
+                contenders = [source for source in loaded if times[source] <= limit]
+                times |= self._times(contenders, _CONTENDER_CALLS, statistics.median)
+            found |= {source: QuickTime(time_us) for source, time_us in times.items()}
+        except (Refused, RunnerBug):
+            self._stop()
+            found |= dict.fromkeys(loaded, QuickTime(dropped="a variant in its batch failed"))
+        return [found[source] for source in sources]
+
+    def _load(self, source: str, gpu_seconds: float) -> str | None:
+        """Returns why the variant is dropped, if it is."""
+        if self._runner is None:
+            self._runner = Runner(self._setup, self._folder, _SECONDS_A_VARIANT)
+            self._runner.prepare()
+        runner = self._runner
+        runner.allow(_SECONDS_A_VARIANT * len(self._calls))
+        try:
+            number = runner.ask(requests.Load(source, gpu_seconds))
+            runner.ask(requests.StartTimer(traced=False))
+            samples = []
+            for call in self._calls:
+                self._call(runner, call, [number], checked=True)
+                layouts = runner.ask(requests.Inspect(call.case.key, [self._seed]))
+                samples.append(runner.read([layout for one in layouts for layout in one]))
+            runner.ask(requests.StopTimer())
+        except (Refused, RunnerBug) as failure:
+            self._stop()
+            return str(failure).partition("\n")[0]
+        try:
+            for expected, results in zip(self._expected, samples, strict=True):
+                expected.judge(results)
+        except Refused:
+            return "wrong output"
+        self._numbers[source] = number
+        return None
+
+    def _times(
+        self, sources: list[str], calls: int, summary: Callable[[list[float]], float]
+    ) -> dict[str, float]:
+        """Calls the variants in turn, and sums each one's `summary` over the shapes."""
+        totals, runner = dict.fromkeys(sources, 0.0), self._runner
+        for call in self._calls if sources else []:
+            assert runner
+            self._setup.lease.between_turns()
+            runner.allow(_SECONDS_A_VARIANT)
+            runner.ask(requests.StartTimer(traced=False))
+            self._call(runner, call, [self._numbers[s] for s in sources] * calls, checked=False)
+            times = [timed.sample.span_us for timed in runner.ask(requests.StopTimer()).calls]
+            if len(times) != len(sources) * calls:
+                raise Refused("forged_reply", "its process reported another number of calls")
+            for position, source in enumerate(sources):
+                totals[source] += summary(times[position :: len(sources)])
+        return totals
+
+    def _call(self, runner: Runner, call: CheckedCall, kernels: list[int], checked: bool) -> None:
+        key, mutated = call.case.key, call.expected.mutated
+        runner.stage(key, call.arguments)
+        unaltered: list[requests.Transform] = [[] for _ in kernels]
+        runner.ask(requests.TimeCalls(key, mutated, unaltered, self._layout, checked, kernels))
+
+    def _stop(self) -> None:
+        if self._runner:
+            self._runner.stop()
+        self._runner, self._numbers = None, {}

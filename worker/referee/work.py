@@ -1,0 +1,98 @@
+"""What a task needs whatever the kernel, read from its reference on tensors without values."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
+
+from flopsmith.protocol.referee import Work
+from flopsmith.worker.operators import name_of, role_of
+from flopsmith.worker.referee.inputs import tensor_names
+from flopsmith.worker.runtime.calls import signature_of
+from flopsmith.worker.task import Task
+from flopsmith.worker.tensors import Arguments, describe, span, tensors_in
+from flopsmith.worker.transforms import PATTERNS
+
+
+@dataclass
+class WorkCounter:
+    input_bytes: int = 0
+    redundant_bytes: int = 0
+    output_bytes: int = 0
+    matrix_flops: int = 0
+    operators: list[str] = field(default_factory=list)
+    steps: list[tuple[int, int]] = field(default_factory=list)
+    """For each operator, the bytes that it reads and writes, and its matrix FLOPs."""
+    signature: str = ""
+
+    def total(self) -> Work:
+        sizes = (self.input_bytes, self.redundant_bytes, self.output_bytes)
+        return Work(*sizes, self.matrix_flops, self.operators, self.steps)
+
+    def add(self, task: Task, arguments: Arguments) -> None:
+        """The reference may change `arguments`. Of a Triton original, a dry run tells the rest."""
+        inputs = tensors_in(arguments)
+        self.input_bytes += sum(map(_bytes, inputs))
+        named = zip(tensor_names(task, arguments), inputs, strict=True)
+        halves = (_bytes(each) // 2 for name, each in named if task.domains.get(name) in PATTERNS)
+        self.redundant_bytes += sum(halves)
+        if task.original:
+            self.signature = self.signature or signature_of(arguments)
+        if task.reference is None:
+            return
+        versions = [each._version for each in inputs]
+        counter = FlopCounterMode(display=False)
+        with _CausalAttention() as causal, counter, _Operators(self, counter, causal):
+            result = task.reference(*arguments)
+        mutated = [t for t, version in zip(inputs, versions, strict=True) if t._version != version]
+        self.output_bytes += sum(map(_bytes, tensors_in([result, mutated])))
+        self.matrix_flops = sum(flops for _, flops in self.steps)
+        self.signature = self.signature or f"run{describe(arguments)} -> {describe(result)}"
+
+
+def _bytes(tensor: torch.Tensor) -> int:
+    return min(tensor.numel(), span(tensor.shape, tensor.stride())) * tensor.element_size()
+
+
+class _Operators(TorchDispatchMode):
+    def __init__(
+        self, work: WorkCounter, counter: FlopCounterMode, causal: "_CausalAttention"
+    ) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._work, self._counter, self._causal = work, counter, causal
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        role, before = role_of(func), self._counter.get_total_flops()
+        result = func(*args, **(kwargs or {}))
+        if role in ("copy", "compute"):
+            flops = (self._counter.get_total_flops() - before) * self._causal.needed_share
+            self._work.operators.append(name_of(func))
+            self._work.steps.append((sum(map(_bytes, tensors_in([args, result]))), round(flops)))
+        return result
+
+
+class _CausalAttention(TorchFunctionMode):
+    """PyTorch's counter includes the half of causal attention that no kernel needs to do."""
+
+    needed_share = 1.0
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        names = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+        given = {**dict(zip(names, args, strict=False)), **kwargs}
+        if func is torch.nn.functional.scaled_dot_product_attention and given.get("is_causal"):
+            rows, columns = given["query"].shape[-2], given["key"].shape[-2]
+            side = min(rows, columns)
+            kept = side * (side + 1) / 2 + (rows - side) * columns
+            self.needed_share = kept / max(rows * columns, 1)
+        try:
+            return func(*args, **kwargs)
+        finally:
+            self.needed_share = 1.0
