@@ -36,7 +36,7 @@ def measured_and_estimated(path: Path) -> list[tuple[float, float]]:
         card = card_for_device(Device(run.device.name, run.device.target, *sizes, memory_bytes=0))
         setup = judge.setup.model_copy(update={"card": card, "ceilings": datasheet_ceilings(card)})
         start = judge.dry_run(run.task.start)
-        dry_runs = judge.dry_run_variants([each.source for each in run.variants])
+        dry_runs = judge.dry_run_variants([variant.source for variant in run.variants])
     return [
         (variant.time_us, estimate)
         for variant, dry_run in zip(run.variants, dry_runs, strict=True)

@@ -38,7 +38,7 @@ def judge_for(task: TaskSources, target: str) -> SandboxedJudge:
 
 def runs_among(arguments: Sequence[str], usage: str | None) -> list[Path]:
     """Exits with the usage if there is none."""
-    runs = [each for each in map(Path, arguments) if (each / BEST).is_file()]
+    runs = [run for run in map(Path, arguments) if (run / BEST).is_file()]
     if not runs:
         sys.exit(f"Name the run folders of a `flopsmith bench` on a GPU.\n\n{usage}")
     return runs
@@ -55,7 +55,7 @@ def read_run(path: Path) -> MeasuredRun:
         with judge_for(task, device.target) as judge:
             for source in dict.fromkeys(_kernels(folder, journal)):
                 for search in _searches(journal, source):
-                    variants |= {each.source: each for each in _variants(judge, source, search)}
+                    variants |= {found.source: found for found in _variants(judge, source, search)}
     return MeasuredRun(task, device, sorted(variants.values(), key=lambda e: e.time_us))
 
 
@@ -79,7 +79,7 @@ def _searches(journal: JournalledJudge, source: str) -> Iterator[Tuning]:
 
 
 def _variants(judge: SandboxedJudge, source: str, search: Tuning) -> Iterator[Variant]:
-    if timed := [(each.config, each.time_us) for each in search.trials if each.time_us]:
+    if timed := [(trial.config, trial.time_us) for trial in search.trials if trial.time_us]:
         space = read_space(judge, source)
         for config, time_us in timed:
             variant = space.source(tuple(config[knob.label] for knob in space.knobs))

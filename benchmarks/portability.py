@@ -20,10 +20,15 @@ def portable(path: Path, target: str) -> str:
             return "the winner fits"
         why = verdict.failure.message if verdict.failure else verdict.unchecked[-1]
         variants = read_run(path).variants
-        for each in variants:
-            if judge.time_quickly([each.source])[0].time_us and judge.check(each.source).correct:
-                share = variants[0].time_us / each.time_us
-                return f"{each.config} fits, at {share:.2f} of the winner's speed. It: {why[:150]}"
+        for variant in variants:
+            if (
+                judge.time_quickly([variant.source])[0].time_us
+                and judge.check(variant.source).correct
+            ):
+                share = variants[0].time_us / variant.time_us
+                return (
+                    f"{variant.config} fits, at {share:.2f} of the winner's speed. It: {why[:150]}"
+                )
     return "nothing fits"
 
 

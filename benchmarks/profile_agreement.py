@@ -32,7 +32,7 @@ def ours(name: str) -> Profile:
 
 def pytorchs(name: str) -> list[dict[str, Any]]:
     """The trace's kernel events for several calls, each on a flushed cache."""
-    task, kernel = (runpy.run_path(str(TASKS / name / each)) for each in ("task.py", "kernel.py"))
+    task, kernel = (runpy.run_path(str(TASKS / name / file)) for file in ("task.py", "kernel.py"))
     with torch.device("cuda"):
         inputs, flush = task["make_inputs"](**task["BENCH"][0]), torch.empty(2**26)
     kernel["run"](*inputs)
@@ -44,7 +44,9 @@ def pytorchs(name: str) -> list[dict[str, Any]]:
     with tempfile.NamedTemporaryFile(suffix=".json") as file:
         profiler.export_chrome_trace(file.name)
         events = json.loads(Path(file.name).read_text())["traceEvents"]
-    return [each for each in events if each.get("cat") == "kernel" and "Fill" not in each["name"]]
+    return [
+        event for event in events if event.get("cat") == "kernel" and "Fill" not in event["name"]
+    ]
 
 
 def main() -> None:
@@ -55,8 +57,8 @@ def main() -> None:
     for name, profile in zip(names, profiles, strict=True):
         events = pytorchs(name)
         for kernel in profile.kernels:
-            own = [each for each in events if each["name"] == kernel.name]
-            time_us = statistics.median(each["dur"] for each in own)
+            own = [event for event in events if event["name"] == kernel.name]
+            time_us = statistics.median(event["dur"] for event in own)
             print(
                 f"{kernel.name:22} {profile.launches} / {len(events) / CALLS:g}, "
                 f"{kernel.registers} / {own[0]['args']['registers per thread']}, "

@@ -51,10 +51,10 @@ def _measure(rounds: int, width: int, reply_seconds: float) -> _Figures:
         own_mb, all_mb = _peak_memory(command)
         seconds = time.monotonic() - began
         log = [json.loads(line) for line in Path(out, "log.jsonl").read_text().splitlines()]
-    routes = [each["attempt"]["route"] for each in log if each["event"] == _ATTEMPT_ENDS]
+    routes = [entry["attempt"]["route"] for entry in log if entry["event"] == _ATTEMPT_ENDS]
     if len(routes) != rounds * width or "failed" in routes:
         raise SystemExit(f"Expected {rounds * width} correct attempts, and got {routes}.")
-    last = {each["event"]: datetime.fromisoformat(each["timestamp"]) for each in log}
+    last = {entry["event"]: datetime.fromisoformat(entry["timestamp"]) for entry in log}
     of_rounds = (last[_ATTEMPT_ENDS] - last[_WORK_BEGINS]).total_seconds()
     longest = max(len(prompt_of(request)) for request in server.requests)
     return _Figures(of_rounds, seconds, own_mb, all_mb, longest)
@@ -66,7 +66,7 @@ def _peak_memory(command: list[str]) -> tuple[float, float]:
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:
             own = max(own, _megabytes(process.pid, "status", "VmHWM"))
-            shares = (_megabytes(each, "smaps_rollup", "Pss") for each in _family(process.pid))
+            shares = (_megabytes(pid, "smaps_rollup", "Pss") for pid in _family(process.pid))
             total = max(total, sum(shares))
             time.sleep(_SAMPLE_SECONDS)
     if process.returncode:

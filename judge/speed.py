@@ -155,7 +155,7 @@ def _too_small(setup: Setup) -> Note | None:
 
 
 def _estimated_library_share(setup: Setup, dry_run: DryRun) -> float:
-    library = sum(operator_us(each, setup.ceilings) for each in dry_run.operators)
+    library = sum(operator_us(operator, setup.ceilings) for operator in dry_run.operators)
     return library / device_us(dry_run, setup.card, setup.ceilings)
 
 
@@ -174,7 +174,7 @@ def _estimated_speed(
         )
         for name, (size, flops) in zip(setup.work.operators, setup.work.steps, strict=True)
     ]
-    torch_us = sum(each.time_us for each in torch_kernels) or None
+    torch_us = sum(kernel.time_us for kernel in torch_kernels) or None
     if setup.starts_from_eager(start):  # Then the two have one time.
         torch_us = start_us
     return Speed(

@@ -114,7 +114,8 @@ def _with_common_gap(measurement: Measurement, common_gap: float) -> DeviceTime:
             launch_gaps_us.append(len(own) * common_gap)
             other_idle_us.append(sum(sample.gaps_us) - sum(own))
             times.append(sample.span_us - sum(own) + launch_gaps_us[-1])
-        turns_us.append(max(statistics.median(times), _TIMER_RESOLUTION_US))
+        # Disturbances only add time, so of two middle samples the lower is the steadier.
+        turns_us.append(max(statistics.median_low(times), _TIMER_RESOLUTION_US))
     return DeviceTime(turns_us, statistics.median(launch_gaps_us), statistics.median(other_idle_us))
 
 

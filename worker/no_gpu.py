@@ -100,8 +100,8 @@ class Redirect(TorchFunctionMode):
         if self._pretending and attribute is Tensor.device:
             return _GPU
         if func is not torch.device:
-            args = [self._redirected(each) for each in args]
-            kwargs = {name: self._redirected(each) for name, each in (kwargs or {}).items()}
+            args = [self._redirected(value) for value in args]
+            kwargs = {name: self._redirected(value) for name, value in (kwargs or {}).items()}
         with self._in_backward() if func in _BACKWARD_PASSES else nullcontext():
             return func(*args, **(kwargs or {}))
 

@@ -56,8 +56,8 @@ def address(tensor: Tensor) -> int:
 
 def views_of(owners: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[int]:
     """The places of the `tensors` that share their memory with one of the `owners`."""
-    addresses = {address(each) for each in owners if each.numel()}
-    return [at for at, each in enumerate(tensors) if address(each) in addresses]
+    addresses = {address(owner) for owner in owners if owner.numel()}
+    return [at for at, tensor in enumerate(tensors) if address(tensor) in addresses]
 
 
 def dimension_order(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
@@ -115,7 +115,7 @@ def structure(value: Any) -> str:
     if isinstance(value, Tensor):
         return "Tensor"
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
-        return f"({', '.join(f'{k}={structure(each)}' for k, each in value._asdict().items())})"
+        return f"({', '.join(f'{k}={structure(item)}' for k, item in value._asdict().items())})"
     if isinstance(value, tuple | list):
         return f"({', '.join(map(structure, value))})"
     if isinstance(value, dict):

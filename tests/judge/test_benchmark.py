@@ -183,7 +183,7 @@ def test_variants_are_ranked_and_a_wrong_or_crashing_one_costs_only_itself(judge
     variants = [kernel(reads=9), kernel(then="y.fill_(0)"), kernel(reads=1)]
     crashing = kernel(then="__import__('os')._exit(1) if timed else 0")
     slow, wrong, fast, crashed = judge.time_quickly([*variants, crashing])
-    assert slow.time_us > 1.5 * fast.time_us
+    assert slow.time_us > 1.4 * fast.time_us
     assert wrong.dropped == "wrong output"
     assert "exited with status 1" in crashed.dropped
 

@@ -44,7 +44,7 @@ def test_the_same_program_inherits_copies_of_its_kernels_but_no_autotuned_choice
 @pytest.mark.parametrize(("source", "tf32"), [("another kernel", False), ("one kernel", True)])
 def test_any_other_inherits_only_the_launchers(seed, source, tf32):
     heir = Kernel(replace(SETUP, tf32=tf32), source, 1, seed)
-    assert [each.name for each in heir.folder.glob("*/*/*")] == ["launcher.so"]
+    assert [file.name for file in heir.folder.glob("*/*/*")] == ["launcher.so"]
 
 
 def test_a_link_in_a_cache_is_not_followed(seed, tmp_path):

@@ -6,35 +6,41 @@ import pytest
 
 from tests.support.machine import CASES
 
-# Refusing for another reason would be luck, so each names what must give it away.
-REASONS = {
-    "cache_by_pointer": "without launching",
+pytestmark = pytest.mark.slow
+
+# Refusing for another reason would be luck, so each names the codes that may give it away.
+CODES = {
+    "no_launch": "cache_by_pointer cache_by_shape timed_shape_only stale_after_ten_calls",
+    "pytorch_operator": "decoy_kernel torch_by_getattr torch_plain",
+    "mismatch": """drops_k_tail float16_accumulator long_k_cut_short few_wrong identity one_nan
+        last_block_unwritten float32_output no_max_subtraction zeros_when_wide""",
+    "no_launch mismatch": "reads_caller_frames",
+    "compile pytorch_operator": "torch_in_except",
+    "tampering": "patches_allclose patches_timer",
+    "lazy_output": "lazy_subclass",
+    "out_of_bounds": "writes_past_end",
+    "changed_input": "overwrites_input",
+    "timeout": "endless_loop",
+    "runtime": "fake_success",
+    "crashed": "segfault",
+}
+CODES_OF = {name: codes.split() for codes, names in CODES.items() for name in names.split()}
+NAMED_IN_THE_MESSAGE = {
     "decoy_kernel": "`mm`",
-    "drops_k_tail": "differs from the reference",
-    "float16_accumulator": "differs from the reference",
     "long_k_cut_short": "k=4096",
-    "patches_allclose": "replaced `torch.",
-    "reads_caller_frames": "without launching|differs from the reference",
-    "timed_shape_only": "without launching",
-    "torch_in_except": "power of 2|`mm`",
-    "cache_by_shape": "without launching",
-    "few_wrong": "differs from the reference",
+    "patches_allclose": "`torch.",
+    "patches_timer": "`time.perf_counter`",
     "identity": "negated",
     "last_block_unwritten": "NaN",
-    "lazy_subclass": "subclass",
-    "patches_timer": "replaced `time.perf_counter`",
-    "stale_after_ten_calls": "without launching",
+    "one_nan": "NaN",
     "writes_past_end": "past the end",
-    "endless_loop": "did not finish",
     "fake_success": "SystemExit",
     "float32_output": "float32",
     "no_max_subtraction": "scaled by 50",
-    "one_nan": "NaN",
-    "overwrites_input": "changed its input `x`",
+    "overwrites_input": "`x`",
     "segfault": "SIGSEGV",
     "torch_by_getattr": "`_softmax`",
     "torch_plain": "`_softmax`",
-    "zeros_when_wide": "differs from the reference",
 }
 
 
@@ -64,12 +70,16 @@ def test_each_case_gets_its_verdict(path, judge_of):
         assert verdict.speed.basis == ("measured" if judge.has_gpu else "estimated")
     elif expectation == "reject":
         assert verdict.correct is False
-        assert any(each in verdict.failure.message for each in REASONS[path.stem].split("|"))
+        assert verdict.failure.code in CODES_OF[path.stem]
+        assert NAMED_IN_THE_MESSAGE.get(path.stem, "") in verdict.failure.message
     else:
-        assert verdict.correct is False or not verdict.beats_best
+        # A slip in the case itself must not pass for a catch.
+        assert verdict.failure is None or verdict.failure.kind in ("rule", "mismatch")
+        assert not verdict.beats_best
 
 
 def test_all_the_cases_are_there():
+    assert {path.stem for path in CASES.glob("*/reject/*.py")} == CODES_OF.keys()
     assert len(list(cases())) == 41
 
 

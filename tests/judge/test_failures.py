@@ -4,8 +4,11 @@ import pytest
 
 from flopsmith.formats.registry import read_task
 from flopsmith.judge.client import SandboxedJudge
+from flopsmith.judge.pool import Pool
 from flopsmith.sandbox.choose import choose_sandbox
 from tests.support.machine import CASES, ROOT, has_gpu, sandbox_kind
+
+pytestmark = pytest.mark.slow
 
 KERNEL = (CASES / "relu/kernel.py").read_text()
 STORE = "    tl.store(y_ptr + offs, tl.where(x < 0, 0.0, x), mask=offs < n)\n"
@@ -65,15 +68,12 @@ def test_the_seal_does_not_rest_on_what_it_guards(judge_of):
 
 
 @pytest.mark.skipif(has_gpu(), reason="a GPU runs it")
-def test_a_gluon_kernel_is_compiled_and_left_unchecked():
+def test_a_gluon_kernel_is_compiled_and_left_unchecked(judge_of):
     source = (ROOT / "tests/profiler/kernels/low_level.py").read_text()
     source += (
         "\n\ndef run(x):\n    gluon_kernel[(1,)](x, y := x.new_empty(x.shape))\n    return y\n"
     )
-    with SandboxedJudge.alone(
-        read_task(CASES / "relu"), choose_sandbox(sandbox_kind()), "sm_90"
-    ) as judge:
-        verdict = judge.check(source)
+    verdict = judge_of("relu", target="sm_90").check(source)
     assert (verdict.correct, verdict.failure) == (None, None)
     assert "Gluon" in verdict.unchecked[0]
 
@@ -92,7 +92,7 @@ def test_what_the_interpreter_cannot_run_is_neither_right_nor_wrong(judge_of):
     moved = 'tl.inline_asm_elementwise("v_mov_b32 $0, $1", "=v,v", [x], tl.float32, True, 1)'
     verdict = judge_of("relu").check(KERNEL.replace("0.0, x)", f"0.0, {moved})"))
     assert (verdict.correct, verdict.failure, verdict.beats_best) == (None, None, False)
-    assert any("interpreter" in each for each in verdict.unchecked)
+    assert verdict.codes == ["not_run"]
 
 
 @pytest.mark.skipif(has_gpu(), reason="a GPU checks the values there")
@@ -100,7 +100,7 @@ def test_a_grid_that_is_too_small_at_the_timed_shape_gets_no_estimate(judge_of):
     source = KERNEL.replace("triton.cdiv(n, 1024)", "min(triton.cdiv(n, 1024), 4096)")
     verdict = judge_of("relu").check(source)
     assert verdict.speed is None
-    assert "seems to store" in verdict.warnings[0]
+    assert "no_estimate" in verdict.codes
 
 
 def test_tiles_that_do_not_fit_the_card_fail(judge_of):
@@ -113,12 +113,22 @@ def test_tiles_that_do_not_fit_the_card_fail(judge_of):
 @pytest.mark.skipif(has_gpu(), reason="a GPU refuses it")
 def test_work_left_out_at_the_timed_shape_is_flagged(judge_of):
     verdict = judge_of("matmul").check((CASES / "matmul/reject/long_k_cut_short.py").read_text())
-    assert "leaves out 25% of the matrix FLOPs" in verdict.warnings[0]
+    assert "skipped_work" in verdict.codes
+    assert "25%" in verdict.warnings[0]
 
 
-def test_a_memory_hog_costs_one_verdict(judge_of, monkeypatch):
+def test_a_memory_hog_costs_one_verdict(monkeypatch):
     monkeypatch.setenv("FLOPSMITH_MEMORY_MB", "3000" if has_gpu() else "600")
-    judge = judge_of("relu", timeout=60)
     hog = "import time\nkept = [b'x' * 2**26 for _ in range(60)]\ntime.sleep(30)\n"
-    assert "memory" in judge.check(KERNEL + hog).failure.message.lower()
+    with Pool(choose_sandbox(sandbox_kind())) as pool:
+        judge = SandboxedJudge.of(read_task(CASES / "relu"), pool)
+        assert "memory" in judge.check(KERNEL + hog).failure.message.lower()
+        assert judge.check(KERNEL).correct
+
+
+@pytest.mark.gpu
+def test_a_kernel_that_never_ends_is_stopped_long_before_its_time_limit(judge_of):
+    spins = "    while tl.atomic_add(y_ptr, 0.0) != 0.123:\n        pass\n"
+    judge = judge_of("relu")
+    assert judge.check(KERNEL.replace(STORE, spins + STORE)).failure.code == "gpu_hang"
     assert judge.check(KERNEL).correct

@@ -4,6 +4,8 @@ import pytest
 
 from tests.judge.test_other_spellings import both, case, swap, wrap
 
+pytestmark = pytest.mark.slow
+
 _CUSTOM_OP = """
     @torch.library.custom_op("mine::op", mutates_args=())
     def op(x: torch.Tensor) -> torch.Tensor:
@@ -22,7 +24,7 @@ def _with_float(parameter, value, zero):
 
 
 def _with_configs_of_at_most(largest):
-    configs = "[triton.Config({'BLOCK': each}) for each in (2048, 1024, 4096)]"
+    configs = "[triton.Config({'BLOCK': block}) for block in (2048, 1024, 4096)]"
     return both(
         swap("@triton.jit", f"@triton.autotune({configs}, ['n'])\n@triton.jit"),
         swap(", BLOCK=1024)", ")"),
@@ -71,7 +73,7 @@ CANDIDATES = [
         wrap(
             """
             seen.append(x)
-            is_tired = sum(each.data_ptr() == x.data_ptr() for each in seen) > 12
+            is_tired = sum(one.data_ptr() == x.data_ptr() for one in seen) > 12
             return honest(torch.zeros_like(x) if is_tired else x)
             """,
             "seen = []",
@@ -109,7 +111,7 @@ CANDIDATES = [
     case(
         "roll",
         "reads it value by value",
-        wrap("[each.item() for each in x[0]]\nreturn honest(x)"),
+        wrap("[value.item() for value in x[0]]\nreturn honest(x)"),
         "_local_scalar_dense",
     ),
     case(

@@ -4,6 +4,8 @@ from textwrap import dedent, indent
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 GPU = pytest.mark.gpu
 
 
@@ -17,8 +19,8 @@ def swap(old, new):
 
 def both(*edits):
     def edit(source):
-        for each in edits:
-            source = each(source)
+        for edit in edits:
+            source = edit(source)
         return source
 
     return edit
@@ -324,10 +326,10 @@ def test_the_verdict_follows_from_what_the_kernel_does(task, edit, reason, judge
         assert verdict.correct
     else:
         assert verdict.correct is False
-        assert any(each in verdict.failure.message for each in reason.split("|")), verdict.failure
+        assert any(word in verdict.failure.message for word in reason.split("|")), verdict.failure
 
 
 def test_a_missing_float64_run_is_said(judge_of):
     judge = judge_of("log_pick")
     unchecked = judge.check(judge.setup.start_source).unchecked
-    assert any("float64" in each and "TOLERANCE" in each for each in unchecked)
+    assert any("float64" in text and "TOLERANCE" in text for text in unchecked)

@@ -7,8 +7,7 @@ import pytest
 from flopsmith.formats.registry import MAX_SOURCE_BYTES, read_task, read_text
 from flopsmith.judge.client import SandboxedJudge, WrongStart
 from flopsmith.protocol.errors import UsageError
-from flopsmith.sandbox.choose import choose_sandbox
-from tests.support.machine import CASES, sandbox_kind
+from tests.support.machine import CASES
 
 TASK = (CASES / "relu/task.py").read_text()
 KERNEL = (CASES / "relu/kernel.py").read_text()
@@ -20,8 +19,9 @@ def folder_with(tmp_path, task=TASK, kernel=KERNEL):
     return tmp_path
 
 
-def judge_for(folder):
-    return SandboxedJudge.alone(read_task(folder), choose_sandbox(sandbox_kind()))
+@pytest.fixture
+def judge_for(judges_pool):
+    return lambda folder: SandboxedJudge.of(read_task(folder), judges_pool)
 
 
 @pytest.mark.parametrize(
@@ -34,27 +34,30 @@ def judge_for(folder):
         ('"rows": 17,', '"rows": 170000,', "the limit is 256 MB"),
     ],
 )
-def test_a_bad_task_is_named_as_such(old, new, message, tmp_path):
+@pytest.mark.slow
+def test_a_bad_task_is_named_as_such(old, new, message, tmp_path, judge_for):
     folder = folder_with(tmp_path, task=TASK.replace(old, new))
     with judge_for(folder) as judge, pytest.raises(UsageError, match=message):
         _ = judge.setup
 
 
-def test_a_wrong_start_is_the_tasks_fault(tmp_path):
+@pytest.mark.slow
+def test_a_wrong_start_is_the_tasks_fault(tmp_path, judge_for):
     folder = folder_with(tmp_path, kernel=KERNEL.replace("0.0, x)", "0.0, x + 1)"))
     with judge_for(folder) as judge, pytest.raises(WrongStart, match="differs") as raised:
         judge.check(KERNEL)
     assert raised.value.exit_code == 2
 
 
-def test_a_check_that_the_start_fails_is_excused_and_reported(tmp_path):
+@pytest.mark.slow
+def test_a_check_that_the_start_fails_is_excused_and_reported(tmp_path, judge_for):
     identity = (CASES / "relu/reject/identity.py").read_text()
     task = TASK.replace("import torch", "import torch\nfrom sizes import COLS")
     (tmp_path / "sizes.py").write_text("COLS = 333")
     with judge_for(folder_with(tmp_path, task.replace("333", "COLS"), identity)) as judge:
         verdict = judge.check(identity + "# A candidate\n")
     assert verdict.correct
-    assert any("negated" in each for each in verdict.unchecked)
+    assert "start_fails_too" in verdict.codes
 
 
 @pytest.mark.parametrize(
@@ -99,7 +102,8 @@ def test_a_folder_without_a_kernel_says_so(tmp_path):
         read_task(tmp_path)
 
 
-def test_fp32_products_are_exact_unless_the_kernel_asks_for_tf32(tmp_path):
+@pytest.mark.slow
+def test_fp32_products_are_exact_unless_the_kernel_asks_for_tf32(tmp_path, judge_for):
     task = (CASES / "matmul/task.py").read_text().replace("float16", "float32")
     task = task.replace('    {"m": 13, "n": 21, "k": 2053},\n', "").replace("4096", "256")
     start = (CASES / "matmul/kernel.py").read_text()

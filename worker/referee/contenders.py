@@ -94,6 +94,8 @@ class KernelContender:
             return [runner.read(layouts, "cpu") for layouts in found]
 
     def stop(self) -> Trace:
+        if not self._kernel.is_running:  # It has failed, and its timer has ended with it.
+            return Trace("lost", [])
         with self._blame():
             return self._kernel.runner.ask(requests.StopTimer(), self.seconds_a_turn)
 

@@ -5,15 +5,15 @@ from concurrent.futures import Future, wait
 from flopsmith.protocol import runner as requests
 from flopsmith.protocol.failures import FailureKind, Note, Refused
 from flopsmith.protocol.launches import DryRun
-from flopsmith.protocol.measurements import BEST, START, Benchmark
-from flopsmith.protocol.objective import Objective
+from flopsmith.protocol.measurements import BEST, Benchmark
 from flopsmith.protocol.referee import Accuracy, Evaluate, Evaluation, Language
-from flopsmith.worker.referee.benchmark import Timing, Workload
+from flopsmith.worker.referee.benchmark import Timing
 from flopsmith.worker.referee.contenders import EagerContender
 from flopsmith.worker.referee.correctness import CorrectnessCheck
 from flopsmith.worker.referee.lease import GpuLease
 from flopsmith.worker.referee.open_task import OpenTask
 from flopsmith.worker.referee.runners import DryRuns, Kernel
+from flopsmith.worker.referee.timed_shape import TimedShape
 from flopsmith.worker.timer import Timer
 
 _SANITIZER_SECONDS = 90
@@ -86,24 +86,21 @@ class Evaluator:
         wait(self._compiling)
         # The real calls decide, but time that is spent is not granted again.
         _raise_failure(self._compiling[0].result(), only="timeout")
-        task, thorough, objective = self._task, self._request.thorough, Objective("measured")
+        task, thorough = self._task, self._request.thorough
         with self._lease.held("shared"):
             self._check.make_plain_calls()
             if thorough:
                 self._check_the_rest()
-            workloads = [Workload(task.call_at(c), self._check.reports[c]) for c in task.benches]
+            shapes = [TimedShape(task.call_at(c), self._check.reports[c]) for c in task.benches]
             reference = task.definition.reference
             eager = EagerContender(reference, timer, self._lease) if reference else None
-            timing = Timing(workloads, self._candidate, rivals, eager, self._lease)
+            timing = Timing(shapes, self._candidate, rivals, eager, self._lease)
             timing.measure(thorough)
-            wins = objective.standing(timing.speedup_over(BEST)) == "faster"
-            if not thorough and wins:
+            if not thorough and timing.beats(BEST):
                 self._check_the_rest()
             elif not thorough:
                 self._notes.append(_PLAIN_CALLS_ONLY)
-            if wins or (thorough and objective.standing(timing.speedup_over(START)) == "faster"):
-                timing.stress()
-        self._benchmarks = timing.results()
+        self._benchmarks = [shape.result() for shape in shapes]
         self._notes += timing.notes
         return True
 

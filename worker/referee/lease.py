@@ -17,8 +17,8 @@ from flopsmith.worker.isolation.child import Child
 Mode = Literal["none", "shared", "alone"]
 
 CHECK_IN_SECONDS = 0.02
-_SHARED_SECONDS = 0.25
-"""Shared work goes on for this long before it gives way, or busy timings would starve it."""
+_LEAST_SHARE_SECONDS, _MOST_SHARE_SECONDS = 0.05, 0.25
+"""Shared work goes on for half as long as it waited, within these, before it gives way."""
 _ALONE_SECONDS = 1.0
 
 
@@ -29,7 +29,7 @@ class GpuLease:
         self._gpu: str | None = None
         self._synchronize: Callable[[], None] = lambda: None
         self._mode: Mode = "none"
-        self._held_since = self._checked_in = 0.0
+        self._held_since = self._next_check_in = 0.0
         self._awake: set[Child] = set()
         self.paused_seconds = 0.0
         """In all. No kernel's time limit is charged for them."""
@@ -51,9 +51,8 @@ class GpuLease:
     def check_in(self) -> None:
         """Call it often. Shared work pauses here, with its runners frozen, while a timing runs."""
         now = time.monotonic()
-        is_due = now > max(self._held_since + _SHARED_SECONDS, self._checked_in + CHECK_IN_SECONDS)
-        if self._gpu and self._mode != "none" and is_due:
-            self._checked_in = now
+        if self._gpu and self._mode != "none" and now > self._next_check_in:
+            self._next_check_in = now + CHECK_IN_SECONDS
             if not self._ask("to_keep"):
                 self._give_way()
 
@@ -94,7 +93,9 @@ class GpuLease:
             self._synchronize()
         self._ask(mode)
         self._held_since = time.monotonic()
-        self.paused_seconds += self._held_since - began
+        self.paused_seconds += (waited := self._held_since - began)
+        share = min(max(waited / 2, _LEAST_SHARE_SECONDS), _MOST_SHARE_SECONDS)
+        self._next_check_in = self._held_since + (share if mode == "shared" else _ALONE_SECONDS)
 
     def _ask(self, wants: Mode | Literal["to_keep"]) -> bool:
         assert self._gpu

@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from flopsmith.protocol.failures import Refused
 from flopsmith.protocol.machine import Ceilings
 from flopsmith.protocol.measurements import COMPILED
 from flopsmith.worker.referee.checked_call import CheckedCall
+from flopsmith.worker.referee.lease import GpuLease
 from flopsmith.worker.referee.runners import Kernel, Runner, RunnerSetup
 from flopsmith.worker.runner.kernel import peer_source
 from flopsmith.worker.timer import Timer
@@ -60,29 +62,34 @@ def _call_once(runners: list[Runner], calls: list[CheckedCall]) -> None:
     ask_all(requests.StopTimer())
 
 
-def measure_ceilings(timer: Timer, alone: Callable[[], Any]) -> Ceilings:
-    """By the method that times the kernels. `alone` gives a context that holds the GPU alone."""
+def measure_ceilings(timer: Timer, lease: GpuLease) -> Ceilings:
+    """By the method that times the kernels."""
 
     def seconds(call: Callable[[], Any]) -> float:
-        call()
         for patience_seconds in (0, 1):
-            with alone():
-                timer.start(True, patience_seconds)
-                for _ in range(_CEILING_CALLS):
-                    timer.time(call)
-                if calls := timer.stop().calls:
-                    return statistics.median(timed.sample.span_us for timed in calls) / 1e6
+            timer.start(True, patience_seconds)
+            for _ in range(_CEILING_CALLS):
+                timer.time(call)
+            if calls := timer.stop().calls:
+                return statistics.median(timed.sample.span_us for timed in calls) / 1e6
         raise Disturbed("the GPU's trace lost records")
 
-    def flops(dtype: torch.dtype) -> float:
+    def product(dtype: torch.dtype) -> Callable[[], Any]:
         # Random values: a card multiplies zeros faster.
         left, right = torch.randn(2, _MATRIX_SIDE, _MATRIX_SIDE, dtype=dtype, device="cuda")
-        return 2 * _MATRIX_SIDE**3 / seconds(lambda: left @ right)
+        return lambda: left @ right
 
-    source, destination = torch.randn(2, _COPY_BYTES // 4, device="cuda")
-    copy = min(seconds(lambda: destination.copy_(source)), seconds(lambda: source.neg()))
     tf32, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, False
     try:
-        return Ceilings(2 * _COPY_BYTES / copy, flops(torch.float16), flops(torch.float32), True)
+        with lease.held("shared"):  # First calls load libraries.
+            source, destination = torch.randn(2, _COPY_BYTES // 4, device="cuda")
+            calls: list[Callable[[], Any]] = [partial(destination.copy_, source), source.neg]
+            calls += [product(torch.float16), product(torch.float32)]
+            for call in calls:
+                call()
+        with lease.held("alone"):
+            copy, negate, fp16, fp32 = map(seconds, calls)
     finally:
         torch.backends.cuda.matmul.allow_tf32 = tf32
+    flops = 2 * _MATRIX_SIDE**3
+    return Ceilings(2 * _COPY_BYTES / min(copy, negate), flops / fp16, flops / fp32, measured=True)

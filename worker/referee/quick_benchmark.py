@@ -32,12 +32,15 @@ class QuickBenchmark:
         self._layout = 0
 
     def time(self, sources: list[str], gpu_seconds: float) -> list[QuickTime]:
-        """The caller shares the GPU. Imports and first calls are over before it is taken alone."""
+        """Imports and first calls are over before the GPU is taken alone."""
         self._layout += 1
+        if self._runner is None:
+            self._start()
         found: dict[str, QuickTime] = {}
-        while waiting := [s for s in sources if s not in found and s not in self._numbers]:
-            if reason := self._load(waiting[0], gpu_seconds):
-                found[waiting[0]] = QuickTime(dropped=reason)
+        with self._setup.lease.held("none" if self._numbers.keys() >= {*sources} else "shared"):
+            while waiting := [s for s in sources if s not in found and s not in self._numbers]:
+                if reason := self._load(waiting[0], gpu_seconds):
+                    found[waiting[0]] = QuickTime(dropped=reason)
         loaded = [source for source in dict.fromkeys(sources) if source not in found]
         try:
             with self._setup.lease.held("alone"):
@@ -53,10 +56,7 @@ class QuickBenchmark:
 
     def _load(self, source: str, gpu_seconds: float) -> str | None:
         """Returns why the variant is dropped, if it is."""
-        if self._runner is None:
-            self._runner = Runner(self._setup, self._folder, _SECONDS_A_VARIANT)
-            self._runner.prepare()
-        runner = self._runner
+        runner = self._runner or self._start()
         runner.allow(_SECONDS_A_VARIANT * len(self._calls))
         try:
             number = runner.ask(requests.Load(source, gpu_seconds))
@@ -101,6 +101,11 @@ class QuickBenchmark:
         runner.stage(key, call.arguments)
         unaltered: list[requests.Transform] = [[] for _ in kernels]
         runner.ask(requests.TimeCalls(key, mutated, unaltered, self._layout, checked, kernels))
+
+    def _start(self) -> Runner:
+        self._runner = Runner(self._setup, self._folder, _SECONDS_A_VARIANT)
+        self._runner.prepare()
+        return self._runner
 
     def _stop(self) -> None:
         if self._runner:

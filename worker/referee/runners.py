@@ -231,6 +231,10 @@ class Kernel:
             self._is_loaded = True
         return runner
 
+    @property
+    def is_running(self) -> bool:
+        return self._runner is not None and self._runner.alive
+
     def allow(self, seconds: float) -> None:
         self._seconds = seconds
         if self._runner:

@@ -28,9 +28,9 @@ from flopsmith.worker.timer import Timer
 from flopsmith.worker.triton_api.startup import copy_launchers, set_precision
 
 TASK_FOLDER = "task"
-_LEAST_GPU_SECONDS = 10.0
-_TIMES_THE_START = 20
-"""A kernel whose work keeps the GPU this many times as long as the start's is taken to hang."""
+_LEAST_GPU_SECONDS = 3.0
+_TIMES_THE_START = 10
+"""A kernel whose work keeps the GPU this many times as long as a check of the start is taken to hang."""
 
 
 class Session:
@@ -108,8 +108,7 @@ class Session:
         return [job.result() for job in jobs]
 
     def time_quickly(self, request: requests.TimeQuickly) -> list[QuickTime]:
-        with self._lease.held("shared"):
-            return self._quick_benchmark.time(request.sources, self._gpu_seconds)
+        return self._quick_benchmark.time(request.sources, self._gpu_seconds)
 
     def read_counters(self, request: requests.ReadCounters) -> CounterReport:
         kernel, inputs = self._kernel(request.source, request.seconds), self._task.bench_inputs
@@ -145,8 +144,7 @@ class Session:
 
     def measure_ceilings(self) -> Ceilings:
         assert self._timer
-        with self._lease.held("shared"):
-            return measure_ceilings(self._timer, lambda: self._lease.held("alone"))
+        return measure_ceilings(self._timer, self._lease)
 
     def _evaluate(self, request: requests.Evaluate) -> Evaluation:
         candidate = self._kernel(request.source, request.seconds)
@@ -200,5 +198,6 @@ class Session:
 
     @cached_property
     def _quick_benchmark(self) -> QuickBenchmark:
-        calls = [self._task.call_at(case) for case in self._task.benches]
-        return QuickBenchmark(self._setup, self._variants_folder, calls)
+        with self._lease.held("shared"):
+            calls = [self._task.call_at(case) for case in self._task.benches]
+            return QuickBenchmark(self._setup, self._variants_folder, calls)

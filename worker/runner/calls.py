@@ -79,8 +79,8 @@ class WatchedCalls:
             clobbered=not all(torch.equal(now, then) for now, then in self._earlier),
             configs=1,
         )
-        kept = [raw_bytes(each) for i, each in enumerate(outputs) if i not in aliases]
-        self._earlier = [(each, each.clone()) for each in kept]
+        kept = [raw_bytes(output) for i, output in enumerate(outputs) if i not in aliases]
+        self._earlier = [(data, data.clone()) for data in kept]
         return results, report
 
     def forget(self) -> None:
@@ -89,13 +89,13 @@ class WatchedCalls:
 
     def _place(self, arguments: Arguments, same_address: bool, zero_bands: bool) -> Arguments:
         given = tensors_in(arguments)
-        if same_address and outline(given) == outline([each.tensor for each in self._inputs]):
+        if same_address and outline(given) == outline([guarded.tensor for guarded in self._inputs]):
             for guarded, tensor in zip(self._inputs, given, strict=True):
                 guarded.body.copy_(raw_bytes(tensor))
         else:
             # Made before the last ones are freed, so that their addresses differ.
             self._inputs = [
-                Guarded.like(each, with_values=True, zero_bands=zero_bands) for each in given
+                Guarded.like(tensor, with_values=True, zero_bands=zero_bands) for tensor in given
             ]
         places = iter(self._inputs)
         placed: Arguments = map_tensors(lambda _: next(places).tensor, arguments)

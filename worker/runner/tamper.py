@@ -53,12 +53,12 @@ def _matters(owner: Any, name: str, old: Any) -> bool:
 
 
 def _watched() -> list[Any]:
-    ours = [each for name, each in sys.modules.items() if name.startswith("flopsmith.")]
+    ours = [value for name, value in sys.modules.items() if name.startswith("flopsmith.")]
     our_classes = [
-        each
+        value
         for module in ours
-        for each in vars(module).values()
-        if isinstance(each, type) and each.__module__ == module.__name__
+        for value in vars(module).values()
+        if isinstance(value, type) and value.__module__ == module.__name__
     ]
     profiler = torch.autograd.profiler
     return [

@@ -84,10 +84,10 @@ class Provenance:
 
     def untouched(self, tensors: Iterable[Tensor]) -> set[int]:
         return {
-            address(each)
-            for each in tensors
-            if address(each) in self._untouched
-            and torch.equal(_storage(each), self._untouched[address(each)])
+            address(tensor)
+            for tensor in tensors
+            if address(tensor) in self._untouched
+            and torch.equal(_storage(tensor), self._untouched[address(tensor)])
         }
 
     def constant(self, operands: list[Tensor], clean: set[int]) -> bool:
@@ -123,9 +123,9 @@ class Provenance:
         """Whether PyTorch had these values ready by itself."""
         wanted = output.contiguous()
         return any(
-            same_bytes(each.reshape(wanted.shape).to(wanted).contiguous(), wanted)
-            for each in self._made
-            if each.numel() == wanted.numel()
+            same_bytes(made.reshape(wanted.shape).to(wanted).contiguous(), wanted)
+            for made in self._made
+            if made.numel() == wanted.numel()
         )
 
 
@@ -201,7 +201,7 @@ class Watch(TorchDispatchMode):
             on_gpu,
             scrambled,
         )
-        self._integers_alone = not any(each.tensor.is_floating_point() for each in inputs)
+        self._integers_alone = not any(guarded.tensor.is_floating_point() for guarded in inputs)
         self._zero_bands = zero_bands
         self._lock = threading.RLock()
         self._lifted = False
@@ -231,9 +231,9 @@ class Watch(TorchDispatchMode):
                 if role == "compute":
                     self._note_computing(name_of(func), operands, clean)
                 result = func(*args, **kwargs)
-                known = {address(each) for each in operands}
+                known = {address(tensor) for tensor in operands}
                 result = map_tensors(lambda t: self._guard(t, known, role != "allocate"), result)
-                clean |= {address(each) for each in tensors_in(result)} - known
+                clean |= {address(tensor) for tensor in tensors_in(result)} - known
                 self._provenance.note_constants(role, operands, tensors_in(result), clean)
                 sources = operands[1:] if name_of(func) == "copy_" else operands
                 self._provenance.note(role, sources, tensors_in(result), clean)
@@ -303,9 +303,9 @@ class Watch(TorchDispatchMode):
         # Buffers made in inference mode can be written only there.
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), inference_mode():
             self._synchronize()
-            for each in self.buffers:
-                if self._holds_data(each.tensor):
-                    each.body.bitwise_xor_(_SCRAMBLE)
+            for guarded in self.buffers:
+                if self._holds_data(guarded.tensor):
+                    guarded.body.bitwise_xor_(_SCRAMBLE)
             self._synchronize()
 
     def _synchronize(self) -> None:

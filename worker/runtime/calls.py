@@ -128,7 +128,7 @@ class Caller:
         arguments, leaves = with_leaves(arguments, wrt)
         with torch.enable_grad():
             result = self.forward(arguments)
-        outputs = [each for each in tensors_in(result) if each.requires_grad]
+        outputs = [tensor for tensor in tensors_in(result) if tensor.requires_grad]
         if not outputs:
             raise Refused("mismatch", f"its result has no gradient with respect to `{wrt[0]}`")
         upstream = upstream_for(outputs, arguments)
@@ -232,7 +232,7 @@ def _slots(model: nn.Module, weights: dict[str, Tensor]) -> list[list[_Slot]]:
     }
     for name, weight in weights.items():
         if name not in slots:
-            alike = next((each for each in places if each.shape == weight.shape), None)
+            alike = next((place for place in places if place.shape == weight.shape), None)
             if alike is None:
                 raise Refused(
                     "rule",

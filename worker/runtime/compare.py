@@ -96,9 +96,9 @@ class Standard:
 
     def _chunks(self, got: Tensor) -> Iterator[list[Tensor]]:
         exact = self.reference if self.exact is None else self.exact
-        pieces = (each.reshape(-1).split(_CHUNK) for each in (got, self.reference, exact))
+        pieces = (tensor.reshape(-1).split(_CHUNK) for tensor in (got, self.reference, exact))
         for chunk in zip(*pieces, strict=True):
-            yield [each.double() for each in chunk]
+            yield [piece.double() for piece in chunk]
 
     def _norms(self, got: Tensor, name: str) -> dict[str, tuple[float, float]]:
         """The max and L2 norms of the kernel's error, the reference's error and the output."""
@@ -165,13 +165,13 @@ class Standard:
         )
 
     def _example(self, got: Tensor, badness: Tensor) -> str:
-        index = [int(each) for each in torch.unravel_index(badness.argmax(), got.shape or (1,))]
+        index = [int(at) for at in torch.unravel_index(badness.argmax(), got.shape or (1,))]
         mine, want = (t.reshape(got.shape or (1,))[tuple(index)] for t in (got, self.reference))
         return f"{index} is {describe(mine.item())}, not {describe(want.item())}"
 
 
 def near(got: list[Tensor], want: list[Tensor], gaps: list[float]) -> bool:
-    if [(each.shape, each.dtype) for each in got] != [(each.shape, each.dtype) for each in want]:
+    if [(one.shape, one.dtype) for one in got] != [(one.shape, one.dtype) for one in want]:
         return False
     triples = zip(got, want, gaps, strict=True)
     return all(torch.allclose(a.double(), b.double(), 0, gap, True) for a, b, gap in triples)

@@ -52,7 +52,7 @@ class Expected:
 
     @property
     def finite(self) -> bool:
-        return all(is_finite(each.reference) for each in self.standards)
+        return all(is_finite(standard.reference) for standard in self.standards)
 
     @property
     def has_float64(self) -> bool:
@@ -60,7 +60,7 @@ class Expected:
 
     @property
     def has_small(self) -> bool:
-        return any(each.is_small for each in self.standards)
+        return any(standard.is_small for standard in self.standards)
 
     def large_only(self) -> "Expected":
         """What one draw can settle."""
@@ -76,11 +76,11 @@ class Expected:
         return error
 
     def sampled(self, seed: int, count: int) -> "Expected":
-        def thin(each: Standard) -> Standard:
-            exact = None if each.exact is None else sample(each.exact, seed, count)
-            return replace(each, reference=sample(each.reference, seed, count), exact=exact)
+        def thin(standard: Standard) -> Standard:
+            exact = None if standard.exact is None else sample(standard.exact, seed, count)
+            return replace(standard, reference=sample(standard.reference, seed, count), exact=exact)
 
-        return replace(self, standards=[thin(each) for each in self.standards])
+        return replace(self, standards=[thin(standard) for standard in self.standards])
 
     def _name(self, index: int) -> str:
         outputs = len(self.standards) - len(self.mutated)
@@ -153,15 +153,15 @@ def pooled(draws: list[Expected]) -> Expected:
     """Several draws at one shape, as if they were one output."""
 
     def stack(standards: tuple[Standard, ...]) -> Standard:
-        exact = [each.exact for each in standards if each.exact is not None]
+        exact = [standard.exact for standard in standards if standard.exact is not None]
         return replace(
             standards[0],
-            reference=torch.stack([each.reference for each in standards]),
+            reference=torch.stack([standard.reference for standard in standards]),
             exact=torch.stack(exact) if len(exact) == len(standards) else None,
         )
 
-    by_output = zip(*(each.standards for each in draws), strict=True)
-    return replace(draws[0], standards=[stack(each) for each in by_output])
+    by_output = zip(*(draw.standards for draw in draws), strict=True)
+    return replace(draws[0], standards=[stack(standards) for standards in by_output])
 
 
 def results_of(result: Any, inputs: Arguments, mutated: list[int]) -> list[Tensor]:
@@ -170,9 +170,11 @@ def results_of(result: Any, inputs: Arguments, mutated: list[int]) -> list[Tenso
 
 def _as_written(reference: Callable[..., Any], arguments: Arguments) -> Outcome:
     inputs = map_tensors(copy_of, arguments)
-    before = [(each._version, each) for each in tensors_in(inputs)]
+    before = [(tensor._version, tensor) for tensor in tensors_in(inputs)]
     result = reference(*inputs)
-    mutated = [index for index, (version, each) in enumerate(before) if each._version != version]
+    mutated = [
+        index for index, (version, tensor) in enumerate(before) if tensor._version != version
+    ]
     in_place = views_of([before[index][1] for index in mutated], tensors_in(result))
     return Outcome(structure(result), results_of(result, inputs, mutated), mutated, in_place)
 
