@@ -45,7 +45,7 @@ def apply_blocks(source: str, blocks: Sequence[Block]) -> str:
 
 
 def _lines(source: str) -> list[str]:
-    return source.removeprefix("\ufeff").replace("\r\n", "\n").removesuffix("\n").split("\n")
+    return source.replace("\r\n", "\n").removesuffix("\n").split("\n")
 
 
 def _finished(source: str, lines: list[str]) -> str:

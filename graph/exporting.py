@@ -10,7 +10,7 @@ from flopsmith.export.examiner import Examiner
 from flopsmith.export.facts import NoModule
 from flopsmith.export.outcome import Export
 from flopsmith.export.statements import File, bound_by
-from flopsmith.files import expanded
+from flopsmith.files import decode, expanded
 from flopsmith.graph.cast import involves_model_code
 from flopsmith.protocol.errors import EnvironmentFault, UsageError
 from flopsmith.report.result import Result
@@ -74,7 +74,7 @@ def _finished(run: Path) -> Result:
 
 def _read_winner(path: Path) -> str:
     try:
-        source = path.read_text(encoding="utf-8-sig")
+        source = decode(path.read_bytes()).normalized
         compile(source, path.name, "exec", dont_inherit=True)
     except (OSError, ValueError, SyntaxError) as error:
         raise damaged(path, error) from error

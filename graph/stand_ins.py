@@ -8,7 +8,7 @@ from langchain_core.tools import BaseTool
 from langgraph.types import interrupt
 
 from flopsmith.agents.access.reply import Reply
-from flopsmith.files import decoded
+from flopsmith.files import decode
 from flopsmith.protocol.errors import UsageError
 from flopsmith.store.folder import PROMPTS, RunFolder, load
 from flopsmith.store.replies import Recording, all_answered, answered, recording_name
@@ -53,7 +53,7 @@ def unanswered_prompts(run: Path) -> list[str]:
 def is_the_prompt(reply: str, prompt: Path) -> bool:
     """An editor may have saved either in another encoding, or with other line ends."""
     try:
-        return reply.split() == decoded(prompt.read_bytes()).split()
+        return reply.split() == decode(prompt.read_bytes()).normalized.split()
     except OSError:
         return False
 

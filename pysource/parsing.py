@@ -9,7 +9,7 @@ def parse(source: str) -> ast.Module | None:
     """None for text that is not Python: reporting that is the judge's job."""
     try:
         with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
-            return parse_python(source.removeprefix("\ufeff"))
+            return parse_python(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None
 

@@ -46,7 +46,7 @@ def answer_lines(reply: str) -> list[str]:
         raise EditRefused(
             f"The reply is over the limit of {MAX_REPLY_CHARS:,} characters. Send a smaller edit."
         )
-    lines = [line.rstrip() for line in re.split(r"\r\n|\r|\n", reply.removeprefix("\ufeff"))]
+    lines = [line.rstrip() for line in re.split(r"\r\n|\r|\n", reply)]
     for row in reversed(range(len(lines))):
         *thought, rest = _THOUGHT_END.split(lines[row])
         if thought and not _COMMENT.search(thought[0]):

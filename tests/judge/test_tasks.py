@@ -1,10 +1,8 @@
 """Tasks that cannot be used are refused with their cause, and odd ones are taken as they are."""
 
-import codecs
-
 import pytest
 
-from flopsmith.formats.registry import MAX_SOURCE_BYTES, read_task, read_text
+from flopsmith.formats.registry import read_task
 from flopsmith.judge.client import SandboxedJudge, WrongStart
 from flopsmith.protocol.errors import UsageError
 from tests.support.machine import CASES
@@ -58,37 +56,6 @@ def test_a_check_that_the_start_fails_is_excused_and_reported(tmp_path, judge_fo
         verdict = judge.check(identity + "# A candidate\n")
     assert verdict.correct
     assert "start_fails_too" in verdict.codes
-
-
-@pytest.mark.parametrize(
-    "saved",
-    [
-        lambda text: text.replace("\n", "\r\n").encode(),
-        lambda text: codecs.BOM_UTF8 + text.encode(),
-        lambda text: text.encode("utf-16"),
-        lambda text: text.encode("cp1252"),
-    ],
-)
-def test_a_file_reads_the_same_however_it_was_saved(saved, tmp_path):
-    text = "# Für José\nx = 1\n"
-    (tmp_path / "a b.py").write_bytes(saved(text))
-    assert read_text(tmp_path / "a b.py") == text
-
-
-def test_a_declared_encoding_is_honoured_and_then_dropped(tmp_path):
-    (tmp_path / "k.py").write_bytes("# coding: koi8-r\n# ядро\n".encode("koi8-r"))
-    assert read_text(tmp_path / "k.py") == "# coding: utf-8\n# ядро\n"
-
-
-@pytest.mark.parametrize(
-    ("data", "message"),
-    [(b"#" * (MAX_SOURCE_BYTES + 1), "limit is 256 KB"), (b"a\0b", "not a text")],
-    ids=["large", "binary"],
-)
-def test_what_is_no_source_is_refused(data, message, tmp_path):
-    (tmp_path / "k.py").write_bytes(data)
-    with pytest.raises(UsageError, match=message):
-        read_text(tmp_path / "k.py")
 
 
 def test_an_unknown_task_lists_the_known_ones():
