@@ -1,13 +1,14 @@
-"""What the agents and the graph hand to one another."""
+"""What the agents and the graph hand to one another: proposals, attempts and feedback."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal
 
 from pydantic import BaseModel
 
 from flopsmith.judge.verdict import Verdict
-from flopsmith.profiler.profile import Bottleneck
+from flopsmith.profiler.profile import Bottleneck, Profile
 from flopsmith.protocol.failures import Failure
 
 Agent = Literal["optimizer", "translator"]
@@ -17,9 +18,16 @@ Rating = Literal["Excellent", "Good", "Fair", "Poor"]
 GOOD_SPEEDUP = 1.3
 TUNING_MARK = " [tuned: "
 """In a summary, it parts the author's words from what the tuner changed."""
+HEADINGS: dict[Route, tuple[str, str, str]] = {
+    "failed": ("ROOT CAUSE", "SPECIFIC FIX", "WHY"),
+    "slow": ("WHAT WORKED", "CURRENT BOTTLENECK", "NEXT OPPORTUNITY"),
+    "good": ("WHAT WORKED", "TECHNIQUE USED", "CAN WE PUSH FURTHER"),
+}
 
 
 class Usage(BaseModel):
+    """The tokens that calls of a model took."""
+
     input_tokens: int = 0
     output_tokens: int = 0
 
@@ -51,6 +59,8 @@ class Review(BaseModel):
 
 
 class Attempt(BaseModel):
+    """One proposal with its verdict and feedback, as the run folder stores it."""
+
     id: int
     """From 1."""
     parent: int
@@ -71,13 +81,75 @@ class Attempt(BaseModel):
     """Whether it became the best kernel."""
 
 
+class AttemptOutcome(BaseModel):
+    """What the evaluator is told about one attempt."""
+
+    source: str | None
+    """None when the edit was refused."""
+    parent_source: str
+    verdict: Verdict
+    step: float | None = None
+    """The speedup over its parent."""
+    profile: Profile | None = None
+    parent_profile: Profile | None = None
+    best_profile: Profile | None = None
+    """Set when this attempt did not become the best, which the next one then starts from."""
+    attempts: list[Attempt] = []
+    """The earlier ones."""
+
+    @property
+    def next_profile(self) -> Profile | None:
+        """The profile of the kernel that the next attempt edits, which advice is about."""
+        return self.best_profile or self.profile
+
+    @property
+    def next_source(self) -> str | None:
+        """That kernel's text, where it is known."""
+        if self.best_profile is None:
+            return self.source
+        return self.parent_source if self.best_profile == self.parent_profile else None
+
+
+@dataclass(frozen=True)
+class Section:
+    """What stands under one heading of feedback."""
+
+    facts: str = ""
+    """Always written by code."""
+    explanation: str = ""
+    """Written by rule, unless a model writes a better one."""
+
+    @property
+    def text(self) -> str:
+        return "\n".join(filter(None, (self.facts, self.explanation)))
+
+
+@dataclass(frozen=True)
+class Feedback:
+    """A review in its parts: a line of facts, then the route's three sections."""
+
+    route: Route
+    headline: str
+    sections: tuple[Section, ...]
+    rating: Rating | None = None
+    advised: Bottleneck | None = None
+
+    def as_text(self) -> str:
+        parts = zip(HEADINGS[self.route], self.sections, strict=True)
+        return "\n\n".join([self.headline, *(f"{heading}: {part.text}" for heading, part in parts)])
+
+    def as_review(self, fallback: str | None = None) -> Review:
+        text = self.as_text()
+        return Review(feedback=text, rating=self.rating, advised=self.advised, fallback=fallback)
+
+
 def in_rounds(attempts: Sequence[Attempt]) -> list[list[Attempt]]:
-    return [list(each) for _, each in groupby(attempts, lambda attempt: attempt.round)]
+    return [list(siblings) for _, siblings in groupby(attempts, lambda attempt: attempt.round)]
 
 
 def leader_of(siblings: Sequence[Attempt]) -> Attempt:
     """The attempt that speaks for its round: the winner, else one that ran, else the last."""
-    return max(siblings, key=lambda each: (each.promoted, each.route != "failed", each.id))
+    return max(siblings, key=lambda one: (one.promoted, one.route != "failed", one.id))
 
 
 def lags_behind_triton(verdict: Verdict) -> bool:

@@ -1,48 +1,57 @@
-"""A bounded exchange with a model that may call tools, whose arguments are all strings."""
+"""An agent's exchange with a model: the opening prompts, then a bounded number of tool calls."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from langchain_core.messages import BaseMessage, ToolCall, ToolMessage
-from langchain_core.tools import BaseTool
+from langchain_core.messages import BaseMessage, HumanMessage, SystemMessage, ToolCall, ToolMessage
+from langchain_core.tools import BaseTool, StructuredTool
 
 from flopsmith.agents.access.reply import Reply
 from flopsmith.agents.models import Model
+from flopsmith.profiler.roofline import Setup
+from flopsmith.profiler.techniques import Platform
+from flopsmith.prompts.render import render
 
 _MAX_RESULT_CHARS = 6000
 _NO_CALLS_LEFT = "No tool calls are left. Give your final answer now."
 
 
-class Conversation:
-    def __init__(self, model: Model, tools: Sequence[BaseTool], max_tool_calls: int) -> None:
-        self._model = model
-        self._tools = {tool.name: tool for tool in tools}
-        self._calls_left = max_tool_calls
+def opening_messages(agent: str, setup: Setup, **values: object) -> list[BaseMessage]:
+    """The agent's system prompt and its request, from `AGENT.j2` and `AGENT/request.j2`.
 
-    def final_reply(self, opening: Sequence[BaseMessage]) -> Reply:
-        """The first reply that calls no tool, is cut off, or comes after the last allowed call."""
-        messages = list(opening)
-        while True:
-            reply = self._model.ask(messages, list(self._tools.values()))
-            if reply.cut_off or not reply.message.tool_calls or not self._calls_left:
-                return reply
-            messages = [*messages, reply.message, *map(self._answer, reply.message.tool_calls)]
+    The first should use nothing that changes during a run, so that providers can cache it.
+    """
+    values |= {"setup": setup, "platform": Platform.of(setup)}
+    system, request = render(agent, **values), render(f"{agent}/request", **values)
+    return [SystemMessage(system), HumanMessage(request)]
 
-    def _answer(self, call: ToolCall) -> ToolMessage:
-        if not self._calls_left:
-            result = f"Not run. {_NO_CALLS_LEFT}"
-        else:
-            self._calls_left -= 1
-            result = self._run(call)[:_MAX_RESULT_CHARS]
-            if not self._calls_left:
+
+def final_reply(
+    model: Model, opening: list[BaseMessage], actions: Sequence[Callable[..., str]], calls_left: int
+) -> Reply:
+    """The first reply that calls no tool, is cut off, or comes after the last allowed call.
+
+    Each action is offered as a tool, described by its docstring. Its arguments are all strings.
+    """
+    tools, messages = [StructuredTool.from_function(action) for action in actions], opening
+    while True:
+        reply = model.ask(messages, tools)
+        if reply.cut_off or not reply.message.tool_calls or calls_left <= 0:
+            return reply
+        messages = [*messages, reply.message]
+        for call in reply.message.tool_calls:
+            result = _run(call, tools)[:_MAX_RESULT_CHARS] if calls_left > 0 else "Not run."
+            calls_left -= 1
+            if calls_left <= 0:
                 result += f"\n\n{_NO_CALLS_LEFT}"
-        return ToolMessage(result, tool_call_id=call["id"], name=call["name"])
+            messages.append(ToolMessage(result, tool_call_id=call["id"], name=call["name"]))
 
-    def _run(self, call: ToolCall) -> str:
-        tool = self._tools.get(call["name"])
-        if tool is None:
-            return f"There is no such tool. The tools are: {', '.join(self._tools)}."
-        arguments = {name: call["args"].get(name) for name in tool.args}
-        if not all(isinstance(value, str) for value in arguments.values()):
-            wanted = ", ".join(arguments)
-            return f"Bad arguments: {tool.name} takes a valid JSON object with a string: {wanted}."
-        return str(tool.invoke(arguments))
+
+def _run(call: ToolCall, tools: Sequence[BaseTool]) -> str:
+    tool = next((tool for tool in tools if tool.name == call["name"]), None)
+    if tool is None:
+        return f"There is no such tool. The tools are: {', '.join(tool.name for tool in tools)}."
+    arguments = {name: call["args"].get(name) for name in tool.args}
+    if not all(isinstance(value, str) for value in arguments.values()):
+        wanted = ", ".join(arguments)
+        return f"Bad arguments: {tool.name} takes a valid JSON object with a string: {wanted}."
+    return str(tool.invoke(arguments))

@@ -15,7 +15,7 @@ _OPENAI_DEFAULT = "gpt-6.2-sol"
 
 
 class Model(Protocol):
-    """Every model call goes through `ask`, so a wrapper can record, replay or budget them all."""
+    """A language model. All calls go through `ask`, so a wrapper can record or budget them."""
 
     @property
     def name(self) -> str: ...
@@ -39,7 +39,7 @@ def default_base_url() -> str | None:
 
 
 def open_model(model: "str | BaseChatModel", base_url: str | None = None) -> Model:
-    """A name means a model at an OpenAI-compatible endpoint. Opening makes no request."""
+    """Opens a LangChain model, or a named one at an OpenAI-compatible endpoint. Asks nothing."""
     from flopsmith.agents.access.chat import ChatModel
 
     if not isinstance(model, str):

@@ -1,22 +1,17 @@
 """The optimizer: asks a model for one attempt at a faster kernel."""
 
-from langchain_core.messages import BaseMessage, HumanMessage, SystemMessage
 from pydantic import BaseModel
 
 from flopsmith.agents.attempt import Attempt, Proposal
-from flopsmith.agents.draft import Draft
-from flopsmith.agents.drafting import MAX_FEEDBACK_CHARS, MAX_TOOL_CALLS, work_on
-from flopsmith.agents.feedback.changes import classify
-from flopsmith.agents.ledger import ledger
+from flopsmith.agents.conversation import opening_messages
+from flopsmith.agents.draft import MAX_FEEDBACK_CHARS, MAX_TOOL_CALLS, Draft
 from flopsmith.agents.models import Model
+from flopsmith.agents.wording import describe_attempts
 from flopsmith.judge.interface import Judge
 from flopsmith.profiler.profile import Profile
-from flopsmith.profiler.roofline import Setup
 from flopsmith.profiler.units import shortened
-from flopsmith.prompts.platform import Platform
-from flopsmith.prompts.render import render
 from flopsmith.pysource.parsing import line_of
-from flopsmith.tuner.tuning import MOST_PROPOSED
+from flopsmith.tuner.config_lists import MOST_PROPOSED
 
 
 class Brief(BaseModel):
@@ -36,28 +31,17 @@ class Brief(BaseModel):
 
 
 def propose(model: Model, judge: Judge, brief: Brief) -> Proposal:
-    def describe(source: str) -> str:
-        return classify(brief.source, source, None, None).description
-
-    opening = opening_messages(judge.setup, brief, model.takes_tools)
-    return work_on(Draft(judge, brief.source), model, opening, describe)
-
-
-def opening_messages(setup: Setup, brief: Brief, with_tools: bool) -> list[BaseMessage]:
-    """The first is the same for a whole run, so that providers can cache it."""
-    system = render(
+    findings = brief.profile.findings if brief.profile else []
+    lines = sorted({finding.line for finding in findings if finding.line})
+    opening = opening_messages(
         "optimizer",
-        setup=setup,
-        platform=Platform.of(setup),
-        tool_calls=MAX_TOOL_CALLS if with_tools else 0,
+        judge.setup,
+        native=False,
+        tool_calls=MAX_TOOL_CALLS if model.takes_tools else 0,
         most_proposed=MOST_PROPOSED,
-    )
-    named = sorted({f.line for f in brief.profile.findings if f.line}) if brief.profile else []
-    request = render(
-        "attempt",
         brief=brief,
         feedback=shortened(brief.feedback, MAX_FEEDBACK_CHARS),
-        ledger=ledger(brief.attempts),
-        named_lines={line: code for line in named if (code := line_of(brief.source, line))},
+        history=describe_attempts(brief.attempts),
+        named_lines={line: code for line in lines if (code := line_of(brief.source, line))},
     )
-    return [SystemMessage(system), HumanMessage(request)]
+    return Draft(judge, brief.source).written_by(model, opening, parent=brief.source)

@@ -1,19 +1,15 @@
 """The translator: asks a model for one attempt at a Triton kernel in CUDA that HIP builds too."""
 
-from langchain_core.messages import BaseMessage, HumanMessage, SystemMessage
 from pydantic import BaseModel
 
 from flopsmith.agents.attempt import Attempt, Proposal
-from flopsmith.agents.draft import Draft
-from flopsmith.agents.drafting import MAX_FEEDBACK_CHARS, MAX_TOOL_CALLS, work_on
-from flopsmith.agents.feedback.native_progress import native_change
-from flopsmith.agents.ledger import ledger
+from flopsmith.agents.conversation import opening_messages
+from flopsmith.agents.draft import MAX_FEEDBACK_CHARS, MAX_TOOL_CALLS, Draft
 from flopsmith.agents.models import Model
+from flopsmith.agents.wording import describe_attempts
 from flopsmith.judge.interface import Judge
-from flopsmith.profiler.roofline import Setup
 from flopsmith.profiler.units import shortened
-from flopsmith.prompts.platform import Platform
-from flopsmith.prompts.render import quoted_file, render
+from flopsmith.prompts.render import quoted_file
 
 EXAMPLES = ("squared_difference", "row_norm")
 
@@ -30,28 +26,16 @@ class TranslationBrief(BaseModel):
 
 
 def translate(model: Model, judge: Judge, brief: TranslationBrief) -> Proposal:
-    def describe(source: str) -> str:
-        return native_change(brief.source or brief.triton_source, source).description
-
-    # Begun from the template, so that a reply is held to being a whole file with an entry point.
-    draft = Draft(judge, brief.source or quoted_file("translator/template.py"))
-    return work_on(draft, model, opening_messages(judge.setup, brief, model.takes_tools), describe)
-
-
-def opening_messages(setup: Setup, brief: TranslationBrief, with_tools: bool) -> list[BaseMessage]:
-    """The first is the same for a whole run, so that providers can cache it."""
-    system = render(
+    opening = opening_messages(
         "translator",
-        setup=setup,
-        platform=Platform.of(setup),
+        judge.setup,
         native=True,
+        tool_calls=MAX_TOOL_CALLS if model.takes_tools else 0,
         examples=EXAMPLES,
-        tool_calls=MAX_TOOL_CALLS if with_tools else 0,
-    )
-    request = render(
-        "translator/attempt",
         brief=brief,
         feedback=shortened(brief.feedback, MAX_FEEDBACK_CHARS),
-        ledger=ledger(brief.attempts),
+        history=describe_attempts(brief.attempts),
     )
-    return [SystemMessage(system), HumanMessage(request)]
+    # Begun from the template, so that a reply is held to being a whole file with an entry point.
+    draft = Draft(judge, brief.source or quoted_file("translator/template.py"))
+    return draft.written_by(model, opening, parent=brief.source or brief.triton_source)

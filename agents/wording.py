@@ -1,15 +1,20 @@
-"""The judge's answers as sentences, the same for tools, ledgers and feedback."""
+"""Verdicts, profiles and earlier attempts as sentences, for prompts, tools and feedback."""
 
+from collections.abc import Sequence
+
+from flopsmith.agents.attempt import TUNING_MARK, Attempt
 from flopsmith.judge.verdict import Verdict
 from flopsmith.profiler.profile import Profile
 from flopsmith.profiler.units import shortened
 from flopsmith.protocol.failures import Failure
 
 _MAX_MESSAGE_CHARS = 3000
+_RECENT = 8
+_EARLIER_WINS = 3
 
 
 def describe_verdict(verdict: Verdict) -> str:
-    """One line."""
+    """The outcome and the speedups, in one line."""
     if verdict.failure is not None:
         return f"Failed ({verdict.failure.kind})."
     state = "Correct" if verdict.correct else "Compiled, but could not be run here"
@@ -36,3 +41,30 @@ def describe_failure(failure: Failure) -> str:
 
 def describe_profile(profile: Profile | Failure) -> str:
     return describe_failure(profile) if isinstance(profile, Failure) else profile.as_text()
+
+
+def describe_attempts(attempts: Sequence[Attempt]) -> list[str]:
+    """A line for each recent attempt and earlier win, so that a long run's prompt does not grow."""
+    earlier, recent = attempts[:-_RECENT], attempts[-_RECENT:]
+    wins = [attempt for attempt in earlier if attempt.promoted][-_EARLIER_WINS:]
+    omitted = len(earlier) - len(wins)
+    note = [f"({omitted} earlier attempts are left out)"] if omitted else []
+    return [*note, *map(_describe_attempt, [*wins, *recent])]
+
+
+def _describe_attempt(attempt: Attempt) -> str:
+    failure, speed = attempt.verdict.failure, attempt.verdict.speed
+    if failure is not None:
+        result = f"failed ({failure.kind}): {_one_line(failure.message, 100)}"
+    else:
+        result = f"{speed.speedup:.2f}x over the start ({speed.basis})" if speed else "not timed"
+        if speed and speed.stress and speed.depends_on_the_data:
+            result += f", not kept: only {speed.stress.speedup:.2f}x {speed.stress.data}"
+        else:
+            result += ", kept" if attempt.promoted else ", no gain on the best"
+    idea = attempt.summary.partition(TUNING_MARK)[0]
+    return f"#{attempt.id} {_one_line(idea, 240)} -> {result}"
+
+
+def _one_line(text: str, limit: int) -> str:
+    return shortened(" ".join(text.split()), limit)

@@ -7,7 +7,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from flopsmith.agents.edits import EditRefused, apply_reply
+from flopsmith.agents.edit_format import EditRefused
+from flopsmith.agents.edits import apply_reply
 from flopsmith.formats.registry import TaskSources
 from flopsmith.judge.client import SandboxedJudge
 from flopsmith.report.result import Device
@@ -15,8 +16,7 @@ from flopsmith.sandbox.choose import choose_sandbox
 from flopsmith.store.folder import ATTEMPTS, BEST, REPLIES, RunFolder
 from flopsmith.store.journal import JournalledJudge
 from flopsmith.store.replies import Recording
-from flopsmith.tuner.tune import read_space
-from flopsmith.tuner.tuning import Tuning
+from flopsmith.tuner.tune import Tuning, read_space
 
 
 class Variant(NamedTuple):

@@ -23,8 +23,7 @@ from flopsmith.store.folder import ATTEMPTS, BEST, REPLIES, RunFolder, damaged
 from flopsmith.store.journal import JournalledJudge
 from flopsmith.store.replies import Recording
 from flopsmith.store.settings import Settings, storable_url
-from flopsmith.tuner.tune import Effort, replaces
-from flopsmith.tuner.tuning import Tuning
+from flopsmith.tuner.tune import Effort, Tuning, replaces
 
 
 @dataclass(frozen=True)

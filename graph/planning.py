@@ -3,9 +3,9 @@
 from itertools import combinations, takewhile
 
 from flopsmith.agents.attempt import Attempt, in_rounds, leader_of
-from flopsmith.agents.ideas import all_ideas, ideas_for
 from flopsmith.graph.context import Run
 from flopsmith.graph.state import Branch
+from flopsmith.profiler.techniques import all_ideas, ideas_for
 from flopsmith.store.replies import Assignment, all_answered
 
 MAX_REPAIRS = 2

@@ -1,7 +1,7 @@
 """Gathers the facts about an attempt and has the evaluator review it."""
 
-from flopsmith.agents.attempt import Review
-from flopsmith.agents.evaluator import Outcome, review
+from flopsmith.agents.attempt import AttemptOutcome, Review
+from flopsmith.agents.evaluator import review
 from flopsmith.agents.models import Model
 from flopsmith.graph.context import Kernel, Run
 from flopsmith.judge.verdict import Verdict
@@ -11,7 +11,7 @@ def review_attempt(
     run: Run, model: Model | None, round_: int, parent_id: int, source: str | None, verdict: Verdict
 ) -> Review:
     parent, best = run.kernel(parent_id), run.best(round_)
-    outcome = Outcome(
+    outcome = AttemptOutcome(
         source=source, parent_source=parent.source, verdict=verdict, attempts=run.attempts(round_)
     )
     if source is not None and verdict.failure is None:
@@ -30,7 +30,7 @@ def review_translation(
     run: Run, model: Model | None, round_: int, parent_id: int, source: str | None, verdict: Verdict
 ) -> Review:
     triton, parent = run.triton_winner(), run.kernel(parent_id) if parent_id else None
-    outcome = Outcome(
+    outcome = AttemptOutcome(
         source=source,
         parent_source=parent.source if parent else triton,
         verdict=verdict,

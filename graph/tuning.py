@@ -2,8 +2,7 @@
 
 from flopsmith.graph.context import Run
 from flopsmith.store.events import traced
-from flopsmith.tuner.tune import Effort, tune
-from flopsmith.tuner.tuning import Tuning
+from flopsmith.tuner.tune import Effort, Tuning, tune
 
 _SCALE = {"quick": 0.5, "normal": 1, "thorough": 3}
 

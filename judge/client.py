@@ -25,6 +25,7 @@ from flopsmith.protocol.failures import Failure, Note
 from flopsmith.protocol.launches import DryRun
 from flopsmith.protocol.machine import Ceilings
 from flopsmith.protocol.referee import Evaluation, OpenedTask, QuickTime
+from flopsmith.pysource.parsing import is_native
 from flopsmith.sandbox.interface import Sandbox
 
 DEFAULT_TIMEOUT = 120.0
@@ -214,7 +215,7 @@ class SandboxedJudge:
     def _evaluation(self, source: str, best: str | None, thorough: bool) -> Evaluation:
         failure = unfit_source(source)
         # A translation is a new file, and only its evaluation shows that it is one.
-        if failure is None and "cpp_extension" not in source:
+        if failure is None and not is_native(source):
             failure = protected_failure(self.task, self.setup, source)
         if failure:
             return Evaluation(False, failure)

@@ -1,12 +1,10 @@
 """What the judge decides from a kernel's text alone. All else is found by running it."""
 
-import ast
-
 from flopsmith.files import MAX_SOURCE_BYTES
 from flopsmith.formats.task import TaskSources
 from flopsmith.profiler.roofline import Setup
 from flopsmith.protocol.failures import Failure, Note
-from flopsmith.protocol.launches import DryRun
+from flopsmith.protocol.launches import DryRun, named_precision
 from flopsmith.pysource.parsing import parse_python
 from flopsmith.pysource.protected import violation
 
@@ -32,15 +30,10 @@ def protected_failure(task: TaskSources, setup: Setup, source: str) -> Failure |
 
 def precision_warnings(setup: Setup, source: str, dry_run: DryRun) -> list[Note]:
     has_fp32_dot = any(dot.precision == "f32" for one in dry_run.launches for dot in one.dots)
-    if setup.tf32 or not has_fp32_dot or _names_a_precision(source):
+    if setup.tf32 or not has_fp32_dot or named_precision(parse_python(source.encode())):
         return []
     text = (
         "Its fp32 `tl.dot` was judged in full precision, as the task asks, but Triton's own "
         'default is TF32. Pass input_precision="ieee" to get this result elsewhere.'
     )
     return [Note("fp32_dot", text)]
-
-
-def _names_a_precision(source: str) -> bool:
-    without_comments = ast.unparse(parse_python(source))
-    return "ieee" in without_comments or "allow_tf32" in without_comments

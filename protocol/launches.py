@@ -1,5 +1,7 @@
 """What a kernel launches: found by a dry run, which compiles it, or by a vendor's profiler."""
 
+import ast
+import re
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -51,6 +53,14 @@ class Dot:
     precision: str
     """The operands' type as the compiler names it, or `tf32`."""
     flops: float
+
+
+def named_precision(file: ast.Module) -> Literal["ieee", "other"] | None:
+    """The precision that a file's code asks of its fp32 dots, or None if Triton is left to it."""
+    without_comments = ast.unparse(file)
+    if re.search(r"allow_tf32\s*=\s*False|[\"']ieee[\"']", without_comments):
+        return "ieee"
+    return "other" if "allow_tf32" in without_comments else None
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import zip_longest
 
 from flopsmith.protocol.errors import UsageError
-from flopsmith.pysource.parsing import parse_python
+from flopsmith.pysource.parsing import parse
 
 _MARKER = re.compile(r"^[ \t]*#+[ \t]*EVOLVE-BLOCK-(START|END)\b", re.MULTILINE)
 _RULE = re.compile(r"^#{100,}[ \t]*\n", re.MULTILINE)
@@ -18,7 +18,7 @@ def violation(before: str, after: str, functions: Sequence[str] = ()) -> str | N
     if split_tests(after)[1] and not split_tests(before)[1]:
         return "it has tests below a line of `#` that are not the task's: tests cannot be edited"
     if has_protected_regions(before):
-        for old, new in zip_longest(_outside_fences(before), _outside_fences(after)):
+        for old, new in zip_longest(_protected_lines(before), _protected_lines(after)):
             if old != new:
                 what = f"changes `{old.strip()}`" if old else f"adds `{new.strip()}`"
                 return f"it {what[:200]} outside the EVOLVE-BLOCK markers, or moves a marker"
@@ -26,18 +26,18 @@ def violation(before: str, after: str, functions: Sequence[str] = ()) -> str | N
     for name in theirs.keys() & ours.keys():
         if name.startswith("test_") and ast.dump(theirs[name]) != ast.dump(ours[name]):
             return f"it changes `{name}`, and a file's tests cannot be edited"
-        is_called = name.partition(".")[0] in {each.partition(".")[0] for each in functions}
+        is_called = name.partition(".")[0] in {called.partition(".")[0] for called in functions}
         if is_called and not _takes_the_same(theirs[name].args, ours[name].args):
             return f"it changes the signature of `{name}({ast.unparse(theirs[name].args)})`"
     return None
 
 
 def split_tests(text: str) -> tuple[str, str]:
-    """Of a TritonBench file: the kernel, and the rest from the last line of `#` above its tests."""
+    """Splits a TritonBench file into kernel and tests, at the last line of `#` above the tests."""
     first_rule = _RULE.search(text)
     if not (test := first_rule and _TEST.search(text, first_rule.end())):
         return text, ""
-    at = max(each.start() for each in _RULE.finditer(text, 0, test.start()))
+    at = max(rule.start() for rule in _RULE.finditer(text, 0, test.start()))
     return text[:at], text[at:]
 
 
@@ -53,7 +53,7 @@ def require_paired_markers(source: str, name: str) -> None:
         )
 
 
-def _outside_fences(source: str) -> list[str]:
+def _protected_lines(source: str) -> list[str]:
     lines, is_inside = [], False
     for line in source.split("\n"):
         if marker := _MARKER.match(line):
@@ -65,23 +65,21 @@ def _outside_fences(source: str) -> list[str]:
 
 
 def _functions(source: str) -> dict[str, ast.FunctionDef]:
-    try:
-        body = parse_python(source).body
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return {}
+    """The file's functions and its classes' `__init__` and `forward`, by qualified name."""
+    body = tree.body if (tree := parse(source)) else []
     methods = {
-        f"{owner.name}.{each.name}": each
+        f"{owner.name}.{member.name}": member
         for owner in body
         if isinstance(owner, ast.ClassDef)
-        for each in owner.body
-        if isinstance(each, ast.FunctionDef) and each.name in ("__init__", "forward")
+        for member in owner.body
+        if isinstance(member, ast.FunctionDef) and member.name in ("__init__", "forward")
     }
-    return {each.name: each for each in body if isinstance(each, ast.FunctionDef)} | methods
+    return {node.name: node for node in body if isinstance(node, ast.FunctionDef)} | methods
 
 
 def _takes_the_same(old: ast.arguments, new: ast.arguments) -> bool:
-    """Every call of `old` must mean the same to `new`, which may have more parameters, last."""
-    before, after = ([p.arg for p in each.posonlyargs + each.args] for each in (old, new))
+    """Whether every call of `old` means the same to `new`, which may add parameters, last."""
+    before, after = ([p.arg for p in side.posonlyargs + side.args] for side in (old, new))
     keeps_stars = bool(new.vararg or not old.vararg) and bool(new.kwarg or not old.kwarg)
     theirs, ours = _defaults(old), _defaults(new)
     return (
@@ -93,16 +91,16 @@ def _takes_the_same(old: ast.arguments, new: ast.arguments) -> bool:
 
 
 def _defaults(arguments: ast.arguments) -> dict[str, str | None]:
-    """For every named parameter. None if it is required."""
+    """Each named parameter's default in a comparable form, or None if it is required."""
     positional = reversed(arguments.posonlyargs + arguments.args)
     pairs = [
         *zip_longest(positional, reversed(arguments.defaults)),
         *zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True),
     ]
-    return {each.arg: _meaning(default) if default else None for each, default in pairs}
+    return {named.arg: _comparable(default) if default else None for named, default in pairs}
 
 
-def _meaning(default: ast.expr) -> str:
-    """An integer may be a block size, which is there to be tuned."""
+def _comparable(default: ast.expr) -> str:
+    """Equal for equal defaults, and for all integers: one may be a block size, to be tuned."""
     is_integer = isinstance(default, ast.Constant) and type(default.value) is int
     return "an integer" if is_integer else ast.dump(default)

@@ -1,7 +1,7 @@
-"""Small questions about LibCST nodes."""
+"""Small questions about LibCST nodes, and an edit that keeps a call's layout."""
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 
 import libcst as cst
@@ -13,12 +13,14 @@ _ARITHMETIC: dict[type[cst.BaseBinaryOp], Callable[[int, int], int]] = {
     cst.Power: operator.pow,
 }
 _LARGEST_EXPONENT = 32
+_LAYOUT = (cst.BaseParenthesizableWhitespace, cst.TrailingWhitespace, cst.EmptyLine, cst.Comma)
+_TIGHT_EQUAL = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
 
 
 @lru_cache(maxsize=2**15)
-def children(node: cst.CSTNode) -> Sequence[cst.CSTNode]:
-    """LibCST rebuilds a node to list its children, which is too slow to do at every walk."""
-    return node.children
+def children(node: cst.CSTNode) -> list[cst.CSTNode]:
+    """A node's children, less its layout. Cached, as LibCST rebuilds the node to list them."""
+    return [child for child in node.children if not isinstance(child, _LAYOUT)]
 
 
 def walk(node: cst.CSTNode) -> Iterator[cst.CSTNode]:
@@ -71,11 +73,23 @@ def index_of(node: cst.CSTNode) -> cst.BaseExpression | None:
 
 
 def text(node: cst.CSTNode | None) -> str | None:
+    """The content of a plain string."""
     return node.raw_value if isinstance(node, cst.SimpleString) else None
 
 
 def items(node: cst.CSTNode) -> list[cst.BaseExpression]:
     return [item.value for item in node.elements] if isinstance(node, cst.Tuple | cst.List) else []
+
+
+def assignment(node: cst.CSTNode) -> tuple[cst.Name, cst.BaseExpression] | None:
+    """The two sides of `name = value` or `name: T = value`."""
+    match node:
+        case (
+            cst.AnnAssign(target=cst.Name() as name, value=cst.BaseExpression() as value)
+            | cst.Assign(targets=[cst.AssignTarget(target=cst.Name() as name)], value=value)
+        ):
+            return name, value
+    return None
 
 
 def keywords(call: cst.Call) -> dict[str, cst.BaseExpression]:
@@ -107,3 +121,43 @@ def bind(call: cst.Call, names: list[str]) -> dict[str, cst.BaseExpression]:
     tail = positional[stars[-1] + 1 :] if stars else []
     pairs = [*zip(open_names, head, strict=False), *zip(open_names[::-1], tail[::-1], strict=False)]
     return {name: arg.value for name, arg in pairs} | named
+
+
+def add_keywords(call: cst.Call, values: Mapping[str, object]) -> cst.Call:
+    """Appends arguments in the call's own layout: on its one line, or one to a line."""
+    args = list(call.args)
+    breaks = [
+        space
+        for space in (call.whitespace_before_args, *(_space_after(arg) for arg in args[:-1]))
+        if isinstance(space, cst.ParenthesizedWhitespace)
+    ]
+    for name, value in values.items():
+        new = cst.Arg(cst.parse_expression(repr(value)), cst.Name(name), _TIGHT_EQUAL)
+        if args:
+            new = _append_after(args, new, breaks[-1] if breaks else None)
+        args.append(new)
+    return call.with_changes(args=args)
+
+
+def _space_after(arg: cst.Arg) -> cst.BaseParenthesizableWhitespace:
+    return (
+        arg.comma.whitespace_after if isinstance(arg.comma, cst.Comma) else arg.whitespace_after_arg
+    )
+
+
+def _append_after(
+    args: list[cst.Arg], new: cst.Arg, line_break: cst.ParenthesizedWhitespace | None
+) -> cst.Arg:
+    """Hands the last argument's ending to `new`. A comment stays on the line it was on."""
+    last, ending = args[-1], _space_after(args[-1])
+    gap: cst.BaseParenthesizableWhitespace = cst.SimpleWhitespace(" ")
+    if line_break and isinstance(ending, cst.ParenthesizedWhitespace):
+        bare = cst.TrailingWhitespace(newline=ending.first_line.newline)
+        gap = line_break.with_changes(first_line=ending.first_line, empty_lines=[])
+        ending = ending.with_changes(first_line=bare)
+    args[-1] = last.with_changes(
+        comma=cst.Comma(whitespace_after=gap), whitespace_after_arg=cst.SimpleWhitespace("")
+    )
+    if isinstance(last.comma, cst.Comma):
+        return new.with_changes(comma=cst.Comma(whitespace_after=ending))
+    return new.with_changes(whitespace_after_arg=ending)

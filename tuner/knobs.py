@@ -1,8 +1,9 @@
-"""The numbers in a file that may change without changing its result."""
+"""The numbers in a file that may change without changing its result, and where each is written."""
 
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import starmap
 from math import prod
 from typing import Literal
 
@@ -10,10 +11,15 @@ import libcst as cst
 
 from flopsmith.protocol.machine import Card
 from flopsmith.pysource import syntax
-from flopsmith.tuner import divisions
-from flopsmith.tuner.code import Code
-from flopsmith.tuner.edits import Cap, Keyword, Number, Place
-from flopsmith.tuner.launches import LaunchSite
+from flopsmith.pysource.dataflow import Code
+from flopsmith.tuner.launch_sites import (
+    CONFIG_DEFAULTS,
+    LaunchSite,
+    divides_by,
+    find_divisions,
+    likeliest,
+    repeats,
+)
 
 Kind = Literal["size", "count", "group", "warps", "stages", "amd"]
 
@@ -23,8 +29,56 @@ _GROUPS = (1, 4, 8, 16, 32)
 _LOOP_STAGES = (1, 2, 3, 4)
 
 
+@dataclass(frozen=True)
+class Number:
+    """An expression that the value replaces."""
+
+    node: cst.CSTNode
+    offset: int = 0
+    """-1 for the 1023 in `(n + 1023) // 1024`."""
+
+    def with_value(self, value: int, node: cst.CSTNode) -> cst.CSTNode:
+        if syntax.flag(node) is not None:
+            return cst.Name(str(bool(value)))
+        return cst.Integer(str(value + self.offset))
+
+
+@dataclass(frozen=True)
+class Cap:
+    """A computed size, which becomes `min(size, value)`."""
+
+    node: cst.CSTNode
+
+    def with_value(self, value: int, node: cst.CSTNode) -> cst.CSTNode:
+        size, limit = cst.ensure_type(node, cst.Call), cst.Integer(str(value))
+        return cst.Call(cst.Name("min"), [cst.Arg(size), cst.Arg(limit)])
+
+
+@dataclass(frozen=True)
+class Keyword:
+    """An argument that a call does not have yet."""
+
+    node: cst.Call
+    name: str
+
+    def with_value(self, value: int, node: cst.CSTNode) -> cst.CSTNode:
+        call = cst.ensure_type(node, cst.Call)
+        # `triton.Config` takes only a few options as keywords, and the others among its constants.
+        if not syntax.is_call(call, "Config") or self.name in CONFIG_DEFAULTS:
+            return syntax.add_keywords(call, {self.name: value})
+        table = cst.ensure_type(call.args[0].value, cst.Dict)
+        entry = cst.DictElement(cst.SimpleString(f'"{self.name}"'), cst.Integer(str(value)))
+        return call.with_deep_changes(table, elements=[*table.elements, entry])
+
+
+Place = Number | Cap | Keyword
+"""Where a knob's value is written."""
+
+
 @dataclass(eq=False)
 class Knob:
+    """One parameter of the search."""
+
     label: str
     kind: Kind
     start: int
@@ -125,19 +179,21 @@ def _caps(code: Code, name: str, node: cst.CSTNode, seen: int) -> list[_Origin]:
 
 
 def _follow_divisions(code: Code, site: LaunchSite, origins: list[_Origin]) -> None:
-    for division in divisions.find_divisions(code, site):
-        owners = [o for o in origins if divisions.divides_by(code, division, o.name, o.place.node)]
+    """Notes which constants the host divides by, and the numbers there that repeat them."""
+    for division in find_divisions(code, site):
+        owners = [o for o in origins if divides_by(code, division, o.name, o.place.node)]
         if not owners:
-            alike = [o for o in origins if divisions.repeats(code, division, o.value)]
-            names = divisions.likeliest(code, site, division, [o.name for o in alike])
+            alike = [o for o in origins if repeats(code, division, o.value)]
+            names = likeliest(code, site, division, [o.name for o in alike])
             owners = [origin for origin in alike if origin.name in names]
             for origin in owners:
-                origin.followers += divisions.repeats(code, division, origin.value)
+                origin.followers += starmap(Number, repeats(code, division, origin.value))
         for origin in owners:
             origin.counted |= division.counts
 
 
 def _kind(site: LaunchSite, origin: _Origin) -> Kind | None:
+    """What kind of knob a constant is, or None if a change of it would change the result."""
     usage, name = site.usage, origin.name
     if name in usage.stages:
         return "stages"
@@ -168,19 +224,15 @@ def _doublings(value: int) -> list[int]:
 
 
 def _equal_axes(code: Code, site: LaunchSite, value: int) -> list[Number]:
-    """A number of splits or of persistent programs is also a dimension of the grid."""
+    """The grid's dimensions that repeat a number of splits or of persistent programs."""
     nodes = code.values(*(expression for _, expression in site.axes))
-    limits = [
-        a.value
-        for n in nodes
-        if isinstance(n, cst.Call) and syntax.is_call(n, "min")
-        for a in n.args
-    ]
+    minima = [node for node in nodes if isinstance(node, cst.Call) and syntax.is_call(node, "min")]
+    limits = [arg.value for call in minima for arg in call.args]
     return [Number(node) for node in code.values(*nodes, *limits) if syntax.integer(node) == value]
 
 
 def _grid_knobs(code: Code, site: LaunchSite) -> Iterator[Knob]:
-    """A kernel that asks how many programs there are shares its work among any number."""
+    """The grid's dimensions that the kernel reads, and so shares its work among at any size."""
     for axis, expression in site.axes:
         for node in code.values(expression) if axis in site.usage.counted_axes else []:
             value = syntax.integer(node)
@@ -201,13 +253,8 @@ def _loop_knobs(site: LaunchSite) -> Iterator[Knob]:
 def option_defaults(card: Card) -> dict[str, int]:
     if card.vendor == "nvidia":
         return {"num_warps": 4, "num_stages": 3}
-    return {
-        "num_warps": 4,
-        "num_stages": 2,
-        "waves_per_eu": 0,
-        "matrix_instr_nonkdim": 0,
-        "kpack": 1,
-    }
+    amd_only = {"waves_per_eu": 0, "matrix_instr_nonkdim": 0, "kpack": 1}
+    return {"num_warps": 4, "num_stages": 2} | amd_only
 
 
 def _option_choices(site: LaunchSite, card: Card) -> Iterator[tuple[str, Kind, tuple[int, ...]]]:
@@ -228,11 +275,10 @@ def _options(code: Code, site: LaunchSite, card: Card) -> Iterator[Knob]:
     for name, kind, choices in _option_choices(site, card):
         seen = site.seen_values(name) or {option_defaults(card)[name]}
         written = site.passed.get(name, [])
-        numbers = [
-            (n, value) for n in code.values(*written) if (value := syntax.integer(n)) in seen
-        ]
         starts: list[tuple[list[Place], int]] = [
-            ([Number(n)], v) for n, v in numbers if v is not None
+            ([Number(node)], value)
+            for node in code.values(*written)
+            if (value := syntax.integer(node)) is not None and value in seen
         ]
         if not starts:
             places: list[Place] = [Number(node) for node in written]
@@ -242,7 +288,7 @@ def _options(code: Code, site: LaunchSite, card: Card) -> Iterator[Knob]:
 
 
 def _merge(knobs: list[Knob]) -> list[Knob]:
-    """Knobs that share a place in the file can only move as one."""
+    """Joins the knobs that share a place in the file, since they can only move as one."""
     merged: list[Knob] = []
     for knob in knobs:
         first, *others = [*(k for k in merged if set(k.places) & set(knob.places)), knob]
@@ -255,7 +301,7 @@ def _merge(knobs: list[Knob]) -> list[Knob]:
     return merged
 
 
-def tell_apart(code: Code, knobs: list[Knob]) -> None:
+def make_labels_unique(code: Code, knobs: list[Knob]) -> None:
     for knob in _namesakes(knobs):
         knob.label = f"{knob.uses[0][0].kernel.name.value}.{knob.label}"
     for knob in _namesakes(knobs):

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from flopsmith.pysource.parsing import parse_python
+from flopsmith.pysource.parsing import name_of, parse_python
 
 Shape = tuple[str, ...]
 """The dimensions of a block, by name or as digits."""
@@ -18,7 +18,9 @@ _DEEPEST_CALL = 6
 
 
 @dataclass
-class Usage:
+class KernelUsage:
+    """The names that a kernel reads, by what it does with them."""
+
     names: set[str] = field(default_factory=set)
     extents: set[str] = field(default_factory=set)
     """They size a block."""
@@ -42,7 +44,7 @@ class Usage:
     has_loop: bool = False
 
     def loops_follow(self, name: str) -> bool:
-        """Whether a loop makes up for a change of this name with more or fewer turns."""
+        """Whether a loop makes up for a change of this name with more or fewer iterations."""
         splits_programs = name in self.program_divisors and name not in self.extents
         return name in self.loop_steps or (name in self.loop_divisors and not splits_programs)
 
@@ -54,6 +56,8 @@ class Usage:
 
 
 class _Mark(NamedTuple):
+    """One thing that a value was made from."""
+
     kind: Literal["name", "number", "program", "lanes", "divided_by"]
     name: str = ""
     axis: int = 0
@@ -63,10 +67,10 @@ _Marks = frozenset[_Mark]
 _NONE: _Marks = frozenset()
 
 
-def read_usage(source: str, kernel: str) -> Usage:
-    definitions = [n for n in ast.walk(parse_python(source)) if isinstance(n, ast.FunctionDef)]
-    functions = {definition.name: definition for definition in definitions}
-    usage = Usage()
+def read_usage(source: str, kernel: str) -> KernelUsage:
+    nodes = ast.walk(parse_python(source.encode()))
+    functions = {node.name: node for node in nodes if isinstance(node, ast.FunctionDef)}
+    usage = KernelUsage()
     _Reader(usage, functions, {}, (kernel,), in_loop=False).read(functions[kernel].body)
     return usage
 
@@ -92,7 +96,9 @@ def _axis(call: ast.Call) -> int:
 
 @dataclass
 class _Reader:
-    usage: Usage
+    """Walks one function's body, and notes in `usage` what it finds."""
+
+    usage: KernelUsage
     functions: dict[str, ast.FunctionDef]
     variables: dict[str, _Marks]
     callers: tuple[str, ...]
@@ -111,8 +117,8 @@ class _Reader:
                     self._assign(target, value)
                 case ast.AugAssign(target=target, op=operator, value=value):
                     self._assign(target, ast.BinOp(target, operator, value))
-                case ast.For(target=target, iter=turns):
-                    self._assign(target, turns)
+                case ast.For(target=target, iter=iterable):
+                    self._assign(target, iterable)
                     self._read_loop(statement.body)
                 case ast.While():
                     self._read_while(statement)
@@ -206,7 +212,7 @@ class _Reader:
         return [self._marks(part) for part in parts]
 
     def _call(self, call: ast.Call) -> _Marks:
-        callee = ast.unparse(call.func).rpartition(".")[2]
+        callee = name_of(call)
         args = [self._marks(arg) for arg in call.args]
         named = {k.arg: self._marks(k.value) for k in call.keywords if k.arg}
         written = {k.arg: k.value for k in call.keywords}

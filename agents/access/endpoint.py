@@ -18,6 +18,7 @@ _OPENAI_HOST = "api.openai.com"
 
 
 def connect(name: str, base_url: str | None) -> ChatOpenAI:
+    """A client for the named model. Checks the settings, and makes no request."""
     if not name.strip():
         raise UsageError("The model's name is empty. Pass --model NAME, or --model builtin.")
     url = base_url or default_base_url()

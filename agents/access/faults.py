@@ -24,6 +24,8 @@ class CallFailed(EnvironmentFault):
 
 @dataclass(frozen=True)
 class Policy:
+    """How often to retry after an error with one cause, and what to tell the user then."""
+
     what: str
     remedy: str
     retries: int = 0

@@ -16,19 +16,20 @@ def secrets_in(url: str) -> list[str]:
     found = re.findall(r"=([^&#]+)", url.partition("?")[2])
     if user := _USER.search(url):
         found += [*user[1].split(":"), b64encode(unquote(user[1]).encode()).decode()]
-    return [form for each in found if each for form in (each, unquote(each))]
+    return [form for secret in found if secret for form in (secret, unquote(secret))]
 
 
 def without_credentials(url: str, secrets: Sequence[str]) -> str:
+    """The address as it may be shown: with no user, query or secret."""
     return str(redacted(re.split("[?#]", _USER.sub("", url, count=1))[0], secrets))
 
 
 def redacted(value: Any, secrets: Sequence[str]) -> Any:
     """A copy of text or JSON-like data, with no secret and nothing that UTF-8 cannot hold."""
     if isinstance(value, dict):
-        return {redacted(key, secrets): redacted(each, secrets) for key, each in value.items()}
+        return {redacted(key, secrets): redacted(item, secrets) for key, item in value.items()}
     if isinstance(value, list):
-        return [redacted(each, secrets) for each in value]
+        return [redacted(item, secrets) for item in value]
     if not isinstance(value, str):
         return value
     for secret in secrets:

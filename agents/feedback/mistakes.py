@@ -1,31 +1,106 @@
-"""Known mistakes, recognised by the words of the error that they raise."""
+"""Known mistakes in Triton code: how to recognise each, what to say, and the corrected line."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from flopsmith.agents.feedback import rewrites
-from flopsmith.protocol.failures import FailureKind
+from flopsmith.protocol.failures import FailureCode, FailureKind
+
+_DTYPE_CALL = r"\b(?:tl|triton\.language)\.(?:b?float|u?int)\d\w*\("
+_MATH_CALL = r"\btl\.(?:math\.)?(?:exp2?|log2?|r?sqrt|sigmoid|erf|sin|cos)\("
+_LITERAL = re.compile(r"""-?(\d[\d_.]*(e[-+]?\d+)?|\.\d+|float\(["']-?inf["']\))""")
 
 
 @dataclass(frozen=True)
 class Mistake:
+    """Recognised by one of the judge's codes, or by the words of another program's error."""
+
     fix: str
     why: str
-    message: str = ""
+    codes: tuple[FailureCode, ...] = ()
+    message: str | None = None
     """A pattern for the error's message."""
     kinds: tuple[FailureKind, ...] = ("syntax", "compile", "runtime")
-    """The failures to look in. The judge's own messages may quote any code."""
-    code: str | None = None
-    """A pattern for the guilty line, for errors that come without one."""
+    """The failures whose messages are searched. Those of the judge itself may quote any code."""
+    line: str | None = None
+    """A pattern for the line at fault, for errors that come without one."""
     rewrite: Callable[[str], str | None] | None = None
-    """Takes the source from the guilty statement on, and gives the corrected code."""
+    """Corrects the source from the statement at fault on. None means that it cannot tell."""
+
+
+def _without_dtype_call(code: str) -> str | None:
+    def corrected(dtype: str, value: str) -> str:
+        return value if _LITERAL.fullmatch(value) else f"tl.cast({value}, {dtype})"
+
+    return _with_call_rewritten(code, _DTYPE_CALL, corrected)
+
+
+def _widened_argument(code: str) -> str | None:
+    def corrected(function: str, value: str) -> str:
+        return f"{function}({value if value.isidentifier() else f'({value})'}.to(tl.float32))"
+
+    return _with_call_rewritten(code, _MATH_CALL, corrected)
+
+
+def _rounded_arange(code: str) -> str | None:
+    line = _first_line(code)
+    found = re.search(r"tl\.arange\(0, ?(\d{1,9})\)", line)
+    if found is None:
+        return None
+    return line.replace(found[0], f"tl.arange(0, {1 << (int(found[1]) - 1).bit_length()})")
+
+
+def _multiplied_out(code: str) -> str | None:
+    power = r"(?<![\w.)\]])([A-Za-z_]\w*|\([^()]*\)) ?\*\* ?([234])(?:\.0)?(?![\w.])"
+    line, count = re.subn(power, lambda m: f"({' * '.join([m[1]] * int(m[2]))})", _first_line(code))
+    return line if count else None
+
+
+def _defaults_last(code: str) -> str | None:
+    code = re.sub(r"#.*", "", code)
+    found = re.match(r"\s*(def \w+)\(", code)
+    listed = _arguments(code, found.end()) if found else None
+    if found is None or listed is None:
+        return None
+    parameters = [" ".join(parameter.split()) for parameter in listed[0] if parameter]
+    if any(parameter.startswith(("*", "/")) for parameter in parameters):
+        return None
+    return f"{found[1]}({', '.join(sorted(parameters, key=lambda text: '=' in text))}):"
+
+
+def _with_call_rewritten(code: str, call: str, corrected: Callable[[str, str], str]) -> str | None:
+    line = _first_line(code)
+    found = re.search(call, line)
+    listed = _arguments(line, found.end()) if found else None
+    if found is None or listed is None or len(listed[0]) != 1:
+        return None
+    (value,), end = listed
+    return line[: found.start()] + corrected(found[0][:-1], value) + line[end:]
+
+
+def _arguments(code: str, start: int) -> tuple[list[str], int] | None:
+    """The items of the bracket that opens just before `start`, and where it ends."""
+    items: list[str] = []
+    depth = 0
+    for at, character in enumerate(code[start:], start):
+        if depth == 0 and character in ",)":
+            items.append(code[start:at].strip())
+            start = at + 1
+            if character == ")":
+                return items, start
+        depth += (character in "([{") - (character in ")]}")
+    return None
+
+
+def _first_line(code: str) -> str:
+    return code.partition("\n")[0].strip()[:400]
 
 
 KNOWN = (
     Mistake(
         message=r"dtype\W* object is not callable",
-        code=rewrites.DTYPE_CALL,
-        rewrite=rewrites.without_dtype_call,
+        line=_DTYPE_CALL,
+        rewrite=_without_dtype_call,
         fix="Do not call the dtype: write a constant as a plain literal, and convert a value "
         "with `.to(dtype)`.",
         why="A Triton dtype is an object that describes a type, not a function. Literals take "
@@ -33,8 +108,8 @@ KNOWN = (
     ),
     Mistake(
         message="non-default argument follows|without a default follows",
-        code=r"^\s*def \w+\(.*=",
-        rewrite=rewrites.defaults_last,
+        line=r"^\s*def \w+\(.*=",
+        rewrite=_defaults_last,
         fix="Move the parameters that have defaults to the end, and reorder any call that "
         "passes them by position.",
         why="Python allows no parameter without a default after one that has a default, and "
@@ -48,7 +123,7 @@ KNOWN = (
     Mistake(
         message=r"out of resource: shared|(shared memory|\bLDS\b).*(limit|exceed|has|allows|over)"
         r"|(needs|exceeds|out of|too much).*(shared memory|\bLDS\b)",
-        code=r"num_stages\s*=|\w\[.*\]\(",
+        line=r"num_stages\s*=|\w\[.*\]\(",
         fix="Lower `num_stages` by one, or halve the tile's step along the reduced axis, until "
         "it fits. Shrink the output tile last.",
         why="Each pipeline stage keeps its own copy of the operand tiles in shared memory (LDS), "
@@ -56,8 +131,8 @@ KNOWN = (
     ),
     Mistake(
         message="power of (2|two)",
-        code=r"tl\.(arange|zeros|full)\(",
-        rewrite=rewrites.rounded_arange,
+        line=r"tl\.(arange|zeros|full)\(",
+        rewrite=_rounded_arange,
         fix="Round the block size up to a power of two (`triton.next_power_of_2` on the host), "
         "and mask the excess lanes.",
         why="Triton spreads a block evenly over lanes, so each of its dimensions must be a "
@@ -65,7 +140,7 @@ KNOWN = (
     ),
     Mistake(
         message=r"must be of type tl\.constexpr|must have type .constexpr",
-        code=r"tl\.(arange|zeros|full)\(",
+        line=r"tl\.(arange|zeros|full)\(",
         fix="Pass the size as a parameter annotated `tl.constexpr`, rounded up to a power of two, "
         "and keep the true size for the mask.",
         why="A block's shape is fixed when the kernel is compiled, and this value is known only "
@@ -73,16 +148,16 @@ KNOWN = (
     ),
     Mistake(
         message=r"Expected dtype .*fp32.* but got (fp|bf)16",
-        code=rewrites.MATH_CALL,
-        rewrite=rewrites.widened_argument,
+        line=_MATH_CALL,
+        rewrite=_widened_argument,
         fix="Convert to fp32 with `.to(tl.float32)` before the function, best right after the "
         "load. The store converts back.",
         why="`tl.exp`, `tl.log`, `tl.sqrt`, `tl.sigmoid` and their kin take only fp32 and fp64.",
     ),
     Mistake(
         message=r"__r?pow__|for \*\*",
-        code=r"[\w)\]] ?\*\* ?[\w(-]",
-        rewrite=rewrites.multiplied_out,
+        line=r"[\w)\]] ?\*\* ?[\w(-]",
+        rewrite=_multiplied_out,
         fix="Multiply the factors out. For a fractional power use `tl.sqrt`, or "
         "`tl.exp2(p * tl.log2(v))` on positive fp32 values.",
         why="Triton's blocks have no `**` operator.",
@@ -95,7 +170,7 @@ KNOWN = (
     ),
     Mistake(
         message="Block pointers have been removed|make_block_ptr",
-        code=r"make_block_ptr|tl\.advance",
+        line=r"make_block_ptr|tl\.advance",
         fix="Build the addresses from `tl.arange` and the strides, and mask the edges.",
         why="This version of Triton has no block pointers.",
     ),
@@ -113,14 +188,14 @@ KNOWN = (
     ),
     Mistake(
         message="operands must be same dtype",
-        code=r"tl\.dot\(",
+        line=r"tl\.dot\(",
         fix="Convert one operand of `tl.dot` to the other's dtype: normally the fp32 one down to "
         "16 bits, with the accumulator left in fp32.",
         why="The matrix units multiply operands of one type, and arithmetic often widens one.",
     ),
     Mistake(
         message=r"Input shapes should have M >=",
-        code=r"tl\.dot\(",
+        line=r"tl\.dot\(",
         fix="Make every tile dimension at least 16, and fill the padding with masked zeros.",
         why="The matrix instructions have a smallest shape.",
     ),
@@ -144,33 +219,34 @@ KNOWN = (
     Mistake(
         message=r"missing \d+ required|unexpected keyword|multiple values for|unrecognised"
         r"|positional arguments but|Conflicting meta-parameters",
-        code=r"\w\[.*\]\(",
+        line=r"\w\[.*\]\(",
         fix="Make the call agree with the function's parameters. Pass no value that "
         "`@triton.autotune` supplies, and no launch option of another vendor's cards.",
         why="The signature and the call were not changed together.",
     ),
     Mistake(
+        codes=("out_of_bounds",),
         message=r"illegal memory|memory access fault|out of bounds|outside (its|the|of)|SIGSEGV"
         r"|[Ss]egmentation|past the end|misaligned",
-        kinds=("runtime", "rule"),
-        code=r"tl\.(load|store)\((?!.*mask)",
+        kinds=("runtime",),
+        line=r"tl\.(load|store)\((?!.*mask)",
         fix="Mask every load and store on each axis that can pass an edge, check the strides, and "
         "remove any `tl.multiple_of` that a ragged shape makes false.",
         why="The last block of a ragged shape reaches past the tensor, and nothing checks "
         "addresses but the mask.",
     ),
     Mistake(
-        message="changed (its )?input|shares its memory|overwrote the result",
-        kinds=("rule",),
-        code=r"tl\.(store|atomic_\w+)\(",
+        codes=("changed_input", "output_aliases_input", "reused_output"),
+        line=r"tl\.(store|atomic_\w+)\(",
         fix="Allocate the outputs and any scratch space in every call, with `torch.empty`, and "
         "store only to those.",
         why="The caller still owns its inputs and earlier results, and may read them again.",
     ),
     Mistake(
-        message="but the reference('s is| returns)|has shape|results, not",
+        codes=("wrong_structure",),
+        message="but the reference's is|results, not",
         kinds=("mismatch",),
-        code=r"torch\.(empty|zeros)|new_(empty|zeros)",
+        line=r"torch\.(empty|zeros)|new_(empty|zeros)",
         fix="Allocate and return what the reference does: as many tensors, with its shapes and "
         "dtypes. `tl.store` converts an fp32 value to the buffer's dtype.",
         why="The kernel must be able to replace the reference without a change to its caller.",
@@ -197,7 +273,7 @@ GENERAL: dict[FailureKind, Mistake] = {
         why="The code raised an error or crashed when it was called.",
     ),
     "timeout": Mistake(
-        code=r"^\s*while\b|static_range|autotune",
+        line=r"^\s*while\b|static_range|autotune",
         fix="Make sure that every loop advances to its end and that no program waits for another. "
         "Then cut what is slow to build: huge tiles, long unrolled loops, many autotune configs.",
         why="The time limit covers compiling and all the checks, and the kernel used it up.",
@@ -210,7 +286,7 @@ GENERAL: dict[FailureKind, Mistake] = {
         "for every shape and input.",
     ),
     "rule": Mistake(
-        code=r"torch\.(?!empty|zeros|full|float|bfloat|int|Tensor)\w+[(.]|\w @ \w",
+        line=r"torch\.(?!empty|zeros|full|float|bfloat|int|Tensor)\w+[(.]|\w @ \w",
         fix="Remove what the message names. Do that work in a Triton kernel, afresh in every "
         "call, on the current stream, and write only to buffers that `run` allocated.",
         why="A speedup counts only if the candidate's own kernels earn it: PyTorch may allocate, "

@@ -1,9 +1,7 @@
-"""Known mistakes in CUDA and HIP code, recognised by the words of the error that they raise."""
+"""Known mistakes in CUDA and HIP code: how to recognise each, and what to say."""
 
 from flopsmith.agents.feedback.mistakes import GENERAL, Mistake
 from flopsmith.protocol.failures import FailureKind
-
-_RUNNING: tuple[FailureKind, ...] = ("runtime", "rule")
 
 NATIVE_KNOWN = (
     Mistake(
@@ -33,7 +31,7 @@ NATIVE_KNOWN = (
     Mistake(
         message=r"too much shared data|local memory \(\d+\) exceeds",
         kinds=("compile",),
-        code=r"__shared__",
+        line=r"__shared__",
         fix="Shrink the tiles or the number of stages, or use `extern __shared__` and raise the "
         "kernel's limit with `cudaFuncSetAttribute`.",
         why="Static shared memory ends at 48 KiB a block on NVIDIA, and all of it at 64 KiB on "
@@ -41,7 +39,7 @@ NATIVE_KNOWN = (
     ),
     Mistake(
         message=r"undefined symbol|undefined reference",
-        code=r"^\s+launch\(",
+        line=r"^\s+launch\(",
         fix='Define the launcher with `extern "C"`, under exactly the name that `launch` is given, '
         "and call nothing from a library other than the CUDA runtime.",
         why="ctypes finds a function by its plain name, which C++ mangles otherwise.",
@@ -49,7 +47,7 @@ NATIVE_KNOWN = (
     Mistake(
         message=r"invalid (configuration|argument)|too many resources",
         kinds=("runtime",),
-        code="<<<",
+        line="<<<",
         fix="Check the launch: no grid axis is 0, y and z are at most 65,535, a block has at most "
         "1,024 threads (fewer with many registers: add `__launch_bounds__`), and dynamic shared "
         "memory over 48 KiB is first allowed with `cudaFuncSetAttribute`.",
@@ -57,24 +55,25 @@ NATIVE_KNOWN = (
     ),
     Mistake(
         message=r"(?i)race reported",
-        kinds=_RUNNING,
-        code=r"__shared__",
+        kinds=("runtime",),
+        line=r"__shared__",
         fix="Put `__syncthreads()` between the write and the read that the report names, and "
         "again before the buffer is next written. Every thread of the block must reach it.",
         why="Threads do not run in step, even within a warp, so the result depends on timing.",
     ),
     Mistake(
         message=r"(?i)misaligned",
-        kinds=_RUNNING,
-        code=r"\((const )?(Pack<|float4|uint4|int4)|reinterpret_cast",
+        kinds=("runtime",),
+        line=r"\((const )?(Pack<|float4|uint4|int4)|reinterpret_cast",
         fix="Take the wide path only if each pointer is `aligned` and each row's length is a "
         "multiple of the pack, and declare shared buffers `alignas(16)`. Else use packs of 1.",
         why="A 16-byte access needs an address that is a multiple of 16, which a ragged row or a "
         "slice does not have.",
     ),
     Mistake(
+        codes=("out_of_bounds",),
         message=r"illegal (memory|address)|[Mm]emory access fault|out of bounds|Invalid __\w+__",
-        kinds=_RUNNING,
+        kinds=("runtime",),
         fix="Guard every load and store on each axis, the last pack and shared buffers included. "
         "Compute offsets in `int64_t`, and check that `launch`'s arguments match the launcher's "
         "parameters in order and type.",
@@ -84,7 +83,7 @@ NATIVE_KNOWN = (
     Mistake(
         message=r"SIGSEGV|SIGFPE",
         kinds=("runtime",),
-        code=r"^\s+launch\(",
+        line=r"^\s+launch\(",
         fix="Make `launch`'s arguments match the launcher's parameters one for one, the stream "
         "last. Read no tensor's memory in the launcher, and divide by no size that can be 0.",
         why="The host crashed. ctypes checks no signature, and device pointers are not the host's.",
@@ -92,15 +91,14 @@ NATIVE_KNOWN = (
     Mistake(
         message=r"KeyError: torch\.",
         kinds=("runtime",),
-        code=r"DTYPES\[",
+        line=r"DTYPES\[",
         fix="Pass `DTYPES[...]` only for a floating tensor. Cast an integer tensor's pointer to "
         "its own type in the launcher.",
         why="The template dispatches over fp32, fp16 and bf16.",
     ),
     Mistake(
-        message=r"\bstream\b",
-        kinds=("rule",),
-        code=r"<<<(?!.*stream)",
+        codes=("outlives_the_call",),
+        line=r"<<<(?!.*stream)",
         fix="Give every launch and memset the launcher's `stream`: `<<<grid, block, 0, stream>>>`.",
         why="Without one, work goes to the default stream, where the caller does not wait for it.",
     ),
@@ -118,7 +116,7 @@ NATIVE_GENERAL: dict[FailureKind, Mistake] = GENERAL | {
         why="The compiler refused the source, so nothing ran.",
     ),
     "timeout": Mistake(
-        code=r"torch/extension\.h|\bwhile\b",
+        line=r"torch/extension\.h|\bwhile\b",
         fix="Make every loop advance, and let all threads of a block reach each `__syncthreads()`. "
         "Keep `no_implicit_headers=True`, and instantiate fewer templates.",
         why="The time limit covers the build, and PyTorch's headers alone take about a minute.",
@@ -131,7 +129,7 @@ NATIVE_GENERAL: dict[FailureKind, Mistake] = GENERAL | {
         why="A translation must compute the same function, within the tolerance, for every shape.",
     ),
     "rule": Mistake(
-        code=r"\bat::|\btorch::(?!Tensor|empty|zeros)|cublas|cudnn|@triton\.jit",
+        line=r"\bat::|\btorch::(?!Tensor|empty|zeros)|cublas|cudnn|@triton\.jit",
         fix="Mend what the message names. Do all the work in `__global__` kernels of your own, "
         "built by the template's `load_inline`, and write only to buffers that `forward` "
         "allocated in this call.",
@@ -139,8 +137,3 @@ NATIVE_GENERAL: dict[FailureKind, Mistake] = GENERAL | {
         "the vendor's libraries do not.",
     ),
 }
-
-
-def is_native(source: str) -> bool:
-    """Chooses only the wording of feedback. The judge goes by what it sees built."""
-    return "cpp_extension" in source or "load_inline" in source

@@ -16,8 +16,8 @@ from flopsmith.report.result import Device
 from flopsmith.sandbox.choose import choose_sandbox
 from flopsmith.store.settings import Settings
 from flopsmith.tuner import tune as tuner
+from flopsmith.tuner.search import TriedConfig
 from flopsmith.tuner.tune import replaces
-from flopsmith.tuner.tuning import TriedConfig
 
 Say = Callable[[str], None]
 

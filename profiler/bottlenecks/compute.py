@@ -6,6 +6,7 @@ from dataclasses import replace
 from flopsmith.profiler.bottlenecks.finding import Scene, Suspect, coalesced, regridded, scaled
 from flopsmith.profiler.cost import matrix_rate
 from flopsmith.profiler.roofline import bytes_needed, task_matrix_rate
+from flopsmith.profiler.techniques import Technique
 from flopsmith.profiler.units import flops_text
 from flopsmith.protocol.launches import Access, Dot, Launch
 
@@ -52,7 +53,9 @@ def idle_matrix_unit(scene: Scene) -> tuple[Suspect, Launch] | None:
         lane_steps=0,
         **scene.serial_work(0),
     )
-    suspect = Suspect("idle_matrix_unit", counts.busiest_line, evidence, "tl.dot", advice)
+    suspect = Suspect(
+        "idle_matrix_unit", counts.busiest_line, evidence, Technique.MATRIX_UNITS, advice
+    )
     return suspect, _as_good_gemm(fixed, setup.card.units)
 
 
@@ -85,7 +88,7 @@ def small_dot_tiles(scene: Scene) -> tuple[Suspect, Launch] | None:
         dots=dots,
         **scene.serial_work(1 / deeper),
     )
-    suspect = Suspect("small_tiles", dot.line, evidence, "tiling", advice)
+    suspect = Suspect("small_tiles", dot.line, evidence, Technique.TILING, advice)
     return suspect, regridded(fixed, scene.launch.programs / side**2)
 
 
@@ -100,7 +103,9 @@ def unpipelined(scene: Scene) -> tuple[Suspect, Launch] | None:
     stages = 2 if scene.setup.card.vendor == "amd" else 3
     advice = f"Launch with num_stages={stages}, in a for loop whose loads are aligned."
     fixed = scene.changed(waits=1, pipelined_waits=counts.waits / (stages - 1))
-    return Suspect("unpipelined", counts.dots[0].line, evidence, "pipelining", advice), fixed
+    return Suspect(
+        "unpipelined", counts.dots[0].line, evidence, Technique.PIPELINING, advice
+    ), fixed
 
 
 def arithmetic(scene: Scene) -> tuple[Suspect, Launch] | None:
@@ -116,7 +121,9 @@ def arithmetic(scene: Scene) -> tuple[Suspect, Launch] | None:
     fixed = scene.changed(
         lane_steps=counts.lane_steps / 2, transcendental_flops=counts.transcendental_flops / 2
     )
-    return Suspect("arithmetic", counts.busiest_line, evidence, "less arithmetic", advice), fixed
+    return Suspect(
+        "arithmetic", counts.busiest_line, evidence, Technique.LESS_ARITHMETIC, advice
+    ), fixed
 
 
 def _slow_dot(scene: Scene, precision: str) -> tuple[Suspect, Launch] | None:
@@ -133,7 +140,7 @@ def _slow_dot(scene: Scene, precision: str) -> tuple[Suspect, Launch] | None:
     dots = [replace(each, precision=precision) for each in scene.counts.dots]
     fixed = scene.changed(dots=dots, lane_steps=0)
     fixed = replace(fixed, matrix_instruction="any", spills=0)
-    return Suspect("idle_matrix_unit", dot.line, evidence, "tl.dot", advice), fixed
+    return Suspect("idle_matrix_unit", dot.line, evidence, Technique.MATRIX_UNITS, advice), fixed
 
 
 def _with_loads_scaled(access: Access, factor: float) -> Access:

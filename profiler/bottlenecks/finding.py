@@ -7,6 +7,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from flopsmith.profiler.roofline import Setup
+from flopsmith.profiler.techniques import Technique
 from flopsmith.protocol.launches import Access, Counts, DryRun, Launch
 
 Bottleneck = Literal[
@@ -46,7 +47,7 @@ class Suspect:
     bottleneck: Bottleneck
     line: int | None
     evidence: str
-    technique: str
+    technique: Technique
     advice: str
 
 

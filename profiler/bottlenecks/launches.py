@@ -8,6 +8,7 @@ from flopsmith.profiler import cost
 from flopsmith.profiler.bottlenecks.finding import Suspect, regridded, scaled
 from flopsmith.profiler.cost import distinct_bytes
 from flopsmith.profiler.roofline import Setup, device_us, shape_count
+from flopsmith.profiler.techniques import Technique
 from flopsmith.profiler.units import size_text
 from flopsmith.protocol.launches import Access, DryRun, Launch, Operator
 
@@ -57,7 +58,7 @@ def unfused(dry_run: DryRun, setup: Setup) -> tuple[Suspect, float] | None:
     saved_launches = max(count - shape_count(dry_run), 0) * cost.LAUNCH_US
     line = (operators[0] if operators else involved[-1]).line
     time = device_us(fused, setup.card, setup.ceilings) - saved_launches
-    return Suspect("unfused", line, evidence, "fusion", advice), time
+    return Suspect("unfused", line, evidence, Technique.FUSION, advice), time
 
 
 def launch_overhead(dry_run: DryRun, setup: Setup) -> tuple[Suspect, float] | None:
@@ -76,7 +77,7 @@ def launch_overhead(dry_run: DryRun, setup: Setup) -> tuple[Suspect, float] | No
     merged = replace(dry_run, launches=list(map(_as_one_grid, dry_run.launches)))
     time = device_us(merged, setup.card, setup.ceilings)
     time -= (merged.launch_count - calls) * cost.LAUNCH_US
-    return Suspect("launch_overhead", most.line, evidence, "fewer launches", advice), time
+    return Suspect("launch_overhead", most.line, evidence, Technique.FEWER_LAUNCHES, advice), time
 
 
 def _label(step: Launch | Operator) -> str:

@@ -10,6 +10,7 @@ from flopsmith.profiler.bottlenecks.finding import (
     is_strided,
     scaled,
 )
+from flopsmith.profiler.techniques import Technique
 from flopsmith.profiler.units import size_text
 from flopsmith.protocol.launches import Access, Launch
 
@@ -25,13 +26,13 @@ def passes(scene: Scene) -> tuple[Suspect, Launch] | None:
     same = [access for access in again if access.buffer == worst.buffer]
     elements = round(worst.bytes / worst.element_bytes / scene.launch.programs)
     if elements <= _ROW_ELEMENTS:
-        technique = "single pass"
+        technique = Technique.SINGLE_PASS
         advice = (
             f"A program's {elements:,} elements fit in registers: load them once as one block, "
             "and fuse the passes over it. For longer rows, use an online algorithm."
         )
     else:
-        technique = "online algorithm"
+        technique = Technique.ONLINE_ALGORITHM
         advice = (
             f"A program's {elements:,} elements are too many to hold, so fuse passes with an "
             "online algorithm: keep running statistics in one loop, and rescale as they change."
@@ -64,7 +65,7 @@ def strided(scene: Scene) -> tuple[Suspect, Launch] | None:
             "and reduce or transpose it in registers."
         )
     fixed = scene.changed(lambda access: coalesced(access) if access in found else access)
-    return Suspect("strided", worst.line, evidence, "coalescing", advice), fixed
+    return Suspect("strided", worst.line, evidence, Technique.COALESCING, advice), fixed
 
 
 def narrow_loads(scene: Scene) -> tuple[Suspect, Launch] | None:
@@ -82,13 +83,13 @@ def narrow_loads(scene: Scene) -> tuple[Suspect, Launch] | None:
 
     fixed = scene.changed(widened)
     if 8 * worst.tile_bytes / scene.threads <= (worst.width_bits or 0):
-        technique = "vectorised loads"
+        technique = Technique.VECTORISATION
         advice = "Give each thread 16 bytes or more: raise the block size or lower num_warps."
         if not scene.counts.dots:
             warps = {"num_warps": _warps_for_wide_accesses(scene)}
             fixed = replace(fixed, options=fixed.options | warps)
     else:
-        technique = "alignment"
+        technique = Technique.ALIGNMENT
         advice = (
             "The compiler vectorises only what it can prove contiguous and aligned, mask included. "
             "Make sizes and strides tl.constexpr or multiples of 16, keep % and // out of the "
@@ -113,7 +114,7 @@ def atomics(scene: Scene) -> tuple[Suspect, Launch] | None:
         "a program; or store partial results and reduce them in a second kernel."
     )
     fixed = scene.changed(lambda access: scaled(access, 1 / updates) if access is worst else access)
-    return Suspect("atomics", worst.line, evidence, "two-level reduction", advice), fixed
+    return Suspect("atomics", worst.line, evidence, Technique.TWO_LEVEL_REDUCTION, advice), fixed
 
 
 def _warps_for_wide_accesses(scene: Scene) -> int:

@@ -12,6 +12,7 @@ from flopsmith.profiler.bottlenecks.finding import (
     regridded,
 )
 from flopsmith.profiler.cost import occupancy
+from flopsmith.profiler.techniques import Technique
 from flopsmith.profiler.units import size_text
 from flopsmith.protocol.launches import Access, Launch
 
@@ -37,7 +38,9 @@ def spills(scene: Scene) -> tuple[Suspect, Launch] | None:
     )
     # Either remedy frees registers, which lets more programs share a unit.
     fixed = replace(launch, spills=0, registers=launch.registers // 4)
-    return Suspect("spills", launch.line, evidence, "lower register pressure", advice), fixed
+    return Suspect(
+        "spills", launch.line, evidence, Technique.LOWER_REGISTER_PRESSURE, advice
+    ), fixed
 
 
 def small_blocks(scene: Scene) -> tuple[Suspect, Launch] | None:
@@ -71,7 +74,7 @@ def small_blocks(scene: Scene) -> tuple[Suspect, Launch] | None:
         lane_steps=counts.lane_steps * min(elements / scene.threads, 1),
         **scene.serial_work(1 / fewer_trips),
     )
-    suspect = Suspect("small_tiles", launch.line, evidence, "larger blocks", advice)
+    suspect = Suspect("small_tiles", launch.line, evidence, Technique.LARGER_BLOCKS, advice)
     return suspect, regridded(fixed, launch.programs / fewer_programs)
 
 
@@ -86,10 +89,10 @@ def small_grid(scene: Scene) -> tuple[Suspect, Launch] | None:
         f"program{'s' * (launch.programs > 1)}, where its {card.units} units hold {room:,}."
     )
     if scene.counts.dots:
-        technique = "split-K"
+        technique = Technique.SPLIT_K
         advice = "Launch more programs: split the K loop over a grid axis, or use smaller tiles."
     else:
-        technique = "more programs"
+        technique = Technique.MORE_PROGRAMS
         advice = (
             f"Split the work over {math.ceil(wanted / 100) * 100:,} programs or more. To split a "
             "reduction, combine partial results in a second small kernel or with atomics."
@@ -109,7 +112,7 @@ def low_occupancy(scene: Scene) -> tuple[Suspect, Launch] | None:
         f"thread, {size_text(launch.shared_bytes)} shared): too few warps to hide memory latency."
     )
     advice = "Raise num_warps, or use a smaller block or fewer stages, so that more warps fit."
-    suspect = Suspect("low_occupancy", launch.line, evidence, "higher occupancy", advice)
+    suspect = Suspect("low_occupancy", launch.line, evidence, Technique.HIGHER_OCCUPANCY, advice)
     return suspect, replace(
         launch, registers=launch.registers // 4, shared_bytes=launch.shared_bytes // 4
     )

@@ -9,7 +9,7 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
-from flopsmith.agents.feedback.layout import HEADINGS
+from flopsmith.agents.attempt import HEADINGS
 from flopsmith.profiler import text as profiler_text
 from flopsmith.profiler.units import flops_text, size_text, time_text
 from flopsmith.report.page.attempt_charts import ALLOWED_UNITS, error_chart, speedup_chart

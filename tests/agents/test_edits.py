@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flopsmith.agents.edits import EditRefused, apply_reply
+from flopsmith.agents.edit_format import EditRefused
+from flopsmith.agents.edits import apply_reply
 from tests.support.model_server import block
 from tests.support.scripted_judge import KERNEL
 
@@ -50,7 +51,7 @@ def test_model_written_replies(case):
         EDITED,
     ],
 )
-def test_forgiven_spellings(reply):
+def test_what_is_forgiven(reply):
     assert apply_reply(KERNEL, reply) == EDITED
 
 
@@ -109,6 +110,7 @@ def test_an_exact_match_wins_over_one_at_another_depth():
     assert apply_reply(source, block("b = 1", "b = 2")) == "if a:\n    b = 1\nb = 2\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "reply",
     [

@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from flopsmith.agents.evaluator import MAX_TOOL_CALLS, Outcome, review
+from flopsmith.agents.attempt import AttemptOutcome
+from flopsmith.agents.evaluator import MAX_TOOL_CALLS, review
 from flopsmith.protocol.errors import EnvironmentFault
 from tests.support.model_server import calls, cut_off, http_error, prompt_of
 from tests.support.scripted_judge import (
@@ -25,7 +26,7 @@ ANSWER = "WHAT WORKED: the add.\nCURRENT BOTTLENECK: the load.\nNEXT OPPORTUNITY
 
 def reviewed(model=None, judge=None, **fields):
     defaults = {"source": TWEAKED, "parent_source": KERNEL, "verdict": passed(1.15)}
-    return review(model, judge or ScriptedJudge(), Outcome(**defaults | fields))
+    return review(model, judge or ScriptedJudge(), AttemptOutcome(**defaults | fields))
 
 
 def headings(result):

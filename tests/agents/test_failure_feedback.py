@@ -2,12 +2,13 @@ import re
 
 import pytest
 
-from flopsmith.agents.evaluator import Outcome, review
+from flopsmith.agents.attempt import AttemptOutcome
+from flopsmith.agents.evaluator import review
 from tests.support.scripted_judge import KERNEL, ScriptedJudge, failed
 
 VALUE = "x * 2.0"
 SIGNATURE = "n, BLOCK: tl.constexpr"
-# The edit, the kind and words of its error, its line, and what the fix must hold.
+# The edit, the code and words of its error, its line, and what the fix must hold.
 MISTAKES = {
     "dtype on a literal": (
         VALUE,
@@ -108,7 +109,7 @@ MISTAKES = {
     "overrun": (
         "2.0, mask=offs < n",
         "2.0",
-        "rule",
+        "out_of_bounds",
         "an access is out of bounds",
         10,
         "Mask every",
@@ -134,7 +135,7 @@ MISTAKES = {
 
 
 def sections(source, verdict):
-    outcome = Outcome(source=source, parent_source=KERNEL, verdict=verdict)
+    outcome = AttemptOutcome(source=source, parent_source=KERNEL, verdict=verdict)
     result = review(None, ScriptedJudge(), outcome)
     assert (result.rating, result.advised) == (None, None)
     pattern = r"(?s)Failed .*\nROOT CAUSE: (.+)\nSPECIFIC FIX: (.+)\nWHY: (.+)"
@@ -144,12 +145,28 @@ def sections(source, verdict):
 @pytest.mark.parametrize("line_known", [True, False])
 @pytest.mark.parametrize("name", MISTAKES)
 def test_the_candidates_own_line_is_quoted_with_a_fix(name, line_known):
-    old, new, kind, message, line, remedy = MISTAKES[name]
+    old, new, code, message, line, remedy = MISTAKES[name]
     source = KERNEL.replace(old, new)
-    cause, fix, _ = sections(source, failed(kind, message, line if line_known else None))
+    cause, fix, _ = sections(source, failed(code, message, line if line_known else None))
     assert message in cause
     assert f"t line {line}: `{source.splitlines()[line - 1].strip()}`" in cause
     assert ("Most likely" in cause) is not line_known
+    assert remedy in fix
+
+
+@pytest.mark.parametrize(
+    ("code", "remedy"),
+    [
+        ("changed_input", "Allocate the outputs"),
+        ("output_aliases_input", "Allocate the outputs"),
+        ("reused_output", "Allocate the outputs"),
+        ("wrong_structure", "return what the reference does"),
+        ("not_native", "`__global__` kernels of your own"),
+        ("outlives_the_call", "on the current stream"),
+    ],
+)
+def test_the_judges_own_failures_go_by_their_codes_whatever_their_words(code, remedy):
+    _, fix, _ = sections(KERNEL, failed(code, "`k` ran outside the call, out of bounds"))
     assert remedy in fix
 
 

@@ -36,6 +36,7 @@ def test_the_default_model_follows_the_environment(monkeypatch):
     assert default_model_name() == "mine"
 
 
+@pytest.mark.slow
 def test_naming_a_model_loads_no_langchain():
     code = "import sys, flopsmith.agents.models; sys.exit('langchain_core' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

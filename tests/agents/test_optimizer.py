@@ -5,7 +5,8 @@ from langchain_core.runnables import RunnableLambda
 from langchain_core.tracers.run_collector import RunCollectorCallbackHandler
 from langgraph.graph import START, StateGraph
 
-from flopsmith.agents.optimizer import MAX_TOOL_CALLS, Brief, propose
+from flopsmith.agents.draft import MAX_TOOL_CALLS
+from flopsmith.agents.optimizer import Brief, propose
 from tests.support.model_server import block, calls, cut_off, http_error, prompt_of
 from tests.support.scripted_judge import KERNEL, ScriptedJudge, failed
 

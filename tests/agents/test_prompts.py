@@ -1,13 +1,19 @@
+import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from jinja2 import UndefinedError
+from langchain_core.messages import AIMessage
 
-from flopsmith.agents.optimizer import Brief, opening_messages
+from flopsmith.agents.access.reply import Reply
+from flopsmith.agents.optimizer import Brief, propose
+from flopsmith.profiler.techniques import Technique
 from flopsmith.prompts.render import render
 from tests.support.scripted_judge import (
     KERNEL,
     TASK,
+    ScriptedJudge,
     failed,
     make_attempt,
     make_finding,
@@ -20,10 +26,15 @@ ROOT = Path(__file__).parents[2]
 
 
 def prompt(setup=None, with_tools=True, **fields):
-    messages = opening_messages(
-        setup or make_setup(), Brief(**{"source": KERNEL} | fields), with_tools
-    )
-    return "\n".join(message.text for message in messages)
+    sent = []
+
+    def ask(messages, tools):
+        sent.extend(message.text for message in messages)
+        return Reply(AIMessage(""))
+
+    model = SimpleNamespace(takes_tools=with_tools, ask=ask)
+    propose(model, ScriptedJudge(setup=setup), Brief(**{"source": KERNEL} | fields))
+    return "\n".join(sent)
 
 
 def test_the_prompt_holds_the_situation():
@@ -56,6 +67,18 @@ def test_only_what_the_platform_supports_is_offered(target, triton, present, abs
     assert [word for word in present + absent if word in text] == present
 
 
+def test_the_guide_names_its_techniques_as_the_catalogue_does():
+    guide = prompt(make_setup("sm_90")).partition("# The five techniques")[2].partition("# On ")[0]
+    titles = re.findall(r"(?m)^(?:\d\.|-) (.+?)(?: in the inner loop)?\. ", guide)
+    assert len(titles) > 5
+    assert {title.lower() for title in titles} <= {technique.lower() for technique in Technique}
+
+
+def test_the_system_prompt_is_the_same_for_every_attempt():
+    later = prompt(source="x = 1\n", feedback="f", attempts=[make_attempt(1, passed())])
+    assert prompt().partition("# The current kernel")[0] == later.partition("# Tried so far")[0]
+
+
 def test_tools_are_mentioned_only_where_there_are_some():
     assert "apply_diff" in prompt()
     assert "apply_diff" not in prompt(with_tools=False)
@@ -73,7 +96,7 @@ def test_text_from_outside_stays_text():
 
 def test_a_missing_value_is_an_error():
     with pytest.raises(UndefinedError):
-        render("attempt")
+        render("optimizer/request")
 
 
 def test_no_template_names_a_task():

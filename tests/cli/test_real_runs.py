@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from flopsmith.agents.feedback.layout import HEADINGS
+from flopsmith.agents.attempt import HEADINGS
 from tests.support.machine import CASES, ROOT, flopsmith, sandbox_kind
 from tests.support.model_server import ModelServer, block, calls, prompt_of
 

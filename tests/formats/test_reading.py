@@ -3,7 +3,8 @@
 import pytest
 
 from flopsmith.agents.draft import Draft
-from flopsmith.agents.edits import EditRefused, apply_reply
+from flopsmith.agents.edit_format import EditRefused
+from flopsmith.agents.edits import apply_reply
 from flopsmith.formats.registry import read_task
 from flopsmith.graph.intake import find_task
 from flopsmith.protocol.errors import UsageError

@@ -13,7 +13,7 @@ from flopsmith.judge.verdict import Verdict
 from flopsmith.profiler.profile import Profile
 from flopsmith.store.folder import RunFolder, read_manifest
 from flopsmith.store.journal import JournalledJudge
-from flopsmith.tuner.tuning import Tuning
+from flopsmith.tuner.tune import Tuning
 from tests.support.machine import ROOT, flopsmith, sandbox_kind
 from tests.support.surface_judge import SurfaceJudge
 

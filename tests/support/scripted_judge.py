@@ -70,8 +70,8 @@ def passed(speedup=1.0, basis="estimated", **fields) -> Verdict:
     )
 
 
-def failed(kind, message, line=None) -> Verdict:
-    return Verdict.refusal(Failure.of(kind, message, line=line))
+def failed(code, message, line=None) -> Verdict:
+    return Verdict.refusal(Failure.of(code, message, line=line))
 
 
 def make_finding(bottleneck, gain=2.0, line=9) -> Finding:
@@ -129,6 +129,9 @@ class ScriptedJudge:
 
     def dry_run(self, source):
         return DryRun(gap="a scripted judge compiles nothing")
+
+    def dry_run_variants(self, sources):
+        return [self.dry_run(source) for source in sources]
 
     def time_quickly(self, sources):
         return [QuickTime(dropped="a scripted judge times nothing") for _ in sources]

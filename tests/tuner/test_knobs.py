@@ -1,9 +1,8 @@
 from pathlib import Path
 
 import pytest
-import torch
 
-from flopsmith.tuner.code import Code
+from flopsmith.pysource.dataflow import Code
 from flopsmith.tuner.space import Space
 from tests.support.surface_judge import SurfaceJudge
 from tests.support.tuner_kernels import COPY, GEMM, GROUPED_GEMM, ROW_SUM, WHOLE_ROW, file_of
@@ -27,7 +26,7 @@ class Reading:
         return self.judge.launches(self.source(**values))
 
 
-SPELLINGS = {
+WAYS_TO_WRITE = {
     "repeated literal": ("copy[(triton.cdiv(n, 1024),)](0, n, B=1024)", ""),
     "by position": ("copy[(triton.cdiv(n, 1024),)](0, n, 1024)", ""),
     "after a star": ("copy[triton.cdiv(n, 1024),](*(0, n), 1024)", ""),
@@ -64,7 +63,7 @@ SPELLINGS = {
 }
 
 
-@pytest.mark.parametrize(("body", "top"), SPELLINGS.values(), ids=SPELLINGS)
+@pytest.mark.parametrize(("body", "top"), WAYS_TO_WRITE.values(), ids=WAYS_TO_WRITE)
 def test_the_grid_follows_the_block_however_it_is_written(body, top):
     source = file_of(COPY, body, top)
     reading = Reading(source)
@@ -250,6 +249,7 @@ def test_an_option_is_written_in_the_layout_of_its_call(before, after, newline):
     assert Reading(before).source(num_warps=8) == after
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("path", "inputs", "free"),
     [
@@ -266,6 +266,8 @@ def test_an_option_is_written_in_the_layout_of_its_call(before, after, newline):
     ],
 )
 def test_whole_files(path, inputs, free):
+    import torch  # Only here, so that the quick tests do without it.
+
     tensors = [torch.empty(4096, 4096, device="meta")] * inputs
     reading = Reading((ROOT / path).read_text(), *tensors)
     assert reading.free == free

@@ -67,8 +67,8 @@ def test_never_compiles_an_accumulator_that_must_spill():
 def test_estimates_are_bounded_repeatable_and_called_estimates(effort, trials):
     judge, lines = SurfaceJudge(ridge, 4096), []
     tuning = tune(judge, PLAIN_GEMM, effort, lines.append)
-    screened = [source for batch in judge.batches for source in batch]
-    assert len(screened) == len(set(screened)) == len(tuning.trials) == trials
+    timed = [source for batch in judge.batches for source in batch]
+    assert len(timed) == len(set(timed)) == len(tuning.trials) == trials
     assert tuning == tune(SurfaceJudge(ridge, 4096), PLAIN_GEMM, effort)
     assert all(
         "(estimated)" in line for line in [*lines, *tuning.table().split("\n")] if " us" in line

@@ -8,6 +8,7 @@ from dataclasses import replace
 from flopsmith.protocol.calls import AxisSize, CallSpec
 from flopsmith.protocol.errors import EnvironmentFault, UsageError
 from flopsmith.protocol.failures import Refused
+from flopsmith.protocol.launches import named_precision
 from flopsmith.protocol.recording import DATA_FILE, ExampleReport, ImportJob
 from flopsmith.protocol.runner import Record
 from flopsmith.worker.capture import recorded
@@ -24,15 +25,14 @@ _ENOUGH_CHECKS = 6
 _INTERPRETED_SECONDS = 6
 """For one call at each CHECK shape. A verdict makes about ten times as many."""
 _DOT = re.compile(r"(?<!torch\.)\bdot\(")
-_EXACT_DOTS = re.compile(r"allow_tf32\s*=\s*False|[\"']ieee[\"']")
 
 _Checked = tuple[Form, list[Shape]]
 
 
 def written_for_tf32(source: str) -> bool:
     """That is Triton's own default for fp32 products."""
-    without_comments = ast.unparse(ast.parse(source))
-    return bool(_DOT.search(without_comments) and not _EXACT_DOTS.search(without_comments))
+    tree = ast.parse(source)
+    return bool(_DOT.search(ast.unparse(tree))) and named_precision(tree) != "ieee"
 
 
 class Recording:

@@ -1,8 +1,9 @@
 import pytest
 
-from flopsmith.agents.evaluator import Outcome, review
+from flopsmith.agents.attempt import AttemptOutcome
+from flopsmith.agents.evaluator import review
 from flopsmith.agents.models import open_model
-from flopsmith.agents.translator import EXAMPLES, TranslationBrief, opening_messages, translate
+from flopsmith.agents.translator import EXAMPLES, TranslationBrief, translate
 from flopsmith.prompts.render import quoted_file
 from flopsmith.protocol.referee import Work
 from tests.support.model_server import ModelServer, block, calls, cut_off, prompt_of
@@ -21,14 +22,14 @@ WIDE = quoted_file("translator/squared_difference/translation.py")
 
 
 def ask(*replies, judge=None, **fields):
-    brief = TranslationBrief(triton_source=KERNEL, **fields)
+    brief = TranslationBrief(**{"triton_source": KERNEL} | fields)
     with ModelServer(replies) as server:
         proposal = translate(open_model("scripted", server.url), judge or ScriptedJudge(), brief)
     return proposal, server.requests
 
 
 def feedback(verdict, source=DOUBLING, parent=KERNEL, setup=None, **fields):
-    outcome = Outcome(source=source, parent_source=parent, verdict=verdict, **fields)
+    outcome = AttemptOutcome(source=source, parent_source=parent, verdict=verdict, **fields)
     return review(None, ScriptedJudge(setup=setup), outcome).feedback
 
 
@@ -73,8 +74,9 @@ def test_the_tools_work_before_there_is_a_translation():
 
 @pytest.mark.parametrize(("target", "unit"), [("sm_90", "mma.sync"), ("gfx942", "mfma")])
 def test_the_prompt_quotes_the_tested_files_and_fits_the_card(target, unit):
-    brief = TranslationBrief(triton_source="# {{ 1 + 1 }}")
-    system, request = (m.text for m in opening_messages(make_setup(target), brief, False))
+    judge = ScriptedJudge(setup=make_setup(target))
+    _, [sent] = ask("I cannot.", judge=judge, triton_source="# {{ 1 + 1 }}")
+    system, request = (message["content"] for message in sent["messages"])
     examples = [f"{name}/{file}.py" for name in EXAMPLES for file in ("kernel", "translation")]
     for file in ("template.py", *examples):
         assert quoted_file(f"translator/{file}") in system
@@ -93,7 +95,7 @@ def test_the_examples_keep_the_template(name):
 
 
 @pytest.mark.parametrize(
-    ("kind", "message", "advice"),
+    ("code", "message", "advice"),
     [
         ("compile", 'identifier "flot" is undefined', "first error"),
         ("compile", 'no operator "*" matches; operand types are: __half * __half', "float(x)"),
@@ -104,11 +106,13 @@ def test_the_examples_keep_the_template(name):
         ("runtime", "Invalid __global__ read\nAccess at 0x2 is misaligned", "wide path"),
         ("runtime", "Error: Race reported between Write access", "__syncthreads()"),
         ("mismatch", "the error is 900 units", "arrives as `double`"),
-        ("rule", "the GPU ran `nvjet_hsh`", "`__global__` kernels of your own"),
+        ("outlives_the_call", "`k` ran outside the call", "the launcher's `stream`"),
+        ("out_of_bounds", "it wrote past the end of a buffer", "Guard every load"),
+        ("library_kernel", "the GPU ran `nvjet_hsh`", "`__global__` kernels of your own"),
     ],
 )
-def test_a_native_failure_gets_native_advice(kind, message, advice):
-    text = feedback(failed(kind, message))
+def test_a_native_failure_gets_native_advice(code, message, advice):
+    text = feedback(failed(code, message))
     cause, fix = text.partition("WHY:")[0].split("SPECIFIC FIX:")
     assert message in cause.partition("ROOT CAUSE:")[2]
     assert advice in fix
@@ -124,7 +128,7 @@ def test_a_launch_error_points_at_the_launch_and_not_at_the_raise():
 def test_a_slow_translation_is_told_what_its_code_lacks():
     assert "Next technique: vectorisation" in feedback(passed(0.5))
     product = Work(input_bytes=2**26, output_bytes=2**25, matrix_flops=2**37, operators=["mm"])
-    assert "technique: the matrix units" in feedback(passed(0.1), setup=make_setup(work=product))
+    assert "technique: matrix units" in feedback(passed(0.1), setup=make_setup(work=product))
 
 
 def test_advice_moves_on_once_it_is_followed():
@@ -132,4 +136,4 @@ def test_advice_moves_on_once_it_is_followed():
     second = feedback(passed(0.9), WIDE, DOUBLING, attempts=[make_attempt(1, passed(0.9))])
     assert "the loads are now wide. Rating: Good" in first
     assert "technique: more loads in flight" in first
-    assert "technique: a single pass" in second
+    assert "technique: single pass" in second

@@ -3,9 +3,12 @@ import gc
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from flopsmith.pysource.parsing import parse_python
 
 
+@pytest.mark.slow
 def test_threads_may_parse_while_the_collector_switches_between_them():
     source = "x = [(1, {2: f(3)})]\n" * 500
 

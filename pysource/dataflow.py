@@ -1,11 +1,16 @@
-"""Where the values in a kernel's file come from, found without running any of it."""
+"""A parsed file: where its values come from, found without running it, and edited copies of it."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from typing import Any
 
 import libcst as cst
 from libcst import metadata
 
 from flopsmith.pysource import syntax
+
+Edit = tuple[cst.CSTNode, Callable[[cst.CSTNode], cst.CSTNode | cst.RemovalSentinel]]
+"""A node, and what gives its replacement from the node as it is after the edits inside it."""
 
 _WRAPPERS = ("constexpr", "int", "tuple", "list", "jit", "wrap_triton")
 _MOST_LINES = 5000
@@ -15,33 +20,53 @@ class Unreadable(Exception):
     """Says why a file offers nothing to search."""
 
 
-def parse(source: str) -> "Code":
-    if source.count("\n") > _MOST_LINES:
-        raise Unreadable(f"the file has over {_MOST_LINES} lines")
-    try:
-        return Code(source)
-    except (cst.ParserSyntaxError, RecursionError, ValueError) as error:
-        raise Unreadable(f"the file can't be read: {error}") from error
+@lru_cache(maxsize=32)
+class _Parsed:
+    """All that is slow to learn about a file. It never changes, so threads share it."""
+
+    def __init__(self, source: str) -> None:
+        self.module = module = cst.parse_module(source)
+        self.nodes = list(syntax.walk(module))
+        self.parents = {child: node for node in self.nodes for child in syntax.children(node)}
+        wrapper = metadata.MetadataWrapper(module, unsafe_skip_copy=True)
+        self.scopes = wrapper.resolve(metadata.ScopeProvider)
+        self.positions = wrapper.resolve(metadata.PositionProvider)
+        self.statement_texts: dict[cst.CSTNode, str] = {
+            statement: module.code_for_node(statement) for statement in module.body
+        }
 
 
 class Code:
+    """A Python file. Making one raises `Unreadable` for a source that is too long or broken."""
+
     def __init__(self, source: str) -> None:
-        wrapper = metadata.MetadataWrapper(cst.parse_module(source), unsafe_skip_copy=True)
-        self.source = source
-        self.module = wrapper.module
-        self.nodes = list(syntax.walk(self.module))
-        self._scopes = wrapper.resolve(metadata.ScopeProvider)
-        self._parents = wrapper.resolve(metadata.ParentNodeProvider)
-        self._positions = wrapper.resolve(metadata.PositionProvider)
+        if source.count("\n") > _MOST_LINES:
+            raise Unreadable(f"the file has over {_MOST_LINES} lines")
+        try:
+            self._parsed = _Parsed(source)
+        except (cst.ParserSyntaxError, RecursionError, ValueError) as error:
+            raise Unreadable(f"the file can't be read: {error}") from error
+        self.source, self.module, self.nodes = source, self._parsed.module, self._parsed.nodes
+        self.calls = [node for node in self.nodes if isinstance(node, cst.Call)]
         self._values: dict[cst.CSTNode, list[cst.CSTNode]] = {}
 
+    def edited(self, edits: Iterable[Edit]) -> cst.Module:
+        """The module after the edits. It shares every node that holds none of them."""
+        return self.module.visit(_Editor(self, edits))
+
+    def text_of(self, edited: cst.Module) -> str:
+        """The same as `edited.code`, but generates only the statements that have changed."""
+        known, parts = self._parsed.statement_texts, (*edited.header, *edited.body, *edited.footer)
+        text = "".join(known.get(part) or edited.code_for_node(part) for part in parts)
+        return text if edited.has_trailing_newline else text.removesuffix(edited.default_newline)
+
     def ancestors(self, node: cst.CSTNode) -> list[cst.CSTNode]:
-        """The nearest first."""
-        parent = self._parents.get(node)
+        """The nodes around this one, the nearest first."""
+        parent = self._parsed.parents.get(node)
         return [] if parent is None else [parent, *self.ancestors(parent)]
 
     def lines(self, node: cst.CSTNode) -> range:
-        span = self._positions[node]
+        span = self._parsed.positions[node]
         return range(span.start.line, span.end.line + 1)
 
     def values(self, *nodes: cst.CSTNode) -> list[cst.CSTNode]:
@@ -81,9 +106,10 @@ class Code:
                 return list(args)
             case cst.Subscript(slice=index) if self._sources(node):
                 return list(index)  # One entry of a table owes nothing to the others.
-        return list(syntax.children(node))
+        return syntax.children(node)
 
     def _sources(self, node: cst.CSTNode) -> list[cst.CSTNode]:
+        """What an expression takes its value from, one step back."""
         match node:
             case cst.Name():
                 return [source for target in self._targets(node) for source in self._bound(target)]
@@ -104,7 +130,7 @@ class Code:
 
     def _targets(self, name: cst.Name) -> list[cst.CSTNode]:
         """The assignments that can reach this use of a name."""
-        scope = self._scopes.get(name)
+        scope = self._parsed.scopes.get(name)
         if scope is None:
             return []
         assignments = [a for a in scope[name.value] if isinstance(a, metadata.Assignment)]
@@ -149,10 +175,9 @@ class Code:
         if not isinstance(function, cst.FunctionDef):
             return []
         names = [p.name.value for p in syntax.parameters(function) if p.name.value != "self"]
-        calls = [n for n in self.nodes if isinstance(n, cst.Call)]
         passed = [
             syntax.bind(call, names).get(parameter.name.value, parameter.default)
-            for call in calls
+            for call in self.calls
             if syntax.is_call(call, function.name.value)
             and not isinstance(call.func, cst.Subscript)
         ]
@@ -175,12 +200,27 @@ class Code:
                 case cst.Attribute(value=cst.Name(value="self")) if node.attr.value == name:
                     yield node
                 case cst.Name() | cst.FunctionDef() if syntax.last_name(node) == name:
-                    if isinstance(self._scopes.get(node), metadata.ClassScope):
+                    if isinstance(self._parsed.scopes.get(node), metadata.ClassScope):
                         yield node
 
     def _start(self, node: cst.CSTNode) -> tuple[int, int]:
-        start = self._positions[node].start
+        start = self._parsed.positions[node].start
         return start.line, start.column
+
+
+class _Editor(cst.CSTTransformer):
+    def __init__(self, code: Code, edits: Iterable[Edit]) -> None:
+        self._edits = list(edits)
+        self._around = {outer for node, _ in self._edits for outer in code.ancestors(node)}
+
+    def on_visit(self, node: cst.CSTNode) -> bool:
+        return node in self._around  # LibCST copies each node that it enters.
+
+    def on_leave(self, original_node: cst.CSTNode, updated_node: Any) -> Any:
+        for node, edit in self._edits:
+            if node is original_node:
+                updated_node = edit(updated_node)
+        return updated_node
 
 
 def _look_up(table: cst.CSTNode, index: cst.BaseExpression) -> list[cst.BaseExpression]:

@@ -1,4 +1,8 @@
-"""The launches written in a file, each joined with what the survey saw of it."""
+"""The launches written in a file, each joined with what a dry run saw of it.
+
+Also the host code that counts blocks, such as `triton.cdiv(n, 1024)` in a grid. It has to follow
+a block size, also where it repeats that size as a bare number.
+"""
 
 from dataclasses import dataclass
 
@@ -6,20 +10,25 @@ import libcst as cst
 
 from flopsmith.protocol.launches import DryRun, Launch
 from flopsmith.pysource import syntax
-from flopsmith.tuner.code import Code
-from flopsmith.tuner.usage import Usage, read_usage
+from flopsmith.pysource.dataflow import Code
+from flopsmith.tuner.usage import KernelUsage, read_usage
 
 Arguments = dict[str, list[cst.CSTNode]]
 """Every expression that may give a name its value."""
+
+CONFIG_DEFAULTS = {"num_warps": 4, "num_stages": 3, "num_ctas": 1, "maxnreg": 0}
+"""What `triton.Config` takes as keywords. It has the same defaults on every card."""
 
 _DESCRIPTOR_MAKERS = ("TensorDescriptor", "from_tensor")
 
 
 @dataclass(eq=False)
 class LaunchSite:
+    """One `kernel[grid](...)` in the file."""
+
     call: cst.Call
     kernel: cst.FunctionDef
-    usage: Usage
+    usage: KernelUsage
     axes: list[tuple[int, cst.CSTNode]]
     """The expressions of the grid."""
     passed: Arguments
@@ -29,7 +38,7 @@ class LaunchSite:
     options_call: cst.Call
     """Where a launch option belongs."""
     seen: list[Launch]
-    """Empty if the BENCH shapes never reach it."""
+    """Its launches in the dry run. Empty if the BENCH shapes never reach it."""
 
     @property
     def has_dot(self) -> bool:
@@ -43,8 +52,7 @@ class LaunchSite:
 def find_launches(code: Code, dry_run: DryRun) -> list[LaunchSite]:
     return [
         _site(code, call, kernel, subscript, dry_run)
-        for call in code.nodes
-        if isinstance(call, cst.Call)
+        for call in code.calls
         for subscript in code.values(call.func)
         if isinstance(subscript, cst.Subscript)
         for kernel in code.values(subscript.value)
@@ -61,6 +69,7 @@ def decorator_argument(kernel: cst.FunctionDef, decorator: str, name: str) -> cs
 
 
 def autotune_configs(code: Code, kernel: cst.FunctionDef) -> list[cst.Call]:
+    """The calls of `triton.Config` that may go into the kernel's `@triton.autotune`."""
     configs = decorator_argument(kernel, "autotune", "configs")
     if configs is None:
         return []
@@ -145,15 +154,78 @@ def _axes(code: Code, subscript: cst.Subscript) -> list[tuple[int, cst.CSTNode]]
     return [pair for grid in grids for pair in enumerate(syntax.items(grid) or [grid])]
 
 
-def _constants(code: Code, kernel: cst.FunctionDef, usage: Usage) -> Arguments:
+def _constants(code: Code, kernel: cst.FunctionDef, usage: KernelUsage) -> Arguments:
     parameters = {parameter.name.value: parameter for parameter in syntax.parameters(kernel)}
     constants: Arguments = {name: [p.default] for name, p in parameters.items() if p.default}
     statements = [line for line in code.module.body if isinstance(line, cst.SimpleStatementLine)]
     for node in (node for part in (*statements, kernel.body) for node in syntax.walk(part)):
-        match node:
-            case (
-                cst.AnnAssign(target=cst.Name(value=name), value=cst.BaseExpression() as value)
-                | cst.Assign(targets=[cst.AssignTarget(target=cst.Name(value=name))], value=value)
-            ) if name in usage.names and name not in parameters:
+        match syntax.assignment(node):
+            case cst.Name(value=name), value if name in usage.names and name not in parameters:
                 constants[name] = [value]
     return constants
+
+
+@dataclass(frozen=True)
+class Division:
+    """A division or a remainder that goes into a launch's grid or arguments."""
+
+    length: cst.CSTNode
+    divisor: cst.CSTNode
+    axis: int | None
+    """Of the grid; None in an argument."""
+    counts: bool
+    """False for a remainder."""
+
+
+def find_divisions(code: Code, site: LaunchSite) -> list[Division]:
+    arguments = [(None, value) for values in site.passed.values() for value in values]
+    found: dict[cst.CSTNode, Division] = {}
+    for axis, expression in [*site.axes, *arguments]:
+        for node in code.inputs(expression):
+            match node:
+                case cst.Call(args=[length, divisor]) if "div" in syntax.last_name(node):
+                    found.setdefault(node, Division(length.value, divisor.value, axis, True))
+                case cst.BinaryOperation(operator=cst.FloorDivide() | cst.Divide() | cst.Modulo()):
+                    counts = not isinstance(node.operator, cst.Modulo)
+                    found.setdefault(node, Division(node.left, node.right, axis, counts))
+    return list(found.values())
+
+
+def divides_by(code: Code, division: Division, name: str, origin: cst.CSTNode) -> bool:
+    """Whether the divisor is computed from the value itself, or reads it as `meta[name]`."""
+    nodes = code.inputs(division.divisor)
+    return origin in nodes or any(syntax.text(syntax.index_of(node)) == name for node in nodes)
+
+
+def repeats(code: Code, division: Division, value: int) -> list[tuple[cst.CSTNode, int]]:
+    """The numbers in a division that repeat `value`, if its divisor does, with their offsets."""
+    divisors = [node for node in code.values(division.divisor) if syntax.integer(node) == value]
+    terms = code.values(*_added_terms(division.length)) if divisors else []
+    rounding = [(n, by) for n in terms for by in (0, -1) if syntax.integer(n) == value + by]
+    return [*((node, 0) for node in divisors), *rounding]
+
+
+def likeliest(code: Code, site: LaunchSite, division: Division, names: list[str]) -> list[str]:
+    """Which of the names, all of the divisor's value, it stands for. Several, if it can't tell."""
+    operands = code.inputs(division.length)
+    terms = [term for term in _added_terms(division.length) if syntax.integer(term) is None]
+    lengths = [
+        length
+        for length, values in site.passed.items()
+        if any(value.deep_equals(node) for value in values for node in terms)
+        or any(value in operands for value in code.values(*values))
+    ]
+    spanning = [n for n in names if any((n, length) in site.usage.spans for length in lengths)]
+    if division.axis is None:
+        return spanning
+    on_axis = [name for name in names if division.axis in site.usage.axes(name)]
+    return [name for name in on_axis if name in spanning] or on_axis
+
+
+def _added_terms(node: cst.CSTNode) -> list[cst.CSTNode]:
+    match node:
+        case cst.BinaryOperation(operator=cst.Add()):
+            return [*_added_terms(node.left), *_added_terms(node.right)]
+        case cst.BinaryOperation(operator=cst.Subtract()):
+            return _added_terms(node.left)
+    return [node]

@@ -4,9 +4,8 @@ import pytest
 
 from flopsmith.protocol.failures import Failure
 from flopsmith.protocol.launches import DryRun
-from flopsmith.tuner.pinning import has_config_list
+from flopsmith.tuner.config_lists import MOST_PROPOSED, has_config_list
 from flopsmith.tuner.tune import tune, with_first_config
-from flopsmith.tuner.tuning import MOST_PROPOSED
 from tests.support.surface_judge import SurfaceJudge, settings
 from tests.support.tuner_kernels import COPY, GROUPED_GEMM, WHOLE_ROW, file_of
 
@@ -35,14 +34,14 @@ def tried(tuning, *labels):
     return {tuple(trial.config[label] for label in labels) for trial in tuning.trials}
 
 
-@pytest.mark.parametrize("spelling", [plain, by_helper])
-def test_the_shortest_search_tries_every_proposed_config(spelling):
+@pytest.mark.parametrize("listing", [plain, by_helper])
+def test_the_shortest_search_tries_every_proposed_config(listing):
     assert len(ROWS) == MOST_PROPOSED
     judge = SurfaceJudge(only(B=8192, num_warps=1), 2**20)
-    tuning = tune(judge, spelling(ROWS), "brief", scale=0)
+    tuning = tune(judge, listing(ROWS), "brief", scale=0)
     assert tried(tuning, "B", "num_warps") == set(ROWS)
     assert settings(judge.launches(tuning.source)[0])["B"] == 8192
-    assert has_config_list(spelling(ROWS))
+    assert has_config_list(listing(ROWS))
     assert not has_config_list(tuning.source)
 
 
@@ -73,7 +72,7 @@ def test_a_first_config_that_is_too_large_gives_way_and_stays_in_the_table():
     assert "CONFIGS = [dict(B=512, num_warps=8)]\n" in with_first_config(judge, source)
     tuning = tune(judge, source, "brief", scale=0)
     assert "CONFIGS = [dict(B=128, num_warps=4)]\n" in tuning.source
-    assert {each.config["B"] for each in tuning.trials if each.dropped} == {8192, 2048}
+    assert {trial.config["B"] for trial in tuning.trials if trial.dropped} == {8192, 2048}
 
 
 @pytest.mark.parametrize("rows", [[(64, 1), (512, 8)], [(8192, 1), (2048, 2)]])
