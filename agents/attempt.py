@@ -149,7 +149,7 @@ def in_rounds(attempts: Sequence[Attempt]) -> list[list[Attempt]]:
 
 def leader_of(siblings: Sequence[Attempt]) -> Attempt:
     """The attempt that speaks for its round: the winner, else one that ran, else the last."""
-    return max(siblings, key=lambda one: (one.promoted, one.route != "failed", one.id))
+    return max(siblings, key=lambda tried: (tried.promoted, tried.route != "failed", tried.id))
 
 
 def lags_behind_triton(verdict: Verdict) -> bool:

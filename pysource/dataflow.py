@@ -20,7 +20,7 @@ class Unreadable(Exception):
     """Says why a file offers nothing to search."""
 
 
-@lru_cache(maxsize=32)
+@lru_cache(maxsize=12)  # Few, since 1,000 lines take about 13 MB.
 class _Parsed:
     """All that is slow to learn about a file. It never changes, so threads share it."""
 

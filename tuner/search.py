@@ -237,11 +237,9 @@ class _DuplicateBinaries:
         self._seen.add(config)
         if not (dry_run.launches and all(launch.digest for launch in dry_run.launches)):
             return True
-        program = (
-            *((one.digest, one.grid, one.shape, one.repeats) for one in dry_run.launches),
-            *((one.name, one.bytes, one.shape, one.repeats) for one in dry_run.operators),
-        )
-        first = self._first_of.setdefault(program, config)
+        launches = [(run.digest, run.grid, run.shape, run.repeats) for run in dry_run.launches]
+        operators = [(op.name, op.bytes, op.shape, op.repeats) for op in dry_run.operators]
+        first = self._first_of.setdefault((*launches, *operators), config)
         steps = [(i, a, b) for i, (a, b) in enumerate(zip(first, config, strict=True)) if a != b]
         if len(steps) == 1:
             place, before, after = steps[0]
@@ -268,9 +266,10 @@ def _losers(space: Space, known: Sequence[TriedConfig]) -> set[Config]:
 
 
 def _footprint(dry_run: DryRun, card: Card) -> str:
-    launch = max(dry_run.launches, key=lambda one: (one.shared_bytes, one.registers), default=None)
-    if launch is None:
+    """What the largest launch takes of a unit, in words."""
+    if not dry_run.launches:
         return ""
+    launch = max(dry_run.launches, key=lambda launch: (launch.shared_bytes, launch.registers))
     spills = f", {launch.spills} spills" if launch.spills else ""
     return (
         f"{launch.registers} registers{spills}, {launch.shared_bytes // 1024} KiB shared, "

@@ -57,7 +57,8 @@ class Space:
         # A launch with a dot most likely takes most of the time, so it comes first.
         self.sites = sorted((site for site in sites if site.seen), key=lambda s: not s.has_dot)
         knobs = find_knobs(code, sites, card)
-        tables = [add_listed_choices(code, self.sites, knobs, one) for one in lists if self.sites]
+        lists = lists if self.sites else []
+        tables = [add_listed_choices(code, self.sites, knobs, listed) for listed in lists]
         make_labels_unique(code, knobs)
         self.knobs = list(filter(self._is_editable, knobs))
         self.start: Config = tuple(knob.start for knob in self.knobs)

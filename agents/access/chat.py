@@ -145,6 +145,8 @@ def _redacting(handler: BaseCallbackHandler, secrets: Sequence[str]) -> BaseCall
 
 
 class _RedactingClient:
+    """A LangSmith client that removes secrets from the runs that it sends."""
+
     def __init__(self, client: Client, secrets: Sequence[str]) -> None:
         self._client, self._secrets = client, secrets
 

@@ -63,6 +63,8 @@ _RISKS = (
 
 @dataclass(frozen=True)
 class RootCause:
+    """The line at fault in a failed kernel, if one can be told, and what to do about it."""
+
     line: int | None
     fix: str
     why: str

@@ -125,7 +125,7 @@ def test_a_program_is_timed_once_however_many_configs_compile_to_it():
     class DeafToWarps(SurfaceJudge):
         def launches(self, source):
             launches = super().launches(source)
-            return [replace(one, digest=str(one.constants)) for one in launches]
+            return [replace(launch, digest=str(launch.constants)) for launch in launches]
 
     judge = DeafToWarps(only(B=512), 2**20)
     tuning = tune(judge, plain(ROWS[:8]), "thorough")
