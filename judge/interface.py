@@ -39,7 +39,7 @@ class Judge(Protocol):
 
     @property
     def parallelism(self) -> int:
-        """How many variants `screen` compiles at once."""
+        """How many variants `dry_run_variants` compiles at once."""
 
     def check(self, source: str, best: str | None = None) -> Verdict:
         """The full verdict. `best` is a third kernel to time it against."""
@@ -49,7 +49,7 @@ class Judge(Protocol):
     def dry_run(self, source: str) -> DryRun: ...
 
     def dry_run_variants(self, sources: Sequence[str]) -> list[DryRun]:
-        """Compiles them side by side, under the short time limit of `screen`."""
+        """Compiles them side by side, under a short time limit."""
 
     def time_quickly(self, sources: Sequence[str]) -> list[QuickTime]:
         """Cheap times for variants of a correct kernel: measured on a GPU, else estimated."""

@@ -173,11 +173,17 @@ def _validate(
             break
         say("checking the next config" if refused else "checking the fastest config")
         verdict, changed = judge.check(history.tried[winners[0]]), space.changes(winners[0])
-        if verdict.correct:
+        # No knob is to blame if the kernel's speed depends on the data as it was written.
+        is_fragile = _is_fragile(verdict) and not _is_fragile(
+            judge.check(history.tried[space.start])
+        )
+        if verdict.correct and not is_fragile:
             found.winner, found.left_alone = winners[0], [k for k in suspects if k not in changed]
             _drop_likely_wrong(space, history, found.left_alone)
             break
         reason = _first_line(verdict.failure.message) if verdict.failure else "it could not be run"
+        if is_fragile:
+            reason = "its speed depends on the data"
         found.refusals.append(reason)
         history.drop(winners[0], f"failed the full check: {reason}")
         refused.append({knob for knob in changed if not knob.is_option} or set(changed))
@@ -187,6 +193,10 @@ def _validate(
         if checks_left:
             _step_back(space, history, winners[0], suspects)
     return found
+
+
+def _is_fragile(verdict: Verdict) -> bool:
+    return verdict.speed is not None and verdict.speed.depends_on_the_data
 
 
 def _step_back(space: Space, history: TrialHistory, config: Config, suspects: list[Knob]) -> None:

@@ -3,6 +3,7 @@ from math import log2
 
 import pytest
 
+from flopsmith.judge.verdict import Speed, Stress, Verdict
 from flopsmith.protocol.failures import Failure
 from flopsmith.protocol.launches import DryRun
 from flopsmith.tuner.tune import tune
@@ -118,6 +119,21 @@ def test_learns_which_knob_was_not_free(pinned):
     assert f"left {pinned} alone" in tuning.summary
     assert "failed the full check: wrong output" in tuning.table(99)
     assert all(trial.dropped for trial in tuning.trials if trial.config[pinned] != 32)
+
+
+@pytest.mark.parametrize("fragile_knob", ["P", None])
+def test_a_config_that_is_fast_only_on_some_data_gives_way_to_one_that_is_not(fragile_knob):
+    class Stressing(SurfaceJudge):
+        def check(self, source, best=None):
+            values = settings(self.launches(source)[0])
+            kept = 2 if fragile_knob and values[fragile_knob] == 32 else 1
+            stress = Stress(data="with heavy tails", speedup=kept, time_us=1, start_us=kept)
+            speed = Speed(basis="measured", speedup=2, time_us=1, start_us=2, stress=stress)
+            return Verdict(correct=True, speed=speed)
+
+    tuning = tune(Stressing(bowl(P=128, Q=128, R=128), 4096), PLAIN_GEMM, "thorough")
+    assert "Q 32 -> 128" in tuning.summary
+    assert ("P 32 -> 128" in tuning.summary) is (fragile_knob is None)
 
 
 def test_nothing_unchecked_is_returned():

@@ -30,7 +30,7 @@ from flopsmith.worker.triton_api.startup import copy_launchers, set_precision
 TASK_FOLDER = "task"
 _LEAST_GPU_SECONDS = 3.0
 _TIMES_THE_START = 10
-"""A kernel whose work keeps the GPU this many times as long as a check of the start is taken to hang."""
+"""Work that keeps the GPU this many times as long as a check of the start is taken to hang."""
 
 
 class Session:
