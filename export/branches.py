@@ -1,15 +1,20 @@
-"""Writes a guard into the user's code: the winner behind an `if`, and the original below it."""
+"""Writes a guard into the user's code: the winner behind an `if`, and the original below it.
+
+A guarded module also keeps the user's `__init__`, on which the winner's methods must then run.
+"""
 
 import ast
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 
 import libcst as cst
 from libcst import matchers
+from libcst.helpers import get_full_name_for_node
 
-from flopsmith.export.definitions import DOCSTRING
-from flopsmith.export.guards import Parameter
+from flopsmith.export.guards import GuardedParameter
+from flopsmith.export.merge import DOCSTRING
 from flopsmith.export.parts import as_member, class_in
-from flopsmith.export.statements import Statement
+from flopsmith.pysource.renaming import replace_nodes
+from flopsmith.pysource.statements import Statement
 
 _COMMENT = "# The fast path. Every other call runs the original code."
 _SCOPE = matchers.SimpleStatementLine([matchers.Global() | matchers.Nonlocal()])
@@ -61,7 +66,7 @@ def with_branch(original: Statement, fast: Statement, guard: str) -> Statement:
 
 def can_share_a_body(original: Statement, fast: Statement) -> bool:
     """Whether both bodies mean the same as before in one function."""
-    old, new = original.tree.body[0], fast.tree.body[0]
+    old, new = original.node, fast.node
     if not (isinstance(old, ast.FunctionDef) and isinstance(new, ast.FunctionDef)):
         return False
     return (
@@ -74,13 +79,14 @@ def can_share_a_body(original: Statement, fast: Statement) -> bool:
 
 
 def dispatcher(name: str, original: str, fast: str, guard: str) -> str:
+    """A function `name` that passes each call on to one of two others."""
     return _DISPATCHER.format(
         name=name, original=original, fast=fast, guard=guard, comment=_COMMENT
     )
 
 
 def with_guarded_apply(function: Statement, fast: str, guard: str) -> Statement:
-    """For an `autograd.Function`, in whose `forward` gradients are always off."""
+    """Guards an `autograd.Function` in `apply`, since gradients are always off in `forward`."""
     module = cst.parse_module(function.text)
     old = class_in(module)
     apply = as_member(_APPLY.format(name=function.name, fast=fast, guard=guard, comment=_COMMENT))
@@ -88,10 +94,12 @@ def with_guarded_apply(function: Statement, fast: str, guard: str) -> Statement:
 
 
 def refusing_double_backward(function: Statement) -> Statement:
-    """`once_differentiable` would stay silent where the upstream gradient is a constant."""
+    """Makes an `autograd.Function`'s backward raise under `create_graph=True`.
 
-    def refusing(node: cst.CSTNode, _: object) -> cst.CSTNode:
-        assert isinstance(node, cst.FunctionDef)
+    `once_differentiable` would stay silent where the upstream gradient is a constant.
+    """
+
+    def refusing(node: cst.FunctionDef) -> cst.CSTNode:
         lines = lines_of(node)
         at = int(matchers.matches(lines[0], DOCSTRING))
         lines.insert(at, cst.parse_statement(_FIRST_ORDER_ONLY))
@@ -103,8 +111,7 @@ def refusing_double_backward(function: Statement) -> Statement:
         return with_lines(node, lines).with_changes(decorators=decorators)
 
     backward = matchers.FunctionDef(name=matchers.Name("backward"))
-    tree = matchers.replace(cst.parse_module(function.text), backward, refusing)
-    return Statement(cst.ensure_type(tree, cst.Module).code)
+    return Statement(replace_nodes(function.text, backward, refusing))
 
 
 def inherited(method: Statement) -> Statement:
@@ -122,7 +129,9 @@ def inherited(method: Statement) -> Statement:
     return Statement(module.with_changes(body=[plain]).code)
 
 
-def parameters_of(function: Statement, is_method: bool) -> tuple[str | None, list[Parameter]]:
+def parameters_of(
+    function: Statement, is_method: bool
+) -> tuple[str | None, list[GuardedParameter]]:
     """The name of its `self`, and its other parameters."""
     node = _definition(function)
     given, defaults = node.args, _defaults(node)
@@ -133,7 +142,9 @@ def parameters_of(function: Statement, is_method: bool) -> tuple[str | None, lis
         argument.arg for argument in (given.vararg, *given.kwonlyargs, given.kwarg) if argument
     ]
     places: list[tuple[int | None, str]] = [*enumerate(positional), *((None, n) for n in others)]
-    return receiver, [Parameter(name, at, defaults.get(name) == "None") for at, name in places]
+    return receiver, [
+        GuardedParameter(name, at, defaults.get(name) == "None") for at, name in places
+    ]
 
 
 def lines_of(definition: cst.FunctionDef | cst.ClassDef) -> list[cst.BaseStatement]:
@@ -155,9 +166,8 @@ def _function_in(module: cst.Module) -> cst.FunctionDef:
 
 
 def _definition(function: Statement) -> ast.FunctionDef:
-    node = function.tree.body[0]
-    assert isinstance(node, ast.FunctionDef)
-    return node
+    assert isinstance(function.node, ast.FunctionDef)
+    return function.node
 
 
 def _always_leaves(body: list[ast.stmt]) -> bool:
@@ -172,7 +182,7 @@ def _always_leaves(body: list[ast.stmt]) -> bool:
 
 
 def _defaults(function: ast.FunctionDef) -> dict[str, str | None]:
-    """For each parameter, as code."""
+    """For each parameter, the code of its default, or None."""
     given = function.args
     positional = [*given.posonlyargs, *given.args]
     missing: list[ast.expr | None] = [None] * (len(positional) - len(given.defaults))
@@ -185,7 +195,7 @@ def _defaults(function: ast.FunctionDef) -> dict[str, str | None]:
 
 
 def _decorators(function: ast.FunctionDef) -> list[str]:
-    """Without those that turn gradients off, which the fast path does not need."""
+    """Its decorators, without those that turn gradients off, which the fast path does not need."""
     found = map(ast.unparse, function.decorator_list)
     return [text for text in found if not any(mode in text for mode in _GRAD_MODES)]
 
@@ -193,3 +203,123 @@ def _decorators(function: ast.FunctionDef) -> list[str]:
 def _decorator_names(function: ast.FunctionDef) -> set[str]:
     nodes = (node for decorator in function.decorator_list for node in ast.walk(decorator))
     return {node.id for node in nodes if isinstance(node, ast.Name)}
+
+
+class Constructor:
+    """Fits the winner's `__init__` and methods to a module that the user's `__init__` has built.
+
+    The original's `forward`, and the user's checkpoints, need its submodules and the names of its
+    weights, whatever the winner made of them.
+    """
+
+    def __init__(
+        self, old: Statement, new: Statement, weights: Mapping[str, str], new_classes: Set[str]
+    ) -> None:
+        """`weights` has the original's name for each that the winner renamed."""
+        self._old, self._new = old, new
+        paths = dict(weights)
+        for theirs, own in weights.items():
+            module, _, last = theirs.rpartition(".")
+            own_module, _, own_last = own.rpartition(".")
+            if module and own_module and last == own_last:
+                paths[module] = own_module
+        self._taken = _attributes_set(old.tree) | {path.partition(".")[0] for path in weights}
+        replaced = {
+            name: kind
+            for name, kind in _submodules(new.tree).items()
+            if kind in new_classes and name in self._taken
+        }
+        self._rewiring = _Rewiring(paths, replaced)
+        self.rewires = {path.partition(".")[0] for path in (*paths, *replaced)}
+        """The attributes that mean something else to the winner."""
+
+    def merged(self, renamed: Callable[[str], str]) -> Statement:
+        """The original, and then the winner's lines that set attributes of its own."""
+        module = cst.parse_module(self._old.text)
+        old, new = _function_in(module), _function_in(cst.parse_module(renamed(self._new.text)))
+        own = (single for line in lines_of(old) for single in _one_by_one(line))
+        known = {Statement(module.code_for_node(line)).meaning for line in own}
+        added: list[cst.BaseStatement] = []
+        wanted: set[str] = set()
+        theirs = [single for line in lines_of(new) for single in _one_by_one(line)]
+        for line in reversed(theirs):
+            statement = Statement(module.code_for_node(line))
+            attributes = _attributes_set(statement.tree)
+            if statement.meaning in known or attributes & self._taken:
+                continue
+            if attributes or statement.binds & wanted:
+                added.insert(0, cst.ensure_type(line.visit(self._rewiring), type(line)))
+                wanted |= statement.uses
+        merged = with_lines(old, [*lines_of(old), *added])
+        return Statement(module.with_changes(body=[merged]).code)
+
+    def rewired(self, method: str) -> str:
+        """A method of the winner's, reading the original's weights and submodules."""
+        return cst.parse_module(method).visit(self._rewiring).code
+
+
+class _Rewiring(cst.CSTTransformer):
+    def __init__(self, paths: Mapping[str, str], replaced: Mapping[str, str]) -> None:
+        self._paths = {_on_self(theirs): _on_self(own) for theirs, own in paths.items()}
+        self._replaced = {f"self.{name}": kind for name, kind in replaced.items()}
+
+    def leave_Attribute(
+        self, original_node: cst.Attribute, updated_node: cst.Attribute
+    ) -> cst.BaseExpression:
+        own = self._paths.get(cst.Module([]).code_for_node(original_node))
+        return cst.parse_expression(own) if own else updated_node
+
+    def leave_Call(self, original_node: cst.Call, updated_node: cst.Call) -> cst.Call:
+        """Runs the winner's replacement for a submodule on the weights of the original one."""
+        kind = self._replaced.get(get_full_name_for_node(original_node.func) or "")
+        if kind is None:
+            return updated_node
+        arguments = [cst.Arg(updated_node.func), *updated_node.args]
+        return cst.Call(cst.parse_expression(f"{kind}.forward"), arguments)
+
+
+def _one_by_one(line: cst.BaseStatement) -> list[cst.BaseStatement]:
+    """`a, b = x, y` as two lines."""
+    match line:
+        case cst.SimpleStatementLine(
+            [cst.Assign([cst.AssignTarget(cst.Tuple(targets))], cst.Tuple(values))]
+        ) if len(targets) == len(values):
+            return [
+                cst.SimpleStatementLine([cst.Assign([cst.AssignTarget(target)], value.value)])
+                for element, value in zip(targets, values, strict=True)
+                if isinstance(target := element.value, cst.BaseAssignTargetExpression)
+            ]
+    return [line]
+
+
+def _on_self(path: str) -> str:
+    steps = (f"[{step}]" if step.isdigit() else f".{step}" for step in path.split("."))
+    return "self" + "".join(steps)
+
+
+def _attributes_set(tree: ast.AST) -> set[str]:
+    """The attributes of `self` that the code assigns or registers."""
+    names = set()
+    for node in ast.walk(tree):
+        match node:
+            case ast.Attribute(value=ast.Name("self"), attr=name, ctx=ast.Store()):
+                names.add(name)
+            case ast.Call(
+                func=ast.Attribute(value=ast.Name("self"), attr=method),
+                args=[ast.Constant(str(name)), *_],
+            ) if method.startswith(("register_", "add_module")):
+                names.add(name)
+    return names
+
+
+def _submodules(tree: ast.AST) -> dict[str, str]:
+    """For each `self.name = Kind(...)`, the name and the kind."""
+    found = {}
+    for node in ast.walk(tree):
+        match node:
+            case ast.Assign(
+                targets=[ast.Attribute(value=ast.Name("self"), attr=name)],
+                value=ast.Call(func=ast.Name(kind)),
+            ):
+                found[name] = kind
+    return found

@@ -1,146 +1,273 @@
 """Decides what an export holds: the patch, the module and its test, and the notes on them."""
 
-from flopsmith.export.examiner import Examiner
-from flopsmith.export.facts import Autograd, Facts, NoModule
-from flopsmith.export.guards import Plan, plans_for
-from flopsmith.export.module import ModuleWriter
-from flopsmith.export.outcome import Export, Machine
-from flopsmith.export.patch import Patch, make_patch, patched_file
-from flopsmith.export.rendering import identifier
-from flopsmith.export.retest import pytest_file
-from flopsmith.export.statements import File, bound_by
-from flopsmith.formats.task import TaskSources
-from flopsmith.protocol.recording import stored_workloads
-from flopsmith.report.result import Result
-from flopsmith.worker.export.layout import place_in_project
+import ast
+from collections.abc import Callable
+from typing import TypeVar
 
-_TRACING = ("opcheck", "compiles", "trace")
+from flopsmith.export.guards import PatchPlan, plans_for
+from flopsmith.export.module import ModuleWriter, identifier, pytest_source
+from flopsmith.export.outcome import INTERPRETER, Export, NoModule, VerifiedMachine
+from flopsmith.export.patch import Patch, make_patch, patched_file
+from flopsmith.formats.task import TaskSources
+from flopsmith.judge.pool import Connection
+from flopsmith.judge.referees import DEFAULT_TARGET
+from flopsmith.profiler.cards import card_for_target
+from flopsmith.protocol import export as jobs
+from flopsmith.protocol.errors import Disturbed, EnvironmentFault, UsageError
+from flopsmith.protocol.export import CheckResult, GradientReport, OpReport
+from flopsmith.protocol.failures import Refused
+from flopsmith.protocol.machine import Card
+from flopsmith.protocol.recording import stored_workloads
+from flopsmith.pysource.parsing import parse_python
+from flopsmith.pysource.statements import File, names_bound
+from flopsmith.report.result import Result
+from flopsmith.sandbox.interface import WorkerLost
+
+_Value = TypeVar("_Value")
+
+_COMPILER_CHECKS = ("opcheck", "compiles", "trace")
 
 
 class Bundle:
+    """One export in the making. All that needs torch is asked of the worker on `connection`."""
+
     def __init__(
-        self, task: TaskSources, result: Result, winner: str, winner_file: str, was_judged: bool
+        self,
+        task: TaskSources,
+        result: Result,
+        winner: str,
+        was_judged: bool,
+        connection: Connection,
+        seconds: float,
     ) -> None:
         """`was_judged` is false if the winner has been edited since the run."""
-        self.task, self.result, self.winner = task, result, winner
-        self._winner_file, self._was_judged = winner_file, was_judged
-        self.facts: Facts | None = None
-        self.files: dict[str, bytes] = {}
-        self._name = identifier(self.task.name)
-        speed = self.result.best.verdict.speed if self._was_judged else None
+        self._task, self._result, self._winner = task, result, winner
+        self._was_judged, self._connection = was_judged, connection
+        self._on_gpu = connection.machine.device is not None
+        card = _card_for(result.device.target)
+        self._setup = jobs.ExportSetup(task.files, card, self._on_gpu, seconds)
+        self._name = identifier(task.name)
+        self._report: OpReport | None = None
+        speed = result.best.verdict.speed if was_judged else None
         # A run also reports the start with its autotuner pinned, which may be no faster.
-        improved = self.winner != self.task.start and (speed is None or speed.standing == "faster")
-        self.export = Export(task=self.task.name, improved=improved, speed=speed, patched_file="")
-        if not self._was_judged:
-            self.export.notes.append(
-                f"{winner_file} has been edited, so the run's verdict is not on it."
-            )
+        improved = winner != task.start and (speed is None or speed.standing == "faster")
+        self.export = Export(
+            task=task.name, improved=improved, speed=speed, patched_file=patched_file(task)
+        )
+        self.files: dict[str, bytes] = {}
+        if not was_judged:
+            text = f"{result.best.file} has been edited, so the run's verdict is not on it."
+            self.export.note("edited_winner", text)
 
-    def add_patch(self, examiner: Examiner) -> None:
-        """Takes the first way to patch the file that passes its checks. If none does, no patch."""
-        export, task, facts = self.export, self.task, self.facts
-        export.patched_file = patched_file(task)
-        if not export.improved:
-            return
-        called = facts.called if facts else _likely_entries(task)
+    def build(self, working: Callable[[str], None]) -> None:
+        """Fills `export` and `files`. `working` is told of each step."""
+        working("running the winner and the original")
         try:
-            autograd = examiner.autograd(task.start, self.winner)
+            self._report = self._describe_ops()
+            working("checking the module")
+            self._add_module(self._report)
         except NoModule as reason:
-            autograd, export.patch_unchecked = None, str(reason).rstrip(".")
+            self.export.no_module = str(reason).rstrip(".")
+            self.export.codes.append(reason.code)
+        if self.export.improved:
+            working("checking the patched file")
+            self._add_patch()
+
+    def _ask(self, job: jobs.ExportJob[_Value]) -> _Value:
+        """Raises `Refused` if the task or the code that is exported fails."""
+        try:
+            return self._connection.ask(job, self._setup.seconds)
+        except (WorkerLost, Disturbed) as error:
+            raise EnvironmentFault(f"{error}\nRun `flopsmith doctor` to find the cause.") from error
+
+    # ---- The module ----
+
+    def _describe_ops(self) -> OpReport:
+        try:
+            stores = self._ask(jobs.FindStores(self._setup, self._task.start))
+        except Refused:  # The real calls still show what they change.
+            stores = []
+        try:
+            return self._ask(jobs.DescribeOps(self._setup, self._task.start, self._winner, stores))
+        except Refused as refusal:
+            raise NoModule("cannot_run", f"its calls fail here: {refusal}") from None
+
+    def _add_module(self, report: OpReport) -> None:
+        if self._result.best.verdict.language != "triton":
+            reason = "the winner is CUDA or HIP, which needs a compiler beside torch"
+            raise NoModule("not_an_op", reason)
+        if report.unsupported:
+            raise NoModule("not_an_op", report.unsupported)
+        export, task = self.export, self._task
+        writer, machines = ModuleWriter(task, self._winner, report), self._machines()
+        export.checks, is_traceable = self._choose_kind_of_op(
+            lambda is_traceable: self._check(writer.source([], machines, is_traceable), report)
+        )
+        export.module, export.test = f"{self._name}_op.py", f"test_{self._name}_op.py"
+        export.functions, export.ops = [function.name for function in report.functions], writer.ops
+        export.gradients = {f.name: f.ops[0].gradients for f in report.functions}
+        export.verified = machines
+        if left_out := ", ".join(report.left_out):
+            export.note("left_out_shapes", f"With no GPU the module leaves out {left_out}.")
+        about = [
+            f"{task.name} as a PyTorch op, exported by flopsmith. {export.gain}",
+            f"Call {', '.join(export.functions)} as you would the original.",
+            *(f"{label}: {text}" for label, text in export.about_the_module()),
+        ]
+        own = {jobs.place_in_project(report.module): task.start} if report.module else {}
+        texts = {
+            export.module: writer.source(about, machines, is_traceable),
+            export.test: pytest_source(task, self._winner, report, export.improved),
+            **{f"{self._name}_task/{name}": text for name, text in (task.files | own).items()},
+        }
+        self.files |= {name: text.encode() for name, text in texts.items()}
+
+    def _check(self, source: str, report: OpReport) -> list[CheckResult]:
+        shapes = [at for at in report.shapes if self._on_gpu or at[0] == "CHECK"]
+        try:
+            results = self._ask(jobs.CheckModule(self._setup, source, shapes, report.samples))
+        except Refused as refusal:
+            raise NoModule("cannot_run", f"it fails as an op: {refusal}") from None
+        if self._on_gpu or any(map(_is_fatal, results)):
+            return results
+        try:
+            return results + self._ask(jobs.TraceModule(self._setup, source))
+        except Refused as refusal:
+            return [*results, CheckResult("trace", f"it cannot be loaded: {refusal}")]
+
+    def _choose_kind_of_op(
+        self, check: Callable[[bool], list[CheckResult]]
+    ) -> tuple[list[CheckResult], bool]:
+        """The results, and whether it is a `triton_op`. Raises `NoModule` for a wrong number.
+
+        It is a `custom_op`, called whole, if that passes more of the compiler's checks.
+        """
+        traced = check(True)
+        # On a GPU, a `triton_op` that compiles to wrong numbers gets its chance as a `custom_op`.
+        miscompiled = [r for r in traced if self._on_gpu and r.check == "compiles" and r.is_wrong]
+        _require_none([r for r in traced if _is_fatal(r) and r not in miscompiled])
+        if not (untraced := _compiler_failures(traced)):
+            return traced, True
+        # The interpreter has called it whole already.
+        whole = check(False) if self._on_gpu else [r for r in traced if r.check != "trace"]
+        _require_none([result for result in whole if _is_fatal(result)])
+        _require_none(_compiler_failures(whole) if miscompiled else [])
+        if len(_compiler_failures(whole)) >= len(untraced):
+            return traced, True
+        self.export.note(
+            "custom_op",
+            "The compiler cannot follow the winner's host code, so it is a `custom_op`, "
+            f"called whole, and no `triton_op`: {untraced[0].problem}",
+        )
+        if any(result.problem for result in whole):
+            text = "Called whole, the op still fails the checks that are listed."
+            self.export.note("fails_as_custom_op", text)
+        return whole, False
+
+    def _machines(self) -> list[VerifiedMachine]:
+        """The machine of the export, after that of the run if it had a GPU."""
+        found, device = self._connection.machine, self._result.device
+        name = found.device.name if found.device else INTERPRETER
+        here = VerifiedMachine.of(name, found.torch, found.triton, by="export")
+        if not (device.present and self._was_judged):
+            return [here]
+        judged = VerifiedMachine.of(device.name, device.torch, device.triton, by="run")
+        is_here = str(judged) == str(here)
+        return [here.model_copy(update={"by": ["run", "export"]})] if is_here else [judged, here]
+
+    # ---- The patch ----
+
+    def _add_patch(self) -> None:
+        """Takes the first way to patch the file that passes its checks. If none does, no patch."""
+        export, task, trace = self.export, self._task, self._report and self._report.winner
+        called = set(trace.called) if trace else _called_functions(task)
+        try:
+            gradients = self._ask(jobs.DescribeGradients(self._setup, task.start, self._winner))
+        except Refused as refusal:
+            gradients, export.patch_unchecked = None, f"its calls fail here: {refusal}".rstrip(".")
         tried = set()
-        for plan in plans_for(sorted(called), autograd):
-            patch = make_patch(task, self.winner, called, facts.ran if facts else None, plan)
+        for plan in plans_for(sorted(called), gradients):
+            patch = make_patch(task, self._winner, called, trace.entered if trace else None, plan)
             if not patch.data:
                 return
             if (attempt := (patch.patched, *plan.gradients.values())) in tried:
                 continue
             tried.add(attempt)
-            if autograd:
-                export.patch_checks = examiner.rehearse(
-                    task.start, self.winner, patch.patched, plan.gradients, patch.serves
-                )
+            export.patch_checks = self._check_patch(patch, plan) if gradients else []
             if not export.patch_faults:
-                self._take(patch, plan, autograd)
+                self._take(patch, plan, gradients)
                 return
 
-    def _take(self, patch: Patch, plan: Plan, autograd: Autograd | None) -> None:
-        export = self.export
+    def _check_patch(self, patch: Patch, plan: PatchPlan) -> list[CheckResult]:
+        # A run on a GPU keeps the example's own sizes, which the interpreter could not finish.
+        with_example_calls = self._on_gpu or not self._result.device.present
+        job = jobs.CheckPatch(
+            self._setup,
+            self._task.start,
+            self._winner,
+            patch.patched,
+            plan.gradients,
+            patch.runs_winner,
+            with_example_calls,
+        )
+        try:
+            return self._ask(job)
+        except Refused as refusal:
+            return [CheckResult("values", f"it cannot be run: {refusal}")]
+
+    def _take(self, patch: Patch, plan: PatchPlan, gradients: GradientReport | None) -> None:
+        export, best = self.export, self._result.best
         export.patch, export.patch_gradients = f"{self._name}.patch", patch.gradients
         self.files[export.patch] = patch.data
-        export.notes += [*patch.notes, *self.result.best.verdict.warnings]
-        for name, entry in autograd.entries.items() if autograd else ():
-            if entry.only_mode is not None:
-                mode = "in training mode" if entry.only_mode else "after `.eval()`"
-                export.notes.append(f"The patched `{name}` runs the winner only {mode}, as judged.")
+        for note in patch.notes:
+            export.note(note.code, note.text)
+        export.notes += best.verdict.warnings
+        for name, function in gradients.functions.items() if gradients else ():
+            if function.only_mode is not None:
+                mode = "in training mode" if function.only_mode else "after `.eval()`"
+                text = f"The patched `{name}` runs the winner only {mode}, as judged."
+                export.note("judged_mode", text)
         if plan.refuses_double_backward:
-            export.notes.append("The winner's backward raises under `create_graph=True`.")
-        if self.task.origin and patch.has_guard:
-            export.notes.append(
-                f"Do not copy {self._winner_file} over {patch.target}: only the patch keeps the "
-                "original's gradients."
+            text = "The winner's backward raises under `create_graph=True`."
+            export.note("no_double_backward", text)
+        if self._task.origin and patch.has_guard:
+            export.note(
+                "do_not_copy",
+                f"Do not copy {best.file} over {export.patched_file}: only the patch keeps the "
+                "original's gradients.",
             )
 
-    def add_module(self, facts: Facts, examiner: Examiner) -> None:
-        if self.result.best.verdict.language != "triton":
-            raise NoModule("the winner is CUDA or HIP, which needs a compiler beside torch")
-        writer = ModuleWriter(self.task, self.winner, facts)
-        machines = self._machines(examiner.machine)
-        export, is_traceable = self.export, True
-        checks = examiner.verify(writer.source([], machines, is_traceable), facts, is_traceable)
-        if untraced := [each for each in checks if each.problem and each.check in _TRACING]:
-            whole = [each for each in checks if each.check != "trace"]
-            if examiner.on_gpu:  # The interpreter has called it whole already.
-                whole = examiner.verify(writer.source([], machines, False), facts, False)
-            if sum(bool(each.problem) for each in whole if each.check in _TRACING) < len(untraced):
-                checks, is_traceable = whole, False
-                export.notes.append(
-                    "The compiler cannot follow the winner's host code, so it is a `custom_op`, "
-                    f"called whole, and no `triton_op`: {untraced[0].problem}"
-                )
-                if any(each.problem for each in whole):
-                    export.notes.append("Called whole, it still fails the checks that are listed.")
-        export.module, export.test = f"{self._name}_op.py", f"test_{self._name}_op.py"
-        export.functions, export.ops = [each.name for each in facts.functions], writer.ops
-        export.gradients = {each.name: each.operators[0].gradients for each in facts.functions}
-        export.verified, export.checks = machines, checks
-        if facts.left_out:
-            export.notes.append(f"With no GPU the module leaves out {', '.join(facts.left_out)}.")
-        about = [
-            f"{self.task.name} as a PyTorch op, exported by flopsmith. {export.gain}",
-            f"Call {', '.join(export.functions)} as you would the original.",
-            *(f"{label}: {text}" for label, text in export.about_the_module()),
-        ]
-        inputs = self.task.files
-        inputs = inputs | (
-            {place_in_project(facts.module): self.task.start} if facts.module else {}
-        )
-        texts = {
-            export.module: writer.source(about, machines, is_traceable),
-            export.test: pytest_file(self._name, self.task, self.winner, facts, export.improved),
-            **{f"{self._name}_task/{name}": text for name, text in inputs.items()},
-        }
-        self.files |= {name: text.encode() for name, text in texts.items()}
 
-    def _machines(self, here: Machine) -> list[Machine]:
-        device = self.result.device
-        if not (device.present and self._was_judged):
-            return [here]
-        torch, triton = (each.partition("+")[0] for each in (device.torch, device.triton))
-        shapes = ("CHECK", "BENCH")
-        judged = Machine(device=device.name, torch=torch, triton=triton, shapes=shapes, by=["run"])
-        is_here = str(judged) == str(here)
-        return [here.model_copy(update={"by": ["run", "export"]})] if is_here else [judged, here]
+def _is_fatal(result: CheckResult) -> bool:
+    return bool(result.problem) and (result.is_wrong or result.check == "values")
 
 
-def _likely_entries(task: TaskSources) -> set[str]:
-    """For a task that could not be run here: its recorded calls, or the names in task.py."""
+def _compiler_failures(results: list[CheckResult]) -> list[CheckResult]:
+    return [result for result in results if result.problem and result.check in _COMPILER_CHECKS]
+
+
+def _require_none(failures: list[CheckResult]) -> None:
+    for failure in failures:
+        subjects = {"compiles": "compiled form", "cuda_graph": "CUDA graph"}
+        subject = subjects.get(failure.check, failure.check)
+        reason = f"as an op it fails the check of its {subject}: {failure.problem}"
+        raise NoModule("wrong_as_op", reason)
+
+
+def _card_for(target: str) -> Card:
+    try:
+        return card_for_target(target)
+    except UsageError:  # The run had a card that is not in the table.
+        return card_for_target("sm_90" if "sm_" in target else DEFAULT_TARGET)
+
+
+def _called_functions(task: TaskSources) -> set[str]:
+    """The functions that a task calls, found without running it."""
     if stored := stored_workloads(task.files):
-        return {workloads[0].spec.function.partition(".")[0] for workloads in stored.values()}
-    defined = bound_by(each for each in File.of(task.start).body if each.name)
-    text = task.files["task.py"] + task.files.get("values.json", "")
-    named = {
-        name
-        for name in defined
-        if any(f"{q}{name}{end}" in text for q in "'\"" for end in (q, "."))
-    }
+        return {workloads[0].spec.function for workloads in stored.values()}
+    # A task.py that someone wrote or edited has no stored calls, and names them in strings.
+    defined = names_bound(statement for statement in File.of(task.start).body if statement.name)
+    nodes = ast.walk(parse_python(task.files["task.py"]))
+    strings = {str(node.value) for node in nodes if isinstance(node, ast.Constant)}
+    named = {text.partition(".")[0] for text in strings} & defined
     return named or defined & {"run", "ModelNew"} or defined

@@ -13,13 +13,13 @@ _BINARY_ROW = 52
 
 
 def diff(path: str, before: bytes, after: bytes) -> bytes:
-    """Text has no `diff --git` line: with one, git skips it silently in a subfolder."""
+    """A patch of text has no `diff --git` line, with which git would skip it in a subfolder."""
     old, new = (_quoted(os.fsencode(f"{side}/{path}")) for side in "ab")
     if b"\0" in before:
         return b"diff --git %s %s\n%s" % (old, new, _binary(before, after))
     # The tab ends a name that has spaces.
     old, new = (name + b"\t" * (b" " in name) for name in (old, new))
-    rows = [re.findall(rb".*\n|.+", each) for each in (before, after)]
+    rows = [re.findall(rb".*\n|.+", data) for data in (before, after)]
     lines = difflib.diff_bytes(difflib.unified_diff, rows[0], rows[1], old, new)
     return b"".join(line if line.endswith(b"\n") else line + _NO_NEWLINE for line in lines)
 
@@ -30,9 +30,9 @@ def _quoted(name: bytes) -> bytes:
 
 
 def _binary(before: bytes, after: bytes) -> bytes:
-    """To git, UTF-16 is not text."""
-    blobs = (b"blob %d\0%s" % (len(each), each) for each in (before, after))
-    index = "..".join(hashlib.sha1(each, usedforsecurity=False).hexdigest() for each in blobs)
+    """The hunk of a binary patch, which git needs for UTF-16."""
+    blobs = (b"blob %d\0%s" % (len(data), data) for data in (before, after))
+    index = "..".join(hashlib.sha1(blob, usedforsecurity=False).hexdigest() for blob in blobs)
     return b"index %s\nGIT binary patch\n%s%s" % (index.encode(), _literal(after), _literal(before))
 
 

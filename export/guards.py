@@ -4,17 +4,29 @@ A guard is a list of conditions that must all hold. A new one is a class with a 
 added to the lists in `plans_for`.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
-from typing import Literal, Protocol
+from functools import lru_cache
+from typing import Protocol
 
-from flopsmith.export.facts import Autograd, Entry
-
-Whose = Literal["original", "winner", "none"]
+from flopsmith.export.linker import runtime_source
+from flopsmith.protocol.export import FunctionGradients, GradientReport, PatchGradients
+from flopsmith.pysource.renaming import rename_globals, unused_name
+from flopsmith.pysource.statements import (
+    File,
+    Statement,
+    end_of_imports,
+    indented_like,
+    meanings,
+    names_bound,
+    names_imported,
+    names_used,
+    reached,
+)
 
 
 @dataclass(frozen=True)
-class Parameter:
+class GuardedParameter:
     name: str
     position: int | None
     """None unless it takes one positional argument."""
@@ -23,10 +35,10 @@ class Parameter:
 
 
 @dataclass(frozen=True)
-class Site:
+class GuardSite:
     """The function that a guard stands in, and what its code can name there."""
 
-    parameters: Sequence[Parameter] | None
+    parameters: Sequence[GuardedParameter] | None
     """Without `self`. None for one that takes `*args, **kwargs` and passes them on."""
     tensor_holders: Sequence[str]
     """The globals that the original reads, and that may hold tensors."""
@@ -40,8 +52,8 @@ class Site:
     """The other methods of that class that the original calls."""
 
 
-class Condition(Protocol):
-    def code(self, site: Site) -> str | None:
+class GuardCondition(Protocol):
+    def code(self, site: GuardSite) -> str | None:
         """An expression that is true if the winner may run. None if it always may."""
 
 
@@ -49,7 +61,7 @@ class Condition(Protocol):
 class NoGradients:
     """Nothing that the call reads needs a gradient."""
 
-    def code(self, site: Site) -> str:
+    def code(self, site: GuardSite) -> str:
         parameters = site.parameters
         names = ["args", "kwargs"] if parameters is None else [p.name for p in parameters]
         return _unless_autograd(site, [*names, *filter(None, [site.receiver])])
@@ -59,20 +71,21 @@ class NoGradients:
 class JudgedGradients:
     """Only what the winner's gradients were judged for needs one."""
 
-    entry: Entry
+    gradients: FunctionGradients
     is_pytorch: bool
-    """Then any argument may be a tensor, and the original may run under `torch.func`."""
+    """The original is PyTorch, so any argument may be a tensor, and `torch.func` may be on."""
 
-    def code(self, site: Site) -> str | None:
-        entry, values = self.entry, self._other_arguments(site)
-        if site.receiver and (self.is_pytorch or entry.has_unjudged_weights):
-            judged = ", ".join([site.receiver, *map(repr, entry.judged_weights)])
+    def code(self, site: GuardSite) -> str | None:
+        gradients, values = self.gradients, self._other_arguments(site)
+        if site.receiver and (self.is_pytorch or gradients.has_unjudged_weights):
+            judged = ", ".join([site.receiver, *map(repr, gradients.judged_weights)])
             values.append(f"{site.helpers['weights_except']}({judged})")
         is_needed = values or site.tensor_holders or self.is_pytorch
         return _unless_autograd(site, values) if is_needed else None
 
-    def _other_arguments(self, site: Site) -> list[str]:
-        judged, unjudged = set(self.entry.judged), set(self.entry.unjudged)
+    def _other_arguments(self, site: GuardSite) -> list[str]:
+        """Expressions for the arguments that may hold a tensor whose gradient was not judged."""
+        judged, unjudged = set(self.gradients.judged), set(self.gradients.unjudged)
         if site.parameters is not None:
             return [
                 parameter.name
@@ -89,85 +102,123 @@ class JudgedGradients:
 
 @dataclass(frozen=True)
 class GradModeOff:
-    """For code whose tensors cannot be listed. It also holds alike in all nested calls."""
+    """Gradients are off. This needs no list of tensors, and holds alike in all nested calls."""
 
-    def code(self, site: Site) -> str:
+    def code(self, site: GuardSite) -> str:
         return f"not ({site.helpers['needs_autograd']}() or torch.is_grad_enabled())"
 
 
 @dataclass(frozen=True)
 class JudgedMode:
+    """The module is in the mode that it was judged in."""
+
     training: bool
 
-    def code(self, site: Site) -> str | None:
+    def code(self, site: GuardSite) -> str | None:
         return site.receiver and f"{'not ' * (not self.training)}{site.receiver}.training"
 
 
 @dataclass(frozen=True)
 class NotOverridden:
-    """The winner does not call a subclass's version of a method, as the original does."""
+    """No subclass overrides a method that the original calls, and the winner may not."""
 
-    def code(self, site: Site) -> str:
+    def code(self, site: GuardSite) -> str:
         return " and ".join(
             f"type({site.receiver}).{name} is {site.owner}.{name}" for name in site.own_methods
         )
 
 
 @dataclass(frozen=True)
-class Plan:
+class PatchPlan:
     """One way to patch a file."""
 
-    guards: Mapping[str, Sequence[Condition]] = field(default_factory=dict)
+    guards: Mapping[str, Sequence[GuardCondition]] = field(default_factory=dict)
     """By judged function, such as `rms_norm`, `Norm` or `Norm.apply`."""
-    inner: Sequence[Condition] = (NoGradients(), NotOverridden())
+    inner: Sequence[GuardCondition] = (NoGradients(), NotOverridden())
     """For the modules that those call."""
-    gradients: Mapping[str, Whose] = field(default_factory=dict)
+    gradients: dict[str, PatchGradients] = field(default_factory=dict)
     refuses_double_backward: bool = False
     """The winner's backward raises under `create_graph=True`."""
     tensor_holders: frozenset[str] = frozenset()
     renamed_weights: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
 
 
-def plans_for(functions: Sequence[str], autograd: Autograd | None) -> Iterator[Plan]:
-    """From the one that runs the winner most often to the safest. The first that passes is used."""
-    if autograd is None:
+def plans_for(functions: Sequence[str], report: GradientReport | None) -> Iterator[PatchPlan]:
+    """The plans to try, from the one that runs the winner most often to the safest."""
+    if report is None:
         safest = (GradModeOff(), NotOverridden())
-        unknown: dict[str, Whose] = dict.fromkeys(functions, "original")
-        yield Plan(dict.fromkeys(functions, safest), safest, unknown)
+        unknown: dict[str, PatchGradients] = dict.fromkeys(functions, "original")
+        yield PatchPlan(dict.fromkeys(functions, safest), safest, unknown)
         return
-    if any(entry.was_judged_with_gradients for entry in autograd.entries.values()):
-        yield (trained := _plan(autograd, NoGradients(), winner_trains=True))
+    if any(gradients.were_judged for gradients in report.functions.values()):
+        yield (trained := _plan(report, NoGradients(), winner_trains=True))
         yield replace(trained, refuses_double_backward=True)
-    yield _plan(autograd, NoGradients(), winner_trains=False)
-    yield _plan(autograd, GradModeOff(), winner_trains=False)
+    yield _plan(report, NoGradients(), winner_trains=False)
+    yield _plan(report, GradModeOff(), winner_trains=False)
 
 
-def guard_code(conditions: Sequence[Condition], site: Site) -> str:
-    """Empty if the winner may always run."""
+def guard_code(conditions: Sequence[GuardCondition], site: GuardSite) -> str:
+    """The expression that all conditions hold. Empty if the winner may always run."""
     return " and ".join(filter(None, (condition.code(site) for condition in conditions)))
 
 
-def _plan(autograd: Autograd, without_gradients: Condition, winner_trains: bool) -> Plan:
-    guards: dict[str, list[Condition]] = {}
-    gradients: dict[str, Whose] = dict.fromkeys(autograd.entries, "none")
-    for function, entry in autograd.entries.items():
-        if not entry.is_differentiable:
+def _plan(
+    report: GradientReport, without_gradients: GuardCondition, winner_trains: bool
+) -> PatchPlan:
+    guards: dict[str, list[GuardCondition]] = {}
+    whose: dict[str, PatchGradients] = dict.fromkeys(report.functions, "none")
+    for name, gradients in report.functions.items():
+        if not gradients.is_differentiable:
             continue
-        trains = winner_trains and entry.was_judged_with_gradients
-        gradients[function] = "winner" if trains else "original"
-        guards[function] = [
-            JudgedGradients(entry, autograd.is_pytorch) if trains else without_gradients,
-            *([] if entry.only_mode is None else [JudgedMode(entry.only_mode)]),
-            *([NotOverridden()] if autograd.is_pytorch or not trains else []),
+        trains = winner_trains and gradients.were_judged
+        whose[name] = "winner" if trains else "original"
+        guards[name] = [
+            JudgedGradients(gradients, report.is_pytorch) if trains else without_gradients,
+            *([] if gradients.only_mode is None else [JudgedMode(gradients.only_mode)]),
+            *([NotOverridden()] if report.is_pytorch or not trains else []),
         ]
-    return Plan(
+    return PatchPlan(
         guards,
         (without_gradients, NotOverridden()),
-        gradients,
-        tensor_holders=frozenset(autograd.tensor_holders),
-        renamed_weights={name: entry.renamed_weights for name, entry in autograd.entries.items()},
+        whose,
+        tensor_holders=frozenset(report.tensor_holders),
+        renamed_weights={name: found.renamed_weights for name, found in report.functions.items()},
     )
 
 
-def _unless_autograd(site: Site, values: list[str]) -> str:
+def _unless_autograd(site: GuardSite, values: list[str]) -> str:
     return f"not {site.helpers['needs_autograd']}({', '.join([*values, *site.tensor_holders])})"
+
+
+class GuardHelpers:
+    """The functions of `autograd_guard.py`, under the names that they get in one patched file."""
+
+    def __init__(self, model: str, body: list[Statement], taken: Set[str]) -> None:
+        """They are indented like `model`. An earlier patch may have put them into `body`."""
+        helpers = File.of(runtime_source("autograd_guard")).body
+        self.names = {helper.name: f"_{helper.name}" for helper in helpers if helper.name}
+        self._model, known = model, meanings(body)
+        if any(s.name in taken and s.meaning not in known for s in self._definitions()):
+            self.names = {name: unused_name(f"_{name}", taken) for name in self.names}
+
+    def added_to(self, body: list[Statement]) -> list[Statement]:
+        """`body`, with those that it lacks below its imports."""
+        bound, top = names_bound(body), end_of_imports(body)
+        lacking = names_used(body) - bound
+        added = [s for s in reached(self._definitions(), lacking) if s.name not in bound]
+        imports_torch = names_imported(body[:top]).get("torch") == "torch"
+        if not imports_torch and "torch" in lacking | names_used(added):
+            added.insert(0, Statement("import torch\n"))
+        if not added:
+            return body
+        first = Statement("\n\n" + body[top].text.lstrip("\n"))
+        return [*body[:top], *added, first, *body[top + 1 :]]
+
+    def _definitions(self) -> list[Statement]:
+        source = indented_like(self._model, _helpers_called(**self.names))
+        return [statement for statement in File.of(source).body if statement.name]
+
+
+@lru_cache(maxsize=4)
+def _helpers_called(**names: str) -> str:
+    return rename_globals(runtime_source("autograd_guard"), names)

@@ -3,20 +3,21 @@
 import ast
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import libcst as cst
+from libcst import matchers
 from libcst.helpers import get_full_name_for_node
 
-from flopsmith.export.renaming import rename_globals
-from flopsmith.export.statements import Statement
+from flopsmith.pysource.renaming import rename_globals, replace_nodes
+from flopsmith.pysource.statements import Statement
 
 _SELVES = frozenset({"self", "cls", "super", "type"})
 
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """The name of a member starts with a dot, whichever class it is in."""
+    """A top-level statement, or a member of a class. Any member's name starts with a dot."""
 
     statement: Statement
     objects: Set[str]
@@ -30,14 +31,10 @@ class Part:
     def text(self) -> str:
         return self.statement.text
 
-    @property
-    def definition(self) -> ast.stmt:
-        return self.statement.tree.body[0]
-
     @cached_property
     def names(self) -> frozenset[str]:
         statement = self.statement
-        names = {statement.name} if statement.name else statement.binds | statement.alters
+        names = {statement.name} if statement.name else statement.defines
         return frozenset(f".{name}" if self.owner else name for name in names)
 
     @cached_property
@@ -54,13 +51,14 @@ class Part:
         return self.statement.uses | {f".{name}" for name in (*attributes, *bare)}
 
     def meaning_of(self, name: str) -> tuple[str | None, str]:
+        """Equal for parts that give `name` the same value."""
         return self.owner, self.statement.imports.get(name) or self.statement.meaning
 
     def with_text(self, text: str) -> "Part":
         return self if text == self.text else Part(Statement(text), self.objects, self.owner)
 
     def renamed(self, names: Mapping[str, str]) -> "Part":
-        """With these new names for globals and members, its own among them."""
+        """The part with these new names for globals and members, its own among them."""
         names = {old: new for old, new in names.items() if old in self.uses | self.names}
         members = {old[1:]: new[1:] for old, new in names.items() if old.startswith(".")}
         bare = {old: new for old, new in names.items() if not old.startswith(".")}
@@ -71,8 +69,14 @@ class Part:
         text = _named(self.text, "method__") if own else self.text
         text = rename_globals(text, bare)
         if members:
-            text = cst.parse_module(text).visit(_Members(members, _SELVES | self.objects)).code
+            text = replace_nodes(text, matchers.Attribute(), partial(self._renamed_member, members))
         return self.with_text(_named(text, members.get(own, own)) if own else text)
+
+    def _renamed_member(self, names: Mapping[str, str], node: cst.Attribute) -> cst.Attribute:
+        root, name = (get_full_name_for_node(node) or "").partition(".")[0], node.attr.value
+        if root not in _SELVES | self.objects or name not in names:
+            return node
+        return node.with_changes(attr=cst.Name(names[name]))
 
 
 def members_of(statement: Statement, objects: Set[str]) -> list[Part]:
@@ -85,6 +89,7 @@ def members_of(statement: Statement, objects: Set[str]) -> list[Part]:
 
 
 def with_members(statement: Statement, members: Iterable[Part]) -> Statement:
+    """The class with these members in the place of its own."""
     module = cst.parse_module(statement.text)
     body = [member.node or as_member(member.text) for member in members]
     old = class_in(module)
@@ -94,16 +99,18 @@ def with_members(statement: Statement, members: Iterable[Part]) -> Statement:
 
 def has_members(statement: Statement) -> bool:
     """Whether it is a class that can have instances. An `autograd.Function` is one part."""
-    node = statement.tree.body[0]
-    if not isinstance(node, ast.ClassDef) or is_autograd_function(statement):
+    if not isinstance(statement.node, ast.ClassDef) or is_autograd_function(statement):
         return False
     return isinstance(class_in(cst.parse_module(statement.text)).body, cst.IndentedBlock)
 
 
 def is_autograd_function(statement: Statement) -> bool:
-    node = statement.tree.body[0]
-    bases = node.bases if isinstance(node, ast.ClassDef) else []
+    bases = statement.node.bases if isinstance(statement.node, ast.ClassDef) else []
     return any(ast.unparse(base).endswith("Function") for base in bases)
+
+
+def names_of(parts: Iterable[Part]) -> set[str]:
+    return {name for part in parts for name in part.names}
 
 
 def needed_by(roots: Iterable[Part], parts: Sequence[Part]) -> set[Part]:
@@ -129,17 +136,3 @@ def as_member(text: str) -> cst.BaseStatement:
 def _named(definition: str, name: str) -> str:
     module = cst.parse_module(definition)
     return module.with_changes(body=[module.body[0].with_changes(name=cst.Name(name))]).code
-
-
-class _Members(cst.CSTTransformer):
-    def __init__(self, names: Mapping[str, str], objects: Set[str]) -> None:
-        self._names, self._objects = names, objects
-
-    def leave_Attribute(
-        self, original_node: cst.Attribute, updated_node: cst.Attribute
-    ) -> cst.Attribute:
-        root = (get_full_name_for_node(original_node) or "").partition(".")[0]
-        name = original_node.attr.value
-        if root not in self._objects or name not in self._names:
-            return updated_node
-        return updated_node.with_changes(attr=cst.Name(self._names[name]))

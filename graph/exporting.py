@@ -1,21 +1,20 @@
 """Reads a finished run, and writes its export."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from flopsmith.export.bundle import Bundle
-from flopsmith.export.destination import require_folder, write_export
-from flopsmith.export.examiner import Examiner
-from flopsmith.export.facts import NoModule
-from flopsmith.export.outcome import Export
-from flopsmith.export.statements import File, bound_by
+from flopsmith.export.outcome import Export, require_folder, write_export
 from flopsmith.files import decode, expanded
 from flopsmith.graph.cast import involves_model_code
+from flopsmith.judge.pool import Pool
 from flopsmith.protocol.errors import EnvironmentFault, UsageError
+from flopsmith.pysource.statements import File, names_bound
 from flopsmith.report.result import Result
 from flopsmith.sandbox.choose import choose_sandbox
-from flopsmith.sandbox.interface import Sandbox
+from flopsmith.sandbox.interface import Place, Sandbox
 from flopsmith.store.folder import (
     BEST,
     RESULT,
@@ -34,9 +33,16 @@ _SECONDS = 600.0
 
 
 def export_run(
-    run: Path, out: Path | None, given: dict[str, Any], working: Callable[[str], None]
+    run: Path,
+    out: Path | None,
+    given: dict[str, Any],
+    working: Callable[[str], None],
+    pool: Pool | None = None,
 ) -> Export:
-    """`given` may hold `sandbox`, `python` and `timeout`."""
+    """Exports `run` into `out`. `given` may hold the flags `sandbox`, `python` and `timeout`.
+
+    Without a `pool`, it starts and ends a worker of its own.
+    """
     run = expanded(run).absolute()
     require_plain_run(run)
     require_plain([] if out else [run / "export"])
@@ -45,19 +51,17 @@ def export_run(
         {**given, "timeout": _SECONDS} if given.get("timeout") is None else given
     )
     task, result, winner = read_manifest(run).task, _finished(run), _read_winner(run / BEST)
-    bundle = Bundle(task, result, winner, BEST, is_as_judged(run, task.start, winner.encode()))
+    was_judged = is_as_judged(run, task.start, winner.encode())
     require_folder(out)
-    sandbox = _sandbox(settings, run, result, winner)
-    working("running the winner and the original")
-    with Examiner(sandbox, task.files, result.device.target, settings.timeout) as examiner:
+    sandbox = pool.sandbox if pool else choose_sandbox(settings.sandbox, settings.python)
+    _require_isolation(sandbox, run, result, winner)
+    with nullcontext(pool) if pool else Pool(sandbox) as workers:
+        connection = workers.take(Place())
         try:
-            bundle.facts = examiner.probe(task.start, winner)
-            working("checking the module")
-            bundle.add_module(bundle.facts, examiner)
-        except NoModule as reason:
-            bundle.export.no_module = str(reason).rstrip(".")
-        working("checking the patched file")
-        bundle.add_patch(examiner)
+            bundle = Bundle(task, result, winner, was_judged, connection, settings.timeout)
+            bundle.build(working)
+        finally:
+            workers.put_back(connection)
     with writing(out):
         return write_export(out, bundle.export, bundle.files)
 
@@ -78,13 +82,12 @@ def _read_winner(path: Path) -> str:
         compile(source, path.name, "exec", dont_inherit=True)
     except (OSError, ValueError, SyntaxError) as error:
         raise damaged(path, error) from error
-    if not bound_by(File.of(source).body):
+    if not names_bound(File.of(source).body):
         raise damaged(path, "it defines nothing")
     return source
 
 
-def _sandbox(settings: Settings, run: Path, result: Result, winner: str) -> Sandbox:
-    sandbox = choose_sandbox(settings.sandbox, settings.python)
+def _require_isolation(sandbox: Sandbox, run: Path, result: Result, winner: str) -> None:
     if not sandbox.isolation.admits_model_code and (
         involves_model_code(result.model, run) or not provenance_of(run).has_written(BEST, winner)
     ):
@@ -92,4 +95,3 @@ def _sandbox(settings: Settings, run: Path, result: Result, winner: str) -> Sand
             "This machine can isolate nothing, and the export runs code that a model or someone "
             "else may have written. Use --sandbox docker, or --sandbox process if you trust it."
         )
-    return sandbox

@@ -4,7 +4,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from flopsmith.export.caution import gradient_cautions
+from flopsmith.export.outcome import gradient_cautions
 from flopsmith.graph.context import Kernel, Run
 from flopsmith.graph.reporting import try_to_write_page
 from flopsmith.profiler.profile import Profile

@@ -87,7 +87,25 @@ UncheckedCode = Literal[
     "no_stress_data",
     "no_sanitizer",
 ]
-NoteCode = Literal[WarningCode, UncheckedCode]
+ExportCode = Literal[
+    "cannot_run",  # No module: the task or the module fails on this machine.
+    "not_an_op",  # No module: an op cannot stand for this call or this code.
+    "wrong_as_op",  # No module: a check found a wrong number.
+    "custom_op",
+    "fails_as_custom_op",
+    "left_out_shapes",
+    "edited_winner",
+    "added_beside",
+    "left_out_changes",
+    "unjudged_changes",
+    "unused_code",
+    "new_signature",
+    "lost_comments",
+    "judged_mode",
+    "no_double_backward",
+    "do_not_copy",
+]
+NoteCode = Literal[WarningCode, UncheckedCode, ExportCode]
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from flopsmith.protocol.channel import Request
+from flopsmith.protocol.export import ExportRequest
 from flopsmith.protocol.failures import Failure, Note
 from flopsmith.protocol.launches import CounterReport, DryRun
 from flopsmith.protocol.machine import Card, Ceilings, Machine
@@ -174,4 +175,5 @@ RefereeRequest = (
     | CompilePeers
     | FindMissingCompiler
     | MeasureCeilings
+    | ExportRequest
 )

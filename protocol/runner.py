@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from flopsmith.protocol.channel import Request
+from flopsmith.protocol.export import ExportRequest
 from flopsmith.protocol.failures import Failure
 from flopsmith.protocol.launches import CounterReport, DryRun
 from flopsmith.protocol.machine import Card
@@ -267,4 +268,5 @@ RunnerRequest = (
     | StartProfiler
     | FinishProfiler
     | Sanitize
+    | ExportRequest
 )

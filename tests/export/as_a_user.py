@@ -14,9 +14,9 @@ import torch
 from torch.testing import assert_close
 
 sys.modules["flopsmith"] = None
-paths, device = [Path(each) for each in sys.argv[1:3]], sys.argv[3]
-sys.path += [str(each.parent) for each in paths] + [str(paths[1].parent / "library_task/project")]
-axpy, library = (importlib.import_module(each.stem) for each in paths)
+paths, device = [Path(path) for path in sys.argv[1:3]], sys.argv[3]
+sys.path += [str(path.parent) for path in paths] + [str(paths[1].parent / "library_task/project")]
+axpy, library = (importlib.import_module(path.stem) for path in paths)
 torch.set_default_device(device)
 ran = []
 versions = axpy.FUNCTIONS["run"]
@@ -46,7 +46,7 @@ def other_versions_get_the_original_and_one_warning():
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
         assert not any(wins(torch.randn(300), torch.randn(300)) for _ in range(2))
-    assert sum("was not verified on" in str(each.message) for each in seen) == 1
+    assert sum("was not verified on" in str(warning.message) for warning in seen) == 1
     axpy.trust_this_machine(device)
     assert wins(torch.randn(300), torch.randn(300))
 

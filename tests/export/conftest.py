@@ -4,13 +4,27 @@ import shutil
 import pytest
 
 from flopsmith.graph.exporting import export_run
-from flopsmith.report.result import Device
-from tests.export.finished_runs import CASES, HOSTILE, finished_run, library_winner, task_in
+from flopsmith.judge.pool import Pool
+from flopsmith.sandbox.choose import choose_sandbox
+from tests.export.finished_runs import CASES, H100, HOSTILE, finished_run, library_winner, task_in
 from tests.support.machine import flopsmith, sandbox_kind
 
-H100 = Device(
-    name="NVIDIA H100", target="sm_90", present=True, torch="2.11.0+cu130", triton="3.6.0"
-)
+
+@pytest.fixture(scope="session")
+def pool():
+    with Pool(choose_sandbox(sandbox_kind())) as pool:
+        yield pool
+
+
+@pytest.fixture(scope="session")
+def exported(pool, tmp_path_factory):
+    """Exports a run of `task` that `winner` won, in the real sandbox."""
+
+    def exported(task, winner, **settings):
+        run = finished_run(tmp_path_factory.mktemp("export") / "run", task, winner)
+        return export_run(run, None, settings, print, pool)
+
+    return exported
 
 
 @pytest.fixture(scope="session")
@@ -25,16 +39,15 @@ def axpy(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def library(tmp_path_factory):
+def library(tmp_path_factory, pool):
     """A module in a package: an autograd function, a function without a backward, and a layer."""
     top, task = tmp_path_factory.mktemp("library"), task_in(CASES / "library")
     run = finished_run(top / "run", task, library_winner(task.start))
-    return export_run(run, top / "out", {"sandbox": sandbox_kind()}, print).model_dump(mode="json")
+    return export_run(run, top / "out", {}, print, pool).model_dump(mode="json")
 
 
 @pytest.fixture(scope="session")
-def modes(tmp_path_factory):
+def modes(exported):
     """A function with an integer flag, and a random one that reads its seed with `.item()`."""
-    top, task = tmp_path_factory.mktemp("modes"), task_in(CASES / "modes")
-    run = finished_run(top / "run", task, task.start)
-    return export_run(run, top / "out", {"sandbox": sandbox_kind()}, print).model_dump(mode="json")
+    task = task_in(CASES / "modes")
+    return exported(task, task.start).model_dump(mode="json")

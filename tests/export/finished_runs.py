@@ -1,10 +1,14 @@
 """Run folders as a finished run leaves them, made without a judge."""
 
+import ast
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+from rich.console import Console
+
+from flopsmith.export.outcome import show_export
 from flopsmith.formats.task import Origin, TaskSources
 from flopsmith.judge.verdict import Speed, Verdict
 from flopsmith.report.result import Best, Device, Result, Spend
@@ -14,10 +18,15 @@ from tests.support.machine import ROOT
 CASES = Path(__file__).parent / "cases"
 HOSTILE = 'axpy é """ \\\nraise SystemExit'
 NO_CARD = Device(name="MI300X", target="gfx942", present=False, torch="2.13.0", triton="3.9.0")
+H100 = Device(
+    name="NVIDIA H100", target="sm_90", present=True, torch="2.11.0+cu130", triton="3.6.0"
+)
 
 
 def task_in(folder: Path, name: str | None = None) -> TaskSources:
-    files = {str(e.relative_to(folder)): e.read_text() for e in sorted(folder.rglob("*.py"))}
+    files = {
+        str(file.relative_to(folder)): file.read_text() for file in sorted(folder.rglob("*.py"))
+    }
     files.pop("winner.py", None)
     if "kernel.py" in files:
         start, origin = files.pop("kernel.py"), Origin.of("folder", folder / "kernel.py")
@@ -39,6 +48,19 @@ def finished_run(
     (folder / "result.json").write_text(result.model_dump_json())
     (folder / "best.py").write_text(winner)
     return folder
+
+
+def shown(export):
+    show_export(export, console := Console(record=True, width=400))
+    return console.export_text()
+
+
+def packages_in(file):
+    """Those that it imports, without the standard library."""
+    nodes = list(ast.walk(ast.parse(file.read_text())))
+    names = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    names += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    return {name.partition(".")[0] for name in names} - sys.stdlib_module_names
 
 
 def python(*arguments, cwd=ROOT, **variables):

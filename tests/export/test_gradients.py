@@ -8,19 +8,15 @@ from subprocess import run
 from types import SimpleNamespace
 
 import pytest
-from rich.console import Console
 
 from flopsmith.export import bundle
-from flopsmith.export.caution import gradient_cautions
-from flopsmith.export.facts import NoModule
-from flopsmith.export.guards import Plan
-from flopsmith.export.outcome import show_export
+from flopsmith.export.guards import PatchPlan
+from flopsmith.export.outcome import NoModule
 from flopsmith.formats.kernelbench import read_kernelbench
-from flopsmith.graph.exporting import export_run
-from flopsmith.report.result import Result
 from tests.export import training
-from tests.export.finished_runs import CASES, finished_run, python, task_in
-from tests.support.machine import sandbox_kind
+from tests.export.finished_runs import CASES, python, shown, task_in
+
+pytestmark = pytest.mark.slow
 
 _KERNELBENCH = """\
 import torch
@@ -63,16 +59,19 @@ def winner_of(case):
     return (CASES / case / "winner.py").read_text()
 
 
-def patch_of(task, winner, folder):
-    """The export, without the op, which other tests cover."""
+@pytest.fixture(scope="module")
+def patch_of(exported):
+    """Exports without the op, which other tests cover."""
 
     def no_module(*_):
-        raise NoModule("none is wanted")
+        raise NoModule("not_an_op", "none is wanted")
 
-    with pytest.MonkeyPatch.context() as changes:
-        changes.setattr(bundle.Bundle, "add_module", no_module)
-        finished = finished_run(folder / "run", task, winner)
-        return export_run(finished, None, {"sandbox": sandbox_kind()}, print)
+    def patch_of(task, winner):
+        with pytest.MonkeyPatch.context() as changes:
+            changes.setattr(bundle.Bundle, "_add_module", no_module)
+            return exported(task, winner)
+
+    return patch_of
 
 
 def applied(export, task, folder):
@@ -85,22 +84,17 @@ def applied(export, task, folder):
     return file
 
 
-def shown(export):
-    show_export(export, console := Console(record=True, width=400))
-    return console.export_text()
-
-
 def passed(export):
     assert [check for check in export.patch_checks if check.problem] == []
     return {check.check for check in export.patch_checks}
 
 
 @pytest.fixture(scope="module")
-def patched(tmp_path_factory):
+def patched(tmp_path_factory, patch_of):
     found = {}
     for case in ("inference", "trained", "unjudged_backward"):
         folder, task = tmp_path_factory.mktemp(case), task_in(CASES / case)
-        export = patch_of(task, winner_of(case), folder)
+        export = patch_of(task, winner_of(case))
         assert export.patch, shown(export)
         found[case] = export, applied(export, task, folder)
     return found
@@ -135,7 +129,7 @@ def test_the_export_says_whose_gradients_the_patched_file_has_and_what_it_checke
     }
     export = patched["inference"][0]
     assert passed(export) == {"values", "winner", "gradients", "double_backward"}
-    assert "Do not copy best.py" in shown(export)
+    assert "do_not_copy" in export.codes
 
 
 def test_the_patch_only_adds_to_the_users_code(patched):
@@ -145,14 +139,14 @@ def test_the_patch_only_adds_to_the_users_code(patched):
 
 
 @pytest.mark.parametrize("case", ["inference", "trained", "unjudged_backward"])
-def test_a_patch_without_its_guard_fails_the_check_and_is_withheld(tmp_path, monkeypatch, case):
+def test_a_patch_without_its_guard_fails_the_check_and_is_withheld(patch_of, monkeypatch, case):
     plans_for = bundle.plans_for
 
     def unguarded(*arguments):
         return [replace(plan, guards={}, inner=()) for plan in plans_for(*arguments)]
 
     monkeypatch.setattr(bundle, "plans_for", unguarded)
-    export = patch_of(task_in(CASES / case), winner_of(case), tmp_path)
+    export = patch_of(task_in(CASES / case), winner_of(case))
     assert [check.check for check in export.patch_faults] == ["gradients"]
     assert export.patch is None
     assert list(Path(export.folder).glob("*.patch")) == []
@@ -168,48 +162,46 @@ def test_a_patch_without_its_guard_fails_the_check_and_is_withheld(tmp_path, mon
     ],
     ids=["w alone", "strided upstream"],
 )
-def test_a_backward_with_a_gap_leaves_all_gradients_to_the_original(tmp_path, right, wrong):
+def test_a_backward_with_a_gap_leaves_all_gradients_to_the_original(patch_of, right, wrong):
     winner = winner_of("trained").replace(right, wrong)
     winner += "\n\ndef _once(x, w, bias):\n    return _launch(x, x, w, bias)\n"
-    export = patch_of(task_in(CASES / "trained"), winner, tmp_path)
+    export = patch_of(task_in(CASES / "trained"), winner)
     assert export.patch_gradients == {"affine": "original", "Layer": "original"}
     assert "gradients" in passed(export)
 
 
-def test_a_copy_of_a_trainable_global_gets_no_patch(tmp_path):
+def test_a_copy_of_a_trainable_global_gets_no_patch(patch_of):
     winner = winner_of("inference").replace("_launch(x, GAIN)", "_launch(x, COPY)")
-    export = patch_of(task_in(CASES / "inference"), f"{winner}COPY = GAIN.detach() * 1\n", tmp_path)
+    export = patch_of(task_in(CASES / "inference"), f"{winner}COPY = GAIN.detach() * 1\n")
     assert "Failed: values" in shown(export)
     assert "Passed: values" not in shown(export)
     assert export.patch is None
 
 
 @pytest.mark.parametrize("function", ["square", "squared"])
-def test_a_backward_behind_another_name(tmp_path, function):
+def test_a_backward_behind_another_name(patch_of, function):
     task = task_in(CASES / "unjudged_backward")
     task.files["task.py"] = task.files["task.py"].replace("Square.apply", function)
-    export = patch_of(task, winner_of("unjudged_backward"), tmp_path)
+    export = patch_of(task, winner_of("unjudged_backward"))
     assert export.patch_gradients == {function: "original"}
     assert "gradients" in passed(export)
 
 
-def test_triton_code_without_a_backward_gets_no_guard_and_no_claim(tmp_path):
+def test_triton_code_without_a_backward_gets_no_guard_and_no_claim(tmp_path, exported):
     task = task_in(CASES / "clamp")
     winner = task.start.replace("x_ptr += ", "x_ptr = x_ptr + ")
-    export = export_run(
-        finished_run(tmp_path / "r", task, winner), None, {"sandbox": sandbox_kind()}, print
-    )
+    export = exported(task, winner)
     assert applied(export, task, tmp_path).read_text() == winner
     claims = [line for line in shown(export).splitlines() if line.startswith("Passed")]
     assert len(claims) == 2
     assert "gradients" not in "".join(claims)
 
 
-def test_a_kernelbench_answer_has_the_weights_and_gradients_of_the_problem(tmp_path):
+def test_a_kernelbench_answer_has_the_weights_and_gradients_of_the_problem(patch_of, tmp_path):
     (file := tmp_path / "norm.py").write_text(_KERNELBENCH)
     task = read_kernelbench(file, _KERNELBENCH)
     task.files["task.py"], task.pending = _KERNELBENCH_TASK, None
-    export = patch_of(task, winner_of("inference").replace("FusedNorm", "ModelNew"), tmp_path)
+    export = patch_of(task, winner_of("inference").replace("FusedNorm", "ModelNew"))
     script = """if True:
         import torch, norm
         old, new, x = norm.Model(8), norm.ModelNew(8), torch.randn(3, 8)
@@ -224,10 +216,10 @@ def test_a_kernelbench_answer_has_the_weights_and_gradients_of_the_problem(tmp_p
     python("-c", script, cwd=applied(export, task, tmp_path).parent, TRITON_INTERPRET="1")
 
 
-def test_a_task_that_cannot_run_here_gets_the_safest_guard_and_no_claim(tmp_path):
+def test_a_task_that_cannot_run_here_gets_the_safest_guard_and_no_claim(patch_of, tmp_path):
     task = task_in(CASES / "trained")
     task.files["task.py"] = f"import a_package_of_another_machine\n{task.files['task.py']}"
-    export = patch_of(task, winner_of("trained"), tmp_path)
+    export = patch_of(task, winner_of("trained"))
     assert "Passed" not in shown(export)
     assert "a_package_of_another_machine" in export.patch_unchecked
     script = """if True:
@@ -240,42 +232,33 @@ def test_a_task_that_cannot_run_here_gets_the_safest_guard_and_no_claim(tmp_path
 
 
 @pytest.mark.parametrize(("factor", "is_written"), [("2", True), ("3", False)])
-def test_an_op_of_the_users_is_compared_with_its_own_old_version(tmp_path, factor, is_written):
+def test_an_op_of_the_users_is_compared_with_its_own_old_version(patch_of, factor, is_written):
     task = task_in(CASES / "own_op")
     winner = task.start.replace("x * x", "x**2").replace("2 * dy", f"dy * {factor}")
-    export = patch_of(task, winner, tmp_path)
+    export = patch_of(task, winner)
     assert bool(export.patch) == is_written
     assert [check.check for check in export.patch_faults] == ["gradients"] * (not is_written)
 
 
-def test_a_run_says_that_its_winner_is_no_copy_to_train_with(tmp_path):
-    task = task_in(CASES / "unjudged_backward")
-    result = Result.model_validate_json(
-        (finished_run(tmp_path / "run", task, task.start) / "result.json").read_text()
-    )
-    assert "`flopsmith export`" in gradient_cautions(task, result)[0]
-    assert gradient_cautions(task_in(CASES / "clamp"), result) == []
-
-
-def test_a_patch_that_would_never_run_the_winner_is_withheld(tmp_path, monkeypatch):
-    never = Plan({"affine": [SimpleNamespace(code=lambda site: "False")]})
+def test_a_patch_that_would_never_run_the_winner_is_withheld(patch_of, monkeypatch):
+    never = PatchPlan({"affine": [SimpleNamespace(code=lambda site: "False")]})
     monkeypatch.setattr(bundle, "plans_for", lambda *_: [never])
-    export = patch_of(task_in(CASES / "trained"), winner_of("trained"), tmp_path)
+    export = patch_of(task_in(CASES / "trained"), winner_of("trained"))
     assert (export.patch, export.patch_faults[0].check) == (None, "winner")
 
 
-def test_a_winner_that_turns_gradients_off_on_import_gets_no_patch(tmp_path):
+def test_a_winner_that_turns_gradients_off_on_import_gets_no_patch(patch_of):
     winner = f"{winner_of('trained')}\n\ntorch.set_grad_enabled(False)\n"
-    export = patch_of(task_in(CASES / "trained"), winner, tmp_path)
+    export = patch_of(task_in(CASES / "trained"), winner)
     assert (export.patch, export.patch_faults[0].check) == (None, "gradients")
 
 
-def test_a_weight_that_the_winner_freezes_still_learns(tmp_path):
+def test_a_weight_that_the_winner_freezes_still_learns(patch_of, tmp_path):
     task = task_in(CASES / "library")
     task.files["task.py"] = task.files["task.py"].replace(
         '"init": init', '"wrt": ["x", "weight"], "init": init'
     )
     winner = task.start.replace("torch.ones(cols))", "torch.ones(cols), requires_grad=False)")
-    export = patch_of(task, winner.replace("x * w * gain", "x * (w * gain)"), tmp_path)
+    export = patch_of(task, winner.replace("x * w * gain", "x * (w * gain)"))
     assert "requires_grad=False" not in applied(export, task, tmp_path).read_text()
     assert "gradients" in passed(export)

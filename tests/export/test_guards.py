@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from flopsmith.export.facts import Autograd, Entry
-from flopsmith.export.guards import NoGradients, Plan, plans_for
+from flopsmith.export.guards import NoGradients, PatchPlan, plans_for
 from flopsmith.export.patch import make_patch
 from flopsmith.formats.task import Origin, TaskSources
+from flopsmith.protocol.export import FunctionGradients, GradientReport
 
 FROZEN, LEARNING = torch.ones(2), torch.ones(2, requires_grad=True)
 PLAIN = 'def f(x):\n    return "slow"\n'
@@ -36,13 +36,13 @@ SPELLINGS = {
 
 @pytest.fixture
 def patched(tmp_path):
-    def patched(start, winner, plan=None, kind="function", **entry):
+    def patched(start, winner, plan=None, kind="function", **gradients):
         (file := tmp_path / "ops.py").write_text(start)
         task = TaskSources(name="t", files={}, start=start, origin=Origin.of(kind, file))
-        autograd = Autograd(entries={"f": Entry(is_differentiable=True, **entry)})
-        return make_patch(
-            task, winner, {"f"}, plan=plan or next(plans_for(["f"], autograd))
-        ).patched
+        report = GradientReport(
+            functions={"f": FunctionGradients(is_differentiable=True, **gradients)}
+        )
+        return make_patch(task, winner, {"f"}, plan=plan or next(plans_for(["f"], report))).patched
 
     return patched
 
@@ -130,6 +130,6 @@ def test_a_guard_takes_further_conditions(patched):
         def code(self, site):
             return f"len({site.parameters[0].name}) < 3"
 
-    plan = Plan({"f": [NoGradients(), Short()]})
+    plan = PatchPlan({"f": [NoGradients(), Short()]})
     f = loaded(patched(PLAIN, PLAIN.replace("slow", "fast"), plan))
     assert (f(FROZEN), f(LEARNING), f(torch.ones(3))) == ("fast", "slow", "slow")

@@ -1,18 +1,23 @@
 """Several files in one module."""
 
+import inspect
 import math
+from collections import Counter
 
 import pytest
 
-from flopsmith.export.facts import NoModule, Outline, literal
-from flopsmith.export.linker import Linker
-from flopsmith.export.reference import link_reference
-from flopsmith.export.rendering import identifier
-from flopsmith.export.rewriting import (
+from flopsmith.export.linker import (
+    Linker,
+    link_reference,
+    runtime_source,
     with_absolute_imports,
     with_ieee_dots,
     with_launches_through,
 )
+from flopsmith.export.module import _declaration, code_of, identifier, literal
+from flopsmith.export.outcome import NoModule
+from flopsmith.protocol.export import FunctionSchema, ParameterSpec, ValueSpec
+from flopsmith.pysource.statements import File
 
 FILE = """\
 import pytest
@@ -39,7 +44,7 @@ print(run())
 
 def loaded(linker, *parts):
     names = {}
-    exec("\n".join([linker.imports, *(each.text for each in parts)]), names)
+    exec("\n".join([linker.imports, *(part.text for part in parts)]), names)
     return names
 
 
@@ -98,14 +103,34 @@ def test_relative_imports_name_the_users_package(module, package):
 
 
 def test_what_a_worker_reports_cannot_become_code():
-    assert (
-        eval(Outline(kind="value", value="'); raise SystemExit #").code) == "'); raise SystemExit #"
-    )
+    assert eval(code_of(ValueSpec("scalar", "'); raise SystemExit #"))) == "'); raise SystemExit #"
     assert eval(literal({"a": -math.inf})) == {"a": -math.inf}
-    with pytest.raises(ValueError, match="not a name"):
-        Outline(kind="dtype", text="float16; raise SystemExit")
+
+
+@pytest.mark.parametrize(
+    "written", ["a, /, b=1, *c, d, e='x', **f", "a, b=None, /, *, c", "*a", ""]
+)
+def test_a_function_is_declared_as_its_user_did(written):
+    parameters = [
+        ParameterSpec(
+            p.name, p.kind, None if p.default is p.empty else ValueSpec("scalar", p.default)
+        )
+        for p in inspect.signature(eval(f"lambda {written}: 0")).parameters.values()
+    ]
+    assert _declaration(FunctionSchema("f", parameters)) == written
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("file", ["op_dispatch", "op_checks"])
+def test_no_two_files_of_the_runtime_define_the_same_name(file):
+    body = [
+        statement for statement in File.of(runtime_source(file)).body if not statement.is_import
+    ]
+    counts = Counter(name for statement in body for name in statement.binds)
+    assert "tensors_in" in counts
+    assert [name for name, count in counts.items() if count > 1] == []
 
 
 def test_any_task_name_gives_a_module_that_can_be_imported():
-    names = [identifier(each) for each in ("12_Gemm", "my öp", "test_x", "核")]
+    names = [identifier(name) for name in ("12_Gemm", "my öp", "test_x", "核")]
     assert names == ["kernel_12_Gemm", "my_op", "kernel_test_x", "kernel"]

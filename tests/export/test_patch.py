@@ -1,6 +1,7 @@
 """The patch, as `git apply` takes it."""
 
 import codecs
+import re
 import subprocess
 
 import pytest
@@ -76,20 +77,20 @@ BOTH = "double double_into"
 
 @pytest.fixture
 def apply(tmp_path):
-    """Saves a file in a repository, patches it, and returns its bytes and the notes."""
+    """Saves a file in a repository, patches it, and returns its bytes and the notes by code."""
     subprocess.run(["git", "init", "-q", tmp_path], check=True)
 
-    def apply(data, winner, name="ops.py", kind="function", called=BOTH, tests="", ran=None):
+    def apply(data, winner, name="ops.py", kind="function", called=BOTH, tests="", entered=None):
         file = tmp_path / name
         file.parent.mkdir(exist_ok=True)
         file.write_bytes(data.encode() if isinstance(data, str) else data)
         start = read_text(file).removesuffix(tests)
         task = TaskSources(name="t", files={}, start=start, origin=Origin.of(kind, file, tests))
         patch = make_patch(
-            task, winner(start) if callable(winner) else winner, set(called.split()), ran
+            task, winner(start) if callable(winner) else winner, set(called.split()), entered
         )
         subprocess.run(["git", "apply"], input=patch.data, cwd=tmp_path, check=True)
-        return file.read_bytes(), " ".join(patch.notes)
+        return file.read_bytes(), {note.code: note.text for note in patch.notes}
 
     return apply
 
@@ -150,16 +151,16 @@ def test_what_a_whole_file_reply_dropped_stays(apply, indent):
     into = START[START.index("\n\ndef double_into") : START.index("\n\ndef test_double")]
     patched, notes = apply(START.replace("    ", indent), REPLY + into)
     expected = EDITED.replace("offs < n)  #", "offs < n, other=0.0)  #")
-    lines = [each.strip() for each in patched.decode().splitlines() if each]
-    assert sorted(e for e in lines if "import" not in e) == sorted(
-        each.strip() for each in expected.splitlines() if each and "import" not in each
+    lines = [line.strip() for line in patched.decode().splitlines() if line]
+    assert sorted(line for line in lines if "import" not in line) == sorted(
+        line.strip() for line in expected.splitlines() if line and "import" not in line
     )
     assert patched.decode().endswith(
         START[START.index("\n\ndef double(") :].replace("    ", indent)
     )
     assert f"\n{indent}tl.store" in patched.decode()
     assert "import math" in lines
-    assert notes == ""
+    assert notes == {}
 
 
 def test_a_reply_cannot_cut_a_test_or_a_script_short_or_hollow_out_a_function(apply):
@@ -184,10 +185,10 @@ def test_a_replaced_kernel_stays_in_a_library_and_goes_from_a_task_folder(apply)
     reply = REPLY.replace("double_kernel", "fused")
     in_library, notes = apply(start, reply, called="double")
     assert b"def double_kernel(" in in_library
-    assert "no longer uses `double_kernel`" in notes
+    assert "`double_kernel`" in notes["unused_code"]
     in_folder, notes = apply(start, reply, kind="folder", called="double")
     assert b"double_kernel" not in in_folder
-    assert "Comments that go with the code they described: 4" in notes
+    assert " 4 " in notes["lost_comments"]
 
 
 def test_a_dropped_statement_that_would_undo_the_winner_is_not_brought_back(apply):
@@ -207,18 +208,16 @@ def test_changes_that_the_judge_never_reached_are_named(apply):
     start = (
         "def rare():\n    return 1\ndef other():\n    return 1\ndef f(x):\n    return x or rare()\n"
     )
-    _, notes = apply(start, start.replace("1", "2"), called="f", ran={"f"})
-    assert "leaves out the winner's changes to `other`," in notes
-    assert "changes `rare`, which the judged calls never reach" in notes
-    assert (
-        "`rare`, which"
-        not in apply(start, start.replace("1", "2"), called="f", ran={"f", "rare"})[1]
-    )
+    _, notes = apply(start, start.replace("1", "2"), called="f", entered={"f"})
+    assert re.findall("`(.*?)`", notes["left_out_changes"]) == ["other"]
+    assert re.findall("`(.*?)`", notes["unjudged_changes"]) == ["rare"]
+    _, notes = apply(start, start.replace("1", "2"), called="f", entered={"f", "rare"})
+    assert "unjudged_changes" not in notes
 
 
 def test_a_signature_that_cannot_be_kept_is_named(apply):
     _, notes = apply(START, START.replace("scale: float = 1.0", "scale=1.0, block=64"))
-    assert "another signature: `double(x: torch.Tensor, scale=1.0, block=64)`" in notes
+    assert "`double(x: torch.Tensor, scale=1.0, block=64)`" in notes["new_signature"]
 
 
 def test_a_tritonbench_file_keeps_its_tests_and_what_they_need(apply):

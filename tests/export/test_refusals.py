@@ -1,19 +1,13 @@
 """Bad input, and folders that hold the user's files."""
 
 import json
-import subprocess
-import sys
-from types import SimpleNamespace
 
 import pytest
-from rich.console import Console
 
-from flopsmith.export.destination import write_export
-from flopsmith.export.facts import Call, Finding, NoModule
-from flopsmith.export.outcome import Export, show_export
-from flopsmith.export.retest import samples_of
+from flopsmith.export.outcome import Export, gradient_cautions, write_export
 from flopsmith.graph import exporting
 from flopsmith.protocol.errors import UsageError
+from flopsmith.report.result import Result
 from tests.export.finished_runs import CASES, finished_run, task_in
 from tests.support.machine import flopsmith
 
@@ -22,9 +16,11 @@ TASK = task_in(CASES / "axpy")
 
 
 def contents(folder):
-    return {str(e.relative_to(folder)): e.read_bytes() for e in folder.rglob("*") if e.is_file()}
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {str(file.relative_to(folder)): file.read_bytes() for file in files}
 
 
+@pytest.mark.slow
 def test_a_folder_that_is_no_run(tmp_path):
     done = flopsmith("export", tmp_path / "nowhere", "--json")
     assert done.returncode == json.loads(done.stdout)["exit_code"] == 2
@@ -60,71 +56,12 @@ def test_an_unfinished_run(tmp_path, status):
         )
 
 
-class _CannotRun(exporting.Examiner):
-    def __init__(self, *_):
-        self._worker = self
-
-    def stop(self):
-        """There is no worker."""
-
-    def probe(self, start, winner):
-        raise NoModule("its calls fail here")
-
-    autograd = probe
-
-
-@pytest.mark.parametrize("is_faster", [False, True])
-def test_there_is_a_patch_only_if_something_was_faster(tmp_path, monkeypatch, is_faster):
-    monkeypatch.setattr(exporting, "Examiner", _CannotRun)
-    run = finished_run(tmp_path / "run", TASK, TASK.start.replace("x / 2", "x * 0.5"))
-    result = (run / "result.json").read_text()
-    (run / "result.json").write_text(result if is_faster else result.replace(":1.5,", ":1.0,"))
-    console = Console(record=True)
-    show_export(exporting.export_run(run, None, {"sandbox": "process"}, print), console)
-    assert (run / "export" / "axpy.patch").exists() == is_faster
-    assert ("Nothing beat the start" in console.export_text()) != is_faster
-
-
-def examiner(on_gpu):
-    found = _CannotRun()
-    found.on_gpu, found._was_miscompiled = on_gpu, False
-    return found
-
-
-@pytest.mark.parametrize("check", ["compiles", "fallback", "cuda_graph"])
-def test_any_wrong_number_withholds_the_module(check):
-    examiner(False)._refuse_wrong_numbers([Finding(check=check, problem="it raised")], True)
-    wrong = Finding(check=check, problem="off by one", is_wrong=True)
-    with pytest.raises(NoModule, match="off by one"):
-        examiner(False)._refuse_wrong_numbers([wrong], True)
-
-
-def test_a_triton_op_that_compiles_wrongly_must_pass_as_a_custom_op():
-    on_a_card = examiner(True)
-    on_a_card._refuse_wrong_numbers([Finding(check="compiles", problem="off", is_wrong=True)], True)
-    on_a_card._refuse_wrong_numbers([Finding(check="compiles", problem=None)], False)
-    with pytest.raises(NoModule, match="it raised"):
-        on_a_card._refuse_wrong_numbers([Finding(check="opcheck", problem="it raised")], False)
-
-
-def test_a_custom_op_that_compiles_wrongly_gets_no_further_round():
-    on_a_card = examiner(True)
-    on_a_card._refuse_wrong_numbers(
-        [Finding(check="compiles", problem="it cannot be traced")], True
-    )
-    wrong = Finding(check="compiles", problem="off", is_wrong=True)
-    with pytest.raises(NoModule, match="off"):
-        on_a_card._refuse_wrong_numbers([wrong], False)
-
-
-def test_an_op_is_not_sampled_on_rare_values():
-    """`opcheck` takes a NaN for an error, and a mask value would widen the tolerance."""
-    calls = [
-        Call(shapes="CHECK", index=at, arguments={"kind": "dict"}, is_rare=at == 1)
-        for at in range(3)
-    ]
-    operators = [SimpleNamespace(calls=calls), SimpleNamespace(calls=calls[:2])]
-    assert samples_of(SimpleNamespace(operators=operators)) == [("CHECK", 2), ("CHECK", 0)]
+def test_a_run_says_that_its_winner_is_no_copy_to_train_with(tmp_path):
+    task = task_in(CASES / "unjudged_backward")
+    run = finished_run(tmp_path / "run", task, task.start)
+    result = Result.model_validate_json((run / "result.json").read_text())
+    assert "`flopsmith export`" in gradient_cautions(task, result)[0]
+    assert gradient_cautions(task_in(CASES / "clamp"), result) == []
 
 
 @pytest.mark.parametrize("name", ["b.py", "export.json", "sub"])
@@ -151,11 +88,10 @@ def test_nothing_is_written_outside_the_folder(tmp_path):
     assert contents(tmp_path) == {}
 
 
-def test_with_a_gpu_build_inductor_is_imported_only_after_the_fork():
-    """Its import asks for the GPU in torch 2.11, and then no runner could use one."""
-    script = (
-        "import sys, torch; torch.backends.cuda.is_built = lambda: True\n"
-        "from flopsmith.worker.export import jobs; jobs.load_before_forking()\n"
-        "sys.exit('torch._inductor.runtime.benchmarking' in sys.modules)"
-    )
-    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+def test_nothing_is_written_through_a_link(tmp_path):
+    write_export(tmp_path, EXPORT, {"a.py": b"1"})
+    (tmp_path / "a.py").rename(tmp_path / "mine.py")
+    (tmp_path / "a.py").symlink_to("mine.py")
+    with pytest.raises(UsageError, match="is yours"):
+        write_export(tmp_path, EXPORT, {"a.py": b"2"})
+    assert (tmp_path / "mine.py").read_bytes() == b"1"

@@ -7,15 +7,15 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from flopsmith.worker.export.carried import guarding
-from flopsmith.worker.export.carried.arguments import Returned, TensorSpec
-from flopsmith.worker.export.carried.dispatching import dispatch
-from flopsmith.worker.export.carried.machines import VERIFIED, this_machine
-from flopsmith.worker.export.carried.operators import Exported, Operator
+from flopsmith.worker.export.runtime import unrecorded_calls
+from flopsmith.worker.export.runtime.op_arguments import RecordedTensor, Returned
+from flopsmith.worker.export.runtime.op_dispatch import dispatch
+from flopsmith.worker.export.runtime.op_launches import VERIFIED, this_machine
+from flopsmith.worker.export.runtime.op_registration import ExportedFunction, ExportedOp
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
-MATRIX = TensorSpec(torch.float32, (4, 6), (6, 1))
+MATRIX = RecordedTensor(torch.float32, (4, 6), (6, 1))
 OUTPUT = Returned(0)
 _numbers = itertools.count()
 
@@ -39,9 +39,9 @@ def exported(original, recorded, mutates=(), returns=OUTPUT, gradients="none", i
         [inspect.Parameter(name, plain, annotation=kind) for name, kind in kinds.items()],
         return_annotation=None if returns.is_argument else torch.Tensor,
     )
-    name, function = f"flopsmith::unrecorded_{next(_numbers)}", Exported(original, original)
+    name, function = f"flopsmith::unrecorded_{next(_numbers)}", ExportedFunction(original, original)
     VERIFIED["calls"][name] = [{"shapes": "CHECK", "arguments": {"x": MATRIX, "other": recorded}}]
-    Operator(name, function, mutates, returns, gradients, True, False, is_random).register(body)
+    ExportedOp(name, function, mutates, returns, gradients, True, False, is_random).register(body)
     return lambda x, other: dispatch(function, {"x": x, "other": other}, lambda: original(x, other))
 
 
@@ -73,7 +73,7 @@ def test_a_copy_is_not_taken_for_the_argument():
 
 def test_a_result_with_other_parts_raises():
     with pytest.raises(RuntimeError, match="other parts"):
-        guarding.require_result((OUTPUT, None), (torch.ones(1), torch.ones(1)), [], [])
+        unrecorded_calls.require_result((OUTPUT, None), (torch.ones(1), torch.ones(1)), [], [])
 
 
 def test_another_value_of_a_flag_gets_the_original():
@@ -103,7 +103,7 @@ def test_no_overlap_is_missed():
     views = [memory[:, rows, columns] for rows in parts for columns in parts]
     for first, second in itertools.product([*views, memory[1], memory[0].T], repeat=2):
         shared = set(first.flatten().tolist()) & set(second.flatten().tolist())
-        assert guarding.overlap(first, second) or not shared
+        assert unrecorded_calls.overlap(first, second) or not shared
 
 
 @pytest.mark.parametrize("gradients", ["original", "reference"])
@@ -129,6 +129,6 @@ def test_two_calls_of_a_random_function_are_not_merged(rows):
 
 
 def test_a_seed_from_the_host_is_not_captured(monkeypatch):
-    monkeypatch.setattr(guarding, "_is_captured", lambda inputs: True)
+    monkeypatch.setattr(unrecorded_calls, "_is_captured", lambda inputs: True)
     with pytest.raises(RuntimeError, match="CUDA graph would repeat"):
         exported(dropout, 0.5, is_random=True)(torch.ones(4, 6), 0.5)

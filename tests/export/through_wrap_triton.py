@@ -16,13 +16,14 @@ from torch._dynamo.backends.common import aot_autograd
 from triton.runtime.interpreter import InterpretedFunction
 
 from flopsmith.profiler.cards import card_for_target
-from flopsmith.protocol.codec import encode
-from flopsmith.worker.export.carried.cases import inference
-from flopsmith.worker.export.carried.checks import Checks
-from flopsmith.worker.export.stage import Stage
+from flopsmith.protocol.export import ExportSetup
+from flopsmith.worker.export.runtime.op_checks import OpChecks
+from flopsmith.worker.export.runtime.task_calls import inference
+from flopsmith.worker.export.workspace import Workspace
 from flopsmith.worker.tensors import tensors_in
+from flopsmith.worker.triton_api.startup import use_cache
 
-CARD = encode(card_for_target("sm_90"))
+CARD = card_for_target("sm_90")
 
 
 def interpret(kernel, *args, **kwargs):
@@ -37,29 +38,30 @@ def launches_in_the_graph(checks):
         return graph
 
     compiled = checks.compiled(dynamic=True, backend=aot_autograd(fw_compiler=keep))
-    inference(compiled, checks.case.arguments())
+    inference(compiled, checks.call.arguments())
     return sum("triton_kernel_wrapper" in str(node.target) for node in graphs[0].graph.nodes)
 
 
 def keeps_an_output_alive(checks):
-    with checks._surroundings():
-        arguments = checks.case.arguments()
+    with checks.call.surroundings():
+        arguments = checks.call.arguments()
         results = tensors_in([inference(checks.exported, arguments), arguments])
-    outputs = [weakref.ref(each.untyped_storage()) for each in results]
+    outputs = [weakref.ref(tensor.untyped_storage()) for tensor in results]
     del results, arguments
     gc.collect()
-    return any(each() is not None for each in outputs)
+    return any(output() is not None for output in outputs)
 
 
-def examine(folder, scratch):
+def check_export(folder, scratch):
     inputs = next(folder.glob("*_task"))
-    files = {str(each.relative_to(inputs)): each.read_text() for each in inputs.rglob("*.py")}
-    stage = Stage(scratch, interprets=False, files=files, absent_card=CARD)
-    module = stage.load_exported(next(folder.glob("[!t]*_op.py")).read_text())
+    files = {str(file.relative_to(inputs)): file.read_text() for file in inputs.rglob("*.py")}
+    use_cache(scratch)
+    workspace = Workspace(scratch, ExportSetup(files, CARD, False, 0), interprets=False)
+    module = workspace.load_exported(next(folder.glob("[!t]*_op.py")).read_text())
     module.this_machine = lambda device: module.VERIFIED["machines"][-1]
     launches = []
-    for shape in stage.task.CHECK[1:]:
-        checks = Checks(module, stage.task, shape, "cpu", stage.surroundings)
+    for shape in workspace.task.CHECK[1:]:
+        checks = OpChecks(module, workspace.call_at(shape))
         assert not keeps_an_output_alive(checks)
         for check in (checks.values, checks.opcheck, checks.gradients):
             check()
@@ -70,5 +72,8 @@ def examine(folder, scratch):
 if __name__ == "__main__":
     triton.JITFunction.run = interpret
     with tempfile.TemporaryDirectory() as scratch:
-        found = [examine(Path(e), Path(scratch, str(at))) for at, e in enumerate(sys.argv[1:])]
+        found = [
+            check_export(Path(folder), Path(scratch, str(at)))
+            for at, folder in enumerate(sys.argv[1:])
+        ]
     print(json.dumps(found))

@@ -9,8 +9,7 @@ import ormsgpack
 import pytest
 from langgraph.checkpoint.serde.jsonplus import EXT_CONSTRUCTOR_SINGLE_ARG
 
-from flopsmith.export.destination import write_export
-from flopsmith.export.outcome import Export
+from flopsmith.export.outcome import Export, write_export
 from tests.graph.foreign import as_another_user, assert_stops, editing
 from tests.support.model_server import http_error
 from tests.support.toy_judge import kernel, rewrite

@@ -20,7 +20,7 @@ def lose_isolation(monkeypatch):
     def lose():
         monkeypatch.setattr("flopsmith.graph.context.choose_sandbox", lambda *_: sandbox)
         monkeypatch.setattr("flopsmith.graph.exporting.choose_sandbox", lambda *_: sandbox)
-        monkeypatch.setattr("flopsmith.graph.exporting.Examiner", examiner)
+        monkeypatch.setattr("flopsmith.graph.exporting.Pool", examiner)
 
     return lose
 

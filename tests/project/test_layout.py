@@ -58,7 +58,7 @@ def test_tritons_private_api_is_used_in_one_place():
     private = re.compile(r"triton\.(runtime|compiler|knobs|backends)\b")
     sources = (path for layer in LAYERS for path in (ROOT / layer).rglob("*.py"))
     users = {path.parent for path in sources if private.search(path.read_text(encoding="utf-8"))}
-    assert users == {ROOT / "worker/triton_api", ROOT / "worker/export/carried"}
+    assert users == {ROOT / "worker/triton_api", ROOT / "worker/export/runtime"}
 
 
 def test_the_orchestrator_never_loads_torch():

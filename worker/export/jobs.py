@@ -1,48 +1,103 @@
-"""What the export asks of a runner. Each runner does one job."""
+"""An export's jobs, as a runner does them. A runner does one, and is then ended.
 
-import importlib
+Import this only in a runner. It imports Inductor, which in a GPU build of torch asks for the GPU,
+and after that no fork can use one.
+"""
+
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any, assert_never
 
 import torch
-import triton
+from torch._functorch.aot_autograd import aot_function
+from torch._subclasses.fake_tensor import FakeTensorMode
 
-from flopsmith.protocol.channel import Channel
-from flopsmith.protocol.codec import Message
-from flopsmith.worker.export.stage import Stage
+from flopsmith.protocol import export as jobs
+from flopsmith.protocol.channel import Answer
+from flopsmith.protocol.export import CheckResult
+from flopsmith.protocol.failures import Refused
+from flopsmith.worker.export.autograd import describe_gradients
+from flopsmith.worker.export.observing import find_stores
+from flopsmith.worker.export.op_schemas import describe_ops
+from flopsmith.worker.export.patch_checks import check_patch, run_check
+from flopsmith.worker.export.runtime.op_checks import OpChecks
+from flopsmith.worker.export.workspace import Workspace
 from flopsmith.worker.modules import summary
-from flopsmith.worker.referee.lease import GpuLease
-from flopsmith.worker.triton_api.startup import warm_up
+from flopsmith.worker.runner.kernel import is_ours
+
+_AT_SAMPLES: tuple[jobs.CheckName, ...] = ("opcheck", "compiles", "gradients", "fallback")
 
 
-def load_before_forking() -> None:
-    importlib.import_module("torch._dynamo")
-    # Importing Inductor asks whether there is a GPU, and after that no fork can use one.
-    if not torch.backends.cuda.is_built():
-        for module in ("torch._functorch.aot_autograd", "torch._inductor.ir"):
-            importlib.import_module(module)
-    warm_up()
-    torch.set_num_threads(1)
-
-
-def find_machine(lease: GpuLease) -> Message:
-    card = None
-    if torch.cuda.is_available():
-        card = torch.cuda.get_device_name()
-        lease.use(str(torch.cuda.get_device_properties(0).uuid), torch.cuda.synchronize)
-    return {"card": card, "torch": torch.__version__, "triton": triton.__version__}
-
-
-def serve(channel: Channel, arena: int) -> None:
-    request = channel.receive()
+def answer(job: jobs.ExportRequest) -> Answer:
+    """Raises `Refused` if the task or the code that is exported fails."""
     try:
-        reply = {"answer": _do(**request)}
+        with torch.enable_grad():
+            return _answer(job)
     except BaseException as error:
-        reply = {"failed": summary(error)[:600]}
-    channel.send(reply)
+        if is_ours(error, Path.cwd()):
+            raise
+        raise Refused("runtime", summary(error)[:600]) from error
 
 
-def _do(do: str, stage: Message, **arguments: object) -> object:
-    set_up = Stage(Path.cwd(), interprets=do not in ("trace", "stores"), **stage)
-    # Only now, because the code that is exported asks on import whether Triton interprets.
-    job = importlib.import_module(f"flopsmith.worker.export.{do}")
-    return getattr(job, do)(set_up, **arguments)
+def _answer(job: jobs.ExportRequest) -> Answer:
+    # Finding stores only compiles, which needs no GPU even where there is one.
+    setup = replace(job.setup, on_gpu=False) if isinstance(job, jobs.FindStores) else job.setup
+    interprets = not isinstance(job, jobs.FindStores | jobs.TraceModule)
+    workspace = Workspace(Path.cwd(), setup, interprets)
+    match job:
+        case jobs.FindStores():
+            return job.answer(find_stores(workspace, job.start))
+        case jobs.DescribeOps():
+            return job.answer(describe_ops(workspace, job))
+        case jobs.DescribeGradients():
+            return job.answer(describe_gradients(workspace, job))
+        case jobs.CheckModule():
+            return job.answer(_check_module(workspace, job))
+        case jobs.TraceModule():
+            return job.answer(_trace_module(workspace.load_exported(job.source)))
+        case jobs.CheckPatch():
+            return job.answer(check_patch(workspace, job))
+    assert_never(job)
+
+
+def _check_module(workspace: Workspace, job: jobs.CheckModule) -> list[CheckResult]:
+    module = workspace.load_exported(job.source)
+    results, sampled = [], []
+    for shapes, index in job.shapes:
+        checks = OpChecks(module, workspace.call_at(getattr(workspace.task, shapes)[index]))
+        results.append(run_check("values", checks.values))
+        if results[-1].problem:
+            return results
+        if (shapes, index) in job.samples:
+            sampled.append(checks)
+            results += [run_check(name, getattr(checks, name)) for name in _AT_SAMPLES]
+        elif checks.call.wrt:
+            results.append(run_check("gradients", checks.gradients))
+    if workspace.on_gpu:
+        # Last, because a capture that fails leaves the stream and the random generator unusable.
+        results += [run_check("cuda_graph", checks.cuda_graph) for checks in sampled]
+    return results
+
+
+class _Traced(Exception):
+    """The graph is complete. Running it would take a GPU."""
+
+
+def _trace_module(module: Any) -> list[CheckResult]:
+    def stop(gm: Any, example_inputs: Any) -> None:
+        raise _Traced
+
+    def fake(value: Any) -> Any:
+        if not isinstance(value, module.RecordedTensor):
+            return value
+        return torch.empty_strided(value.shape, value.strides, dtype=value.dtype)
+
+    def trace(op: Any) -> None:
+        _, recorded = op.calls[0]
+        with FakeTensorMode(allow_non_fake_inputs=True), suppress(_Traced):
+            aot_function(lambda *inputs: op.winner_op(*inputs), stop)(*map(fake, recorded))
+
+    ops = [op for function in module.FUNCTIONS.values() for op in function.ops]
+    return [run_check("trace", partial(trace, op)) for op in ops]

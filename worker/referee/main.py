@@ -3,13 +3,13 @@
 import traceback
 from dataclasses import replace
 from pathlib import Path
-from typing import assert_never
+from typing import Any, assert_never
 
 import torch
 import triton
 
 from flopsmith.protocol import referee as requests
-from flopsmith.protocol.channel import Answer, Channel, Fault
+from flopsmith.protocol.channel import Answer, Channel, Fault, Reply
 from flopsmith.protocol.codec import decode
 from flopsmith.protocol.errors import (
     Disturbed,
@@ -18,6 +18,8 @@ from flopsmith.protocol.errors import (
     InternalError,
     UsageError,
 )
+from flopsmith.protocol.export import ExportJob
+from flopsmith.protocol.failures import Failure, Refused
 from flopsmith.protocol.machine import Device, Machine
 from flopsmith.protocol.runner import DeviceName
 from flopsmith.worker.capture.importing import import_task
@@ -25,7 +27,7 @@ from flopsmith.worker.isolation.spawner import Spawner
 from flopsmith.worker.modules import line_in
 from flopsmith.worker.referee.lease import GpuLease
 from flopsmith.worker.referee.oracle import OriginalFailed
-from flopsmith.worker.referee.runners import RunnerSetup, parallelism
+from flopsmith.worker.referee.runners import Runner, RunnerSetup, parallelism
 from flopsmith.worker.referee.session import TASK_FOLDER, Session
 from flopsmith.worker.runner import main as runner
 from flopsmith.worker.task import broken
@@ -50,7 +52,7 @@ class Referee:
             if isinstance(request, requests.Restart):
                 return
 
-    def _reply(self, request: requests.RefereeRequest) -> Answer | Fault:
+    def _reply(self, request: requests.RefereeRequest) -> Reply:
         try:
             with torch.no_grad():
                 answer = self._answer(request)
@@ -62,7 +64,7 @@ class Referee:
         finally:
             self._lease.freeze_runners()
 
-    def _answer(self, request: requests.RefereeRequest) -> Answer:
+    def _answer(self, request: requests.RefereeRequest) -> Answer | Failure:
         match request:
             case requests.DescribeMachine():
                 return request.answer(_describe_machine())
@@ -72,6 +74,8 @@ class Referee:
                 return request.answer(self._import(request))
             case requests.OpenTask():
                 return request.answer(self._open(request))
+            case ExportJob():
+                return self._export(request)
         session = self._session
         assert session
         match request:
@@ -106,6 +110,20 @@ class Referee:
             return opened
         free, total = torch.cuda.mem_get_info()
         return replace(opened, memory_share=1 - free / total)
+
+    def _export(self, job: ExportJob[Any]) -> Answer | Failure:
+        """Hands the job to a fresh runner, which sets its precision once it has read the task."""
+        self._join_gpu(job.setup.on_gpu)
+        device: DeviceName = "cuda" if job.setup.on_gpu else "cpu"
+        setup = RunnerSetup(self._spawner, self._lease, device, job.setup.card, tf32=True)
+        try:
+            with (
+                self._lease.held("shared"),
+                Runner(setup, setup.new_folder(), job.setup.seconds) as fresh,
+            ):
+                return job.answer(fresh.ask(job))
+        except Refused as refusal:
+            return refusal.failure
 
     def _join_gpu(self, on_gpu: bool) -> None:
         if on_gpu and not self._uses_gpu:

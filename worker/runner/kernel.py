@@ -57,16 +57,17 @@ class KernelFile:
         except NoCompiler as error:
             raise Refused("needs_compiler", str(error)) from error
         except BaseException as error:
-            if _is_ours(error, self.path):
+            if is_ours(error, self.path):
                 raise
             raise as_refusal(error, self.path) from error
 
 
-def _is_ours(error: BaseException, kernel: Path) -> bool:
-    """Whether it looks like a slip in flopsmith's code, with none of the kernel's on the way."""
+def is_ours(error: BaseException, theirs: Path) -> bool:
+    """Whether it looks like a slip in flopsmith's code, with no file at `theirs` on the way."""
     files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
     is_a_slip = isinstance(error, LookupError | NameError | AssertionError | AttributeError)
-    return is_a_slip and str(kernel) not in files and files[-1].startswith(_WORKER_FOLDER)
+    has_theirs = any(Path(file).is_relative_to(theirs) for file in files)
+    return is_a_slip and not has_theirs and files[-1].startswith(_WORKER_FOLDER)
 
 
 def stop_at_native_builds() -> None:

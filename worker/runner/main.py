@@ -15,6 +15,7 @@ from flopsmith.protocol import runner as requests
 from flopsmith.protocol.channel import Answer, Channel, ChannelClosed, Fault, Reply
 from flopsmith.protocol.codec import decode
 from flopsmith.protocol.errors import InternalError
+from flopsmith.protocol.export import ExportJob
 from flopsmith.protocol.failures import Failure, Refused
 from flopsmith.protocol.launches import DryRun
 from flopsmith.protocol.measurements import Trace
@@ -134,6 +135,10 @@ class Handler:
             case requests.Sanitize(source, keys, seconds):
                 command = command_for(source, [self._staged[key] for key in keys], self._config)
                 return request.answer(sanitize(command, Path.cwd(), seconds))
+            case ExportJob():
+                from flopsmith.worker.export import jobs  # Only after the fork: see its docstring.
+
+                return jobs.answer(request)
         assert_never(request)
 
     def _compile_only(self, request: requests.CompileOnly) -> DryRun:

@@ -4,11 +4,11 @@ import ast
 import symtable
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import libcst as cst
 
-from flopsmith.pysource.parsing import parse_python
+from flopsmith.pysource.parsing import bound_by, parse_python
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _SCOPES = (*_DEFINITIONS, ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -24,6 +24,11 @@ class Statement:
     def tree(self) -> ast.Module:
         return parse_python(self.text)
 
+    @property
+    def node(self) -> ast.stmt:
+        """The first, where semicolons join several."""
+        return self.tree.body[0]
+
     @cached_property
     def meaning(self) -> str:
         """Equal for statements that differ only in layout, comments and docstrings."""
@@ -36,12 +41,15 @@ class Statement:
     @property
     def name(self) -> str | None:
         """Of the function or class that it defines."""
-        node = self.tree.body[0]
-        return node.name if isinstance(node, _DEFINITIONS) else None
+        return self.node.name if isinstance(self.node, _DEFINITIONS) else None
 
     @property
     def is_import(self) -> bool:
-        return all(isinstance(each, ast.Import | ast.ImportFrom) for each in self.tree.body)
+        return all(isinstance(node, ast.Import | ast.ImportFrom) for node in self.tree.body)
+
+    @property
+    def is_future_import(self) -> bool:
+        return isinstance(self.node, ast.ImportFrom) and self.node.module == "__future__"
 
     @property
     def is_docstring(self) -> bool:
@@ -49,8 +57,7 @@ class Statement:
 
     @property
     def is_main_block(self) -> bool:
-        node = self.tree.body[0]
-        return isinstance(node, ast.If) and "'__main__'" in ast.unparse(node.test)
+        return isinstance(self.node, ast.If) and "'__main__'" in ast.unparse(self.node.test)
 
     @cached_property
     def imports(self) -> dict[str, str]:
@@ -58,16 +65,16 @@ class Statement:
         found = {}
         for node in _outside_functions(self.tree):
             if isinstance(node, ast.Import):
-                for each in node.names:
-                    package = each.name.partition(".")[0]
-                    found[each.asname or package] = each.name if each.asname else package
+                for alias in node.names:
+                    found[bound_by(alias)] = alias.name if alias.asname else bound_by(alias)
             elif isinstance(node, ast.ImportFrom):
                 source = "." * node.level + (node.module or "")
-                found |= {e.asname or e.name: f"{source}.{e.name}" for e in node.names}
+                found |= {bound_by(alias): f"{source}.{alias.name}" for alias in node.names}
         return found
 
     @cached_property
     def binds(self) -> frozenset[str]:
+        """The globals that it sets. What a `__main__` block sets does not count."""
         if self.is_main_block:
             return frozenset()
         names = set(self.imports)
@@ -81,8 +88,8 @@ class Statement:
         return frozenset(names)
 
     @cached_property
-    def alters(self) -> frozenset[str]:
-        """Names whose value it changes in place, as `CONFIGS.append(...)` does."""
+    def defines(self) -> frozenset[str]:
+        """The globals that it sets, or changes in place as `CONFIGS.append(...)` does."""
         targets: list[ast.expr] = []
         for node in () if self.is_main_block else _outside_functions(self.tree):
             match node:
@@ -90,10 +97,11 @@ class Statement:
                     targets.append(node.value)
                 case ast.Call(func=ast.Attribute(value=owner, attr=method)) if method in _IN_PLACE:
                     targets.append(owner)
-        return frozenset(each.id for each in targets if isinstance(each, ast.Name))
+        return self.binds | {target.id for target in targets if isinstance(target, ast.Name)}
 
     @cached_property
     def uses(self) -> frozenset[str]:
+        """The globals that it reads."""
         return frozenset(_globals_in(symtable.symtable(self.text, "<statement>", "exec")))
 
 
@@ -106,40 +114,67 @@ class File:
 
     @classmethod
     def of(cls, source: str) -> "File":
-        module = cst.parse_module(source if source.endswith("\n") else source + "\n")
-        header, footer = (
-            "".join(map(module.code_for_node, lines)) for lines in (module.header, module.footer)
-        )
-        return cls(header, [Statement(module.code_for_node(each)) for each in module.body], footer)
+        header, *statements, footer = _split(source)
+        return cls(header, [Statement(text) for text in statements], footer)
 
     @property
     def text(self) -> str:
-        return self.header + "".join(each.text for each in self.body) + self.footer
+        return self.header + text_of(self.body) + self.footer
+
+
+def text_of(body: Iterable[Statement]) -> str:
+    return "".join(statement.text for statement in body)
 
 
 def reached(body: Sequence[Statement], names: Iterable[str]) -> list[Statement]:
     """The statements that these names need, in their order."""
     needed = {*names, "*"}
     while True:
-        found = [each for each in body if (each.binds | each.alters) & needed]
-        more = needed.union(*(each.uses for each in found))
-        if more == needed:
+        found = [statement for statement in body if statement.defines & needed]
+        if names_used(found) <= needed:
             return found
-        needed = more
+        needed |= names_used(found)
 
 
-def bound_by(body: Iterable[Statement]) -> set[str]:
-    return {name for each in body for name in each.binds}
+def names_bound(body: Iterable[Statement]) -> set[str]:
+    return {name for statement in body for name in statement.binds}
 
 
-def used_by(body: Iterable[Statement]) -> set[str]:
-    return {name for each in body for name in each.uses}
+def names_used(body: Iterable[Statement]) -> set[str]:
+    return {name for statement in body for name in statement.uses}
 
 
-def unused_name(wanted: str, taken: set[str]) -> str:
-    while wanted in taken:
-        wanted += "_"
-    return wanted
+def names_imported(body: Iterable[Statement]) -> dict[str, str]:
+    return {name: target for statement in body for name, target in statement.imports.items()}
+
+
+def meanings(body: Iterable[Statement]) -> set[str]:
+    return {statement.meaning for statement in body}
+
+
+def end_of_imports(body: Sequence[Statement]) -> int:
+    """How many statements at the top are the docstring and imports."""
+    code = (at for at, line in enumerate(body) if not (line.is_import or line.is_docstring))
+    return next(code, len(body))
+
+
+def is_kernel(node: ast.AST) -> bool:
+    """Whether it is a function with a decorator such as `@triton.jit`."""
+    decorators = node.decorator_list if isinstance(node, ast.FunctionDef) else []
+    return any("jit" in text and "torch" not in text for text in map(ast.unparse, decorators))
+
+
+def indented_like(model: str, source: str) -> str:
+    indent = cst.parse_module(model).default_indent
+    return cst.parse_module(source).with_changes(default_indent=indent).code
+
+
+@lru_cache(maxsize=64)
+def _split(source: str) -> tuple[str, ...]:
+    """The header, each statement, and the footer."""
+    module = cst.parse_module(source if source.endswith("\n") else source + "\n")
+    pieces = (module.header, *([statement] for statement in module.body), module.footer)
+    return tuple("".join(map(module.code_for_node, piece)) for piece in pieces)
 
 
 def _outside_functions(node: ast.AST) -> Iterator[ast.AST]:

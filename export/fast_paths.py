@@ -1,4 +1,4 @@
-"""Keeps the user's own code for every call that the winner was not judged on.
+"""Makes the winner a fast path, and keeps the user's code for every call that was not judged.
 
 A gate is where calls come in: a judged function, or the `forward` of a class that it uses. It has
 one name, and a guard chooses between its two bodies. Any other part that the winner changed, and
@@ -11,49 +11,54 @@ from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 
 from flopsmith.export import branches
-from flopsmith.export.constructors import Constructor
-from flopsmith.export.definitions import like_the_original
-from flopsmith.export.guard_helpers import GuardHelpers
-from flopsmith.export.guards import Condition, Plan, Site, guard_code
-from flopsmith.export.merge import indented_like
+from flopsmith.export.guards import GuardCondition, GuardHelpers, GuardSite, PatchPlan, guard_code
+from flopsmith.export.merge import like_the_original
 from flopsmith.export.parts import (
     Part,
     has_members,
     is_autograd_function,
     members_of,
+    names_of,
     needed_by,
     with_members,
 )
-from flopsmith.export.renaming import rename_globals
-from flopsmith.export.statements import (
+from flopsmith.pysource.renaming import rename_globals, unused_name
+from flopsmith.pysource.statements import (
     File,
     Statement,
-    bound_by,
+    indented_like,
+    is_kernel,
+    meanings,
+    names_bound,
     reached,
-    unused_name,
 )
 
 _REGISTERS = re.compile(r"\b(custom_op|triton_op|library\.\w+|register_(fake|autograd|kernel))\b")
 
 
 @dataclass(frozen=True)
-class Kept:
+class GuardedFile:
     text: str
     left_out: set[str]
     """What the winner changed, although no judged call can reach it."""
     has_guard: bool
 
 
-def keep_original(
-    before: str, after: str, functions: Set[str], plan: Plan, is_library: bool
-) -> Kept:
-    """`after` has the winner in the user's text. Other files may import any name of a library."""
-    return _Keeper(before, after, functions, plan, is_library).result()
+def add_fast_paths(
+    before: str, after: str, functions: Set[str], plan: PatchPlan, is_library: bool
+) -> GuardedFile:
+    """The patched file. `after` is the winner in the user's text, as `merge` gives it.
+
+    Other files may import any name of a library.
+    """
+    return _FastPaths(before, after, functions, plan, is_library).result()
 
 
-class _Keeper:
+class _FastPaths:
+    """Making one decides the gates, their guards and the parts that exist twice."""
+
     def __init__(
-        self, before: str, after: str, functions: Set[str], plan: Plan, is_library: bool
+        self, before: str, after: str, functions: Set[str], plan: PatchPlan, is_library: bool
     ) -> None:
         self._before, self._plan, self._is_library = before, plan, is_library
         self._old_file, self._new_file = File.of(before), File.of(after)
@@ -65,9 +70,12 @@ class _Keeper:
         self._old_classes = {s.name: s for s in old if s.name and has_members(s)}
         judged = reached(new, self._heads)
         self._opened = {s.name for s in judged if has_members(s)} & self._old_classes.keys()
-        objects = bound_by(statement for statement in (*old, *new) if not statement.is_import)
-        self._old, _ = self._parts(old, objects)
-        self._new, self._parts_of = self._parts(new, objects)
+        """The classes whose members are parts."""
+        objects = names_bound(statement for statement in (*old, *new) if not statement.is_import)
+        self._parts_of = {statement: self._parts(statement, objects) for statement in new}
+        self._old = [part for statement in old for part in self._parts(statement, objects)]
+        self._new = [part for parts in self._parts_of.values() for part in parts]
+        self._old_meanings = meanings(part.statement for part in self._old)
         self._taken = {name for part in (*self._old, *self._new) for name in part.names | part.uses}
         self._helpers = GuardHelpers(before, new, self._taken)
         self._gates = [part for part in self._new if self._is_gate(part)]
@@ -76,18 +84,17 @@ class _Keeper:
         self._constructors = dict(self._find_constructors())
         self._fast = self._needed(self._fast_roots(), self._new)
         self._doubled = self._stale_names() & self._names_still_needed()
-        fast_names = {name for part in self._fast for name in part.names}
         self._renames = {
             name: unused_name(f"{name}_FAST" if name.isupper() else f"{name}_fast", self._taken)
-            for name in self._doubled & fast_names
+            for name in self._doubled & names_of(self._fast)
         }
         self._restored: set[Part] = set()
         self._has_guard = False
 
-    def result(self) -> Kept:
+    def result(self) -> GuardedFile:
         body: list[Statement] = []
         for statement, parts in self._parts_of.items():
-            written = [new for part in parts for new in self._written(part)]
+            written = [new for part in parts for new in self._parts_for(part)]
             if statement.name and statement.name in self._opened:
                 is_guarded = statement.name in self._guarded_classes
                 head = self._old_classes[statement.name] if is_guarded else statement
@@ -96,51 +103,50 @@ class _Keeper:
                 body += [part.statement for part in written]
         text = File(self._new_file.header, self._helpers.added_to(body), self._new_file.footer).text
         left_out = (self._changed_names() & self._doubled) - self._renames.keys()
-        return Kept(text, {name.lstrip(".") for name in left_out}, self._has_guard)
+        return GuardedFile(text, {name.lstrip(".") for name in left_out}, self._has_guard)
 
     # ---- Which parts there are, and who needs them ----
 
-    def _parts(
-        self, body: list[Statement], objects: Set[str]
-    ) -> tuple[list[Part], dict[Statement, list[Part]]]:
-        by_statement = {
-            s: members_of(s, objects) if s.name in self._opened else [Part(s, objects)]
-            for s in body
-        }
-        return [part for parts in by_statement.values() for part in parts], by_statement
+    def _parts(self, statement: Statement, objects: Set[str]) -> list[Part]:
+        is_opened = statement.name in self._opened
+        return members_of(statement, objects) if is_opened else [Part(statement, objects)]
 
     def _is_gate(self, part: Part) -> bool:
         name = part.statement.name or ""
         if part.owner:
-            is_method = isinstance(part.definition, ast.FunctionDef)
+            is_method = isinstance(part.statement.node, ast.FunctionDef)
             return is_method and (name in self._methods or name == "__init__")
         return bool(part.names & self._heads and not part.statement.is_import) or _registers(part)
 
-    def _twin(self, gate: Part) -> Part | None:
-        alike = (p for p in self._old if (p.owner, p.names) == (gate.owner, gate.names))
-        return next(reversed(list(alike)), None)
+    def _original_of(self, gate: Part) -> Part | None:
+        alike = [p for p in self._old if (p.owner, p.names) == (gate.owner, gate.names)]
+        return alike[-1] if alike else None
 
     def _needed(self, roots: Iterable[Part], parts: list[Part]) -> set[Part]:
+        """What the roots use of `parts`. A gate serves both versions, so the search ends there."""
         return needed_by(roots, [part for part in parts if not self._is_gate(part)])
 
     def _fast_roots(self) -> list[Part]:
         """The gates, and what the winner runs on import, such as `triton.set_allocator`."""
-        known = {part.statement.meaning for part in self._old}
-        effects = [p for p in self._new if not p.names and p.statement.meaning not in known]
+        effects = [part for part in self._new if not part.names and self._is_new(part)]
         return [*self._gates, *effects]
 
+    def _is_new(self, part: Part) -> bool:
+        return part.statement.meaning not in self._old_meanings
+
     def _changed_names(self) -> set[str]:
-        def meanings(parts: list[Part], name: str) -> list[object]:
+        """The original's names, other than gates, that the winner defines otherwise."""
+
+        def definitions(parts: list[Part], name: str) -> list[object]:
             found = [p.meaning_of(name) for p in parts if name in p.names and not self._is_gate(p)]
             return list(dict.fromkeys(found))
 
-        names = {name for part in self._old for name in part.names} - {"*"}
-        return {n for n in names if meanings(self._old, n) != meanings(self._new, n) != []}
+        names = names_of(self._old) - {"*"}
+        return {n for n in names if definitions(self._old, n) != definitions(self._new, n) != []}
 
     def _stale_names(self) -> set[str]:
-        """The original's names that mean something else in the winner."""
-        stale = self._changed_names()
-        known = {name for part in self._old for name in part.names}
+        """The original's names that the winner changed, or whose parts use any such name."""
+        stale, known = self._changed_names(), names_of(self._old)
         parts = [p for p in self._new if not (self._is_gate(p) or p.statement.is_import)]
         while more := {
             name
@@ -152,10 +158,10 @@ class _Keeper:
         return stale
 
     def _names_still_needed(self) -> set[str]:
-        """By the original bodies that stay, and by the code that the judge did not call."""
+        """What the original bodies behind guards need, and the code that the judge did not call."""
         was_judged = self._needed(filter(self._is_gate, self._old), self._old)
-        present, fast = ({n for p in ps for n in p.names} for ps in (self._new, self._fast))
-        roots = [twin for gate in self._guards if (twin := self._twin(gate))]
+        present, fast = names_of(self._new), names_of(self._fast)
+        roots = [original for gate in self._guards if (original := self._original_of(gate))]
         for part in self._old:
             if self._is_gate(part):
                 is_root = part.owner in self._guarded_classes
@@ -167,16 +173,15 @@ class _Keeper:
             else:
                 is_root = not part.names or bool(part.names & present)
             roots += [part] * is_root
-        return {name for part in self._needed(roots, self._old) for name in part.names}
+        return names_of(self._needed(roots, self._old))
 
     def _launches(self, part: Part) -> bool:
         """Whether this part of the original is a Triton kernel, or may launch one."""
         members = needed_by([part], [p for p in self._old if part.owner and p.owner == part.owner])
         names = {name for member in members for name in member.uses}
-        trees = [
-            s.tree for s in (*(m.statement for m in members), *reached(self._old_file.body, names))
-        ]
-        return any(_is_kernel_or_launch(node) for tree in trees for node in ast.walk(tree))
+        statements = [member.statement for member in members] + reached(self._old_file.body, names)
+        trees = (statement.tree for statement in statements)
+        return any(is_kernel(node) or _is_launch(node) for tree in trees for node in ast.walk(tree))
 
     # ---- Guards ----
 
@@ -185,68 +190,80 @@ class _Keeper:
         guards: dict[Part, str] = {}
         callable_gates = [g for g in self._gates if g.names != {".__init__"} and not _registers(g)]
         for gate in sorted(callable_gates, key=lambda gate: not self._is_entry(gate)):
-            twin = self._twin(gate)
+            original = self._original_of(gate)
             if self._is_entry(gate):
-                conditions = self._conditions_of(gate) if twin or gate.owner else []
+                conditions = self._conditions_of(gate) if original or gate.owner else []
             else:
-                is_needed = guards or not twin or not self._launches(twin)
+                is_needed = guards or not original or not self._launches(original)
                 conditions = self._plan.inner if is_needed else []
-            if conditions and (guard := guard_code(conditions, self._site(gate, twin))):
+            if conditions and (guard := guard_code(conditions, self._site(gate, original))):
                 guards[gate] = guard
         return guards
 
     def _is_entry(self, gate: Part) -> bool:
+        """Whether the judge called this gate itself, and not through another."""
         return gate.owner is None or gate.owner in self._heads
 
-    def _conditions_of(self, gate: Part) -> Sequence[Condition]:
+    def _conditions_of(self, gate: Part) -> Sequence[GuardCondition]:
         heads = {gate.owner} if gate.owner else gate.names
-        found = (c for f, cs in self._plan.guards.items() if f.split(".")[0] in heads for c in cs)
-        conditions: list[Condition] = []
-        for condition in found:
-            conditions += [condition] * (condition not in conditions)
-        return conditions
+        found = [
+            condition
+            for function, conditions in self._plan.guards.items()
+            if function.partition(".")[0] in heads
+            for condition in conditions
+        ]
+        return [condition for at, condition in enumerate(found) if condition not in found[:at]]
 
-    def _site(self, gate: Part, twin: Part | None) -> Site:
-        original = needed_by([twin] if twin else [], self._old)
-        read = {name for part in original for name in part.uses} | {gate.owner, *gate.names}
+    def _site(self, gate: Part, original: Part | None) -> GuardSite:
+        called = needed_by([original] if original else [], self._old)
+        read = {name for part in called for name in part.uses} | {gate.owner, *gate.names}
         holders = sorted(self._plan.tensor_holders & read)
         if gate.owner is None:
-            assert twin
-            if not branches.can_share_a_body(twin.statement, gate.statement):
-                return Site(None, holders, self._helpers.names)
-        signature = (twin or gate).statement
+            assert original
+            if not branches.can_share_a_body(original.statement, gate.statement):
+                return GuardSite(None, holders, self._helpers.names)
+        signature = (original or gate).statement
         receiver, parameters = branches.parameters_of(signature, is_method=bool(gate.owner))
         holders = [name for name in holders if name not in {p.name for p in parameters}]
         methods = [
             str(part.statement.name)
             for part in self._old
-            if receiver and part.owner == gate.owner and part in original
+            if receiver and part.owner == gate.owner and part in called
             if not self._is_gate(part) and _is_plain_method(part)
         ]
-        return Site(parameters, holders, self._helpers.names, receiver, gate.owner or "", methods)
+        return GuardSite(
+            parameters, holders, self._helpers.names, receiver, gate.owner or "", methods
+        )
 
-    def _find_constructors(self) -> Iterator[tuple[str, Constructor]]:
+    def _find_constructors(self) -> Iterator[tuple[str, branches.Constructor]]:
         new_classes = {s.name for s in self._new_file.body if s.name and has_members(s)}
         new_classes -= self._old_classes.keys()
         for gate in (gate for gate in self._gates if gate.names == {".__init__"}):
-            if gate.owner and gate.owner in self._guarded_classes and (twin := self._twin(gate)):
+            if (
+                gate.owner
+                and gate.owner in self._guarded_classes
+                and (original := self._original_of(gate))
+            ):
                 weights = self._plan.renamed_weights.get(gate.owner, {})
-                new = like_the_original(twin.statement, gate.statement, is_public=True)
-                yield gate.owner, Constructor(twin.statement, new, weights, new_classes)
+                new = like_the_original(original.statement, gate.statement, is_public=True)
+                yield (
+                    gate.owner,
+                    branches.Constructor(original.statement, new, weights, new_classes),
+                )
 
     def _is_rewired(self, part: Part) -> bool:
+        """Whether it reads an attribute that the original's `__init__` builds otherwise."""
         constructor = self._constructors.get(part.owner or "")
         return constructor is not None and any(f".{n}" in part.uses for n in constructor.rewires)
 
     # ---- The text ----
 
-    def _written(self, part: Part) -> list[Part]:
+    def _parts_for(self, part: Part) -> list[Part]:
         """What stands in the patched file where the winner has this part."""
         if self._is_gate(part):
-            return self._written_gate(part)
+            return self._parts_for_gate(part)
         if not part.names & self._doubled:
-            is_new = all(part.statement.meaning != old.statement.meaning for old in self._old)
-            return [self._as_fast(part) if is_new or part in self._fast else part]
+            return [self._as_fast(part) if self._is_new(part) or part in self._fast else part]
         originals = [
             old
             for old in self._old
@@ -259,38 +276,39 @@ class _Keeper:
         return originals or [part] * (not any(old.owner == part.owner for old in self._restored))
 
     def _as_fast(self, part: Part) -> Part:
+        """A part of the winner, using the winner's copy of whatever exists twice."""
         if part.owner in self._constructors:
             part = part.with_text(self._constructors[part.owner].rewired(part.text))
         if self._plan.refuses_double_backward and is_autograd_function(part.statement):
             part = part.with_text(branches.refusing_double_backward(part.statement).text)
         return part.renamed(self._renames)
 
-    def _written_gate(self, gate: Part) -> list[Part]:
-        twin = self._twin(gate)
+    def _parts_for_gate(self, gate: Part) -> list[Part]:
+        original = self._original_of(gate)
         if gate.names == {".__init__"} and gate.owner in self._constructors:
-            assert twin
-            merged = self._constructors[gate.owner].merged(lambda text: self._renamed(gate, text))
-            return [twin.with_text(merged.text)]
+            assert original
+            constructor = self._constructors[gate.owner]
+            merged = constructor.merged(
+                lambda text: gate.with_text(text).renamed(self._renames).text
+            )
+            return [original.with_text(merged.text)]
         fast, guard = self._as_fast(gate), self._guards.get(gate)
         if guard is None:
             return [fast]
-        if twin and twin.statement.meaning == fast.statement.meaning:
-            return [twin]
+        if original and original.statement.meaning == fast.statement.meaning:
+            return [original]
         self._has_guard = True
-        original = twin.statement if twin else branches.inherited(fast.statement)
+        own = original.statement if original else branches.inherited(fast.statement)
         if gate.owner:
-            winner = like_the_original(original, fast.statement, is_public=True)
-            return [gate.with_text(branches.with_branch(original, winner, guard).text)]
-        assert twin
-        if branches.can_share_a_body(original, gate.statement):
-            return [gate.with_text(branches.with_branch(original, fast.statement, guard).text)]
-        return self._side_by_side(twin, fast, guard)
-
-    def _renamed(self, beside: Part, text: str) -> str:
-        return beside.with_text(text).renamed(self._renames).text
+            winner = like_the_original(own, fast.statement, is_public=True)
+            return [gate.with_text(branches.with_branch(own, winner, guard).text)]
+        assert original
+        if branches.can_share_a_body(own, gate.statement):
+            return [gate.with_text(branches.with_branch(own, fast.statement, guard).text)]
+        return self._side_by_side(original, fast, guard)
 
     def _side_by_side(self, original: Part, fast: Part, guard: str) -> list[Part]:
-        """For a gate whose two versions cannot be one function."""
+        """Both versions of a gate that cannot be one function, and what chooses between them."""
         name = min(original.names & self._heads)
         old, new = (unused_name(f"{name}_{end}", self._taken) for end in ("original", "fast"))
         others = {other: unused_name(f"{other}_fast", self._taken) for other in fast.names}
@@ -304,25 +322,21 @@ class _Keeper:
 
 
 def _registers(part: Part) -> bool:
-    """An op's name is global, so a second copy of its code would replace the first."""
-    node = part.definition
+    """Whether it registers an op. That cannot exist twice, as a copy would replace the first."""
+    node = part.statement.node
     nodes = node.decorator_list if isinstance(node, ast.FunctionDef | ast.ClassDef) else [node]
     is_code = not (part.owner or part.statement.is_import or part.statement.is_docstring)
     return is_code and any(_REGISTERS.search(ast.unparse(found)) for found in nodes)
 
 
 def _is_plain_method(part: Part) -> bool:
-    node = part.definition
+    node = part.statement.node
     return isinstance(node, ast.FunctionDef) and all(
         ast.unparse(decorator) != "classmethod" for decorator in node.decorator_list
     )
 
 
-def _is_kernel_or_launch(node: ast.AST) -> bool:
-    if isinstance(node, ast.FunctionDef):
-        return any(
-            "jit" in ast.unparse(d) and "torch" not in ast.unparse(d) for d in node.decorator_list
-        )
+def _is_launch(node: ast.AST) -> bool:
     return (
         isinstance(node, ast.Call)
         and isinstance(node.func, ast.Subscript)

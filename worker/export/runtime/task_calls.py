@@ -1,4 +1,4 @@
-"""One shape of the task: its call, made and compared by the judge's own code."""
+"""The call at one shape of a task, made and compared by the judge's own code."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -30,36 +30,42 @@ from flopsmith.worker.runtime.expected import (
 from flopsmith.worker.tensors import Arguments, copy_of, map_tensors, same_bytes, tensors_in
 
 Surroundings = Callable[[], AbstractContextManager[Any]]
+"""Entered around the user's code. Without a GPU it stands in for one."""
 Version = Callable[[Arguments], Any]
 """Makes a call on one version of the code, and returns what is to be compared."""
 
 
 class WrongNumbers(AssertionError):
-    """Worse than an error, because nothing would tell the caller."""
+    """A result is wrong. That is worse than an error, because nothing would tell the caller."""
 
 
 class NoGradient(RuntimeError):
-    """No output of a call has one."""
+    """No output of a call has a gradient."""
 
 
-class Case:
+class TaskCall:
+    """The call that a task makes at one shape, on inputs that are drawn once."""
+
     def __init__(
         self,
         task: Any,
         shape: dict[str, Any],
         device: str,
         surroundings: Surroundings = nullcontext,
+        draw: Callable[[dict[str, Any], int, str], Arguments] | None = None,
     ) -> None:
+        """`task` is an imported task.py. `draw(shape, seed, device)` replaces its `make_inputs`."""
         self.device, self._task, self._shape = device, task, shape
-        self._surroundings = surroundings
+        self.surroundings = surroundings
+        self._draw_inputs = draw or partial(draw_inputs, self._make_inputs)
         self._first = self._draw(seed=0)
         self.how: dict[str, Any] = self._first[-1]
         self.function: str = self.how["function"]
         self.names = names_in(self._first)
-
-    @property
-    def has_pytorch_reference(self) -> bool:
-        return callable(self._task.reference) or getattr(self._task, "LIBRARY_CALLS", False)
+        self.wrt: list[str] = self.how.get("wrt") or []
+        self.has_pytorch_reference = callable(task.reference) or bool(
+            getattr(task, "LIBRARY_CALLS", False)
+        )
 
     def arguments(self) -> Arguments:
         """The same values each time, in new tensors."""
@@ -71,12 +77,16 @@ class Case:
             function = SimpleNamespace(**{name: function})
         return Caller(function, prepare)
 
+    def reference_or(self, original: Caller) -> Caller:
+        """Calls the task's `reference` function, or `original` in a task that has none."""
+        return self.caller(self._task.reference) if callable(self._task.reference) else original
+
     def require(self, version: Version, reference: Version, is_pytorch: bool) -> None:
         """Raises `WrongNumbers` where the judge would refuse. Only `reference` is surrounded."""
         seeds = iter(range(1, 2**16))
 
         def attempt(arguments: Arguments, nudged: bool) -> Draw:
-            with self._surroundings():
+            with self.surroundings():
                 expected = self._expected(reference, arguments, is_pytorch, nudged)
             inputs = copies_of(arguments)
             results = results_of(version(inputs), inputs, expected.mutated)
@@ -92,14 +102,10 @@ class Case:
                 first = first if is_pytorch else attempt(self._first, nudged=True)
                 judge_draws(first, lambda: attempt(self._draw(next(seeds)), nudged=True))
         except Refused as refusal:
-            raise WrongNumbers(refusal.message) from None
+            raise WrongNumbers(str(refusal)) from None
 
     def surrounded(self, version: Version) -> Version:
-        def call(arguments: Arguments) -> Any:
-            with self._surroundings():
-                return version(arguments)
-
-        return call
+        return surrounded(version, self.surroundings)
 
     def _expected(
         self, reference: Version, arguments: Arguments, is_pytorch: bool, nudged: bool
@@ -111,14 +117,23 @@ class Case:
         return expected_of_triton(partial(_outcome, reference), arguments, *limits, nudged)
 
     def _draw(self, seed: int) -> Arguments:
-        def make(**shape: Any) -> Arguments:
-            made = self._task.make_inputs(**shape)
-            if callable(self._task.reference):
-                made = {"function": "run", "args": {f"input {at}": v for at, v in enumerate(made)}}
-            return flatten(made)
+        with self.surroundings():
+            return self._draw_inputs(self._shape, seed, self.device)
 
-        with self._surroundings():
-            return draw_inputs(make, self._shape, seed, self.device)
+    def _make_inputs(self, **shape: Any) -> Arguments:
+        made = self._task.make_inputs(**shape)
+        if callable(self._task.reference):
+            args = {f"input {at}": value for at, value in enumerate(made)}
+            made = {"function": "run", "args": args}
+        return flatten(made)
+
+
+def surrounded(function: Callable[..., Any], surroundings: Surroundings) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with surroundings():
+            return function(*args, **kwargs)
+
+    return call
 
 
 def inference(caller: Caller, arguments: Arguments) -> Any:
@@ -126,7 +141,7 @@ def inference(caller: Caller, arguments: Arguments) -> Any:
         return caller.forward(arguments)
 
 
-class Recorded:
+class AutogradCall:
     """A call under autograd, in which the arguments and weights `wrt` need gradients."""
 
     def __init__(self, caller: Caller, wrt: list[str], arguments: Arguments) -> None:
@@ -139,19 +154,19 @@ class Recorded:
         changed = [tensor for tensor, version in versions.items() if tensor._version != version]
         self._untouched = set(versions) - set(changed)
         self.outputs = [t for t in dict.fromkeys([*outputs, *changed]) if t.requires_grad]
-        """Those that have gradients, and the inputs that were changed in place."""
+        """The outputs that have gradients, and the inputs that were changed in place."""
 
     @property
     def computes_a_differentiable_output(self) -> bool:
         return bool(set(self.outputs) - self._untouched)
 
     def gradients(self, other_leaves: Sequence[torch.Tensor] = ()) -> list[torch.Tensor]:
-        """For each leaf. They are zero where none arrives."""
+        """The gradient of each leaf, which is zero where none arrives."""
         leaves = [*self._leaves, *other_leaves]
         return self._backward(self.outputs, leaves, upstream_for(self.outputs, self._arguments))
 
     def second_derivatives(self) -> list[torch.Tensor]:
-        """Of the gradients of a loss whose upstream gradient depends on the outputs."""
+        """Differentiates twice, with an upstream gradient that depends on the outputs."""
         with torch.enable_grad():
             pairs = zip(self.outputs, upstream_for(self.outputs, self._arguments), strict=True)
             upstream = [output * pattern for output, pattern in pairs]
@@ -175,9 +190,9 @@ class Recorded:
 
 
 def all_gradients(caller: Caller, arguments: Arguments) -> list[torch.Tensor]:
-    """Those that the call asks for, or else all that it can have."""
+    """The gradients that the call asks for, or else all that it can have."""
     wrt = arguments[-1].get("wrt") or learnable(caller, arguments)
-    return Recorded(caller, wrt, arguments).gradients()
+    return AutogradCall(caller, wrt, arguments).gradients()
 
 
 def learnable(caller: Caller, arguments: Arguments) -> list[str]:
@@ -198,7 +213,7 @@ def copies_of(arguments: Arguments) -> Arguments:
 
 
 def _outcome(version: Version, arguments: Arguments) -> Outcome:
-    """Only values show what a kernel writes."""
+    """Runs Triton code. Only the values of its inputs show which of them it writes."""
     inputs = copies_of(arguments)
     result = version(inputs)
     mutated = _changed(inputs, arguments)

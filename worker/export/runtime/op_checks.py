@@ -1,44 +1,39 @@
 """What an exported module must do. The export runs these checks, and its test file does again."""
 
 import functools
+import statistics
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 from unittest.mock import patch
 
 import torch
+import triton.testing
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from flopsmith.worker.export.carried.cases import (
-    Case,
+from flopsmith.worker.export.runtime.task_calls import (
     Surroundings,
+    TaskCall,
     Version,
     WrongNumbers,
     all_gradients,
     inference,
+    surrounded,
 )
 from flopsmith.worker.runtime.calls import Caller
 from flopsmith.worker.tensors import Arguments, tensors_in
 
 
-class Checks:
-    """Each method raises if the module fails it."""
+class OpChecks:
+    """The checks of an exported module in one call. Each raises if the module fails it."""
 
-    def __init__(
-        self,
-        module: Any,
-        task: Any,
-        shape: dict[str, Any],
-        device: str,
-        surroundings: Surroundings = nullcontext,
-    ) -> None:
-        self._module, self._surroundings = module, surroundings
-        self.case = case = Case(task, shape, device, surroundings)
-        self._function = functools.reduce(getattr, case.function.split("."), module)
-        self.exported = case.caller(self._function)
-        self.original = case.caller(module.ORIGINALS[case.function])
-        self._reference = case.caller(task.reference) if callable(task.reference) else self.original
+    def __init__(self, module: Any, call: TaskCall) -> None:
+        self._module, self.call = module, call
+        self._function = functools.reduce(getattr, call.function.split("."), module)
+        self.exported = call.caller(self._function)
+        self.original = call.caller(module.ORIGINALS[call.function])
+        self._reference = call.reference_or(self.original)
 
     def values(self) -> None:
         """The winner runs, and gives the reference's values."""
@@ -52,17 +47,17 @@ class Checks:
             seen = _OpsSeen()
             self._require_right(functools.partial(self._watched, seen))
             assert not seen.calls, "the winner ran where it was not verified"
-            if self._operator.can_fall_back:
+            if self._op.can_fall_back:
                 self.compiles()
 
     def opcheck(self) -> None:
-        op, given = self.op_call
-        learns = self._operator.gradients == "reference" and self._op_has_gradients
+        op, given = self._op_call
+        learns = self._op.gradients == "reference" and self._op_has_gradients
         inputs = [
-            each.detach().requires_grad_(learns and each.is_floating_point())
-            if isinstance(each, torch.Tensor)
-            else each
-            for each in given
+            value.detach().requires_grad_(learns and value.is_floating_point())
+            if isinstance(value, torch.Tensor)
+            else value
+            for value in given
         ]
         # Sums may be reordered from one run to the next.
         with torch.enable_grad(), self._winner_seeded():
@@ -73,17 +68,15 @@ class Checks:
 
     def gradients(self) -> None:
         """Eager and compiled, they are the reference's. Where there are none, asking raises."""
-        eager = self.case.surrounded(functools.partial(all_gradients, self.exported))
-        if self._operator.gradients == "none":
+        eager = self.call.surrounded(functools.partial(all_gradients, self.exported))
+        if self._op.gradients == "none":
             with suppress(RuntimeError):
-                eager(self.case.arguments())
+                eager(self.call.arguments())
                 raise WrongNumbers("it gave gradients, although the original has none")
             return
-        reference = functools.partial(all_gradients, self._reference)
-        self.case.require(eager, reference, self.case.has_pytorch_reference)
+        self._require_right(eager, all_gradients)
         if self._op_has_gradients:
-            compiled = functools.partial(all_gradients, self.compiled())
-            self.case.require(compiled, reference, self.case.has_pytorch_reference)
+            self._require_right(functools.partial(all_gradients, self.compiled()), all_gradients)
 
     def cuda_graph(self) -> None:
         self._require_right(self._replayed)
@@ -91,31 +84,32 @@ class Checks:
     def compiled(self, **options: Any) -> Caller:
         """The exported function under `torch.compile`, with these options."""
         torch.compiler.reset()
-        backend = "inductor" if self.case.device == "cuda" else "aot_eager"
+        backend = "inductor" if self.call.device == "cuda" else "aot_eager"
         options = {"fullgraph": True, "backend": backend} | options
-        caller = self.case.caller(self._function, functools.partial(torch.compile, **options))
+        caller = self.call.caller(self._function, functools.partial(torch.compile, **options))
         # A module is built by the user's code, which may ask for the GPU. The compiler must not.
-        with self._surroundings(), caller.bound(self.case.arguments()):
+        with self.call.surroundings(), caller.bound(self.call.arguments()):
             return caller
 
     @functools.cached_property
-    def op_call(self) -> tuple[Any, tuple[Any, ...]]:
-        self._watched(seen := _OpsSeen(), self.case.arguments())
+    def _op_call(self) -> tuple[Any, tuple[Any, ...]]:
+        """The PyTorch op that the call reaches, and its inputs."""
+        self._watched(seen := _OpsSeen(), self.call.arguments())
         return seen.calls[0]
 
     @functools.cached_property
-    def _operator(self) -> Any:
-        operators = self._module.FUNCTIONS[self.case.function].operators
-        return next(each for each in operators if each.name == self.op_call[0].name())
+    def _op(self) -> Any:
+        ops = self._module.FUNCTIONS[self.call.function].ops
+        return next(op for op in ops if op.name == self._op_call[0].name())
 
     @property
     def _op_has_gradients(self) -> bool:
-        return not (self._operator.mutates or self._operator.is_random)
+        return not (self._op.mutates or self._op.is_random)
 
     def _winner_seeded(self) -> AbstractContextManager[Any]:
-        """`opcheck` compares several runs."""
-        function, seed = self._operator.function, self.case.how.get("seed")
-        if seed is None or not self._operator.is_random:
+        """Makes a random winner draw the same in each of the runs that `opcheck` compares."""
+        function, seed = self._op.function, self.call.how.get("seed")
+        if seed is None or not self._op.is_random:
             return nullcontext()
         winner = function.winner
 
@@ -127,19 +121,21 @@ class Checks:
 
     @contextmanager
     def _on_another_machine(self) -> Iterator[None]:
-        assert self._operator
+        assert self._op  # It is found by a call that runs the winner.
         with patch.dict(self._module.VERIFIED, machines=[]), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield
 
     def _watched(self, seen: "_OpsSeen", arguments: Arguments) -> Any:
-        with self._surroundings(), seen:
+        with self.call.surroundings(), seen:
             return inference(self.exported, arguments)
 
     def _replayed(self, arguments: Arguments) -> Any:
+        """Captures the call in a CUDA graph, and returns the result of its replay."""
+
         def reseed() -> None:
-            if "seed" in self.case.how:
-                torch.manual_seed(self.case.how["seed"])
+            if "seed" in self.call.how:
+                torch.manual_seed(self.call.how["seed"])
 
         inputs, graph = tensors_in(arguments), torch.cuda.CUDAGraph()
         before = [tensor.untyped_storage().clone() for tensor in inputs]
@@ -154,9 +150,10 @@ class Checks:
         torch.cuda.synchronize()  # The graph must outlive its replay.
         return result
 
-    def _require_right(self, version: Version) -> None:
-        reference = functools.partial(inference, self._reference)
-        self.case.require(version, reference, self.case.has_pytorch_reference)
+    def _require_right(self, version: Version, run: Callable[..., Any] = inference) -> None:
+        """Compares `version` with what `run` gives on the reference."""
+        reference = functools.partial(run, self._reference)
+        self.call.require(version, reference, self.call.has_pytorch_reference)
 
 
 class _OpsSeen(TorchDispatchMode):
@@ -170,3 +167,28 @@ class _OpsSeen(TorchDispatchMode):
         if func.namespace == "flopsmith" and not func.name().endswith("_original"):
             self.calls.append((func, args))
         return func(*args, **(kwargs or {}))
+
+
+def surround(module: Any, surroundings: Surroundings) -> None:
+    """Makes the user's code enter `surroundings` inside an op too, where PyTorch lifts modes."""
+    for function in module.FUNCTIONS.values():
+        for version in ("winner", "original", "reference"):
+            if getattr(function, version):
+                setattr(function, version, surrounded(getattr(function, version), surroundings))
+    module.differentiate = surrounded(module.differentiate, surroundings)
+
+
+def time_both(
+    original: Callable[[], Any], exported: Callable[[], Any]
+) -> tuple[float, list[float]]:
+    """The exported call's microseconds, and its speedup in each of nine samples, sorted.
+
+    The two alternate, because a card's clock drifts by more than many gains.
+    """
+    with torch.no_grad():
+        samples = [
+            [triton.testing.do_bench(call, return_mode="median") for call in (original, exported)]
+            for _ in range(9)
+        ]
+    milliseconds = statistics.median(new for _, new in samples)
+    return 1000 * milliseconds, sorted(old / new for old, new in samples)

@@ -8,10 +8,14 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from flopsmith.worker.export.carried.arguments import Returned, tensors_of
+from flopsmith.worker.export.runtime.op_arguments import Returned, is_same_constant, leaf_pairs
+from flopsmith.worker.tensors import tensors_in
 
+RANDOM_BACKWARD = (
+    "it draws random numbers, and the backward pass, which runs it again, would draw others"
+)
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_LARGEST_MODE = 16
+_LARGEST_INTEGER_KIND = 16
 
 
 class UnrecordedCall(RuntimeError):
@@ -30,6 +34,7 @@ class FirstCalls:
 
     @contextmanager
     def checking(self, inputs: Sequence[Any]) -> Iterator[bool]:
+        """Yields whether the check is due. It is due again unless the block ends well."""
         kind = tuple(map(_kind_of, inputs))
         is_due = kind not in self._passed and _can_be_read(inputs)
         yield is_due
@@ -38,33 +43,24 @@ class FirstCalls:
 
 
 def require_result(returns: Any, result: Any, inputs: Sequence[Any], names: Sequence[str]) -> None:
-    """The caller gets a result built from `returns`, so the real one must be like it."""
-    if isinstance(returns, Returned):
-        is_alike = isinstance(result, torch.Tensor)
-        if is_alike and returns.is_argument and not _is_same_view(result, inputs[returns.index]):
+    """Raises unless the real result is like `returns`, from which the caller's is built."""
+    for leaf, value in leaf_pairs(returns, result):
+        is_tensor = isinstance(leaf, Returned)
+        if not (isinstance(value, torch.Tensor) if is_tensor else is_same_constant(leaf, value)):
+            raise UnrecordedCall("its result has other parts than that of the recorded calls")
+        if is_tensor and leaf.is_argument and not _is_same_view(value, inputs[leaf.index]):
             raise UnrecordedCall(
-                f"the recorded calls change `{names[returns.index]}` in place and return it, and "
+                f"the recorded calls change `{names[leaf.index]}` in place and return it, and "
                 "this one returns another tensor, as after `.contiguous()` has made a copy"
             )
-    elif isinstance(returns, dict):
-        is_alike = isinstance(result, dict) and result.keys() == returns.keys()
-        for key in returns if is_alike else ():
-            require_result(returns[key], result[key], inputs, names)
-    elif isinstance(returns, (tuple, list)):
-        is_alike = isinstance(result, (tuple, list)) and len(result) == len(returns)
-        for recorded, each in zip(returns, result, strict=True) if is_alike else ():
-            require_result(recorded, each, inputs, names)
-    else:
-        is_alike = isinstance(result, type(returns)) and result == returns
-    if not is_alike:
-        raise UnrecordedCall("its result has other parts than that of the recorded calls")
 
 
 def require_apart(named: dict[str, Any], mutates: Sequence[str]) -> None:
-    """The compiler gives the op a copy of what it changes, which no other argument then sees."""
+    """Raises if a changed argument overlaps another. The compiler would change only a copy."""
+    tensors = {name: value for name, value in named.items() if isinstance(value, torch.Tensor)}
     for changed in mutates:
-        for name, each in named.items():
-            if name != changed and isinstance(each, torch.Tensor) and overlap(named[changed], each):
+        for name, tensor in tensors.items():
+            if name != changed and overlap(named[changed], tensor):
                 raise UnrecordedCall(
                     f"`{changed}` is changed in place and shares memory with `{name}`"
                 )
@@ -72,13 +68,13 @@ def require_apart(named: dict[str, Any], mutates: Sequence[str]) -> None:
 
 @contextmanager
 def refusing_other_writes(named: dict[str, Any], mutates: Sequence[str]) -> Iterator[None]:
-    """Only values show what a kernel writes."""
+    """Compares the other arguments before and after, since only values show a kernel's writes."""
     before = {
-        name: _bits(each).clone()
-        for name, each in named.items()
-        if isinstance(each, torch.Tensor)
+        name: _bits(value).clone()
+        for name, value in named.items()
+        if isinstance(value, torch.Tensor)
         and name not in mutates
-        and not any(overlap(each, named[changed]) for changed in mutates)
+        and not any(overlap(value, named[changed]) for changed in mutates)
     }
     yield
     for name, bits in before.items():
@@ -91,7 +87,7 @@ def refusing_random_numbers() -> Iterator[None]:
     before = random_state()
     yield
     if random_state() != before:
-        raise random_gradients()
+        raise UnrecordedCall(RANDOM_BACKWARD)
 
 
 @contextmanager
@@ -102,16 +98,10 @@ def refusing_to_capture_a_seed(inputs: Sequence[Any]) -> Iterator[None]:
         raise UnrecordedCall("it draws random numbers on the host, which a CUDA graph would repeat")
 
 
-def random_gradients() -> UnrecordedCall:
-    return UnrecordedCall(
-        "it draws random numbers, and the backward pass, which runs it again, would draw others"
-    )
-
-
 def random_state(of_cards: bool = True) -> list[Any]:
     generators = [torch.default_generator, *(torch.cuda.default_generators if of_cards else ())]
     with _disable_current_modes():
-        return [random.getstate(), *(each.get_state().tolist() for each in generators)]
+        return [random.getstate(), *(generator.get_state().tolist() for generator in generators)]
 
 
 def shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -119,7 +109,7 @@ def shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """False for slices that are plainly apart, such as the q and k of one projection."""
+    """Whether they may share an element. The q and k slices of one projection do not."""
     if not shares_memory(first, second) or first.numel() == 0 or second.numel() == 0:
         return False
     gap = _start(second) - _start(first)
@@ -137,7 +127,7 @@ def _start(tensor: torch.Tensor) -> int:
 
 
 def _span(tensor: torch.Tensor, row: int | None = None) -> int:
-    """In bytes. With `row`, steps of whole rows do not count."""
+    """The bytes from its first element to its last, without steps that are whole `row`s."""
     item = tensor.element_size()
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     return item + sum(
@@ -156,25 +146,25 @@ def _is_same_view(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:
-    """As integers, so that a NaN equals itself, and without what `expand` repeats."""
+    """Its values as integers, so that a NaN equals itself, and without what `expand` repeats."""
     tensor = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
     once = tuple(slice(None if stride else 1) for stride in tensor.stride())
     return tensor[once].view(_BITS[tensor.element_size()])
 
 
 def _kind_of(value: Any) -> Any:
-    """Coarse, so that a seed, a position or a length makes few kinds."""
+    """A coarse class of values, so that a seed, a position or a length makes few kinds of call."""
     if isinstance(value, torch.Tensor):
-        return value.dtype, value.is_contiguous(), *(int(e).bit_length() for e in value.shape)
+        return value.dtype, value.is_contiguous(), *(int(n).bit_length() for n in value.shape)
     if isinstance(value, float):
         return value if value in (0, 1) else "above" if value > 0 else "below"
-    return max(-_LARGEST_MODE, min(value, _LARGEST_MODE))
+    return max(-_LARGEST_INTEGER_KIND, min(value, _LARGEST_INTEGER_KIND))
 
 
 def _can_be_read(inputs: Sequence[Any]) -> bool:
-    return not (any(each.is_meta for each in tensors_of(inputs)) or _is_captured(inputs))
+    return not (any(tensor.is_meta for tensor in tensors_in(inputs)) or _is_captured(inputs))
 
 
 def _is_captured(inputs: Sequence[Any]) -> bool:
-    on_card = any(each.device.type == "cuda" for each in tensors_of(inputs))
+    on_card = any(tensor.device.type == "cuda" for tensor in tensors_in(inputs))
     return on_card and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

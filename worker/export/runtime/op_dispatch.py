@@ -1,0 +1,146 @@
+"""Sends a call to the winner if it is one that was verified, and else to the original.
+
+A module's `forward` goes the same way, as a function of its weights.
+"""
+
+import inspect
+from collections.abc import Callable, Iterable
+from itertools import combinations
+from typing import Any
+
+import torch
+
+from flopsmith.worker.export.runtime.op_arguments import from_op_outputs, inputs_match, op_inputs
+from flopsmith.worker.export.runtime.op_launches import verified_shapes
+from flopsmith.worker.export.runtime.op_registration import (
+    NO_BACKWARD,
+    ExportedFunction,
+    ExportedOp,
+)
+from flopsmith.worker.export.runtime.unrecorded_calls import overlap
+from flopsmith.worker.runtime.calls import weights_of
+from flopsmith.worker.tensors import tensors_in
+
+
+def dispatch(
+    function: ExportedFunction, arguments: dict[str, Any], original: Callable[[], Any]
+) -> Any:
+    """Makes a call through the winner's op, through the original's, or by calling `original`."""
+    tensors = tensors_in(list(arguments.values()))
+    learns = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    op, inputs, is_verified = _op_for(function, arguments, tensors)
+    nearest = op or function.ops[0]
+    gradients = nearest.gradients
+    # The op's backward runs the forward again, and that must give the same.
+    cannot_rerun = nearest.mutates or (nearest.is_random and gradients != "none")
+    if op is not None and not (learns and cannot_rerun):
+        compiling = torch.compiler.is_compiling()
+        # The original's backward needs the original's forward, so the winner would only add time.
+        is_needless = learns and gradients == "original" and not compiling
+        if not is_needless and (is_verified or (op.can_fall_back and (compiling or learns))):
+            call = op.winner_op if is_verified else op.original_op
+            return from_op_outputs(op.returns, call(*inputs), inputs)
+    if learns and gradients == "none" and nearest.mutates:  # Autograd would miss the change.
+        raise RuntimeError(NO_BACKWARD)
+    if learns and function.reference is not None:
+        return function.reference(**arguments)
+    return original()
+
+
+def _op_for(
+    function: ExportedFunction, arguments: dict[str, Any], tensors: list[torch.Tensor]
+) -> tuple[ExportedOp | None, list[Any], bool]:
+    """The op whose schema fits, if any, its inputs, and whether this very call was verified."""
+    fitting = []
+    for op in function.ops:
+        inputs = op_inputs(op.signature, arguments)
+        if inputs is not None and _has_recorded_flags(op, inputs):
+            fitting.append((op, inputs))
+    if not fitting:
+        return None, [], False
+    device = tensors[0].device
+    # Under autocast, PyTorch's own operators and `custom_fwd` give other dtypes.
+    if function.heeds_autocast and device.type != "meta" and torch.is_autocast_enabled(device.type):
+        return None, [], False
+    verified = verified_shapes(device)
+    for op, inputs in fitting:
+        if op.mutates and _repeats_a_tensor(tensors):
+            return None, [], False
+        for shapes, recorded in op.calls:
+            if shapes in verified and inputs_match(recorded, inputs):
+                return op, inputs, True
+    for op, inputs in fitting[1:]:  # They differ in what they return.
+        for _, recorded in op.calls:
+            if inputs_match(recorded, inputs):
+                return op, inputs, False
+    return fitting[0][0], fitting[0][1], False
+
+
+def _has_recorded_flags(op: ExportedOp, inputs: list[Any]) -> bool:
+    return all(any(bool(inputs[at] == value) for value in values) for at, values in op.flags)
+
+
+def _repeats_a_tensor(tensors: list[torch.Tensor]) -> bool:
+    if torch.compiler.is_compiling():  # It cannot ask about memory here, so the op does.
+        return any(tensor is other for at, tensor in enumerate(tensors) for other in tensors[:at])
+    if len({tensor.untyped_storage() for tensor in tensors}) == len(tensors):
+        return False
+    return any(overlap(*pair) for pair in combinations(tensors, 2))
+
+
+def settings_of(kind: type, args: Iterable[Any], kwargs: dict[str, Any], training: bool) -> str:
+    """Text that is equal for two modules built alike, however the arguments were passed."""
+    bound = inspect.signature(kind).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return repr(dict(bound.arguments)) + ", in training mode" * training
+
+
+def weights_named(model: torch.nn.Module, names: list[str]) -> dict[str, Any]:
+    """Looks the weights up in a way that `torch.compile` can trace."""
+    weights = {}
+    for name in names:
+        found: Any = model
+        for part in name.split("."):
+            found = getattr(found, part)
+        weights[name] = found
+    return weights
+
+
+def functional(kind: type, original: type, inits: list[Any]) -> Callable[..., Any]:
+    """`kind`'s forward, as `f(settings, weights, *args, **kwargs)` with the original's weights."""
+    models = {}
+    for args, kwargs, training in inits:
+        model = _empty_module(kind, args, kwargs).train(training)
+        places = _places_in(model, _empty_module(original, args, kwargs))
+        models[settings_of(original, args, kwargs, training)] = model, places
+
+    def forward(settings: str, weights: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+        model, places = models[settings]
+        tensors = {place: weights[name] for place, name in places.items()}
+        return torch.func.functional_call(model, tensors, args, kwargs)
+
+    return forward
+
+
+def _empty_module(kind: type, args: Any, kwargs: dict[str, Any]) -> Any:
+    with torch.random.fork_rng(devices=[]):
+        try:
+            with torch.device("meta"):
+                return kind(*args, **kwargs)
+        except RuntimeError:  # It reads the values that it makes.
+            return kind(*args, **kwargs)
+
+
+def _places_in(model: torch.nn.Module, original: torch.nn.Module) -> dict[str, str]:
+    """For each tensor of `model`, the original's of that name, or else the next of its shape."""
+    own, theirs = weights_of(model), weights_of(original)
+    places = {
+        name: name for name in own if name in theirs and own[name].shape == theirs[name].shape
+    }
+    for name in [name for name in own if name not in places]:
+        free = (other for other in theirs if other not in places.values())
+        alike = next((other for other in free if theirs[other].shape == own[name].shape), None)
+        if alike is None:
+            raise TypeError(f"the winner keeps a tensor of its own, {name}, which is no op input")
+        places[name] = alike
+    return places
