@@ -4,7 +4,7 @@ A guarded module also keeps the user's `__init__`, on which the winner's methods
 """
 
 import ast
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 
 import libcst as cst
 from libcst import matchers
@@ -216,7 +216,7 @@ class Constructor:
         self, old: Statement, new: Statement, weights: Mapping[str, str], new_classes: Set[str]
     ) -> None:
         """`weights` has the original's name for each that the winner renamed."""
-        self._old, self._new = old, new
+        self._old, self.winner = old, new
         paths = dict(weights)
         for theirs, own in weights.items():
             module, _, last = theirs.rpartition(".")
@@ -233,10 +233,10 @@ class Constructor:
         self.rewires = {path.partition(".")[0] for path in (*paths, *replaced)}
         """The attributes that mean something else to the winner."""
 
-    def merged(self, renamed: Callable[[str], str]) -> Statement:
+    def merged(self, winner: Statement) -> Statement:
         """The original, and then the winner's lines that set attributes of its own."""
         module = cst.parse_module(self._old.text)
-        old, new = _function_in(module), _function_in(cst.parse_module(renamed(self._new.text)))
+        old, new = _function_in(module), _function_in(cst.parse_module(winner.text))
         own = (single for line in lines_of(old) for single in _one_by_one(line))
         known = {Statement(module.code_for_node(line)).meaning for line in own}
         added: list[cst.BaseStatement] = []

@@ -167,9 +167,8 @@ class _FastPaths:
                 is_root = part.owner in self._guarded_classes
             elif part in was_judged and part.names & fast:
                 # Another file may import a helper in plain PyTorch, and differentiate it.
-                is_root = (
-                    self._is_library and bool(part.statement.name) and not self._launches(part)
-                )
+                is_importable = self._is_library and bool(part.statement.name)
+                is_root = is_importable and not self._launches(part)
             else:
                 is_root = not part.names or bool(part.names & present)
             roots += [part] * is_root
@@ -231,25 +230,17 @@ class _FastPaths:
             if receiver and part.owner == gate.owner and part in called
             if not self._is_gate(part) and _is_plain_method(part)
         ]
-        return GuardSite(
-            parameters, holders, self._helpers.names, receiver, gate.owner or "", methods
-        )
+        return GuardSite(parameters, holders, self._helpers.names, receiver, gate.owner, methods)
 
     def _find_constructors(self) -> Iterator[tuple[str, branches.Constructor]]:
         new_classes = {s.name for s in self._new_file.body if s.name and has_members(s)}
         new_classes -= self._old_classes.keys()
-        for gate in (gate for gate in self._gates if gate.names == {".__init__"}):
-            if (
-                gate.owner
-                and gate.owner in self._guarded_classes
-                and (original := self._original_of(gate))
-            ):
-                weights = self._plan.renamed_weights.get(gate.owner, {})
+        for gate in self._gates:
+            owner, original = gate.owner or "", self._original_of(gate)
+            if gate.names == {".__init__"} and owner in self._guarded_classes and original:
+                weights = self._plan.renamed_weights.get(owner, {})
                 new = like_the_original(original.statement, gate.statement, is_public=True)
-                yield (
-                    gate.owner,
-                    branches.Constructor(original.statement, new, weights, new_classes),
-                )
+                yield owner, branches.Constructor(original.statement, new, weights, new_classes)
 
     def _is_rewired(self, part: Part) -> bool:
         """Whether it reads an attribute that the original's `__init__` builds otherwise."""
@@ -287,11 +278,9 @@ class _FastPaths:
         original = self._original_of(gate)
         if gate.names == {".__init__"} and gate.owner in self._constructors:
             assert original
-            constructor = self._constructors[gate.owner]
-            merged = constructor.merged(
-                lambda text: gate.with_text(text).renamed(self._renames).text
-            )
-            return [original.with_text(merged.text)]
+            winner = self._constructors[gate.owner].winner
+            renamed = gate.with_text(winner.text).renamed(self._renames).statement
+            return [original.with_text(self._constructors[gate.owner].merged(renamed).text)]
         fast, guard = self._as_fast(gate), self._guards.get(gate)
         if guard is None:
             return [fast]
@@ -337,8 +326,7 @@ def _is_plain_method(part: Part) -> bool:
 
 
 def _is_launch(node: ast.AST) -> bool:
-    return (
-        isinstance(node, ast.Call)
-        and isinstance(node.func, ast.Subscript)
-        and isinstance(node.func.value, ast.Name)
-    )
+    match node:
+        case ast.Call(func=ast.Subscript(value=ast.Name())):
+            return True
+    return False

@@ -46,7 +46,7 @@ class GuardSite:
     """What the functions of `autograd_guard.py` are called in this file."""
     receiver: str | None = None
     """In a method, the name of `self`."""
-    owner: str = ""
+    owner: str | None = None
     """Its class."""
     own_methods: Sequence[str] = ()
     """The other methods of that class that the original calls."""

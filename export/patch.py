@@ -137,7 +137,7 @@ def _notes(
     unjudged = [_label(statement) for statement in changed if statement not in judged]
     earlier, later = _functions(old), _functions(new)
     if entered is not None:
-        ran = _functions_run(new, entered)
+        ran = _functions_run(new, entered, entries)
         unjudged += [
             name
             for name, node in _functions(s for s in changed if s in judged).items()
@@ -163,14 +163,14 @@ def _notes(
         yield Note("lost_comments", text)
 
 
-def _functions_run(body: list[Statement], entered: Iterable[str]) -> set[str]:
-    """The functions that ran as Python, and the kernels that those name."""
+def _functions_run(body: list[Statement], entered: Iterable[str], entries: Set[str]) -> set[str]:
+    """The functions that ran as Python, and the kernels that those or the judge launched."""
     ran = {name.partition(".<locals>")[0] for name in entered}
     nodes = (
         node for name, tree in _functions(body).items() if name in ran for node in ast.walk(tree)
     )
     named = {node.id for node in nodes if isinstance(node, ast.Name)}
-    return ran | names_bound(reached([s for s in body if is_kernel(s.node)], named))
+    return ran | names_bound(reached([s for s in body if is_kernel(s.node)], named | entries))
 
 
 def _functions(body: Iterable[Statement]) -> dict[str, ast.FunctionDef]:

@@ -27,10 +27,7 @@ class Returned:
 
 
 def leaf_pairs(recorded: Any, value: Any) -> list[tuple[Any, Any]]:
-    """Each leaf of `recorded`, with what `value` has in its place.
-
-    Where `value` has other keys or another length, the whole container counts as a leaf.
-    """
+    """Each leaf of `recorded` with its counterpart. A container that does not fit is a leaf."""
     if isinstance(recorded, dict) and isinstance(value, dict) and sorted(value) == sorted(recorded):
         return [pair for key in recorded for pair in leaf_pairs(recorded[key], value[key])]
     are_sequences = isinstance(recorded, (tuple, list)) and isinstance(value, (tuple, list))
@@ -62,11 +59,6 @@ def op_inputs(recorded: Any, arguments: Any) -> list[Any] | None:
         elif _is_input(leaf) or not is_same_constant(leaf, value):
             return None
     return inputs
-
-
-def recorded_inputs(recorded: Any, arguments: Any) -> list[Any]:
-    """`op_inputs` for a call of the record itself."""
-    return [value for leaf, value in leaf_pairs(recorded, arguments) if _is_input(leaf)]
 
 
 def inputs_match(recorded: Sequence[Any], inputs: Sequence[Any]) -> bool:
@@ -113,7 +105,7 @@ def _is_input(leaf: Any) -> bool:
 
 def _has_type_of(leaf: Any, value: Any) -> bool:
     if isinstance(leaf, RecordedTensor):
-        return isinstance(value, torch.Tensor)
+        return isinstance(value, (torch.Tensor, RecordedTensor))
     kinds = (float, torch.SymFloat) if isinstance(leaf, float) else (int, torch.SymInt)
     return isinstance(value, kinds) and not isinstance(value, bool)
 
@@ -125,6 +117,4 @@ def _has_layout(tensor: torch.Tensor, recorded: RecordedTensor) -> bool:
         if tensor.size(dim) != size or (size > 1 and tensor.stride(dim) != recorded.strides[dim]):
             return False
     # The judge's tensors were aligned to 16 bytes. A compiled graph sees to that by itself.
-    if torch.compiler.is_compiling():
-        return True
-    return tensor.storage_offset() * recorded.dtype.itemsize % 16 == 0
+    return torch.compiler.is_compiling() or tensor.storage_offset() * tensor.itemsize % 16 == 0

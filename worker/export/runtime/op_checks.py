@@ -1,10 +1,10 @@
 """What an exported module must do. The export runs these checks, and its test file does again."""
 
-import functools
 import statistics
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cached_property, partial, reduce
 from typing import Any
 from unittest.mock import patch
 
@@ -30,7 +30,7 @@ class OpChecks:
 
     def __init__(self, module: Any, call: TaskCall) -> None:
         self._module, self.call = module, call
-        self._function = functools.reduce(getattr, call.function.split("."), module)
+        self._function = reduce(getattr, call.function.split("."), module)
         self.exported = call.caller(self._function)
         self.original = call.caller(module.ORIGINALS[call.function])
         self._reference = call.reference_or(self.original)
@@ -38,14 +38,14 @@ class OpChecks:
     def values(self) -> None:
         """The winner runs, and gives the reference's values."""
         seen = _OpsSeen()
-        self._require_right(functools.partial(self._watched, seen))
+        self._require_right(partial(self._watched, seen))
         assert seen.calls, "a verified call fell back to the original"
 
     def fallback(self) -> None:
         """On another machine the original runs, also inside a compiled graph."""
         with self._on_another_machine():
             seen = _OpsSeen()
-            self._require_right(functools.partial(self._watched, seen))
+            self._require_right(partial(self._watched, seen))
             assert not seen.calls, "the winner ran where it was not verified"
             if self._op.can_fall_back:
                 self.compiles()
@@ -64,11 +64,11 @@ class OpChecks:
             torch.library.opcheck(op, tuple(inputs), atol=1e-2, rtol=1e-2)
 
     def compiles(self) -> None:
-        self._require_right(functools.partial(inference, self.compiled()))
+        self._require_right(partial(inference, self.compiled()))
 
     def gradients(self) -> None:
         """Eager and compiled, they are the reference's. Where there are none, asking raises."""
-        eager = self.call.surrounded(functools.partial(all_gradients, self.exported))
+        eager = self.call.surrounded(partial(all_gradients, self.exported))
         if self._op.gradients == "none":
             with suppress(RuntimeError):
                 eager(self.call.arguments())
@@ -76,7 +76,7 @@ class OpChecks:
             return
         self._require_right(eager, all_gradients)
         if self._op_has_gradients:
-            self._require_right(functools.partial(all_gradients, self.compiled()), all_gradients)
+            self._require_right(partial(all_gradients, self.compiled()), all_gradients)
 
     def cuda_graph(self) -> None:
         self._require_right(self._replayed)
@@ -86,18 +86,18 @@ class OpChecks:
         torch.compiler.reset()
         backend = "inductor" if self.call.device == "cuda" else "aot_eager"
         options = {"fullgraph": True, "backend": backend} | options
-        caller = self.call.caller(self._function, functools.partial(torch.compile, **options))
+        caller = self.call.caller(self._function, partial(torch.compile, **options))
         # A module is built by the user's code, which may ask for the GPU. The compiler must not.
         with self.call.surroundings(), caller.bound(self.call.arguments()):
             return caller
 
-    @functools.cached_property
+    @cached_property
     def _op_call(self) -> tuple[Any, tuple[Any, ...]]:
         """The PyTorch op that the call reaches, and its inputs."""
         self._watched(seen := _OpsSeen(), self.call.arguments())
         return seen.calls[0]
 
-    @functools.cached_property
+    @cached_property
     def _op(self) -> Any:
         ops = self._module.FUNCTIONS[self.call.function].ops
         return next(op for op in ops if op.name == self._op_call[0].name())
@@ -152,7 +152,7 @@ class OpChecks:
 
     def _require_right(self, version: Version, run: Callable[..., Any] = inference) -> None:
         """Compares `version` with what `run` gives on the reference."""
-        reference = functools.partial(run, self._reference)
+        reference = partial(run, self._reference)
         self.call.require(version, reference, self.call.has_pytorch_reference)
 
 

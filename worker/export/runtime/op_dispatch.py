@@ -54,7 +54,7 @@ def _op_for(
     fitting = []
     for op in function.ops:
         inputs = op_inputs(op.signature, arguments)
-        if inputs is not None and _has_recorded_flags(op, inputs):
+        if inputs and all(any(bool(inputs[at] == n) for n in values) for at, values in op.flags):
             fitting.append((op, inputs))
     if not fitting:
         return None, [], False
@@ -74,10 +74,6 @@ def _op_for(
             if inputs_match(recorded, inputs):
                 return op, inputs, False
     return fitting[0][0], fitting[0][1], False
-
-
-def _has_recorded_flags(op: ExportedOp, inputs: list[Any]) -> bool:
-    return all(any(bool(inputs[at] == value) for value in values) for at, values in op.flags)
 
 
 def _repeats_a_tensor(tensors: list[torch.Tensor]) -> bool:

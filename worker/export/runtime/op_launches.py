@@ -1,10 +1,10 @@
 """Stands between the user's code and each kernel that it launches, on the machine at hand."""
 
-import functools
 import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache, partial
 from typing import Any, Literal
 
 import torch
@@ -22,7 +22,7 @@ _NOT_TRACEABLE = "No op stands for this call, and Triton's interpreter cannot be
 _launching = threading.local()
 
 
-@functools.cache
+@cache
 def this_machine(device: torch.device) -> dict[str, str]:
     has_card = device.type == "cuda" and not INTERPRETING
     name = torch.cuda.get_device_name(device) if has_card else device.type
@@ -54,7 +54,7 @@ def verified_shapes(device: torch.device) -> tuple[str, ...]:
     return tuple(record["shapes"]) if record else ()
 
 
-@functools.cache
+@cache
 def _warn_once(device: torch.device) -> None:
     here = "{device}, torch {torch}, Triton {triton}".format(**this_machine(device))
     warnings.warn(
@@ -99,7 +99,7 @@ class _Launcher:
         self._kernel = kernel
 
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
-        return functools.partial(self._launch, grid)
+        return partial(self._launch, grid)
 
     def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
         if _launch_mode() == "skipped":
@@ -160,10 +160,8 @@ def config_key(tuner: Any, named: dict[str, Any]) -> str:
 
 
 def config_settings(config: Any) -> dict[str, Any]:
-    return {
-        name: value if isinstance(value, (int, float)) else str(value)
-        for name, value in config.all_kwargs().items()
-    }
+    settings = config.all_kwargs().items()
+    return {key: value if isinstance(value, int | float) else str(value) for key, value in settings}
 
 
 def output_shapes(run: Callable[..., Any], *inputs: Any) -> Any:

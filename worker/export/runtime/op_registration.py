@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,8 +16,8 @@ from torch._subclasses.fake_tensor import FakeTensor
 from flopsmith.worker.export.runtime.op_arguments import (
     flags_in,
     from_op_inputs,
+    op_inputs,
     op_outputs,
-    recorded_inputs,
 )
 from flopsmith.worker.export.runtime.op_launches import (
     INTERPRETING,
@@ -79,10 +80,8 @@ class ExportedOp:
     def register(self, body: Callable[..., Any]) -> Any:
         """A decorator for the function whose parameters are the op's schema."""
         calls = VERIFIED["calls"][self.name]
-        self.signature = signature = calls[0]["arguments"]
-        self.calls = [
-            (call["shapes"], recorded_inputs(signature, call["arguments"])) for call in calls
-        ]
+        self.signature = calls[0]["arguments"]
+        self.calls = [(c["shapes"], op_inputs(self.signature, c["arguments"]) or []) for c in calls]
         self.flags = flags_in([inputs for _, inputs in self.calls])
         self._names = list(inspect.signature(body).parameters)
         self._forwards, self._backwards = FirstCalls(), FirstCalls()
@@ -144,8 +143,6 @@ class ExportedOp:
     def _custom_op(
         self, name: str, schema: str, run: Callable[..., Any], run_for_shapes: Callable[..., Any]
     ) -> Any:
-        """An op that the compiler calls whole."""
-
         def call(*inputs: Any) -> Any:
             guard = refusing_to_capture_a_seed(inputs) if self.is_random else nullcontext()
             with launches("direct"), guard:
@@ -162,8 +159,6 @@ class ExportedOp:
         return op
 
     def _backward(self, parameters: str) -> Backward:
-        """The backward pass that `gradients` names. `parameters` are those of the op's schema."""
-
         def forward(inputs: list[Any]) -> list[torch.Tensor]:
             if self.is_random:
                 raise UnrecordedCall(RANDOM_BACKWARD)
@@ -177,10 +172,8 @@ class ExportedOp:
 
         if self.gradients == "reference":
             return traced_backward(forward)
-        has_backward = self.gradients == "original"
-        return opaque_backward(
-            f"{self.name}_backward", parameters, watched_forward if has_backward else None
-        )
+        original = watched_forward if self.gradients == "original" else None
+        return opaque_backward(f"{self.name}_backward", parameters, original)
 
 
 def register_gradients(op: Any, backward: Backward) -> None:
@@ -213,9 +206,7 @@ def traced_backward(forward: Forward) -> Backward:
 
 def opaque_backward(name: str, parameters: str, forward: Forward | None) -> Backward:
     """Differentiates Triton code, which may change its arguments, inside an op of its own."""
-
-    def dense_copy(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.clone(memory_format=torch.contiguous_format)
+    dense_copy = partial(torch.clone, memory_format=torch.contiguous_format)
 
     def backward(upstream: list[torch.Tensor], wanted: list[bool], *inputs: Any) -> list[Any]:
         if forward is None:

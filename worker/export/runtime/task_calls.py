@@ -57,15 +57,14 @@ class TaskCall:
         """`task` is an imported task.py. `draw(shape, seed, device)` replaces its `make_inputs`."""
         self.device, self._task, self._shape = device, task, shape
         self.surroundings = surroundings
-        self._draw_inputs = draw or partial(draw_inputs, self._make_inputs)
+        self._draw_inputs = draw or partial(draw_inputs, partial(_flat_inputs, task))
         self._first = self._draw(seed=0)
         self.how: dict[str, Any] = self._first[-1]
         self.function: str = self.how["function"]
         self.names = names_in(self._first)
         self.wrt: list[str] = self.how.get("wrt") or []
-        self.has_pytorch_reference = callable(task.reference) or bool(
-            getattr(task, "LIBRARY_CALLS", False)
-        )
+        library_calls = bool(getattr(task, "LIBRARY_CALLS", False))
+        self.has_pytorch_reference = callable(task.reference) or library_calls
 
     def arguments(self) -> Arguments:
         """The same values each time, in new tensors."""
@@ -120,12 +119,12 @@ class TaskCall:
         with self.surroundings():
             return self._draw_inputs(self._shape, seed, self.device)
 
-    def _make_inputs(self, **shape: Any) -> Arguments:
-        made = self._task.make_inputs(**shape)
-        if callable(self._task.reference):
-            args = {f"input {at}": value for at, value in enumerate(made)}
-            made = {"function": "run", "args": args}
-        return flatten(made)
+
+def _flat_inputs(task: Any, /, **shape: Any) -> Arguments:
+    made = task.make_inputs(**shape)
+    if callable(task.reference):
+        made = {"function": "run", "args": {f"input {at}": value for at, value in enumerate(made)}}
+    return flatten(made)
 
 
 def surrounded(function: Callable[..., Any], surroundings: Surroundings) -> Callable[..., Any]:

@@ -14,6 +14,6 @@ def double(x_desc, y_desc):
 
 def run(x):
     y = torch.empty_like(x)
-    descriptors = (TensorDescriptor.from_tensor(each, TILE) for each in (x, y))
+    descriptors = (TensorDescriptor.from_tensor(tensor, TILE) for tensor in (x, y))
     double[(triton.cdiv(len(x), 16),)](*descriptors)
     return y
