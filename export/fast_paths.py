@@ -22,12 +22,12 @@ from flopsmith.export.parts import (
     needed_by,
     with_members,
 )
+from flopsmith.pysource.parsing import is_kernel
 from flopsmith.pysource.renaming import rename_globals, unused_name
 from flopsmith.pysource.statements import (
     File,
     Statement,
     indented_like,
-    is_kernel,
     meanings,
     names_bound,
     reached,

@@ -26,13 +26,12 @@ from flopsmith.pysource.statements import (
     reached,
     text_of,
 )
-from flopsmith.pysource.syntax import last_name
+from flopsmith.pysource.syntax import add_keywords, keywords, last_name
 
 _ROOT = Path(__file__).parents[1]
 _IMPORT = matchers.SimpleStatementLine([matchers.Import() | matchers.ImportFrom()])
 _PRECISION_POSITION = 3
 """Of `input_precision` among the parameters of `tl.dot`."""
-_TIGHT = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
 
 
 @dataclass(frozen=True)
@@ -214,15 +213,12 @@ def with_ieee_dots(source: str) -> str:
 
     def pinned(call: cst.Call) -> cst.Call:
         head, dot, rest = (get_full_name_for_node(call.func) or "").partition(".")
-        keywords = [argument.keyword.value for argument in call.args if argument.keyword]
-        if (
-            imports.get(head, "") + dot + rest != "triton.language.dot"
-            or len(call.args) - len(keywords) > _PRECISION_POSITION
-            or {"input_precision", "allow_tf32"} & set(keywords)
-        ):
+        named = keywords(call).keys()
+        is_dot = imports.get(head, "") + dot + rest == "triton.language.dot"
+        is_positional = len(call.args) - len(named) > _PRECISION_POSITION
+        if not is_dot or is_positional or named & {"input_precision", "allow_tf32"}:
             return call
-        precision = cst.Arg(cst.SimpleString('"ieee"'), cst.Name("input_precision"), _TIGHT)
-        return call.with_changes(args=[*call.args, precision])
+        return add_keywords(call, {"input_precision": "ieee"})
 
     return replace_nodes(source, matchers.Call(), pinned)
 

@@ -12,13 +12,13 @@ from flopsmith.export.saved import Saved
 from flopsmith.formats.task import TaskSources
 from flopsmith.protocol.export import PatchGradients
 from flopsmith.protocol.failures import Note
+from flopsmith.pysource.parsing import is_kernel
 from flopsmith.pysource.renaming import rename_globals, unused_name
 from flopsmith.pysource.statements import (
     File,
     Statement,
     end_of_imports,
     indented_like,
-    is_kernel,
     meanings,
     names_bound,
     names_imported,

@@ -33,8 +33,9 @@ def is_native(source: str) -> bool:
     return "cpp_extension" in source or "load_inline" in source
 
 
-def is_kernel(function: ast.FunctionDef) -> bool:
-    return any("jit" in name_of(decorator) for decorator in function.decorator_list)
+def is_kernel(node: ast.AST) -> bool:
+    decorators = node.decorator_list if isinstance(node, ast.FunctionDef) else []
+    return any("jit" in name_of(decorator) for decorator in decorators)
 
 
 def name_of(node: ast.expr) -> str:

@@ -158,12 +158,6 @@ def end_of_imports(body: Sequence[Statement]) -> int:
     return next(code, len(body))
 
 
-def is_kernel(node: ast.AST) -> bool:
-    """Whether it is a function with a decorator such as `@triton.jit`."""
-    decorators = node.decorator_list if isinstance(node, ast.FunctionDef) else []
-    return any("jit" in text and "torch" not in text for text in map(ast.unparse, decorators))
-
-
 def indented_like(model: str, source: str) -> str:
     indent = cst.parse_module(model).default_indent
     return cst.parse_module(source).with_changes(default_indent=indent).code

@@ -92,7 +92,7 @@ def test_a_dot_keeps_the_precision_that_it_was_judged_in():
         "import triton.language as tl\ntl.dot(a, b)\ntl.dot(a, b, allow_tf32=True)\nnp.dot(a, b)\n"
     )
     assert with_ieee_dots(source) == source.replace(
-        "tl.dot(a, b)", 'tl.dot(a, b, input_precision="ieee")'
+        "tl.dot(a, b)", "tl.dot(a, b, input_precision='ieee')"
     )
 
 

@@ -1,8 +1,4 @@
-"""An export's jobs, as a runner does them. A runner does one, and is then ended.
-
-Import this only in a runner. It imports Inductor, which in a GPU build of torch asks for the GPU,
-and after that no fork can use one.
-"""
+"""An export's jobs, as a runner does them. A runner does one, and is then ended."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -11,7 +7,6 @@ from pathlib import Path
 from typing import Any, assert_never
 
 import torch
-from torch._functorch.aot_autograd import aot_function
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from flopsmith.protocol import export as jobs
@@ -86,6 +81,8 @@ class _Traced(Exception):
 
 
 def _trace_module(module: Any) -> list[CheckResult]:
+    from torch._functorch.aot_autograd import aot_function  # It imports Inductor, which is slow.
+
     def stop(gm: Any, example_inputs: Any) -> None:
         raise _Traced
 

@@ -136,7 +136,8 @@ class Handler:
                 command = command_for(source, [self._staged[key] for key in keys], self._config)
                 return request.answer(sanitize(command, Path.cwd(), seconds))
             case ExportJob():
-                from flopsmith.worker.export import jobs  # Only after the fork: see its docstring.
+                # Only after the fork: in a GPU build, importing PyTorch's compiler starts CUDA.
+                from flopsmith.worker.export import jobs
 
                 return jobs.answer(request)
         assert_never(request)
