@@ -9,6 +9,7 @@ from flopsmith.export.guards import NoGradients, PatchPlan, plans_for
 from flopsmith.export.patch import make_patch
 from flopsmith.formats.task import Origin, TaskSources
 from flopsmith.protocol.export import FunctionGradients, GradientReport
+from flopsmith.worker.export.runtime.autograd_guard import needs_autograd
 
 FROZEN, LEARNING = torch.ones(2), torch.ones(2, requires_grad=True)
 PLAIN = 'def f(x):\n    return "slow"\n'
@@ -108,6 +109,18 @@ def test_gradients_are_found_in_containers_and_feared_in_other_objects(patched):
     hiding = [[{"a": (FROZEN, LEARNING)}], Holder(LEARNING), torch.nn.Linear(1, 1), loop]
     assert [f(value) for value in hiding] == ["slow"] * 4
     assert f([FROZEN, None, 1, 0.5, "mean", torch.float16, {"a": torch.nn.ReLU()}]) == "fast"
+
+
+@pytest.mark.slow
+def test_a_compiled_guard_looks_inside_a_module_where_the_compiler_can():
+    torch.compiler.reset()
+    layer = torch.nn.Linear(1, 1)
+    needs = torch.compile(lambda: FROZEN * needs_autograd(layer), fullgraph=True, backend="eager")
+    assert needs().all()
+    with torch.no_grad():
+        assert not needs().any()
+    layer.requires_grad_(False)
+    assert needs().all() == (torch.__version__ < "2.13")
 
 
 def test_an_argument_that_the_example_left_out_was_not_judged(patched):

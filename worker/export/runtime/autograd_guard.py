@@ -17,6 +17,8 @@ def may_require_grad(value: object, depth: int) -> bool:
     if isinstance(value, torch.Tensor):
         return value.requires_grad
     if isinstance(value, torch.nn.Module):
+        if torch.compiler.is_compiling() and torch.__version__ < "2.13":
+            return True  # That compiler cannot list a module's attributes.
         value = [held for name, held in vars(value).items() if "_hook" not in name]
     elif isinstance(value, dict):
         value = list(value.values())
