@@ -4,18 +4,17 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from flopsmith.agents.edit_format import EditRefused
 from flopsmith.agents.edits import apply_reply
 from flopsmith.formats.registry import TaskSources
 from flopsmith.judge.client import SandboxedJudge
-from flopsmith.report.result import Device
+from flopsmith.report.result import Platform
 from flopsmith.sandbox.choose import choose_sandbox
 from flopsmith.store.folder import ATTEMPTS, BEST, REPLIES, RunFolder
-from flopsmith.store.journal import JournalledJudge
-from flopsmith.store.replies import Recording
+from flopsmith.store.journal import Journal
+from flopsmith.store.replies import Transcript
 from flopsmith.tuner.tune import Tuning, read_space
 
 
@@ -27,7 +26,7 @@ class Variant(NamedTuple):
 
 class MeasuredRun(NamedTuple):
     task: TaskSources
-    device: Device
+    device: Platform
     variants: list[Variant]
     """The fastest first."""
 
@@ -48,9 +47,7 @@ def read_run(path: Path) -> MeasuredRun:
     with closing(RunFolder.open(path)) as folder:
         task, device = folder.manifest.task, folder.manifest.device
         assert device
-        versions = {"torch": device.torch, "triton": device.triton}
-        card: Any = SimpleNamespace(card=device, has_gpu=True, versions=versions)
-        journal = JournalledJudge(folder, card, reads_counters=False)
+        journal = Journal(folder, device)
         variants: dict[str, Variant] = {}
         with judge_for(task, device.target) as judge:
             for source in dict.fromkeys(_kernels(folder, journal)):
@@ -59,12 +56,12 @@ def read_run(path: Path) -> MeasuredRun:
     return MeasuredRun(task, device, sorted(variants.values(), key=lambda e: e.time_us))
 
 
-def _kernels(folder: RunFolder, journal: JournalledJudge) -> Iterator[str]:
+def _kernels(folder: RunFolder, journal: Journal) -> Iterator[str]:
     """Those that a search can have begun with."""
     yield folder.manifest.task.start
     for search in _searches(journal, folder.manifest.task.start):
         yield from filter(None, [search.source])
-    for recording in folder.load_all(REPLIES, Recording):
+    for recording in folder.load_all(REPLIES, Transcript):
         if recording.assignment and recording.replies:
             with suppress(EditRefused):
                 yield apply_reply(recording.assignment.source, recording.replies[-1].message.text)
@@ -72,7 +69,7 @@ def _kernels(folder: RunFolder, journal: JournalledJudge) -> Iterator[str]:
         yield attempt.read_bytes().decode()
 
 
-def _searches(journal: JournalledJudge, source: str) -> Iterator[Tuning]:
+def _searches(journal: Journal, source: str) -> Iterator[Tuning]:
     for key in (["brief"], ["thorough", "normal"]):
         if search := journal.recall("tune", [source, *key], Tuning):
             yield search

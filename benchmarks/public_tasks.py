@@ -23,9 +23,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from flopsmith.graph.single import Subject
-from flopsmith.judge.client import DEFAULT_TIMEOUT
+from flopsmith.graph.judges import Subject
 from flopsmith.protocol.errors import FlopsmithError
+from flopsmith.protocol.referee import DEFAULT_TIMEOUT
 from flopsmith.pysource.parsing import parse_python
 from flopsmith.sandbox.gpu_lock import FOLDER_VARIABLE
 

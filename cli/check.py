@@ -1,37 +1,21 @@
 """`flopsmith check`."""
 
-import typer
+from flopsmith.cli.options import Command, Kernel, Task, command
+from flopsmith.cli.output import REFUSED
+from flopsmith.store.settings import OF_THE_JUDGE, OF_THE_TASK, Settings
 
-from flopsmith.cli import options
-from flopsmith.cli.output import REFUSED, command
 
-
-def check(
-    task: options.Task,
-    kernel: options.Kernel = None,
-    example: options.Example = None,
-    shape: options.Shape = None,
-    target: options.Target = None,
-    sandbox: options.Sandbox = None,
-    python: options.Python = None,
-    timeout: options.Timeout = None,
-    as_json: options.Json = False,
-) -> None:
+@command(*OF_THE_TASK, *OF_THE_JUDGE)
+def check(cli: Command, task: Task, kernel: Kernel = None) -> int:
     """Give one verdict: is this kernel right, and how fast is it?"""
-    from flopsmith.graph.single import Subject
-    from flopsmith.report.verdict import show_subject, show_verdict
+    from flopsmith.graph.judges import one_shot_check, starts_from_eager
+    from flopsmith.report.terminal import show_judge, show_verdict
 
-    settings = {
-        **{"example": example, "shape": shape},
-        **{"target": target, "sandbox": sandbox, "python": python, "timeout": timeout},
-    }
-    with command(as_json) as console, Subject(task, kernel, settings) as subject:
-        show_subject(subject.task, subject.device, subject.isolation, console)
-        verdict = subject.verdict()
-        if as_json:
-            print(verdict.model_dump_json(indent=2, ensure_ascii=True))
-        else:
-            over_eager = verdict.speed is not None and subject.starts_from_eager()
-            show_verdict(verdict, subject.source, console, over_eager)
-    if verdict.failure:
-        raise typer.Exit(REFUSED)
+    settings = Settings.of(cli.given)
+    with one_shot_check(task, kernel, settings, cli.judges) as asked:
+        show_judge(asked.judge, cli.judges.isolation(settings), cli.console)
+        verdict = asked.verdict()
+        if not cli.answer(verdict):
+            over_eager = verdict.speed is not None and starts_from_eager(asked.judge)
+            show_verdict(verdict, asked.source, cli.console, over_eager)
+    return REFUSED if verdict.failure else 0

@@ -2,52 +2,47 @@
 
 import json
 import os
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-import typer
-
+from flopsmith.cli.options import Command, command
 from flopsmith.protocol.errors import EnvironmentFault, FlopsmithError
+from flopsmith.store.settings import BUILTIN, needs_no_endpoint
 
 if TYPE_CHECKING:
+    from rich.console import Console
+
     from flopsmith.judge.doctor import Finding
 
 _COLOURS = {"ok": "green", "limited": "yellow", "broken": "red"}
 
 
-def doctor(
-    python: Annotated[
-        Path | None, typer.Option(help="Examine this interpreter's torch and Triton.")
-    ] = None,
-    model: Annotated[str | None, typer.Option(help="The model that a run would use.")] = None,
-    base_url: Annotated[str | None, typer.Option(help="Its OpenAI-compatible endpoint.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
-) -> None:
+@command("python", "model", "base_url")
+def doctor(cli: Command) -> int:
     """Say what this machine has, and how to mend what it lacks."""
     from flopsmith.judge.doctor import examine_machine
 
-    findings = [*examine_machine(python), _examine_model(model, base_url)]
+    findings = examine_machine(cli.given["python"])
+    findings.append(_examine_model(cli.given["model"], cli.given["base_url"]))
     can_run = all(finding.status != "broken" for finding in findings)
-    if as_json:
+    if cli.as_json:
         report = {"can_run": can_run, "findings": [finding.model_dump() for finding in findings]}
         print(json.dumps(report, indent=2))
     else:
-        _show(findings)
-    if not can_run:
-        raise typer.Exit(EnvironmentFault.exit_code)
+        _show(findings, cli.console)
+    return 0 if can_run else EnvironmentFault.exit_code
 
 
 def _examine_model(name: str | None, base_url: str | None) -> "Finding":
-    """Sends no request, and shows neither the key nor the parts of a URL that can hold one."""
+    """Names the model that a run would use. It sends no request, and shows no key."""
     from flopsmith.agents.models import default_base_url, default_model_name, open_model
     from flopsmith.judge.doctor import Finding
 
     name = name or default_model_name()
-    if name == "builtin":
+    if name == BUILTIN:
         remedy = "To have a model rewrite kernels, set OPENAI_API_KEY, or --model and --base-url."
         return Finding(name="model", status="limited", found="builtin (no model)", remedy=remedy)
-    if name == "manual" or name.startswith("replay:"):
+    if needs_no_endpoint(name):
         return Finding(name="model", status="ok", found=name)
     try:
         open_model(name, base_url)
@@ -59,8 +54,7 @@ def _examine_model(name: str | None, base_url: str | None) -> "Finding":
     return Finding(name="model", status="ok", found=f"{name} at {host}, {key} (not contacted)")
 
 
-def _show(findings: "list[Finding]") -> None:
-    from rich.console import Console
+def _show(findings: "list[Finding]", console: "Console") -> None:
     from rich.table import Column, Table
     from rich.text import Text
 
@@ -72,4 +66,4 @@ def _show(findings: "list[Finding]") -> None:
         if finding.remedy:
             detail.append(f"\n{finding.remedy}", style="dim")
         table.add_row(finding.name, Text(finding.status, style=_COLOURS[finding.status]), detail)
-    Console().print(table)
+    console.print(table)

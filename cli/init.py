@@ -1,56 +1,63 @@
 """`flopsmith init`."""
 
 import json
+import os
 import shlex
+from collections.abc import Iterable
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from flopsmith.cli import options
-from flopsmith.cli.output import command
+from flopsmith.cli.options import TASK_HELP, Command, command
 from flopsmith.files import expanded
 from flopsmith.protocol.errors import UsageError
+from flopsmith.store.settings import OF_THE_JUDGE, OF_THE_TASK, Settings
 
 
+@command(*OF_THE_TASK, *OF_THE_JUDGE)
 def init(
+    cli: Command,
     folder: Annotated[
         Path | None, Argument(help="Where to write. Default: a folder named after the task.")
     ] = None,
     task: Annotated[
-        str, Option(metavar="NAME_OR_PATH", help=f"What to start from. {options.TASK_HELP}")
+        str, Option(metavar="NAME_OR_PATH", help=f"What to start from. {TASK_HELP}")
     ] = "softmax",
-    example: options.Example = None,
-    shape: options.Shape = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="The same as FOLDER.")] = None,
-    target: options.Target = None,
-    sandbox: options.Sandbox = None,
-    python: options.Python = None,
-    timeout: options.Timeout = None,
-    as_json: options.Json = False,
 ) -> None:
     """Write a task folder to edit: a built-in task's, or one made from your own code."""
-    from flopsmith.graph.intake import find_task, lowered
-    from flopsmith.report.verdict import say
-    from flopsmith.store.settings import Settings
-    from flopsmith.store.task_folder import require_free, write_task_folder
+    from flopsmith.formats.registry import read_task
+    from flopsmith.report.terminal import say
+    from flopsmith.store.folder import require_no_file_in_the_way, writing
 
-    given = {
-        **{"example": example, "shape": shape},
-        **{"target": target, "sandbox": sandbox, "python": python, "timeout": timeout},
-    }
-    with command(as_json) as console:
-        if folder and out and folder != out:
-            raise UsageError("Name the folder once, with or without --out.")
-        settings = Settings.of(given)
-        sources = find_task(task, settings)
-        place = expanded(folder or out or f"{sources.name}_task")
-        require_free(place, ["task.py", "kernel.py", *sources.files])
-        sources = lowered(sources, settings)
-        written = write_task_folder(place, sources)
-        say([note.text for note in sources.notes], "Note", "yellow", console)
-        say([f"{place}: {', '.join(written[:6])}"], "Wrote", "bold", console)
-        then = f"edit task.py, then: flopsmith check --task {shlex.quote(str(place.absolute()))}"
-        say([then], "Next", "bold", console)
-        if as_json:
-            print(json.dumps({"folder": str(place), "files": written, "notes": sources.notes}))
+    if folder and out and folder != out:
+        raise UsageError("Name the folder once, with or without --out.")
+    settings = Settings.of(cli.given)
+    sources = read_task(task, settings.example, settings.shapes)
+    place = expanded(folder or out or f"{sources.name}_task")
+    require_no_file_in_the_way(place)
+    _require_absent(place, ["task.py", "kernel.py", *sources.files])
+    if sources.pending:  # Its task.py takes a sandbox to write.
+        with closing(cli.judges.open(sources, settings)) as judge:
+            sources = judge.task
+    files = {"task.py": "", "kernel.py": sources.start} | sources.files
+    _require_absent(place, files)
+    with writing(place):
+        for name, text in files.items():
+            (place / name).parent.mkdir(parents=True, exist_ok=True)
+            (place / name).write_text(text, encoding="utf-8")
+    notes = [note.text for note in sources.notes]
+    say(notes, "Note", "yellow", cli.console)
+    say([f"{place}: {', '.join(list(files)[:6])}"], "Wrote", "bold", cli.console)
+    then = f"edit task.py, then: flopsmith check --task {shlex.quote(str(place.absolute()))}"
+    say([then], "Next", "bold", cli.console)
+    if cli.as_json:
+        print(json.dumps({"folder": str(place), "files": list(files), "notes": notes}))
+
+
+def _require_absent(folder: Path, names: Iterable[str]) -> None:
+    for path in (folder / name for name in names):
+        if os.path.lexists(path):
+            raise UsageError(f"{path} exists, and would be overwritten. Name a new folder.")

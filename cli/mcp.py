@@ -2,25 +2,18 @@
 
 from importlib.util import find_spec
 
-from flopsmith.cli import options
-from flopsmith.cli.output import command
+from flopsmith.cli.options import Command, command
 from flopsmith.protocol.errors import EnvironmentFault
+from flopsmith.store.settings import OF_THE_JUDGE, Settings
 
 _NO_EXTRA = "flopsmith mcp needs the mcp package, 2.4 or later: pip install 'flopsmith[mcp]'."
 
 
-def mcp(
-    target: options.Target = None,
-    sandbox: options.Sandbox = None,
-    python: options.Python = None,
-    timeout: options.Timeout = None,
-) -> None:
+@command(*OF_THE_JUDGE, has_json=False)
+def mcp(cli: Command) -> None:
     """Serve check, profile and tune to a coding agent, over MCP on stdio."""
-    with command(as_json=False):
-        if not (find_spec("mcp") and find_spec("mcp.server.mcpserver")):
-            raise EnvironmentFault(_NO_EXTRA)
-        from flopsmith.cli.serving.server import serve
-        from flopsmith.store.settings import Settings
+    if not (find_spec("mcp") and find_spec("mcp.server.mcpserver")):
+        raise EnvironmentFault(_NO_EXTRA)
+    from flopsmith.cli.mcp_server import serve
 
-        given = {"target": target, "sandbox": sandbox, "python": python, "timeout": timeout}
-        serve(Settings.of(given))
+    serve(Settings.of(cli.given), cli.judges)

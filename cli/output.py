@@ -1,4 +1,4 @@
-"""Keeps stdout for the answer, and turns errors into a short message and an exit code."""
+"""How a command ends: with a short message and an exit code for an error or a signal."""
 
 import json
 import os
@@ -6,14 +6,10 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING
 
 import typer
 
 from flopsmith.protocol.errors import EnvironmentFault, FlopsmithError
-
-if TYPE_CHECKING:
-    from rich.console import Console
 
 REFUSED = 1
 WAITING = 3
@@ -22,30 +18,27 @@ _SHOW_CURSOR = "\x1b[?25h"
 
 
 @contextmanager
-def command(as_json: bool) -> Iterator["Console"]:
-    """Yields the console for people, which under --json is stderr."""
-    from rich.console import Console
-
+def reporting_errors(as_json: bool) -> Iterator[None]:
     try:
         with ending_at_once("Interrupted.", as_json):
-            yield Console(stderr=as_json, markup=False, emoji=False, highlight=False)
+            yield
     except FlopsmithError as error:
-        show_error(str(error), error.exit_code, as_json)
-        raise typer.Exit(error.exit_code) from None
+        raise typer.Exit(show_error(str(error), error.exit_code, as_json)) from None
     except PermissionError as error:
         if error.filename is None:
             raise
-        status = EnvironmentFault.exit_code
-        show_error(f"{error.filename} cannot be used: {error.strerror}.", status, as_json)
-        raise typer.Exit(status) from None
+        message = f"{error.filename} cannot be used: {error.strerror}."
+        raise typer.Exit(show_error(message, EnvironmentFault.exit_code, as_json)) from None
 
 
-def show_error(message: str, exit_code: int, as_json: bool) -> None:
+def show_error(message: str, exit_code: int, as_json: bool) -> int:
+    """Returns the exit code."""
     from flopsmith.report.text import printable
 
     print(f"error: {printable(message)}", file=sys.stderr)
     if as_json:
         print(_as_document(message, exit_code))
+    return exit_code
 
 
 @contextmanager
@@ -61,7 +54,7 @@ def ending_at_once(last_words: str, as_json: bool) -> Iterator[None]:
                 os.write(1, f"{_as_document(last_words, _BY_SIGNAL + number)}\n".encode())
         os._exit(_BY_SIGNAL + number)
 
-    earlier = {each: signal.signal(each, leave) for each in (signal.SIGINT, signal.SIGTERM)}
+    earlier = {number: signal.signal(number, leave) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield
     finally:

@@ -1,42 +1,26 @@
 """`flopsmith profile`."""
 
-import typer
+from flopsmith.cli.options import Command, Kernel, Task, command
+from flopsmith.cli.output import REFUSED
+from flopsmith.protocol.failures import Failure
+from flopsmith.store.settings import OF_THE_JUDGE, OF_THE_TASK, Settings
 
-from flopsmith.cli import options
-from flopsmith.cli.output import REFUSED, command
 
-
-def profile(
-    task: options.Task,
-    kernel: options.Kernel = None,
-    example: options.Example = None,
-    shape: options.Shape = None,
-    target: options.Target = None,
-    sandbox: options.Sandbox = None,
-    python: options.Python = None,
-    timeout: options.Timeout = None,
-    as_json: options.Json = False,
-) -> None:
+@command(*OF_THE_TASK, *OF_THE_JUDGE)
+def profile(cli: Command, task: Task, kernel: Kernel = None) -> int:
     """Say why a kernel is not at the card's limit, and what would get it there."""
-    from flopsmith.graph.single import Subject
+    from flopsmith.graph.judges import one_shot_check
     from flopsmith.judge.verdict import Verdict
-    from flopsmith.protocol.failures import Failure
-    from flopsmith.report.profile import show_profile
-    from flopsmith.report.verdict import show_subject, show_verdict
+    from flopsmith.report.terminal import show_judge, show_profile, show_verdict
 
-    settings = {
-        **{"example": example, "shape": shape},
-        **{"target": target, "sandbox": sandbox, "python": python, "timeout": timeout},
-    }
-    with command(as_json) as console, Subject(task, kernel, settings) as subject:
-        show_subject(subject.task, subject.device, subject.isolation, console)
-        found = subject.profile()
-        answer = Verdict.refusal(found) if isinstance(found, Failure) else found
-        if as_json:
-            print(answer.model_dump_json(indent=2, ensure_ascii=True))
-        elif isinstance(answer, Verdict):
-            show_verdict(answer, subject.source, console)
-        else:
-            show_profile(answer, console)
+    settings = Settings.of(cli.given)
+    with one_shot_check(task, kernel, settings, cli.judges) as asked:
+        show_judge(asked.judge, cli.judges.isolation(settings), cli.console)
+        found = asked.profile()
     if isinstance(found, Failure):
-        raise typer.Exit(REFUSED)
+        if not cli.answer(refusal := Verdict.refusal(found)):
+            show_verdict(refusal, asked.source, cli.console)
+        return REFUSED
+    if not cli.answer(found):
+        show_profile(found, cli.console)
+    return 0

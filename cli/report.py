@@ -6,27 +6,24 @@ from typing import Annotated
 
 from typer import Argument
 
-from flopsmith.cli import options
-from flopsmith.cli.output import command
+from flopsmith.cli.options import Command, command
 from flopsmith.files import expanded
 from flopsmith.protocol.errors import UsageError
 
 
+@command()
 def report(
-    run: Annotated[Path, Argument(metavar="RUN", help="A run folder.")],
-    as_json: options.Json = False,
+    cli: Command, run: Annotated[Path, Argument(metavar="RUN", help="A run folder.")]
 ) -> None:
     """Write a run's report.html again: one page that needs no network."""
-    with command(as_json) as console:
-        folder = expanded(run).absolute()
-        _require_run(folder)
-        from flopsmith.graph.reporting import write_page
-        from flopsmith.report.summary import show_page
+    _require_run(folder := expanded(run).absolute())
+    from flopsmith.report.terminal import show_page
+    from flopsmith.store.page import write_page
 
-        page = write_page(folder)
-        show_page(folder, console)
-        if as_json:
-            print(json.dumps({"report": str(page)}))
+    page = write_page(folder)
+    show_page(folder, cli.console)
+    if cli.as_json:
+        print(json.dumps({"report": str(page)}))
 
 
 def _require_run(folder: Path) -> None:

@@ -10,8 +10,8 @@ from rich.console import Console
 from flopsmith.export.facts import Finding, Shapes
 from flopsmith.export.guards import Whose
 from flopsmith.judge.verdict import Speed
+from flopsmith.report.terminal import say
 from flopsmith.report.text import ratio_text
-from flopsmith.report.verdict import say
 
 INTERPRETER = "Triton's interpreter (no card)"
 """As the exported module calls it, in `worker/export/carried/machines.py`."""

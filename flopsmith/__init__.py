@@ -3,6 +3,7 @@
 Importing this is quick: everything loads on first use, and torch never does.
 """
 
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,8 +16,6 @@ if TYPE_CHECKING:
     from flopsmith.graph.wiring import Graph
 
 __all__ = ["EnvironmentFault", "FlopsmithError", "UsageError", "build_graph", "check", "optimize"]
-
-_OF_A_CHECK = ("example", "shape", "target", "sandbox", "python", "timeout")
 
 
 def build_graph(model: "str | BaseChatModel | None" = None, **settings: Any) -> "Graph":
@@ -35,9 +34,11 @@ def optimize(
 ) -> dict[str, Any]:
     """A whole run. Returns what it writes to `result.json`."""
     from flopsmith.graph.driver import begin, drive
+    from flopsmith.graph.judges import Judges
 
     _require_known(settings)
-    return drive(*begin(task, {"model": model, **settings})).model_dump(mode="json")
+    with closing(Judges()) as judges, begin(task, {"model": model, **settings}, judges) as run:
+        return drive(run).model_dump(mode="json")
 
 
 def check(task: str | Path, kernel: str | Path | None = None, **settings: Any) -> dict[str, Any]:
@@ -45,11 +46,15 @@ def check(task: str | Path, kernel: str | Path | None = None, **settings: Any) -
 
     `settings` are `example`, `shape`, `target`, `sandbox`, `python` and `timeout`.
     """
-    from flopsmith.graph.single import Subject
+    from flopsmith.graph.judges import Judges, one_shot_check
+    from flopsmith.store.settings import OF_THE_JUDGE, OF_THE_TASK, Settings
 
-    _require_known(settings, _OF_A_CHECK)
-    with Subject(task, kernel, settings) as subject:
-        return subject.verdict().model_dump(mode="json")
+    _require_known(settings, (*OF_THE_TASK, *OF_THE_JUDGE))
+    with (
+        closing(Judges()) as judges,
+        one_shot_check(task, kernel, Settings.of(settings), judges) as asked,
+    ):
+        return asked.verdict().model_dump(mode="json")
 
 
 def _require_known(settings: dict[str, Any], known: tuple[str, ...] | None = None) -> None:

@@ -4,14 +4,15 @@ import math
 import threading
 import time
 
-from flopsmith.agents.access.reply import Reply
-from flopsmith.graph.prices import spend_on
 from flopsmith.report.result import Spend
 from flopsmith.store.events import Events
+from flopsmith.store.replies import StoredReply
 from flopsmith.store.settings import Settings
 
 
 class Budget:
+    """Each `out_of_` method gives the reason to stop, or None while something is left."""
+
     def __init__(self, settings: Settings, events: Events, seconds: float) -> None:
         self.spend = Spend()
         self._settings, self._events = settings, events
@@ -24,16 +25,15 @@ class Budget:
     def seconds(self) -> float:
         return time.monotonic() - self._began
 
-    def charge(self, *replies: tuple[str, Reply]) -> None:
-        """Each comes with the name of its model."""
+    def charge(self, *replies: StoredReply) -> None:
         with self._lock:
-            for model, reply in replies:
-                spend = spend_on(model, reply)
-                self.spend = self.spend.plus(spend)
+            for reply in replies:
+                spend = reply.spend
+                self.spend = Spend.total([self.spend, spend])
                 self._known_dollars += spend.dollars or 0
-                if spend.dollars is None and model not in self._unpriced:
-                    self._unpriced.add(model)
-                    self._events.send("notice", text=_unenforced(model, spend))
+                if spend.dollars is None and reply.model not in self._unpriced:
+                    self._unpriced.add(reply.model)
+                    self._events.notice(_unenforced(reply.model, spend))
             if replies:
                 self._events.send("spent", usage=self.spend.model_dump())
 
@@ -57,7 +57,7 @@ class Budget:
         return None
 
     def affordable_width(self, attempts_so_far: int) -> int:
-        """A round is narrowed to what is left, at the average cost of an attempt."""
+        """How many attempts of the next round are left to pay for, at their average cost."""
         settings = self._settings
         used = max(
             self.spend.tokens / settings.max_tokens, self._known_dollars / settings.max_dollars

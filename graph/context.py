@@ -1,29 +1,32 @@
 """A run in progress: what its nodes need but a checkpoint cannot hold."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
-from flopsmith.agents.access.reply import Reply
 from flopsmith.agents.attempt import Agent, Attempt
 from flopsmith.agents.models import default_base_url
-from flopsmith.formats.registry import built_in_tasks, read_task
+from flopsmith.formats.registry import TaskSources
 from flopsmith.graph.budget import Budget
-from flopsmith.graph.cast import Cast, involves_model_code
-from flopsmith.graph.trust import is_default_url, needs_receipts, note_choices
-from flopsmith.judge.client import SandboxedJudge
+from flopsmith.graph.judges import Judges
+from flopsmith.graph.run_models import Models
+from flopsmith.judge.interface import TaskJudge
 from flopsmith.judge.verdict import Verdict
 from flopsmith.profiler.profile import Profile
-from flopsmith.protocol.errors import EnvironmentFault
-from flopsmith.report.result import Device
-from flopsmith.sandbox.choose import choose_sandbox
+from flopsmith.protocol.errors import FlopsmithError
+from flopsmith.report.result import Platform
 from flopsmith.sandbox.interface import Isolation
-from flopsmith.store.events import Events
+from flopsmith.store import trust
+from flopsmith.store.events import Events, Listener, traced
 from flopsmith.store.folder import ATTEMPTS, BEST, REPLIES, RunFolder, damaged
-from flopsmith.store.journal import JournalledJudge
-from flopsmith.store.replies import Recording
-from flopsmith.store.settings import Settings, storable_url
-from flopsmith.tuner.tune import Effort, Tuning, replaces
+from flopsmith.store.journal import Journal, JournalledJudge, Key
+from flopsmith.store.page import PageWriter
+from flopsmith.store.replies import Transcript, involves_model_code
+from flopsmith.store.settings import storable_url
+from flopsmith.tuner.tune import Effort, Tuning, replaces, tune
+
+_SCALE_OF_EFFORT = {"quick": 0.5, "normal": 1, "thorough": 3}
 
 
 @dataclass(frozen=True)
@@ -37,66 +40,45 @@ class Kernel:
     """What a search that was no part of an attempt changed in it."""
 
 
-def require_machine(settings: Settings) -> None:
-    """Raises for a sandbox, Python or target that cannot be had."""
-    sandbox, any_task = choose_sandbox(settings.sandbox, settings.python), built_in_tasks()[0]
-    SandboxedJudge.alone(read_task(any_task), sandbox, settings.target, settings.timeout).close()
-
-
 class Run:
-    def __init__(self, cast: Cast, folder: RunFolder) -> None:
-        self.cast, self.settings, self.folder = cast, cast.settings, folder
-        self.manifest = folder.manifest
-        self.events = Events(folder)
-        self.budget = Budget(self.settings, self.events, self.manifest.seconds)
-        self._lock = threading.Lock()
-        self._attempts = {each.id: each for each in folder.load_all(ATTEMPTS, Attempt)}
-        sandbox = choose_sandbox(self.settings.sandbox, self.settings.python)
-        is_own = folder.provenance.is_own and not involves_model_code(cast.name, folder.path)
-        if not (sandbox.isolation.admits_model_code or is_own):
-            raise EnvironmentFault(
-                "This machine allows neither namespaces nor Landlock, so code from a model or "
-                "from someone else's folder would run with all your rights. Pass --sandbox "
-                "docker, or accept that with --sandbox process."
-            )
-        judge = SandboxedJudge.alone(
-            self.manifest.task, sandbox, self.settings.target, self.settings.timeout
-        )
-        # Counters take seconds to read, and only a model that is still to answer can use them.
-        reads_counters = not (cast.is_builtin or cast.replayed)
-        self.judge = JournalledJudge(folder, judge, reads_counters, self.settings.timeout)
-        self.device = Device.of(judge)
-        try:
-            self._begin(sandbox.isolation)
-        except BaseException:
-            self.close()
-            raise
+    """A run's folder, judge, models and attempts. `new_run` and `stored_run` open and close it."""
 
-    def close(self) -> None:
-        self.judge.judge.close()
+    def __init__(
+        self, models: Models, folder: RunFolder, judge: TaskJudge, listener: Listener | None
+    ) -> None:
+        self.models, self.settings, self.folder = models, models.settings, folder
+        self.manifest, self.task_judge, self.platform = folder.manifest, judge, Platform.of(judge)
+        self.events = Events(folder.path, listener)
+        self.budget = Budget(self.settings, self.events, self.manifest.seconds)
+        self.page = PageWriter(folder.path, self.events.notice)
+        self.journal = Journal(folder, self.platform, self.settings.timeout)
+        # Counters take seconds to read, and only a model that is still to answer can use them.
+        reads_counters = not (models.is_builtin or models.replayed)
+        self.judge = JournalledJudge(self.journal, judge, reads_counters)
+        self._attempts = {attempt.id: attempt for attempt in folder.load_all(ATTEMPTS, Attempt)}
+        self._lock = threading.Lock()
 
     def all_attempts(self) -> list[Attempt]:
         with self._lock:
             return [self._attempts[number] for number in sorted(self._attempts)]
 
-    def attempts(
-        self, before_round: int | None = None, agent: Agent = "optimizer"
-    ) -> list[Attempt]:
-        every = [each for each in self.all_attempts() if each.agent == agent]
-        return [each for each in every if before_round is None or each.round < before_round]
+    def attempts(self, agent: Agent = "optimizer", before: int | None = None) -> list[Attempt]:
+        """One agent's, in order. `before` is a round."""
+        own = (attempt for attempt in self.all_attempts() if attempt.agent == agent)
+        return [attempt for attempt in own if before is None or attempt.round < before]
 
     def attempt(self, number: int) -> Attempt:
         if number not in self._attempts:
-            raise damaged(self.folder.path / _attempt_name(number), "it is missing")
+            raise damaged(self.folder.path / f"{ATTEMPTS}/{number:03}.json", "it is missing")
         return self._attempts[number]
 
     def record(self, attempt: Attempt) -> None:
-        self.folder.store(_attempt_name(attempt.id), attempt)
+        self.folder.store(f"{ATTEMPTS}/{attempt.id:03}.json", attempt)
         with self._lock:
             self._attempts[attempt.id] = attempt
 
     def start(self) -> Kernel:
-        """As it was given. Every speedup is over this one."""
+        """The starting kernel as it was given. Every speedup is over this one."""
         return Kernel(0, self.manifest.task.start, self.judge.check(self.manifest.task.start))
 
     def kernel(self, number: int) -> Kernel:
@@ -106,50 +88,82 @@ class Run:
         assert attempt.file
         return Kernel(number, self.folder.read(attempt.file), attempt.verdict)
 
-    def best(self, before_round: int | None = None) -> Kernel:
-        promoted = (each.id for each in self.attempts(before_round) if each.promoted)
+    def best(self, before: int | None = None) -> Kernel:
+        """The optimizer's best kernel: now, or before the given round."""
+        promoted = (attempt.id for attempt in self.attempts(before=before) if attempt.promoted)
         return self.kernel(max(promoted, default=0))
 
-    def triton_winner(self) -> str:
-        """What the translator works from. Only final once the optimizer's winner is confirmed."""
-        return self.folder.read(BEST)
+    def judge_for(self, agent: Agent, round_: int | None = None) -> JournalledJudge:
+        """The judge of an agent's round, which times each kernel against the one to beat."""
+        if agent == "translator":  # By then `best.py` is the confirmed winner.
+            return self.judge.for_translations_of(self.folder.read(BEST))
+        return self.judge.against(self.best(round_).source)
 
     def promote(self, round_: int) -> Attempt | None:
-        """Makes the round's fastest kernel the best, if its gain clears the noise and is news."""
-        siblings = [each for each in self.attempts() if each.round == round_]
-        winners = [each for each in siblings if each.verdict.beats_best]
-        winner = max(winners, key=lambda each: each.verdict.gain, default=None)
-        for each in siblings:
-            if each.promoted != (each is winner):
-                self.record(each.model_copy(update={"promoted": each is winner}))
+        """Makes the round's fastest kernel the best, if it beats the last. Returns it if new."""
+        siblings = [attempt for attempt in self.attempts() if attempt.round == round_]
+        winners = [attempt for attempt in siblings if attempt.verdict.beats_best]
+        winner = max(winners, key=lambda attempt: attempt.verdict.gain, default=None)
+        for attempt in siblings:
+            if attempt.promoted != (attempt is winner):
+                self.record(attempt.model_copy(update={"promoted": attempt is winner}))
         return winner if winner and not winner.promoted else None
 
     def profile(self, kernel: Kernel) -> Profile | None:
+        """None for a kernel that is not known to be correct, or that cannot be profiled."""
         if not kernel.verdict.correct:
             return None
         # The first prompt does not wait for counters, and only the best kernel is built on.
         profile = self.judge.profile(kernel.source, kernel.id != 0 and kernel.verdict.beats_best)
         if not isinstance(profile, Profile):
             return None
-        search = self.last_search(kernel.source)
-        if search and sum(e.basis == "measured" and not e.dropped for e in search.trials) > 1:
+        trials = search.trials if (search := self.last_search(kernel.source)) else []
+        if sum(trial.basis == "measured" and not trial.dropped for trial in trials) > 1:
             # A search begins with large tiles, and its times outrank the estimate.
-            profile.findings = [e for e in profile.findings if e.bottleneck != "small_tiles"]
+            profile.findings = [one for one in profile.findings if one.bottleneck != "small_tiles"]
         return profile
 
+    def search(self, source: str, effort: Effort, best: str) -> Tuning:
+        """Searches a kernel's parameters, unless that has been done or the time is spent."""
+
+        def search() -> Tuning:
+            earlier = self.last_search(source)
+            tuning = tune(
+                self.judge.against(best),
+                source,
+                effort,
+                lambda text: self.events.working(f"tuner: {text}"),
+                scale=_SCALE_OF_EFFORT[self.settings.effort],
+                known=earlier.trials if earlier else (),
+            )
+            if tuning.source:
+                self.journal.once("origin", [tuning.source], Tuning, lambda: tuning)
+            found = tuning.model_dump(mode="json", exclude={"source"})
+            self.events.send("tuned", search=effort, **found)
+            if tuning.cut_short and effort == "thorough":
+                text = f"The parameter search ran out of time after {len(tuning.trials)} configs."
+                remedy = " --effort thorough gives it longer."
+                self.events.notice(text + remedy * (self.settings.effort != "thorough"))
+            return tuning
+
+        if spent := self.budget.out_of_time():
+            return self.earlier_search(source, effort) or Tuning(summary=spent)
+        inputs, key = {"kernel": source, "effort": effort}, self._search_key(source, effort)
+        return self.journal.once("tune", key, Tuning, lambda: traced("tuner", inputs, search))
+
     def earlier_search(self, source: str, effort: Effort) -> Tuning | None:
-        return self.judge.recall("tune", self.search_key(source, effort), Tuning)
+        return self.journal.recall("tune", self._search_key(source, effort), Tuning)
 
     def last_search(self, source: str) -> Tuning | None:
-        """One that began with this kernel, or else the one that ended in it."""
+        """A search that began with this kernel, or else the one that ended in it."""
         return (
             self.earlier_search(source, "thorough")
             or self.earlier_search(source, "brief")
-            or self.judge.recall("origin", [source], Tuning)
+            or self.journal.recall("origin", [source], Tuning)
         )
 
-    def search_key(self, source: str, effort: Effort) -> list[str | None]:
-        """Rounds are built on a brief search, so only a thorough one is redone at a new effort."""
+    def _search_key(self, source: str, effort: Effort) -> Key:
+        # Rounds are built on a brief search, so only a thorough one is redone at a new --effort.
         return [source, effort, *([self.settings.effort] if effort == "thorough" else [])]
 
     def _tuned_start(self) -> Kernel | None:
@@ -160,39 +174,76 @@ class Run:
         tuned = Kernel(0, tuning.source, self.judge.check(tuning.source), tuning.summary)
         return tuned if replaces(tuned.verdict, start) else None
 
-    def _begin(self, isolation: Isolation) -> None:
-        # Only now are new settings known to work, so a mistyped flag does not stay with the run.
-        note_choices(self.folder.provenance.receipts, self.cast.stored(), self.cast.unchosen)
-        self.folder.amend(settings=self.cast.stored())
-        self.folder.sweep()
-        self.events.send(
-            "started",
-            task=self.manifest.task.name,
-            model=self.cast.name,
-            device=str(self.device),
-            sandbox=str(isolation),
-            gaps=list(isolation.gaps),
-            attempts=len(self._attempts),
+
+@contextmanager
+def new_run(
+    task: TaskSources,
+    models: Models,
+    judges: Judges,
+    make_folder: Callable[[TaskSources], RunFolder],
+    listener: Listener | None = None,
+) -> Iterator[Run]:
+    """Imports the task, and goes on with the same judge. A run that fails early leaves nothing."""
+    models.require_replies_for(task)
+    if not models.is_builtin:
+        judges.require_isolation(models.settings)
+    with (
+        closing(judges.open(task, models.settings)) as judge,
+        closing(make_folder(judge.task)) as folder,
+    ):
+        try:
+            run = Run(models, folder, judge, listener)
+            with _in_progress(run, judges.isolation(models.settings)):
+                yield run
+        except FlopsmithError:
+            folder.discard_if_unused()
+            raise
+
+
+@contextmanager
+def stored_run(
+    folder: RunFolder, models: Models, judges: Judges, listener: Listener | None = None
+) -> Iterator[Run]:
+    """Goes on with the run in a folder that the caller holds open."""
+    if involves_model_code(models.name, folder.path) or not folder.provenance.is_own:
+        judges.require_isolation(models.settings)
+    with closing(judges.open(folder.manifest.task, models.settings)) as judge:
+        run = Run(models, folder, judge, listener)
+        with _in_progress(run, judges.isolation(models.settings)):
+            yield run
+
+
+@contextmanager
+def _in_progress(run: Run, isolation: Isolation) -> Iterator[None]:
+    """Stores the settings, announces the run, and at the end brings its page up to date."""
+    folder, stored = run.folder, run.models.stored()
+    # Only now are new settings known to work, so a mistyped flag does not stay with the run.
+    trust.note_choices(folder.provenance.receipts, stored, run.models.unchosen)
+    folder.amend(settings=stored)
+    folder.sweep()
+    run.events.send(
+        "started",
+        task=run.manifest.task.name,
+        model=run.models.name,
+        device=str(run.platform),
+        sandbox=str(isolation),
+        gaps=list(isolation.gaps),
+        attempts=len(run.all_attempts()),
+    )
+    url, calls_model = run.settings.base_url, run.models.author or run.models.evaluator
+    if url and calls_model and default_base_url() and not trust.is_default_url(url):
+        run.events.notice(
+            f"Your key goes to this run's --base-url, {storable_url(url)}, and not to "
+            "OPENAI_BASE_URL. Give --base-url to change that."
         )
-        for text in self._cautions():
-            self.events.send("notice", text=text)
-        recordings = self.folder.load_all(REPLIES, Recording)
-        replies = (each for recording in recordings for each in recording.replies)
-        self.budget.charge(*((each.model, Reply(each.message)) for each in replies))
-
-    def _cautions(self) -> Iterator[str]:
-        url, calls_model = self.settings.base_url, self.cast.optimizer or self.cast.evaluator
-        if url and calls_model and default_base_url() and not is_default_url(url):
-            yield (
-                f"Your key goes to this run's --base-url, {storable_url(url)}, and not to "
-                "OPENAI_BASE_URL. Give --base-url to change that."
-            )
-        if (fault := self.folder.provenance.receipts.fault) and needs_receipts(self.cast.stored()):
-            yield (
-                f"{fault}, so a resume will ask you to confirm this run's settings. "
-                "Set XDG_STATE_HOME to a folder that you can write."
-            )
-
-
-def _attempt_name(number: int) -> str:
-    return f"{ATTEMPTS}/{number:03}.json"
+    if (fault := folder.provenance.receipts.fault) and trust.needs_receipts(stored):
+        run.events.notice(
+            f"{fault}, so a resume will ask you to confirm this run's settings. "
+            "Set XDG_STATE_HOME to a folder that you can write."
+        )
+    transcripts = folder.load_all(REPLIES, Transcript)
+    run.budget.charge(*(reply for transcript in transcripts for reply in transcript.replies))
+    try:
+        yield
+    finally:
+        run.page.flush()

@@ -1,88 +1,128 @@
 """Runs the graph by itself, checkpointed in its run folder, from the start or where it stopped."""
 
+import logging
 import sqlite3
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.checkpoint.sqlite import SqliteSaver
 
-from flopsmith.files import expanded
-from flopsmith.formats.registry import built_in_tasks, read_text
-from flopsmith.graph.cast import Cast
-from flopsmith.graph.intake import find_task, lowered, replayed_task
-from flopsmith.graph.runs import Runs
-from flopsmith.graph.stand_ins import unanswered_prompts
-from flopsmith.graph.trust import note_choices
+from flopsmith.files import expanded, read_text
+from flopsmith.formats.registry import TaskSources, built_in_tasks, read_task, timed_at
+from flopsmith.graph.context import Run, new_run, stored_run
+from flopsmith.graph.invocation import Invocation
+from flopsmith.graph.judges import Judges
+from flopsmith.graph.run_models import Models
 from flopsmith.graph.wiring import Graph, wire
 from flopsmith.protocol.errors import EnvironmentFault, UsageError
 from flopsmith.report.result import Result
-from flopsmith.store.checkpoints import open_checkpoints, reading_checkpoints
-from flopsmith.store.folder import BEST, CHECKPOINTS, RESULT, RunFolder, writing
-from flopsmith.store.replies import answered
-from flopsmith.store.settings import Settings
-
-Listener = Callable[[dict[str, Any]], None]
+from flopsmith.store import trust
+from flopsmith.store.events import Listener
+from flopsmith.store.folder import (
+    BEST,
+    CHECKPOINTS,
+    RESULT,
+    RunFolder,
+    read_plain_run,
+    require_room_for_run,
+    writing,
+)
+from flopsmith.store.receipts import Provenance
+from flopsmith.store.replies import answered, store_manual_replies, unanswered_prompts
+from flopsmith.store.settings import Given, Settings
 
 _THREAD = "run"
 
 
 def begin(
-    task: str | Path | None, given: dict[str, Any], kernel: Path | None = None
-) -> tuple[Cast, RunFolder]:
-    """`kernel` takes the place of the task's own. A replay needs no task: it holds a copy."""
-    settings = Settings.of(given | {"model": None, "evaluator": None})
-    sources = None if task is None else find_task(task, settings)
-    own_kernel = sources.as_kernel(read_text(expanded(kernel))) if sources and kernel else None
-    cast = Cast.of(given)
-    if sources:
-        sources = lowered(sources, cast.settings)
-        sources.start = own_kernel or sources.start
-    elif cast.replayed:
-        sources = replayed_task(cast.replayed, cast.settings)
-    else:
-        known = ", ".join(built_in_tasks())
-        raise UsageError(f"Give --task (a path, or one of: {known}), or --resume DIR.")
-    cast.require_fits(sources)
-    folder = RunFolder.create(cast.settings.out, sources, cast.stored(), uuid.uuid4().hex)
-    note_choices(folder.provenance.receipts, cast.stored())
-    return cast, folder
+    task: str | Path | None,
+    given: Given,
+    judges: Judges,
+    listener: Listener | None = None,
+    kernel: Path | None = None,
+) -> AbstractContextManager[Run]:
+    """Opens a new run. `kernel` replaces the task's own. A replay needs no task: it has a copy."""
+    settings = Settings.without_models(given)
+    sources = None if task is None else read_task(task, settings.example, settings.shapes)
+    if sources and kernel:
+        sources.start = sources.as_kernel(read_text(expanded(kernel)))
+    models = Models.of(given)
+    if sources is None:
+        if models.replayed is None:
+            known = ", ".join(built_in_tasks())
+            raise UsageError(f"Give --task (a path, or one of: {known}), or --resume DIR.")
+        if settings.example:
+            logging.getLogger(__name__).warning(
+                "--example is not used: with no --task, a replay keeps the earlier run's calls."
+            )
+        sources = timed_at(read_plain_run(models.replayed).task, settings.shapes)
+    if settings.out:  # Before the task is imported, which takes seconds.
+        with writing(out := expanded(settings.out).absolute()):
+            require_room_for_run(out)
+
+    def make_folder(imported: TaskSources) -> RunFolder:
+        return RunFolder.create(settings.out, imported, models.stored(), uuid.uuid4().hex)
+
+    return new_run(sources, models, judges, make_folder, listener)
 
 
-def drive(cast: Cast, folder: RunFolder, listener: Listener = lambda _: None) -> Result:
-    """Closes the folder. The result's status is `waiting` if a prompt needs a manual reply."""
-    runs = Runs(cast, held=folder)
-    task = folder.manifest.task.name
+@contextmanager
+def resume(
+    path: Path,
+    given: Given,
+    judges: Judges,
+    listener: Listener | None,
+    replies: Sequence[str],
+    accepts_code: bool,
+) -> Iterator[Run]:
+    """Opens a stored run, if this user has chosen its settings. `replies` answer its prompts."""
+    with closing(RunFolder.open(path)) as folder:
+        doubts = trust.doubts_about_run(folder.path, given, accepts_code)
+        trust.require_no_doubt(folder.path, doubts)
+        unchosen = frozenset(doubt.name for doubt in doubts)
+        models = Models.resumed(folder.manifest.settings, given, unchosen)
+        if replies:  # A command that is refused for its sandbox or target must not use them up.
+            judges.open(folder.manifest.task, models.settings).close()
+        if accepts_code:
+            folder.provenance.adopt()
+        store_manual_replies(folder, replies)
+        with stored_run(folder, models, judges, listener) as run:
+            yield run
+
+
+def drive(run: Run) -> Result:
+    """Runs the graph to its end, or with the status `waiting` until it needs a manual reply."""
+    folder, task = run.folder, run.manifest.task.name
     config = RunnableConfig(configurable={"thread_id": _THREAD}, metadata={"task": task})
-    try:
-        with open_checkpoints(folder, config) as saver:
-            graph = wire(runs, saver)
-            entry: Any = None
-            if not _is_mid_round(graph, config, folder):
-                entry = {"task": task}
-                _forget_plan(saver, folder)
-            for event in graph.stream(entry, config, stream_mode="custom", durability="sync"):
-                listener(event)
-        return _outcome(folder)
-    except sqlite3.Error as error:
-        if not (folder.path / RESULT).exists():
-            folder.discard()
-        remedy = "It is damaged, so delete it: the rest of the folder is enough to resume from"
-        if isinstance(error, sqlite3.OperationalError):
-            remedy = "Make room on the disk, or use another folder"
-        problem = f"{folder.path / CHECKPOINTS} cannot be used: {error}"
-        raise EnvironmentFault(f"{problem}. {remedy}.") from error
-    finally:
-        runs.close()
-        folder.close()
+    with _checkpoints(folder, config) as saver:
+        graph = wire(saver).with_config(callbacks=[Invocation(lambda _: nullcontext(run))])
+        entry: Any = None
+        if not _is_mid_round(graph, config, folder):
+            # The round is planned anew, as the budget, the model or the card may have changed.
+            # That loses no reply.
+            entry = {"task": task}
+            saver.delete_thread(_THREAD)
+            with writing(folder.path):
+                for prompt in unanswered_prompts(folder.path):
+                    (folder.path / prompt).unlink()
+        graph.invoke(entry, config, durability="sync")
+    result = folder.load(RESULT, Result)
+    if result is None:
+        raise UsageError(f"{folder.path / RESULT} is missing. Restore it, or start a new run.")
+    if result.status != "done":
+        result.status, result.waiting_for = "waiting", unanswered_prompts(folder.path)
+        folder.store(RESULT, result)
+    return result
 
 
 def _is_mid_round(graph: Graph, config: RunnableConfig, folder: RunFolder) -> bool:
-    """A round that has had a reply is finished as it was planned."""
-    with reading_checkpoints():
+    """Whether a round has had a reply, and so is finished as it was planned."""
+    with _reading_checkpoints():
         snapshot = graph.get_state(config)
         branches = snapshot.values.get("branches", []) if snapshot.tasks else []
         has_reply = any(answered(folder.path, branch["id"]) for branch in branches)
@@ -93,22 +133,59 @@ def _is_mid_round(graph: Graph, config: RunnableConfig, folder: RunFolder) -> bo
     return has_reply
 
 
-def _forget_plan(saver: SqliteSaver, folder: RunFolder) -> None:
-    """Deletes the checkpoints and the unanswered prompts, so that the next round is planned anew.
-
-    No reply is lost by that, and the budget, the model or the card may have changed.
-    """
-    saver.delete_thread(_THREAD)
-    with writing(folder.path):
-        for prompt in unanswered_prompts(folder.path):
-            (folder.path / prompt).unlink()
+class _NotOwn(sqlite3.DataError):
+    """Checkpoints hold kernels, so in the user's own folder they must be the user's too."""
 
 
-def _outcome(folder: RunFolder) -> Result:
-    result = folder.load(RESULT, Result)
-    if result is None:
-        raise UsageError(f"{folder.path / RESULT} is missing. Restore it, or start a new run.")
-    if result.status != "done":
-        result.status, result.waiting_for = "waiting", unanswered_prompts(folder.path)
-        folder.store(RESULT, result)
-    return result
+class _Serializer(JsonPlusSerializer):
+    """Reads checkpoints as data that anyone may have written."""
+
+    def __init__(self, provenance: Provenance) -> None:
+        # By default, it imports and calls whatever a checkpoint names.
+        super().__init__(allowed_msgpack_modules=None)
+        self._provenance = provenance
+
+    def dumps_typed(self, obj: Any) -> tuple[str, bytes]:
+        kind, data = super().dumps_typed(obj)
+        self._provenance.note(CHECKPOINTS, data.hex())
+        return kind, data
+
+    def loads_typed(self, data: tuple[str, bytes]) -> Any:
+        if data[0] not in ("msgpack", "null"):
+            raise ValueError(f"a checkpoint has the type {data[0]!r}")
+        value = super().loads_typed(data)
+        if not self._provenance.admits(CHECKPOINTS, data[1].hex()):
+            raise _NotOwn("a checkpoint is not as this run wrote it")
+        return value
+
+
+@contextmanager
+def _checkpoints(folder: RunFolder, config: RunnableConfig) -> Iterator[SqliteSaver]:
+    """Opens the folder's checkpoints. Another's in the user's own folder are deleted first."""
+    try:
+        with closing(sqlite3.connect(folder.path / CHECKPOINTS, check_same_thread=False)) as store:
+            # No wait for the disk: a power cut costs only checkpoints, which a run can do without.
+            store.execute("PRAGMA synchronous = NORMAL")
+            saver = SqliteSaver(store, serde=_Serializer(folder.provenance))
+            try:
+                with _reading_checkpoints():
+                    saver.get_tuple(config)
+            except _NotOwn:
+                store.executescript("DROP TABLE checkpoints; DROP TABLE writes")
+                saver = SqliteSaver(store, serde=saver.serde)
+            yield saver
+    except sqlite3.Error as error:
+        remedy = "It is damaged, so delete it: the rest of the folder is enough to resume from"
+        if isinstance(error, sqlite3.OperationalError):
+            remedy = "Make room on the disk, or use another folder"
+        problem = f"{folder.path / CHECKPOINTS} cannot be used: {error}"
+        raise EnvironmentFault(f"{problem}. {remedy}.") from error
+
+
+@contextmanager
+def _reading_checkpoints() -> Iterator[None]:
+    """Takes data of the wrong form as damage to the database."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
+        raise sqlite3.DataError(error) from error

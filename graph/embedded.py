@@ -1,58 +1,137 @@
 """The graph as other programs get it. However a call of it ends, nothing is left running."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
-from contextlib import aclosing
+import hashlib
+import threading
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
+from contextlib import aclosing, closing, contextmanager
+from functools import partial
+from pathlib import Path
 from typing import Any, cast
 
 from langchain_core.runnables import RunnableConfig
+from langgraph.config import get_config
 from langgraph.graph.state import CompiledStateGraph
 
-from flopsmith.graph.cast import Cast
-from flopsmith.graph.runs import Runs
-from flopsmith.graph.visit import Visit
+from flopsmith.files import expanded
+from flopsmith.formats.registry import TaskSources, read_task
+from flopsmith.graph.context import Run, new_run, stored_run
+from flopsmith.graph.invocation import Invocation, RunOpener, wait_until_left
+from flopsmith.graph.judges import Judges
+from flopsmith.graph.run_models import Models
 from flopsmith.graph.wiring import Graph, wire
+from flopsmith.protocol.errors import UsageError
+from flopsmith.store.folder import MANIFEST, RunFolder, read_manifest, require_room_for_run
+from flopsmith.store.settings import Given
 
 
-def embedded(given: dict[str, Any]) -> Graph:
-    players = Cast.of(given)
-    graph = wire(Runs(players))
+def embedded(given: Given, new_judges: Callable[[], Judges] = Judges) -> Graph:
+    """`new_judges` is called once for each invocation."""
+    runs = _Runs(Models.of(given), new_judges)
     # LangGraph compiles to one class only. Its copies keep the class and its attributes.
-    attributes = {name: value for name, value in vars(graph).items() if name != "__orig_class__"}
-    return _Embedded(new_visit=lambda: Visit(players), **attributes)
+    attributes = {name: value for name, value in vars(wire()).items() if name != "__orig_class__"}
+    return _Embedded(open_run=runs.open, **attributes)
 
 
 class _Embedded(Graph):
-    """`invoke`, `batch` and the rest all go through `stream` or `astream`."""
+    """Gives each call an `Invocation`. `invoke` and `batch` go through `stream` or `astream`."""
 
-    def __init__(self, new_visit: Callable[[], Visit], **attributes: Any) -> None:
+    def __init__(self, open_run: RunOpener, **attributes: Any) -> None:
         super().__init__(**attributes)
-        self.new_visit = new_visit
+        self.open_run = open_run
 
     def stream(
         self, input: Any, config: RunnableConfig | None = None, **options: Any
     ) -> Iterator[Any]:
-        visit = self.new_visit()
-        graph = self.with_config(callbacks=[visit])
+        invocation = Invocation(self.open_run)
+        graph = self.with_config(callbacks=[invocation])
         try:
             yield from CompiledStateGraph.stream(graph, input, self._unlimited(config), **options)
         finally:
-            visit.end()
+            invocation.end()
 
     async def astream(
         self, input: Any, config: RunnableConfig | None = None, **options: Any
     ) -> AsyncIterator[Any]:
-        visit = self.new_visit()
-        graph = self.with_config(callbacks=[visit])
+        invocation = Invocation(self.open_run)
+        graph = self.with_config(callbacks=[invocation])
         chunks = CompiledStateGraph.astream(graph, input, self._unlimited(config), **options)
         try:
             async with aclosing(cast(AsyncGenerator[Any], chunks)):
                 async for chunk in chunks:
                     yield chunk
         finally:
-            await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, visit.end))
+            await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, invocation.end))
 
     def _unlimited(self, config: RunnableConfig | None) -> RunnableConfig:
-        """A parent's limit on steps is meant for its own loop. Ours has a budget."""
+        """Drops a parent's limit on steps, which is meant for its own loop. Ours has a budget."""
         assert self.config
         return {**(config or {}), "recursion_limit": self.config["recursion_limit"]}
+
+
+class _Runs:
+    """Finds the folders of one graph's runs. The first gets `out`, and later ones one inside it."""
+
+    def __init__(self, models: Models, new_judges: Callable[[], Judges]) -> None:
+        self._models, self._new_judges = models, new_judges
+        out = models.settings.out
+        self._out = expanded(out).absolute() if out else None
+        self._out_is_ours = False
+        self._claiming = threading.Lock()
+
+    @contextmanager
+    def open(self, state: Mapping[str, Any]) -> Iterator[Run]:
+        """Begins a run, or goes on with the one that a checkpoint points to."""
+        metadata, settings = get_config()["metadata"], self._models.settings
+        # The same when this node is resumed, and different for every other run.
+        owner = metadata["langgraph_checkpoint_ns"]
+        with closing(self._new_judges()) as judges:
+            if metadata["langgraph_node"] != "baseline":
+                path = self._after_any_move(Path(state["folder"]))
+            else:
+                if not isinstance(name := state.get("task"), str | Path):
+                    raise UsageError('The input must be {"task": name_or_path}.')
+                task = read_task(name, settings.example, settings.shapes)
+                if (begun := self._begun_by(owner, task)) is None:
+                    with new_run(task, self._models, judges, partial(self._create, owner)) as run:
+                        yield run
+                    return
+                path = begun
+            wait_until_left(path)
+            with (
+                closing(RunFolder.open(path)) as folder,
+                stored_run(folder, self._models, judges) as run,
+            ):
+                yield run
+
+    def _begun_by(self, owner: str, task: TaskSources) -> Path | None:
+        """The folder that this very node has made, before it was cancelled or killed."""
+        with self._claiming:
+            place = self._place(owner, task)
+            if place and (place / MANIFEST).exists() and read_manifest(place).owner == owner:
+                self._out_is_ours = True
+                return place
+            if place:  # Before the task is imported, which takes seconds.
+                require_room_for_run(place)
+        return None
+
+    def _create(self, owner: str, task: TaskSources) -> RunFolder:
+        with self._claiming:
+            folder = RunFolder.create(self._place(owner, task), task, self._models.stored(), owner)
+            self._out_is_ours = True
+        return folder
+
+    def _place(self, owner: str, task: TaskSources) -> Path | None:
+        if (out := self._out) is None:
+            return None
+        inner = out / f"{task.name}-{hashlib.sha256(owner.encode()).hexdigest()[:8]}"
+        is_taken = (out / MANIFEST).exists() and read_manifest(out).owner != owner
+        return inner if inner.exists() or (is_taken and self._out_is_ours) else out
+
+    def _after_any_move(self, path: Path) -> Path:
+        """Where a run is now: `out` says so, if it has been moved since the checkpoint."""
+        for place in (self._out / path.name, self._out) if self._out else ():
+            if (place / MANIFEST).exists() and read_manifest(place).name == path.name:
+                self._out_is_ours = True
+                return place
+        return path

@@ -2,39 +2,42 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from flopsmith.export.bundle import Bundle
 from flopsmith.export.destination import require_folder, write_export
+from flopsmith.export.diff import diff
 from flopsmith.export.examiner import Examiner
 from flopsmith.export.facts import NoModule
 from flopsmith.export.outcome import Export
 from flopsmith.export.statements import File, bound_by
 from flopsmith.files import decode, expanded
-from flopsmith.graph.cast import involves_model_code
-from flopsmith.protocol.errors import EnvironmentFault, UsageError
+from flopsmith.graph.judges import Judges
+from flopsmith.protocol.errors import UsageError
 from flopsmith.report.result import Result
-from flopsmith.sandbox.choose import choose_sandbox
-from flopsmith.sandbox.interface import Sandbox
 from flopsmith.store.folder import (
     BEST,
+    DIFF,
     RESULT,
     damaged,
     load,
     provenance_of,
     read_manifest,
+    require_plain,
     require_plain_run,
     writing,
 )
-from flopsmith.store.paths import require_plain
-from flopsmith.store.settings import Settings
-from flopsmith.store.winner import is_as_judged
+from flopsmith.store.replies import involves_model_code
+from flopsmith.store.settings import Given, Settings
 
 _SECONDS = 600.0
 
 
 def export_run(
-    run: Path, out: Path | None, given: dict[str, Any], working: Callable[[str], None]
+    run: Path,
+    out: Path | None,
+    given: Given,
+    working: Callable[[str], None],
+    judges: Judges | None = None,
 ) -> Export:
     """`given` may hold `sandbox`, `python` and `timeout`."""
     run = expanded(run).absolute()
@@ -47,7 +50,10 @@ def export_run(
     task, result, winner = read_manifest(run).task, _finished(run), _read_winner(run / BEST)
     bundle = Bundle(task, result, winner, BEST, is_as_judged(run, task.start, winner.encode()))
     require_folder(out)
-    sandbox = _sandbox(settings, run, result, winner)
+    judges = judges or Judges()
+    if involves_model_code(result.model, run) or not provenance_of(run).has_written(BEST, winner):
+        judges.require_isolation(settings)
+    sandbox = judges.pool(settings).sandbox
     working("running the winner and the original")
     with Examiner(sandbox, task.files, result.device.target, settings.timeout) as examiner:
         try:
@@ -83,13 +89,13 @@ def _read_winner(path: Path) -> str:
     return source
 
 
-def _sandbox(settings: Settings, run: Path, result: Result, winner: str) -> Sandbox:
-    sandbox = choose_sandbox(settings.sandbox, settings.python)
-    if not sandbox.isolation.admits_model_code and (
-        involves_model_code(result.model, run) or not provenance_of(run).has_written(BEST, winner)
-    ):
-        raise EnvironmentFault(
-            "This machine can isolate nothing, and the export runs code that a model or someone "
-            "else may have written. Use --sandbox docker, or --sandbox process if you trust it."
-        )
-    return sandbox
+def winner_diff(start: str, winner: bytes) -> bytes:
+    """The contents of `best.diff`."""
+    return diff("kernel.py", start.encode(), winner)
+
+
+def is_as_judged(run: Path, start: str, winner: bytes) -> bool:
+    """Whether `best.py` still fits the diff that was written with it, if that is there."""
+    if not (run / DIFF).is_file():
+        return True
+    return winner_diff(start, winner).splitlines()[2:] == (run / DIFF).read_bytes().splitlines()[2:]

@@ -1,48 +1,40 @@
 """Writes what a run has found so far: the best kernel, its diff, the result and the page."""
 
-import time
+import zlib
 from contextlib import suppress
 from typing import Any
 
 from flopsmith.export.caution import gradient_cautions
 from flopsmith.graph.context import Kernel, Run
-from flopsmith.graph.reporting import try_to_write_page
+from flopsmith.graph.exporting import is_as_judged, winner_diff
+from flopsmith.graph.judges import starts_from_eager
 from flopsmith.profiler.profile import Profile
-from flopsmith.protocol.errors import FlopsmithError
-from flopsmith.report.page.record import Background
-from flopsmith.report.page.roof import Roof
-from flopsmith.report.result import PAGE, Best, Result
-from flopsmith.store.folder import BACKGROUND, BEST, RESULT, damaged
-from flopsmith.store.settings import MANUAL
-from flopsmith.store.winner import write_winner
-
-_PAGE_SECONDS_AN_ATTEMPT = 0.2
-"""A page takes longer to write with each attempt, so it is left to stand longer."""
+from flopsmith.report.page.record import Background, Roof
+from flopsmith.report.result import Best, Result
+from flopsmith.store.folder import BACKGROUND, BEST, DIFF, RESULT, damaged, writing
 
 
 def publish(run: Run, best: Kernel, **fields: Any) -> Result:
-    """`fields` are those of the result."""
-    setup = run.judge.setup
+    """Writes a new result around the given kernel. `fields` are those of the result."""
+    task = run.manifest.task
     result = Result(
         run=run.manifest.name,
-        task=run.manifest.task.name,
-        model=run.cast.name,
-        device=run.device,
-        starts_from_eager=setup.starts_from_eager(run.judge.dry_run(setup.start_source)),
+        task=task.name,
+        model=run.models.name,
+        device=run.platform,
+        starts_from_eager=starts_from_eager(run.judge),
         status="running",
         best=Best(file=BEST, verdict=best.verdict, attempt=best.id, tuning=best.tuning),
         attempts=run.all_attempts(),
         usage=run.budget.spend,
     ).model_copy(update=fields)
-    result.notes = [*result.notes, *gradient_cautions(run.manifest.task, result)]
-    run.folder.amend(seconds=run.budget.seconds)
-    if kept := write_winner(run.folder, best.source):
-        run.events.send("notice", text=f"{BEST} was edited. That version is kept as {kept}.")
-    run.folder.store(RESULT, result)
+    result.notes = [*result.notes, *gradient_cautions(task, result)]
+    _keep_an_edited_winner(run, best.source)
+    run.folder.write(BEST, best.source)
+    run.folder.write(DIFF, winner_diff(task.start, best.source.encode()))
     with suppress(Exception):  # The page can do without it.
         run.folder.store(BACKGROUND, _background(run, best))
-    _refresh_page(run, result)
-    return result
+    return _store(run, result)
 
 
 def amend_result(run: Run, **fields: Any) -> Result:
@@ -51,52 +43,37 @@ def amend_result(run: Run, **fields: Any) -> Result:
     if stored is None:
         raise damaged(run.folder.path / RESULT, "it is missing")
     news = {"attempts": run.all_attempts(), "usage": run.budget.spend, "waiting_for": []}
-    result = stored.model_copy(update={**news, "status": "running", **fields})
+    return _store(run, stored.model_copy(update={**news, "status": "running", **fields}))
+
+
+def _store(run: Run, result: Result) -> Result:
     run.folder.amend(seconds=run.budget.seconds)
     run.folder.store(RESULT, result)
-    _refresh_page(run, result)
+    run.page.refresh(result)
     return result
 
 
-def expect_to_wait(run: Run) -> None:
-    """A manual run stops in the middle of a node, and its page has to name the prompts."""
-    if run.cast.name == MANUAL:
-        _put_off_page(run)
-
-
-def _refresh_page(run: Run, result: Result) -> None:
-    run.folder.before_close = None
-    if result.status == "done":
-        _write_page(run)
-    elif _page_is_recent(run, result) or try_to_write_page(run.folder.path):
-        _put_off_page(run)
-
-
-def _page_is_recent(run: Run, result: Result) -> bool:
-    with suppress(OSError):
-        age = time.time() - (run.folder.path / PAGE).stat().st_mtime
-        return abs(age) < _PAGE_SECONDS_AN_ATTEMPT * len(result.attempts)
-    return False
-
-
-def _put_off_page(run: Run) -> None:
-    run.folder.before_close = lambda: _write_page(run)
-
-
-def _write_page(run: Run) -> None:
-    if fault := try_to_write_page(run.folder.path):
-        with suppress(FlopsmithError):
-            run.events.send("notice", text=f"The run is safe, but has no {PAGE}: {fault}")
+def _keep_an_edited_winner(run: Run, source: str) -> None:
+    """Copies `best.py` aside if its user has edited it."""
+    path, start = run.folder.path, run.manifest.task.start
+    with writing(path / BEST):
+        present = (path / BEST).read_bytes() if (path / BEST).is_file() else b""
+        if present in (b"", source.encode()):
+            return
+        if (path / DIFF).is_file() and is_as_judged(path, start, present):
+            return
+    run.folder.write(kept := f"best-edited-{zlib.crc32(present):08x}.py", present)
+    run.events.notice(f"{BEST} was edited. That version is kept as {kept}.")
 
 
 def _background(run: Run, best: Kernel) -> Background:
     """From what the judge has already found. The page is worth no work in the sandbox."""
     setup, start = run.judge.setup, run.kernel(0)
     return Background(
-        device=run.device,
+        device=run.platform,
         signature=setup.signature,
         shapes=setup.bench,
         roof=Roof.of(setup, run.judge.dry_run(setup.start_source)),
         tuned_start=start.verdict.speed if start.tuning else None,
-        profile=run.judge.recall("profile", [run.kernel(best.id).source], Profile),
+        profile=run.journal.recall("profile", [run.kernel(best.id).source], Profile),
     )

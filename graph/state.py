@@ -10,6 +10,9 @@ from typing_extensions import TypedDict
 
 from flopsmith.agents.attempt import Agent
 
+Update = dict[str, Any]
+"""What a node changes in the state."""
+
 
 class Input(TypedDict):
     task: str
@@ -35,6 +38,9 @@ class Branch(TypedDict):
     summary: NotRequired[str]
     refusal: NotRequired[str]
     """Why the edit gave no `source`."""
+    verdict: NotRequired[dict[str, Any]]
+    terms: NotRequired[str]
+    """The card, versions and time limit under which the verdict holds."""
 
 
 def _latest(_: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The graph."""
+"""The graph: its nodes and edges."""
 
 from typing import Any, Literal
 
@@ -6,9 +6,8 @@ from langgraph.graph import END, START, StateGraph
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.types import Checkpointer, Send
 
-from flopsmith.graph.nodes import attempt, rounds, translation
-from flopsmith.graph.own_thread import OnOwnThread
-from flopsmith.graph.runs import Runs
+from flopsmith.graph.invocation import InInvocation, NodeFunction
+from flopsmith.graph.nodes import attempt, rounds
 from flopsmith.graph.state import Input, Output, State
 from flopsmith.store.events import GRAPH_NAME
 from flopsmith.store.settings import MAX_ROUNDS, MAX_WIDTH
@@ -20,25 +19,26 @@ _SPARE_THREADS = 8
 """LangGraph saves checkpoints and feeds streams from the pool that runs the branches."""
 
 
-def wire(runs: Runs, checkpointer: Checkpointer = None) -> Graph:
+def wire(checkpointer: Checkpointer = None) -> Graph:
+    """Its nodes get their run from an `Invocation` among the callbacks."""
     graph = StateGraph(State, input_schema=Input, output_schema=Output)
 
-    def add(name: str, node: Any, destinations: Any = None, defer: bool = False) -> None:
-        graph.add_node(name, OnOwnThread(node), destinations=destinations, defer=defer)
+    def add(name: str, node: NodeFunction, destinations: Any = None, defer: bool = False) -> None:
+        graph.add_node(name, InInvocation(node), destinations=destinations, defer=defer)
 
     routes = {node: route for route, node in attempt.NODE_OF_ROUTE.items()}
-    add("baseline", runs.first(rounds.baseline))
-    add("optimize", runs.each(attempt.optimize), {"tune": "", "settle": "nothing found"})
-    add("tune", runs.each(attempt.tune), ("judge",))
-    add("judge", runs.each(attempt.judge), routes)
+    add("baseline", rounds.baseline)
+    add("optimize", attempt.optimize, {"tune": "", "settle": "nothing found"})
+    add("tune", attempt.tune, ("judge",))
+    add("judge", attempt.judge, routes)
     for route_node in routes:
-        add(route_node, runs.each(attempt.give_feedback))
+        add(route_node, attempt.give_feedback)
         graph.add_edge(route_node, "settle")
-    add("settle", runs.each(rounds.settle), defer=True)
-    add("polish", runs.each(rounds.polish))
-    add("confirm", runs.each(rounds.confirm))
-    add("translate", runs.each(translation.translate), ("judge",))
-    add("deliver", runs.each(translation.deliver))
+    add("settle", rounds.settle, defer=True)
+    add("polish", rounds.polish)
+    add("confirm", rounds.confirm)
+    add("translate", attempt.translate, ("judge",))
+    add("deliver", rounds.deliver)
 
     graph.add_edge(START, "baseline")
     graph.add_conditional_edges("baseline", _next_round, ["optimize", "polish"])

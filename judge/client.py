@@ -24,11 +24,10 @@ from flopsmith.protocol.errors import Disturbed, EnvironmentFault, UsageError
 from flopsmith.protocol.failures import Failure, Note
 from flopsmith.protocol.launches import DryRun
 from flopsmith.protocol.machine import Ceilings
-from flopsmith.protocol.referee import Evaluation, OpenedTask, QuickTime
+from flopsmith.protocol.referee import DEFAULT_TIMEOUT, Evaluation, OpenedTask, QuickTime
 from flopsmith.pysource.parsing import is_native
 from flopsmith.sandbox.interface import Sandbox
 
-DEFAULT_TIMEOUT = 120.0
 _VARIANT_COMPILE_SECONDS = 20.0
 _VARIANT_RUN_SECONDS = 25.0
 _PEER_SECONDS = 900.0

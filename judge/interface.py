@@ -1,15 +1,17 @@
-"""What agents may ask of the judge."""
+"""What agents and runs may ask of the judge."""
 
 import threading
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
+from flopsmith.formats.task import TaskSources
 from flopsmith.judge.verdict import Verdict
 from flopsmith.profiler.profile import Profile
 from flopsmith.profiler.roofline import Setup
 from flopsmith.protocol.failures import Failure
 from flopsmith.protocol.launches import DryRun
+from flopsmith.protocol.machine import Card, Machine
 from flopsmith.protocol.referee import QuickTime
 
 
@@ -53,3 +55,25 @@ class Judge(Protocol):
 
     def time_quickly(self, sources: Sequence[str]) -> list[QuickTime]:
         """Cheap times for variants of a correct kernel: measured on a GPU, else estimated."""
+
+
+class TaskJudge(Judge, Protocol):
+    """All that a run or a command uses of the judge. `SandboxedJudge` is the real one."""
+
+    task: TaskSources
+    """With its task.py, whichever format it came in."""
+    machine: Machine
+    card: Card
+    has_gpu: bool
+
+    def check(self, source: str, best: str | None = None, thorough: bool = True) -> Verdict: ...
+
+    def check_against_peers(self, source: str) -> Verdict: ...
+
+    def profile(self, source: str, counters: bool = False) -> Profile | Failure: ...
+
+    def missing_compiler(self) -> str | None: ...
+
+    def restart(self) -> None: ...
+
+    def close(self) -> None: ...

@@ -10,6 +10,9 @@ from flopsmith.protocol.machine import Card, Ceilings, Machine
 from flopsmith.protocol.measurements import Benchmark
 from flopsmith.protocol.recording import ImportJob
 
+DEFAULT_TIMEOUT = 120.0
+"""Seconds for one candidate."""
+
 Language = Literal["triton", "native", "mixed"]
 ShapeValues = dict[str, bool | int | float | str | None]
 

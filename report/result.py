@@ -1,12 +1,14 @@
-"""`result.json`: what a run has found."""
+"""What a run and a benchmark have found: `result.json`, and the benchmark's table."""
 
+import statistics
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, computed_field
 
 from flopsmith.agents.attempt import Attempt, Usage
-from flopsmith.judge.client import SandboxedJudge
-from flopsmith.judge.verdict import Verdict
+from flopsmith.judge.interface import TaskJudge
+from flopsmith.judge.verdict import Ratio, Speed, Verdict
+from flopsmith.report.text import printable, ratio_text
 
 PAGE = "report.html"
 
@@ -15,10 +17,14 @@ class Spend(Usage):
     dollars: float | None = 0.0
     """At list prices. None when a model's price is unknown."""
 
-    def plus(self, other: "Spend") -> "Spend":
-        unknown = self.dollars is None or other.dollars is None
-        dollars = None if unknown else (self.dollars or 0) + (other.dollars or 0)
-        return Spend(**(self + other).model_dump(), dollars=dollars)
+    @classmethod
+    def total(cls, parts: "list[Spend]") -> "Spend":
+        prices = [part.dollars for part in parts]
+        return cls(
+            input_tokens=sum(part.input_tokens for part in parts),
+            output_tokens=sum(part.output_tokens for part in parts),
+            dollars=None if None in prices else sum(filter(None, prices)),
+        )
 
     @property
     def tokens(self) -> int:
@@ -31,7 +37,9 @@ class Spend(Usage):
         return f"{self.tokens:,} tokens, {price}"
 
 
-class Device(BaseModel):
+class Platform(BaseModel):
+    """The card and the versions that verdicts hold for."""
+
     name: str
     target: str
     present: bool
@@ -40,7 +48,7 @@ class Device(BaseModel):
     triton: str
 
     @classmethod
-    def of(cls, judge: SandboxedJudge) -> "Device":
+    def of(cls, judge: TaskJudge) -> "Platform":
         card = judge.card
         return cls(
             name=card.name,
@@ -82,7 +90,7 @@ class Result(BaseModel):
     """The name that the run folder was given."""
     task: str
     model: str
-    device: Device
+    device: Platform
     starts_from_eager: bool = False
     """The start is the PyTorch reference itself, so every speedup is over eager PyTorch."""
     status: Literal["running", "waiting", "done"]
@@ -96,3 +104,95 @@ class Result(BaseModel):
     attempts: list[Attempt]
     usage: Spend
     notes: list[str] = []
+
+
+_HEADER = (
+    *("task", "start", "ours", "eager", "compiled", "floor"),
+    *("speedup", "rounds", "tokens", "seconds"),
+)
+
+
+class BenchRow(BaseModel):
+    task: str
+    error: str | None = None
+    """Why it has no time at all."""
+    device: Platform | None = None
+    speed: Speed | None = None
+    """Of the best kernel, which is the start if nothing beat it."""
+    floor_us: float | None = None
+    rounds: int = 0
+    usage: Spend = Spend()
+    seconds: float = 0
+    """Of the run, without the timing of the peers."""
+    notes: list[str] = []
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def over_peer(self) -> Ratio | None:
+        """Over the faster of eager PyTorch and torch.compile."""
+        ratios = (
+            filter(None, (self.speed.over_torch, self.speed.over_compiled)) if self.speed else ()
+        )
+        return min(ratios, key=lambda ratio: ratio.speedup, default=None)
+
+
+class BenchTable(BaseModel):
+    """One row a task, against the better of eager PyTorch and torch.compile."""
+
+    format: Literal[1] = 1
+    model: str
+    rows: list[BenchRow]
+    waiting_for: list[str] = []
+    """The prompts that need a reply. Their tasks have no row yet."""
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def geomean(self) -> float | None:
+        """None unless every task has a time: leaving one out would flatter the rest."""
+        return statistics.geometric_mean(self._speedups()) if self._speedups() else None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def median(self) -> float | None:
+        return statistics.median(self._speedups()) if self._speedups() else None
+
+    def as_markdown(self) -> str:
+        cells = [list(_HEADER), *map(_cells, self.rows)]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        cells.insert(1, ["-" * width for width in widths])
+        lines = [f"| {' | '.join(map(str.ljust, row, widths))} |" for row in cells]
+        notes = [
+            f"- {row.task}: {note}" for row in self.rows for note in (row.error, *row.notes) if note
+        ]
+        return printable("\n".join([*lines, "", *self._footer(), *notes])) + "\n"
+
+    def _speedups(self) -> list[float]:
+        ratios = [row.over_peer.speedup for row in self.rows if row.over_peer]
+        return ratios if len(ratios) == len(self.rows) and not self.waiting_for else []
+
+    def _footer(self) -> list[str]:
+        devices = [row.device for row in self.rows if row.device]
+        if not devices:
+            return ["No task has a time.", f"Model: {self.model}."]
+        measured = all(device.present for device in devices)
+        peer = "the faster of eager and compiled" if measured else "eager PyTorch"
+        lines = [
+            f"Times are µs, {'measured' if measured else 'estimated'}. Speedup is over {peer}."
+        ]
+        if self.geomean and self.median:
+            basis = "" if measured else " (estimates)"
+            lines.append(f"Geomean {self.geomean:.2f}x, median {self.median:.2f}x{basis}.")
+        else:
+            lines.append("There is no geomean until every task has a time.")
+        machines = {f"{on}, torch {on.torch}, Triton {on.triton}": None for on in devices}
+        return [*lines, f"Model: {self.model}. {'; '.join(machines)}."]
+
+
+def _cells(row: BenchRow) -> list[str]:
+    speed = row.speed
+    times = (
+        (speed.start_us, speed.time_us, speed.torch_us, speed.compiled_us) if speed else [None] * 4
+    )
+    figures = ["-" if time is None else f"{time:,.1f}" for time in (*times, row.floor_us)]
+    spent = [str(row.rounds), f"{row.usage.tokens:,}", f"{row.seconds:.0f}"]
+    return [row.task.replace("|", "/"), *figures, ratio_text(row.over_peer), *spent]

@@ -5,11 +5,13 @@ import re
 from flopsmith.judge.verdict import Ratio, Speed
 from flopsmith.profiler.units import time_text
 
+ALLOWED_UNITS = 3
+"""Of error, as in the referee, which cannot be imported without torch."""
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """Text from a model or a candidate must not be able to steer the terminal."""
+    """Replaces control characters, with which a model or a candidate could steer the terminal."""
     return _CONTROL.sub("?", text)
 
 

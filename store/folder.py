@@ -1,15 +1,20 @@
-"""The run folder. Every file in it is replaced whole, so a kill at any moment breaks none."""
+"""The run folder, and the locked folder that it is built on.
+
+Every file is replaced whole, so a kill at any moment breaks none. A folder may come from anyone,
+so neither its names nor its links may lead out of it.
+"""
 
 import errno
 import fcntl
 import os
 import secrets
 import shutil
+import stat
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, ValidationError, field_validator
@@ -17,41 +22,26 @@ from pydantic import BaseModel, ValidationError, field_validator
 from flopsmith.files import DRAFT_SUFFIX, expanded, write_atomically
 from flopsmith.formats.registry import TaskSources
 from flopsmith.protocol.errors import EnvironmentFault, UsageError
-from flopsmith.report.result import PAGE, Device
-from flopsmith.store.paths import require_plain, stays_inside
-from flopsmith.store.provenance import Provenance
+from flopsmith.report.result import PAGE, Platform
+from flopsmith.store.receipts import Provenance
 from flopsmith.version import __version__
 
 FORMAT = 1
-MANIFEST = "run.json"
-RESULT = "result.json"
-START, BEST, DIFF = "start.py", "best.py", "best.diff"
-TRANSLATION = "translation.py"
-BACKGROUND = "report.json"
-LOG = "log.jsonl"
+MANIFEST, RESULT, BACKGROUND, LOG = "run.json", "result.json", "report.json", "log.jsonl"
+START, BEST, DIFF, TRANSLATION = "start.py", "best.py", "best.diff", "translation.py"
 CHECKPOINTS = "checkpoints.sqlite"
-ATTEMPTS, REPLIES, PROMPTS, JOURNAL = "attempts", "replies", "prompts", "journal"
 CHECKPOINT_FILES = (CHECKPOINTS, *(f"{CHECKPOINTS}-{part}" for part in ("wal", "shm", "journal")))
+ATTEMPTS, REPLIES, PROMPTS, JOURNAL = "attempts", "replies", "prompts", "journal"
 _WITH_CODE = (ATTEMPTS, REPLIES, JOURNAL)
 _SUBFOLDERS = (*_WITH_CODE, PROMPTS)
-_OURS = (
-    RESULT,
-    START,
-    BEST,
-    DIFF,
-    TRANSLATION,
-    PAGE,
-    BACKGROUND,
-    LOG,
-    *CHECKPOINT_FILES,
-    *_SUBFOLDERS,
-)
+_FILES = (RESULT, START, BEST, DIFF, TRANSLATION, PAGE, BACKGROUND, LOG, *CHECKPOINT_FILES)
+_OURS = (*_FILES, *_SUBFOLDERS, MANIFEST)
 
-_Stored = TypeVar("_Stored", bound=BaseModel)
+Stored = TypeVar("Stored", bound=BaseModel)
 
 
 class Manifest(BaseModel):
-    """All that is needed to go on with the run, here or on another machine."""
+    """`run.json`: all that is needed to go on with the run, here or on another machine."""
 
     format: int = FORMAT
     flopsmith: str | None = None
@@ -61,15 +51,15 @@ class Manifest(BaseModel):
     """Tells a graph that is resumed into its own folder from one that would overwrite it."""
     settings: dict[str, Any]
     task: TaskSources
-    device: Device | None = None
-    """The card that the attempts were last timed on."""
+    device: Platform | None = None
+    """What the attempts were last timed on."""
     seconds: float = 0
     """Spent so far, leaving out the time in which the run was not running."""
 
     @field_validator("task")
     @classmethod
     def _stays_inside(cls, task: TaskSources) -> TaskSources:
-        """Folders, files and patches are named after these."""
+        """Refuses names that lead elsewhere: folders, files and patches are named after them."""
         for name in (*task.files, *([task.origin.path] if task.origin else [])):
             if not stays_inside(name):
                 raise ValueError(f"the task's file {name!r} lies outside its folder")
@@ -84,15 +74,11 @@ class _Versioned(BaseModel):
     format: int
 
 
-class RunFolder:
-    """Holds the folder's lock until it is closed, or the process ends."""
+class LockedFolder:
+    """Reads and writes a folder's files, and holds its lock until it is closed."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.before_close: Callable[[], None] | None = None
-        """Work that was put off. It is done while the lock is still held."""
-        self._is_new = False
-        self._made: list[Path] = []
         with writing(path):
             self._lock: int | None = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
         try:
@@ -105,60 +91,14 @@ class RunFolder:
         except OSError:  # Some network file systems have no locks.
             pass
 
-    @classmethod
-    def create(
-        cls, out: Path | None, task: TaskSources, settings: dict[str, Any], owner: str
-    ) -> Self:
-        stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-        path = expanded(out or Path("runs", f"{task.name}-{stamp}")).absolute()
-        with writing(path):
-            if any(each.exists() and not each.is_dir() for each in (path, *path.parents)):
-                raise UsageError(f"--out {path} cannot be a folder: a file is in the way.")
-            missing = [each for each in (path, *path.parents) if not each.exists()]
-            path.mkdir(parents=True, exist_ok=True)
-        folder = cls(path)
-        folder._made = missing
-        manifest = Manifest(
-            flopsmith=__version__, name=path.name, owner=owner, settings=settings, task=task
-        )
-        try:
-            folder._claim(manifest)
-        except BaseException:
-            folder.discard()
-            folder.close()
-            raise
-        return folder
+    def close(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
 
-    @classmethod
-    def open(cls, path: Path) -> Self:
-        path = expanded(path).absolute()
-        require_plain_run(path)
-        read_manifest(path)
-        return cls(path)
-
-    def sweep(self) -> None:
-        """Deletes what a kill left half written."""
-        with suppress(OSError):
-            for subfolder in ("", *_SUBFOLDERS):
-                for draft in (self.path / subfolder).glob(f".*{DRAFT_SUFFIX}"):
-                    draft.unlink()
-
-    @cached_property
-    def provenance(self) -> Provenance:
-        return provenance_of(self.path)
-
-    @property
-    def manifest(self) -> Manifest:
-        return read_manifest(self.path)
-
-    def amend(self, **changes: Any) -> None:
-        self.store(MANIFEST, self.manifest.model_copy(update=changes))
-
-    def write(self, name: str, text: str) -> None:
-        path, text = self._place(name), text.encode(errors="replace").decode()
-        if name == BEST or name.partition("/")[0] in _WITH_CODE:
-            self.provenance.note(name, text)
-        write_whole(path, text)
+    def write(self, name: str, content: str | bytes) -> None:
+        with writing(path := self._place(name)):
+            write_atomically(path, content)
 
     def read(self, name: str) -> str:
         try:
@@ -169,69 +109,128 @@ class RunFolder:
     def store(self, name: str, value: BaseModel) -> None:
         self.write(name, value.model_dump_json(indent=2) + "\n")
 
-    def load(self, name: str, kind: type[_Stored]) -> _Stored | None:
+    def load(self, name: str, kind: type[Stored]) -> Stored | None:
         return load(self._place(name), kind)
 
-    def load_all(self, subfolder: str, kind: type[_Stored]) -> list[_Stored]:
-        found = (load(path, kind) for path in (self.path / subfolder).glob("[0-9]*.json"))
-        return [each for each in found if each is not None]
-
-    def discard(self) -> None:
-        """Undoes `create`, for a run that failed before it began. An older run is left alone."""
-        if not self._is_new:
-            return
-        for name in (*_OURS, MANIFEST):
-            shutil.rmtree(self.path / name, ignore_errors=True)
-            with suppress(OSError):
-                (self.path / name).unlink()
-        with suppress(OSError):
-            for each in self._made:
-                each.rmdir()
-
-    def close(self) -> None:
-        work, self.before_close = self.before_close, None
-        try:
-            if work:
-                work()
-        finally:
-            if self._lock is not None:
-                os.close(self._lock)
-                self._lock = None
-
     def _place(self, name: str) -> Path:
-        """Attempts and checkpoints name files."""
+        """The path of a file, whose name may come from a stored attempt or checkpoint."""
         path = self.path / name
         if not stays_inside(name):
             raise damaged(self.path, f"it names the file {name!r}, which lies outside it")
         require_plain([path, *path.parents[: len(Path(name).parts) - 1]])
         return path
 
-    def _claim(self, manifest: Manifest) -> None:
-        require_plain_run(self.path)
-        if (self.path / MANIFEST).exists():
-            with suppress(UsageError):
-                if self.manifest.owner == manifest.owner:
-                    return
-            raise UsageError(
-                f"{self.path} already holds another run. Go on with that one with --resume, or "
-                "give a new --out."
-            )
+
+class RunFolder(LockedFolder):
+    """A run's folder. Its user gets a receipt for each file with code that is written to it."""
+
+    _made: list[Path] | None = None
+    """The directories that `create` has made. None for a run that was there before."""
+
+    @classmethod
+    def create(
+        cls, out: Path | None, task: TaskSources, settings: dict[str, Any], owner: str
+    ) -> Self:
+        stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+        path = expanded(out or Path("runs", f"{task.name}-{stamp}")).absolute()
+        with writing(path):
+            missing = [place for place in (path, *path.parents) if not place.exists()]
+            require_room_for_run(path)
+            path.mkdir(parents=True, exist_ok=True)
+        folder = cls(path)
+        manifest = Manifest(
+            flopsmith=__version__, name=path.name, owner=owner, settings=settings, task=task
+        )
+        try:
+            require_room_for_run(path)  # Another process may have had the lock in between.
+            folder._made = missing
+            folder.store(MANIFEST, manifest)
+            folder.provenance.adopt()
+        except BaseException:
+            folder.discard_if_unused()
+            folder.close()
+            raise
+        return folder
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        read_plain_run(path := expanded(path).absolute())
+        return cls(path)
+
+    @cached_property
+    def provenance(self) -> Provenance:
+        return provenance_of(self.path)
+
+    @property
+    def manifest(self) -> Manifest:
+        return read_manifest(self.path)
+
+    def amend(self, **changes: Any) -> None:
+        """Changes fields of the manifest."""
+        self.store(MANIFEST, self.manifest.model_copy(update=changes))
+
+    def write(self, name: str, content: str | bytes) -> None:
+        data = content.encode(errors="replace") if isinstance(content, str) else content
+        if name == BEST or name.partition("/")[0] in _WITH_CODE:
+            self.provenance.note(name, data.decode())
+        super().write(name, data)
+
+    def load_all(self, subfolder: str, kind: type[Stored]) -> list[Stored]:
+        paths = (self.path / subfolder).glob("[0-9]*.json")
+        return [found for path in paths if (found := load(path, kind))]
+
+    def sweep(self) -> None:
+        """Deletes what a kill left half written."""
+        with suppress(OSError):
+            for subfolder in ("", *_SUBFOLDERS):
+                for draft in (self.path / subfolder).glob(f".*{DRAFT_SUFFIX}"):
+                    draft.unlink()
+
+    def discard_if_unused(self) -> None:
+        """Undoes `create`, if the run has failed before its first result."""
+        if self._made is None or (self.path / RESULT).exists():
+            return
         for name in _OURS:
-            if (self.path / name).exists():
-                raise UsageError(f"A run would overwrite {self.path / name}. Give a new --out.")
-        self._is_new = True
-        self.store(MANIFEST, manifest)
-        self.provenance.adopt()
+            shutil.rmtree(self.path / name, ignore_errors=True)
+            with suppress(OSError):
+                (self.path / name).unlink()
+        with suppress(OSError):
+            for directory in self._made:
+                directory.rmdir()
 
 
-def require_plain_run(run: Path) -> None:
-    require_plain(run / name for name in (MANIFEST, *_OURS))
-    require_plain(path for subfolder in _SUBFOLDERS for path in (run / subfolder).glob("*"))
+def read_manifest(run: Path) -> Manifest:
+    require_format(run / MANIFEST)
+    manifest = load(run / MANIFEST, Manifest)
+    if manifest is None:
+        raise UsageError(f"{run} is not a run folder: it has no {MANIFEST}.")
+    return manifest
+
+
+def read_plain_run(run: Path) -> Manifest:
+    """The manifest of a folder that is read for the first time, and so is checked for links."""
+    require_plain_run(run)
+    return read_manifest(run)
 
 
 def provenance_of(run: Path) -> Provenance:
     manifest = read_manifest(run)
     return Provenance(run, manifest.owner, manifest.task, _WITH_CODE)
+
+
+def load(path: Path, kind: type[Stored]) -> Stored | None:
+    """None if the file is not there. Raises `UsageError` if it is damaged."""
+    try:
+        return kind.model_validate_json(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, ValidationError) as error:
+        raise damaged(path, error) from error
+
+
+def stays_inside(name: str) -> bool:
+    path = PurePosixPath(name)
+    return bool(path.parts) and not (path.is_absolute() or ".." in path.parts or "\0" in name)
 
 
 def require_format(path: Path) -> None:
@@ -243,30 +242,48 @@ def require_format(path: Path) -> None:
         )
 
 
-def read_manifest(folder: Path) -> Manifest:
-    require_format(folder / MANIFEST)
-    manifest = load(folder / MANIFEST, Manifest)
-    if manifest is None:
-        raise UsageError(f"{folder} is not a run folder: it has no {MANIFEST}.")
-    return manifest
+def require_no_file_in_the_way(folder: Path) -> None:
+    if any(place.exists() and not place.is_dir() for place in (folder, *folder.parents)):
+        raise UsageError(f"{folder} cannot be a folder: a file is in the way.")
 
 
-def load(path: Path, kind: type[_Stored]) -> _Stored | None:
-    try:
-        return kind.model_validate_json(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except (OSError, ValidationError) as error:
-        raise damaged(path, error) from error
+def require_room_for_run(path: Path) -> None:
+    """Raises `UsageError` if a new run at `path` would overwrite anything."""
+    require_no_file_in_the_way(path)
+    require_plain_run(path)
+    if (path / MANIFEST).exists():
+        raise UsageError(
+            f"{path} already holds another run. Go on with that one with --resume, or give a new "
+            "--out."
+        )
+    for name in _OURS:
+        if (path / name).exists():
+            raise UsageError(f"A run would overwrite {path / name}. Give a new --out.")
 
 
-def write_whole(path: Path, content: str | bytes) -> None:
-    with writing(path):
-        write_atomically(path, content)
+def require_plain_run(run: Path) -> None:
+    require_plain(run / name for name in _OURS)
+    require_plain(path for subfolder in _SUBFOLDERS for path in (run / subfolder).glob("*"))
+
+
+def require_plain(paths: Iterable[Path]) -> None:
+    """Raises `UsageError` for a link, and for a pipe, which would hold a run up for ever."""
+    for path in paths:
+        try:
+            mode = path.lstat().st_mode
+        except OSError:
+            continue
+        if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
+            kind = f"a link to {str(path.readlink())!r}" if stat.S_ISLNK(mode) else "a special file"
+            raise UsageError(
+                f"{str(path)!r} is {kind}, and flopsmith reads and writes only inside its folder. "
+                "Delete it, or put a plain file or folder in its place."
+            )
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turns an `OSError` into an `EnvironmentFault` that names `path` and the remedy."""
     try:
         yield
     except OSError as error:
@@ -278,6 +295,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def damaged(path: Path, cause: Exception | str) -> UsageError:
+    """The error for a stored file that cannot be used."""
     if isinstance(cause, PermissionError):
         return UsageError(f"{path} cannot be read: {cause.strerror}.")
     reason = cause.errors()[0]["msg"] if isinstance(cause, ValidationError) else cause

@@ -1,49 +1,83 @@
-"""A judge whose answers are kept in the run folder, so that a resumed run repeats none."""
+"""The judge's answers, kept in the run folder so that a resumed run repeats none."""
 
 import hashlib
 import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
 
 from pydantic import BaseModel, RootModel
 
-from flopsmith.judge.client import DEFAULT_TIMEOUT, SandboxedJudge
-from flopsmith.judge.interface import KeyedLock
+from flopsmith.judge.interface import KeyedLock, TaskJudge
 from flopsmith.judge.verdict import Ratio, Verdict
 from flopsmith.profiler.profile import Profile
 from flopsmith.profiler.roofline import Setup
 from flopsmith.protocol.errors import UsageError
 from flopsmith.protocol.failures import Failure
 from flopsmith.protocol.launches import DryRun
-from flopsmith.protocol.referee import QuickTime
+from flopsmith.protocol.referee import DEFAULT_TIMEOUT, QuickTime
+from flopsmith.report.result import Platform
 from flopsmith.store.events import traced
-from flopsmith.store.folder import JOURNAL, RunFolder
+from flopsmith.store.folder import JOURNAL, RunFolder, Stored
 
-_Answer = TypeVar("_Answer", bound=BaseModel)
+Key = list[str | None]
 _ProfileOrFailure = RootModel[Profile | Failure]
 _NOT_NATIVE = Failure.of(
     "not_native", "a translation does all its work in native code, and this launches Triton"
 )
 
 
+class Journal:
+    """Answers by their question. Those from another card, torch or Triton are not reused."""
+
+    def __init__(
+        self, folder: RunFolder, platform: Platform, timeout: float = DEFAULT_TIMEOUT
+    ) -> None:
+        self._folder, self._platform, self._timeout = folder, platform, timeout
+        self._asking = KeyedLock()
+        self.terms = f"{platform.model_dump_json()} within {timeout:g} s"
+        """What its answers depend on."""
+
+    def once(self, what: str, key: Key, kind: type[Stored], work: Callable[[], Stored]) -> Stored:
+        """The stored answer, or else that of `work`, which is stored."""
+        # A time-out is an answer only under the limit that it ran into.
+        under_limit = [*key, f"within {self._timeout:g} s"]
+        with self._asking.on(self._name(what, key)):  # Two branches may ask the same.
+            answer = self.recall(what, key, kind) or self.recall(what, under_limit, kind)
+            if answer is None:
+                answer = work()
+                name = self._name(what, under_limit if _timed_out(answer) else key)
+                self._folder.store(name, answer)
+        return answer
+
+    def recall(self, what: str, key: Key, kind: type[Stored]) -> Stored | None:
+        with suppress(UsageError):  # A damaged answer can be had again.
+            return self._folder.load(self._name(what, key), kind)
+        return None
+
+    def _name(self, what: str, key: Key) -> str:
+        on = self._platform
+        identity = json.dumps([*key, on.name, on.target, on.present, on.torch, on.triton])
+        return f"{JOURNAL}/{what}-{hashlib.sha256(identity.encode()).hexdigest()[:20]}.json"
+
+
 @dataclass(frozen=True)
 class JournalledJudge:
-    folder: RunFolder
-    judge: SandboxedJudge
+    """The `Judge` that a run's nodes and agents ask. It asks the real one only what is new."""
+
+    journal: Journal
+    judge: TaskJudge
     reads_counters: bool
-    timeout: float = DEFAULT_TIMEOUT
     best: str | None = None
     native_only: bool = False
-    _asking: KeyedLock = field(default_factory=KeyedLock)
 
     def against(self, best: str) -> "JournalledJudge":
         """Times every kernel against `best` too, so that one verdict serves agent and graph."""
         return replace(self, best=best)
 
     def for_translations_of(self, triton: str) -> "JournalledJudge":
+        """Times every kernel against `triton`, and refuses one that is not CUDA or HIP."""
         return replace(self, best=triton, native_only=True)
 
     @property
@@ -60,11 +94,11 @@ class JournalledJudge:
         rival = None if best in (source, self.setup.start_source) else best
         thorough = thorough or self.native_only or source == self.setup.start_source
         key, ask = [source, rival], partial(self.judge.check, source, rival)
-        verdict = self._in_sandbox("check", key, Verdict, partial(ask, thorough))
+        verdict = self._once("check", key, Verdict, partial(ask, thorough))
         if "plain_calls_only" in verdict.codes:
             if thorough:
-                self._in_sandbox("check", [*key, "thorough"], Verdict, partial(ask, True))
-            verdict = self.recall("check", [*key, "thorough"], Verdict) or verdict
+                self._once("check", [*key, "thorough"], Verdict, partial(ask, True))
+            verdict = self.journal.recall("check", [*key, "thorough"], Verdict) or verdict
         if self.native_only and verdict.failure is None and verdict.language != "native":
             return Verdict.refusal(_NOT_NATIVE)
         if verdict.speed and source == best:  # The best kernel over again is no gain.
@@ -73,16 +107,16 @@ class JournalledJudge:
         return verdict
 
     def confirm(self, source: str) -> Verdict:
-        """In new processes, with new seeds and new hidden shapes."""
+        """A second verdict: from new processes, with new seeds and new hidden shapes."""
 
         def afresh() -> Verdict:
             self.judge.restart()
             return self.judge.check(source, self.best)
 
-        return self._in_sandbox("confirm", [source, self.best], Verdict, afresh)
+        return self._once("confirm", [source, self.best], Verdict, afresh)
 
     def profile(self, source: str, may_read_counters: bool = True) -> Profile | Failure:
-        """Counters take the GPU for seconds, so they are read only if nothing else explains it."""
+        """Reads the GPU's counters, which takes seconds, only if nothing else explains the time."""
 
         def profile() -> _ProfileOrFailure:
             found = self.judge.profile(source)
@@ -91,7 +125,7 @@ class JournalledJudge:
                 found = self.judge.profile(source, counters=True)
             return _ProfileOrFailure(found)
 
-        return self._in_sandbox("profile", [source], _ProfileOrFailure, profile).root
+        return self._once("profile", [source], _ProfileOrFailure, profile).root
 
     def dry_run(self, source: str) -> DryRun:
         return self.judge.dry_run(source)
@@ -103,36 +137,9 @@ class JournalledJudge:
         inputs = {"variants": len(sources)}
         return traced("sandbox.screen", inputs, lambda: self.judge.time_quickly(sources))
 
-    def once(
-        self, what: str, key: list[str | None], kind: type[_Answer], work: Callable[[], _Answer]
-    ) -> _Answer:
-        """A time-out is an answer only under the limit that it ran into."""
-        under_limit = [*key, f"within {self.timeout:g} s"]
-        with self._asking.on(self._name(what, key)):  # Two branches may ask the same.
-            answer = self.recall(what, key, kind) or self.recall(what, under_limit, kind)
-            if answer is None:
-                answer = work()
-                name = self._name(what, under_limit if _timed_out(answer) else key)
-                self.folder.store(name, answer)
-        return answer
-
-    def recall(self, what: str, key: list[str | None], kind: type[_Answer]) -> _Answer | None:
-        with suppress(UsageError):  # A damaged answer can be had again.
-            return self.folder.load(self._name(what, key), kind)
-        return None
-
-    def _name(self, what: str, key: list[str | None]) -> str:
-        """Answers from another card, torch or Triton are not reused."""
-        card, versions = self.judge.card, self.judge.machine
-        machine = [card.name, card.target, self.judge.has_gpu]
-        identity = json.dumps([*key, *machine, versions.torch, versions.triton])
-        return f"{JOURNAL}/{what}-{hashlib.sha256(identity.encode()).hexdigest()[:20]}.json"
-
-    def _in_sandbox(
-        self, what: str, key: list[str | None], kind: type[_Answer], work: Callable[[], _Answer]
-    ) -> _Answer:
-        inputs = {"kernel": key[0]}
-        return self.once(what, key, kind, lambda: traced(f"sandbox.{what}", inputs, work))
+    def _once(self, what: str, key: Key, kind: type[Stored], work: Callable[[], Stored]) -> Stored:
+        in_a_span = partial(traced, f"sandbox.{what}", {"kernel": key[0]}, work)
+        return self.journal.once(what, key, kind, in_a_span)
 
 
 def _timed_out(answer: BaseModel) -> bool:

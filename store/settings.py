@@ -1,14 +1,16 @@
-"""The flags of a run, by name."""
+"""The settings of a command. Each is a flag, and a keyword of the Python functions."""
 
+import json
 import os
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from flopsmith.agents.access.secrets import without_credentials
-from flopsmith.judge.client import DEFAULT_TIMEOUT
 from flopsmith.protocol.errors import UsageError
+from flopsmith.protocol.referee import DEFAULT_TIMEOUT
 from flopsmith.sandbox.choose import SandboxKind
 
 BUILTIN = "builtin"
@@ -16,44 +18,71 @@ MANUAL = "manual"
 REPLAY = "replay:"
 MAX_ROUNDS = 10_000
 MAX_WIDTH = 32
-OF_THE_MACHINE = ("target", "sandbox", "python")
-NEVER_STORED = {"out", "example", "shape"}
+
+# The groups in which commands offer the settings.
+OF_THE_TASK = ("example", "shape")
+OF_THE_MODELS = ("model", "base_url", "evaluator")
+OF_THE_BUDGET = ("rounds", "patience", "max_minutes", "max_tokens", "max_dollars")
+OF_THE_SEARCH = ("width", "tune", "effort")
+OF_THE_JUDGE = ("target", "sandbox", "python", "timeout")
+
+NEVER_STORED = {"out", *OF_THE_TASK}
 DEFAULT_URL = "default_base_url"
 """The name under which a folder keeps a URL that came from the environment."""
 
+Given = dict[str, Any]
+"""Settings by name, as a command or a caller gave them. None stands for one that was not given."""
 _Shape = dict[str, int | float | str]
-_Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+def _flag(default: object, metavar: str | None, help: str, **limits: Any) -> Any:
+    return Field(default, title=metavar, description=help, **limits)
 
 
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    model: str | None = None
-    evaluator: str | None = None
-    base_url: str | None = None
-    rounds: int = Field(default=8, ge=0, le=MAX_ROUNDS)
-    width: int = Field(default=1, ge=1, le=MAX_WIDTH)
-    patience: int = Field(default=4, ge=1)
-    max_minutes: _Positive = 60
-    max_tokens: int = Field(default=1_000_000, ge=1)
-    max_dollars: _Positive = 5
-    tune: bool = True
-    effort: Literal["quick", "normal", "thorough"] = "normal"
+    model: str | None = _flag(
+        None,
+        "NAME",
+        "A model at an OpenAI-compatible endpoint, or builtin (the tuner alone), manual or "
+        "replay:RUN. Default: FLOPSMITH_MODEL; else, with OPENAI_API_KEY, an OpenAI model; "
+        "else builtin.",
+    )
+    evaluator: str | None = _flag(None, "NAME", "Default: --model. builtin is the rules alone.")
+    base_url: str | None = _flag(None, "URL", "The model's endpoint.")
+    rounds: int = _flag(8, None, "A repair is a round.", ge=0, le=MAX_ROUNDS)
+    width: int = _flag(1, None, "Attempts side by side.", ge=1, le=MAX_WIDTH)
+    patience: int = _flag(4, None, "Rounds without a gain that end a run.", ge=1)
+    max_minutes: float = _flag(60, None, "Time budget.", gt=0, allow_inf_nan=False)
+    max_tokens: int = _flag(1_000_000, None, "Token budget.", ge=1)
+    max_dollars: float = _flag(5, None, "Cost budget.", gt=0, allow_inf_nan=False)
+    tune: bool = _flag(True, None, "Search parameters.")
+    effort: Literal["quick", "normal", "thorough"] = _flag(
+        "normal", "LEVEL", "Of the parameter search: quick, normal or thorough."
+    )
     optimize: bool = True
     """False for `flopsmith translate`, which takes the kernel as it is."""
-    translate: bool = False
-    target: str | None = None
-    sandbox: SandboxKind = "auto"
-    python: Path | None = None
-    timeout: float = Field(default=DEFAULT_TIMEOUT, gt=0, le=86_400)
-    out: Path | None = None
-    example: Path | None = None
-    shape: str | _Shape | list[str | _Shape] = []
-    """Each is a dict, or text such as `rows=4096,cols=1024`."""
+    translate: bool = _flag(False, None, "Translate the winner to CUDA and HIP.")
+    target: str | None = _flag(
+        None, "ARCH", "gfx942, gfx950, sm_90... Default: the GPU found, else gfx942."
+    )
+    sandbox: SandboxKind = _flag(
+        "auto", "KIND", "auto, local, docker, ray, or process (no isolation)."
+    )
+    python: Path | None = _flag(None, "PATH", "Use this interpreter's torch and Triton.")
+    timeout: float = _flag(DEFAULT_TIMEOUT, "SECONDS", "For one candidate.", gt=0, le=86_400)
+    out: Path | None = _flag(None, "DIR", "The run folder. Default: a new one in runs/.")
+    example: Path | None = _flag(
+        None, "FILE", "A script or pytest file that calls the task's function."
+    )
+    shape: str | _Shape | list[str | _Shape] = _flag(
+        [], "NAME=VALUE,...", "A shape to time, in place of the task's. May repeat."
+    )
 
     @classmethod
-    def of(cls, given: dict[str, Any]) -> Self:
-        """A value of None means the default."""
+    def of(cls, given: Given) -> Self:
+        """Raises `UsageError`, naming the flag of the first bad value."""
         try:
             return cls(**{name: value for name, value in given.items() if value is not None})
         except ValidationError as error:
@@ -61,10 +90,36 @@ class Settings(BaseModel):
             flag = str(problem["loc"][0]).replace("_", "-")
             raise UsageError(f"--{flag} is {problem['input']!r}. {problem['msg']}.") from None
 
+    @classmethod
+    def without_models(cls, given: Given) -> Self:
+        """Leaves out `model` and `evaluator`, which a caller may have given as objects."""
+        return cls.of(given | {"model": None, "evaluator": None})
 
-def is_stand_in(model: object) -> bool:
+    @property
+    def shapes(self) -> list[_Shape]:
+        given = self.shape if isinstance(self.shape, list) else [self.shape]
+        return [_parse_shape(shape) if isinstance(shape, str) else shape for shape in given]
+
+
+def needs_no_endpoint(model: object) -> bool:
+    """Whether it is `builtin`, `manual` or a replay."""
     return isinstance(model, str) and (model in (BUILTIN, MANUAL) or model.startswith(REPLAY))
 
 
 def storable_url(url: str) -> str:
     return without_credentials(url, [os.environ.get("OPENAI_API_KEY", "").strip()])
+
+
+def _parse_shape(text: str) -> _Shape:
+    shape: _Shape = {}
+    for pair in text.split(","):
+        name, _, value = (part.strip() for part in pair.partition("="))
+        if not (name.isidentifier() and value):
+            raise UsageError(f"--shape is {text!r}. Write it like rows=4096,cols=1024.")
+        parsed: object = value
+        with suppress(ValueError):
+            parsed = json.loads(value)
+        if not isinstance(parsed, int | float | str) or (type(parsed) is int and parsed < 0):
+            raise UsageError(f"--shape sets {name} to {value}. Give a size, a float or a word.")
+        shape[name] = parsed
+    return shape

@@ -18,6 +18,21 @@ def pytest_configure(config):
     os.environ["XDG_STATE_HOME"] = state.name
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def no_waits(monkeypatch, tmp_path):
+    """Spares a toy run the flushes to disk, and a local server the loading of all certificates."""
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    monkeypatch.delenv("SSL_CERT_FILE", raising=False)
+    monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))

@@ -1,20 +1,30 @@
-"""The nodes of one attempt. Each hands its branch on with `Send`, so branches stay apart."""
+"""The nodes of one attempt, in the order in which a reply passes through them.
+
+`optimize` or `translate` asks for a kernel, `tune` picks its parameters, `judge` gives the verdict,
+and `give_feedback` stores the attempt. Each hands its branch on by `Send`, so branches stay apart.
+"""
 
 from typing import Any
 
 from langgraph.types import Command, Send
 
-from flopsmith.agents.attempt import TUNING_MARK, Attempt, Proposal, Route, route_of
-from flopsmith.agents.optimizer import Brief, propose
-from flopsmith.graph.context import Run
-from flopsmith.graph.publishing import expect_to_wait
-from flopsmith.graph.recorded import RecordedModel, author_of
-from flopsmith.graph.reviewing import review_attempt, review_translation
-from flopsmith.graph.state import Branch
-from flopsmith.graph.tuning import search_parameters
+from flopsmith.agents import evaluator, optimizer, translator
+from flopsmith.agents.attempt import (
+    TUNING_MARK,
+    Attempt,
+    AttemptOutcome,
+    Proposal,
+    Review,
+    Route,
+    route_of,
+)
+from flopsmith.agents.models import Model
+from flopsmith.graph.context import Kernel, Run
+from flopsmith.graph.run_models import RecordedModel
+from flopsmith.graph.state import Branch, Update
 from flopsmith.judge.verdict import Verdict
 from flopsmith.protocol.failures import Failure
-from flopsmith.store.folder import ATTEMPTS
+from flopsmith.store.folder import ATTEMPTS, BEST
 from flopsmith.store.replies import Assignment, answered
 from flopsmith.tuner.tune import with_first_config
 
@@ -28,107 +38,167 @@ NODE_OF_ROUTE: dict[Route, str] = {
 
 
 def optimize(run: Run, branch: Branch) -> Command[Any]:
-    expect_to_wait(run)
-    if not run.cast.is_builtin or answered(run.folder.path, branch["id"]):
-        branch = _ask_model(run, branch)
-        if run.settings.width > 1:
-            # The next step waits for the slowest model call. The sandbox need not.
-            _verdict(run, _as_first_checked(run, branch))
+    """Asks the model for an edit. With no model, searches the best kernel's parameters."""
+    number, best = branch["id"], run.best(branch["round"])
+    if run.models.is_builtin and not answered(run.folder.path, number):
+        tuning = run.search(best.source, "thorough", best.source)
+        if tuning.source is None:
+            run.events.notice(f"The tuner found nothing faster: {tuning.summary}.")
+            return Command(goto="settle")
+        branch = branch | {"parent": best.id, "source": tuning.source, "summary": tuning.summary}
         return Command(goto=Send("tune", branch))
-    best = run.best(branch["round"])
-    tuning = search_parameters(run, best.source, "thorough", best.source)
-    if tuning.source is None:
-        run.events.send("notice", text=f"The tuner found nothing faster: {tuning.summary}.")
-        return Command(goto="settle")
-    branch = branch | {"parent": best.id, "source": tuning.source, "summary": tuning.summary}
-    return Command(goto=Send("tune", branch))
+    run.events.working(f"attempt {number}: asking {run.models.name}")
+    branch, source, author = _assign(run, branch, run.kernel(branch["parent"]).source)
+    parent = run.kernel(branch["parent"])
+    search = run.last_search(source) or run.last_search(parent.source)
+    brief = optimizer.Brief(
+        source=source,
+        feedback=run.attempt(branch["answers"]).feedback if branch["answers"] else "",
+        attempts=run.attempts(before=branch["round"]),
+        profile=run.profile(parent),
+        configs_tried=search.table(_TABLE_ROWS) if search else "",
+        repairing=branch["repairs"] > 0,
+        technique=branch["technique"],
+    )
+    proposal = optimizer.propose(author, run.judge.against(best.source), brief)
+    if proposal.source is not None and run.settings.width > 1:
+        # The next node waits for the round's slowest model call. The sandbox can begin now.
+        run.judge.check(_before_tuning(run, proposal.source), best.source)
+    return Command(goto=Send("tune", _with_proposal(branch, proposal)))
+
+
+def translate(run: Run, branch: Branch) -> Command[Any]:
+    """Asks the model for a translation of the Triton winner, or for an edit of an earlier one."""
+    run.events.working(f"attempt {branch['id']}: asking {run.models.name} to translate")
+    parent = run.kernel(branch["parent"]).source if branch["parent"] else ""
+    branch, source, author = _assign(run, branch, parent)
+    brief = translator.TranslationBrief(
+        triton_source=run.folder.read(BEST),
+        source=source or None,
+        feedback=run.attempt(branch["answers"]).feedback if branch["answers"] else "",
+        attempts=run.attempts("translator", branch["round"]),
+        repairing=branch["repairs"] > 0,
+    )
+    proposal = translator.translate(author, run.judge_for("translator"), brief)
+    return Command(goto=Send("judge", _with_proposal(branch, proposal)))
 
 
 def tune(run: Run, branch: Branch) -> Command[Any]:
     """A brief search, so that a new algorithm is not judged by its first parameters."""
     source = branch["source"]
-    if source is not None and run.settings.tune and not run.cast.is_builtin:
-        run.events.working(f"attempt {branch['id']}: checking")
-        first = _as_first_checked(run, branch)
-        if (as_written := _verdict(run, first)).correct:
-            tuning = search_parameters(run, source, "brief", run.best(branch["round"]).source)
+    if source is None or not run.settings.tune or run.models.is_builtin:
+        return Command(goto=Send("judge", branch))
+    run.events.working(f"attempt {branch['id']}: checking")
+    untuned, best = _before_tuning(run, source), run.best(branch["round"]).source
+    if (as_written := run.judge.check(untuned, best)).correct:
+        tuning = run.search(source, "brief", best)
+        branch = branch | {"source": untuned}
+        if tuning.source and run.judge.check(tuning.source, best).gain > as_written.gain:
             summary = f"{branch['summary']}{TUNING_MARK}{tuning.summary}]"
-            tuned = branch | {"source": tuning.source, "summary": summary}
-            pays = tuning.source and _verdict(run, tuned).gain > as_written.gain
-            branch = tuned if pays else first
-            if tuning.failed_a_check and first["source"]:  # The fault may be the kernel's own.
-                run.judge.check(first["source"], run.best(branch["round"]).source, thorough=True)
+            branch = branch | {"source": tuning.source, "summary": summary}
+        if tuning.failed_a_check:  # The fault may be the kernel's own.
+            run.judge.check(untuned, best, thorough=True)
     return Command(goto=Send("judge", branch))
 
 
 def judge(run: Run, branch: Branch) -> Command[Any]:
+    """Gives the attempt its verdict, which chooses the route."""
     run.events.working(f"attempt {branch['id']}: judging")
-    return Command(goto=Send(NODE_OF_ROUTE[route_of(_verdict(run, branch))], branch))
+    verdict = _verdict_on(run, branch)
+    judged = branch | {"verdict": verdict.model_dump(mode="json"), "terms": run.journal.terms}
+    return Command(goto=Send(NODE_OF_ROUTE[route_of(verdict)], judged))
 
 
-def give_feedback(run: Run, branch: Branch) -> dict[str, Any]:
+def give_feedback(run: Run, branch: Branch) -> Update:
     """The work of all three route nodes. The evaluator writes under the route's headings."""
-    number, source, verdict = branch["id"], branch["source"], _verdict(run, branch)
+    number, source = branch["id"], branch["source"]
+    if branch.get("terms") == run.journal.terms:
+        verdict = Verdict.model_validate(branch["verdict"])
+    else:  # The run has been resumed since, on another card or with another --timeout.
+        verdict = _verdict_on(run, branch)
     run.events.working(f"attempt {number}: writing feedback")
     file = f"{ATTEMPTS}/{number:03}.py"
     if source is not None:
         run.folder.write(file, source)
-    model = run.cast.evaluator and RecordedModel(run.cast.evaluator, run, number, "evaluator")
-    reviewer = review_translation if branch["agent"] == "translator" else review_attempt
-    review = reviewer(run, model, branch["round"], branch["parent"], source, verdict)
     attempt = Attempt(
         **{name: branch[name] for name in ("id", "agent", "parent", "round", "repairs", "summary")},
-        **review.model_dump(include={"feedback", "rating", "advised"}),
         route=route_of(verdict),
         file=None if source is None else file,
         verdict=verdict,
+        feedback="",
     )
+    model = run.models.evaluator and RecordedModel(run.models.evaluator, run, number, "evaluator")
+    review = _review(run, model, attempt, source)
+    attempt = attempt.model_copy(update=review.model_dump(exclude={"fallback"}))
     run.record(attempt)
     stored = attempt.model_dump(mode="json")
     run.events.send("attempt", attempt=stored, evaluator_fallback=review.fallback)
     return {"attempt": stored}
 
 
-def _as_first_checked(run: Run, branch: Branch) -> Branch:
-    if branch["source"] is None or not run.settings.tune:
-        return branch
-    return branch | {"source": with_first_config(run.judge, branch["source"])}
+def judge_again(run: Run, attempt: Attempt) -> Attempt:
+    """Stores an attempt anew, with its verdict on this card and feedback by the rules."""
+    source = run.kernel(attempt.id).source
+    verdict = run.judge_for(attempt.agent, attempt.round).check(source)
+    attempt = attempt.model_copy(update={"verdict": verdict, "route": route_of(verdict)})
+    review = _review(run, None, attempt, source)
+    # Kept when it fails here: a rating marks a kernel that has passed on some card.
+    review.rating = review.rating or attempt.rating
+    run.record(attempt := attempt.model_copy(update=review.model_dump(exclude={"fallback"})))
+    return attempt
 
 
-def _verdict(run: Run, branch: Branch) -> Verdict:
-    """From the journal, after the first time. No checkpoint holds it, as the card may change."""
-    if branch["source"] is None:
-        return Verdict.refusal(Failure.of("edit", branch["refusal"]))
-    if branch["agent"] == "translator":
-        return run.judge.for_translations_of(run.triton_winner()).check(branch["source"])
-    return run.judge.check(branch["source"], run.best(branch["round"]).source)
-
-
-def _ask_model(run: Run, branch: Branch) -> Branch:
-    number, best = branch["id"], run.best(branch["round"])
-    run.events.working(f"attempt {number}: asking {run.cast.name}")
-    # In a replay the tuner may have chosen otherwise, so the recording names the kernel to edit.
-    assignment = answered(run.folder.path, number) or Assignment.model_validate(
-        {**branch, "source": run.kernel(branch["parent"]).source}
+def _assign(run: Run, branch: Branch, parent_source: str) -> tuple[Branch, str, RecordedModel]:
+    """The branch as its author is asked it, the kernel to edit, and the author."""
+    # In a replay the tuner may have chosen otherwise, so the stored reply names the kernel to edit.
+    assignment = answered(run.folder.path, branch["id"]) or Assignment.model_validate(
+        {**branch, "source": parent_source}
     )
-    model = author_of(run, assignment)
-    kernels = {0, *(each.id for each in run.attempts() if each.file)}
-    parent = run.kernel(assignment.parent) if assignment.parent in kernels else best
-    search = run.last_search(assignment.source) or run.last_search(parent.source)
-    brief = Brief(
-        source=assignment.source,
-        feedback=run.attempt(branch["answers"]).feedback if branch["answers"] else "",
-        attempts=run.attempts(branch["round"]),
-        profile=run.profile(parent),
-        configs_tried=search.table(_TABLE_ROWS) if search else "",
-        repairing=assignment.repairs > 0,
-        technique=branch["technique"],
-    )
-    proposal = propose(model, run.judge.against(best.source), brief)
-    return with_proposal(branch | {"parent": parent.id, "repairs": assignment.repairs}, proposal)
+    author = RecordedModel(run.models.author, run, branch["id"], "author")
+    author.assign(assignment)
+    kernels = {0, *(attempt.id for attempt in run.attempts(branch["agent"]) if attempt.file)}
+    parent = assignment.parent if assignment.parent in kernels else branch["parent"]
+    return branch | {"parent": parent, "repairs": assignment.repairs}, assignment.source, author
 
 
-def with_proposal(branch: Branch, proposal: Proposal) -> Branch:
+def _with_proposal(branch: Branch, proposal: Proposal) -> Branch:
     if proposal.failure:
         branch = branch | {"refusal": proposal.failure.message}
     return branch | {"source": proposal.source, "summary": proposal.summary}
+
+
+def _before_tuning(run: Run, source: str) -> str:
+    """What is checked before a search: of a list of autotune configs, only the first."""
+    return with_first_config(run.judge, source) if run.settings.tune else source
+
+
+def _verdict_on(run: Run, branch: Branch) -> Verdict:
+    if branch["source"] is None:
+        return Verdict.refusal(Failure.of("edit", branch["refusal"]))
+    return run.judge_for(branch["agent"], branch["round"]).check(branch["source"])
+
+
+def _review(run: Run, model: Model | None, attempt: Attempt, source: str | None) -> Review:
+    """Gathers the facts about an attempt for the evaluator. With no model, the rules write."""
+    verdict, is_triton = attempt.verdict, attempt.agent == "optimizer"
+    parent = run.kernel(attempt.parent) if is_triton or attempt.parent else None
+    outcome = AttemptOutcome(
+        source=source,
+        parent_source=parent.source if parent else run.folder.read(BEST),
+        verdict=verdict,
+        attempts=run.attempts(attempt.agent, attempt.round),
+    )
+    best = run.best(attempt.round) if is_triton else None
+    if parent and best and source is not None and verdict.failure is None:
+        # A repair is measured by the last working kernel in its line.
+        while parent.verdict.failure and parent.id:
+            parent = run.kernel(run.attempt(parent.id).parent)
+        outcome.parent_source = parent.source
+        outcome.profile = run.profile(Kernel(attempt.id, source, verdict))
+        outcome.parent_profile = run.profile(parent)
+        outcome.best_profile = None if verdict.beats_best else run.profile(best)
+    if parent and (speed := verdict.speed) and (before := parent.verdict.speed):
+        # Against the best kernel, the two were timed side by side.
+        is_paired = best is not None and parent.id == best.id
+        outcome.step = speed.gain.speedup if is_paired else speed.speedup / before.speedup
+    return evaluator.review(model, run.judge_for(attempt.agent, attempt.round), outcome)

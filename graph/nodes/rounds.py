@@ -1,30 +1,24 @@
 """The nodes around the rounds: before the first, after each, and after the last."""
 
-from typing import Any
-
-from flopsmith.graph.context import Kernel, Run
-from flopsmith.graph.nodes.translation import plan_translation
-from flopsmith.graph.planning import next_branches, reason_to_stop
-from flopsmith.graph.publishing import publish
-from flopsmith.graph.stand_ins import copy_replies
-from flopsmith.graph.state import State
-from flopsmith.graph.tuning import search_parameters, tune_start
+from flopsmith.agents.attempt import in_rounds
+from flopsmith.graph.context import Run
+from flopsmith.graph.nodes.attempt import judge_again
+from flopsmith.graph.planning import OptimizerRounds, TranslatorRounds
+from flopsmith.graph.publishing import amend_result, publish
+from flopsmith.graph.state import State, Update
 from flopsmith.judge.client import WrongStart
-from flopsmith.judge.verdict import Verdict
 from flopsmith.protocol.errors import EnvironmentFault
+from flopsmith.report.result import Translation
 from flopsmith.store.events import describe_trace
-from flopsmith.store.folder import RESULT, START
+from flopsmith.store.folder import RESULT, START, TRANSLATION
+from flopsmith.store.replies import copy_replies
 from flopsmith.tuner.tune import replaces
-
-Update = dict[str, Any]
-
-_MAX_CONFIRMATIONS = 5
 
 
 def baseline(run: Run, state: State) -> Update:
     """Judges the starting kernel like any other. A run that is between rounds resumes here too."""
     run.events.working("checking the task and its starting kernel")
-    if run.settings.translate and (lack := run.judge.judge.missing_compiler()):
+    if run.settings.translate and (lack := run.task_judge.missing_compiler()):
         raise EnvironmentFault(lack)
     start = run.start()
     if start.verdict.failure:
@@ -34,37 +28,32 @@ def baseline(run: Run, state: State) -> Update:
             f"The starting kernel compiles, but cannot be run without a GPU. "
             f"{start.verdict.unchecked[-1]}\nRun this task on a machine with a GPU."
         )
-    if run.cast.replayed and not (run.folder.path / RESULT).exists():
-        copy_replies(run.cast.replayed, run.folder)
+    if run.models.replayed and not (run.folder.path / RESULT).exists():
+        copy_replies(run.models.replayed, run.folder)
     run.folder.write(START, start.source)
     run.events.send("baseline", verdict=start.verdict.model_dump(mode="json"))
     if run.best().id == 0:
-        tune_start(run)
-    return {"folder": state["folder"], "translating": False, **_settle_optimizer(run, state)}
+        _tune_start(run)
+    folder = str(run.folder.path)
+    update = {"folder": folder, "translating": False, **_settle_optimizer(run, folder)}
+    # A thread that is used again must not pass off its last result as this run's.
+    return update | {"result": {}} if state.get("result") else update
 
 
 def settle(run: Run, state: State) -> Update:
     """Keeps the last round's gain, and plans the next."""
-    return plan_translation(run, state) if state["translating"] else _settle_optimizer(run, state)
-
-
-def _settle_optimizer(run: Run, state: State) -> Update:
-    attempts = run.attempts()
-    if attempts and (winner := run.promote(attempts[-1].round)):
-        run.events.send("promoted", attempt=winner.id)
-    publish(run, run.best())
-    stopped = reason_to_stop(run)
-    return {"stopped": stopped, "branches": [] if stopped else next_branches(run, state["folder"])}
+    settle_agent = _settle_translator if state["translating"] else _settle_optimizer
+    return settle_agent(run, state["folder"])
 
 
 def polish(run: Run, state: State) -> Update:
     """A thorough parameter search on the winner, unless that is how it was found."""
     best = run.best()
-    # What an earlier search found still counts. A pinned config that is merely as fast is such.
-    if run.cast.is_builtin or not (run.settings.tune and run.settings.optimize):
+    if run.models.is_builtin or not (run.settings.tune and run.settings.optimize):
+        # What an earlier search found still counts, such as a pinned config that is merely as fast.
         tuning = run.earlier_search(best.source, "thorough")
     else:
-        tuning = search_parameters(run, best.source, "thorough", best.source)
+        tuning = run.search(best.source, "thorough", best.source)
     if not (tuning and tuning.source):
         return {"finalist": None}
     summary = "; then ".join(filter(None, [best.tuning, tuning.summary]))
@@ -74,51 +63,77 @@ def polish(run: Run, state: State) -> Update:
 
 def confirm(run: Run, state: State) -> Update:
     """Reports the best kernel that is still right, and still faster, in a fresh process."""
-    winner, notes = run.start(), []
-    for source, (number, tuning) in list(_contenders(run, state).items())[:_MAX_CONFIRMATIONS]:
-        which = "the tuned winner" if tuning else f"attempt {number}"
-        run.events.working(f"checking and timing {which} again, in a fresh process")
-        verdict = run.judge.confirm(source)
-        if replaces(verdict, winner.source) if tuning else verdict.beats_best:
-            winner = Kernel(number, source, verdict, tuning)
-            break
-        notes.append(
-            f"{which.capitalize()} was set aside when it was judged again: {_why(verdict)}"
-        )
-    status = "running" if run.settings.translate else "done"
+    start, rounds = run.start(), OptimizerRounds(run)
+    confirmed, notes = rounds.confirm(rounds.finalists(state["finalist"]))
+    winner, status = confirmed or start, "running" if run.settings.translate else "done"
     result = publish(run, winner, status=status, stopped=state["stopped"], notes=notes)
     speed = winner.verdict.speed
     speedup = speed.model_dump(include={"speedup", "basis"}) if speed else {}
-    describe_trace(task=result.task, target=run.device.target, **speedup)
+    describe_trace(task=result.task, target=run.platform.target, **speedup)
     if run.settings.translate:
-        return {"translating": True, **plan_translation(run, state)}
+        return {"translating": True, **_settle_translator(run, state["folder"])}
     run.events.send("finished", stopped=result.stopped, best=winner.id, **speedup)
     return {"result": result.model_dump(mode="json")}
 
 
-def _why(verdict: Verdict) -> str:
-    if verdict.failure:
-        return verdict.failure.message
-    if verdict.speed and verdict.speed.depends_on_the_data:
-        return verdict.warnings[0]
-    return "its gain did not clear the noise."
+def deliver(run: Run, state: State) -> Update:
+    """Reports the fastest translation that passes again in a fresh process."""
+    earlier_notes, rounds = amend_result(run).notes, TranslatorRounds(run)
+    winner, notes = rounds.confirm(rounds.finalists())
+    fields: Update = {} if run.settings.optimize else {"stopped": state["stopped"]}
+    translation = winner and Translation(
+        file=TRANSLATION, verdict=winner.verdict, attempt=winner.id
+    )
+    if winner:
+        run.folder.write(TRANSLATION, winner.source)
+    else:
+        notes.append(f"No translation passed: {state['stopped']}.")
+    notes = earlier_notes + notes
+    result = amend_result(run, status="done", translation=translation, notes=notes, **fields)
+    run.events.send("finished", stopped=result.stopped, best=result.best.attempt)
+    return {"result": result.model_dump(mode="json")}
 
 
-def _contenders(run: Run, state: State) -> dict[str, tuple[int, str | None]]:
-    """Sources, each with its attempt and closing search: the best first, then its runners-up."""
-    best, contenders = run.best(), dict[str, tuple[int, str | None]]()
-    if finalist := state["finalist"]:
-        contenders[finalist["source"]] = best.id, finalist["summary"]
-    if best.id or best.tuning:
-        contenders[best.source] = best.id, best.tuning
-    verdicts = {0: run.kernel(0).verdict} if run.kernel(0).tuning else {}
-    verdicts |= {each.id: each.verdict for each in run.attempts() if _over_start(each.verdict)}
-    for number in sorted(verdicts, key=lambda number: -_over_start(verdicts[number])):
-        kernel = run.kernel(number)
-        contenders.setdefault(kernel.source, (number, kernel.tuning))
-    return contenders
+def retime_if_moved(run: Run) -> None:
+    """Judges the optimizer's kernels again, since times from one card say nothing about another."""
+    if run.attempts() and run.manifest.device != run.platform:
+        run.events.notice("The card, torch or Triton has changed, so the kernels are timed again.")
+        run.folder.amend(device=None)  # Stopped half-way, the times are of neither card.
+        _tune_start(run)
+        for siblings in in_rounds(run.attempts()):
+            for attempt in siblings:
+                if attempt.file and (attempt.verdict.failure is None or attempt.rating):
+                    run.events.working(f"timing attempt {attempt.id} again")
+                    judge_again(run, attempt)
+            run.promote(siblings[0].round)
+        publish(run, run.best())
+    run.folder.amend(device=run.platform)
 
 
-def _over_start(verdict: Verdict) -> float:
-    """0 unless the gain clears the noise."""
-    return verdict.speed.speedup if verdict.speed and verdict.beats_start else 0
+def _tune_start(run: Run) -> None:
+    """Gives the model a tuned kernel to beat, so that it gets no credit for parameters."""
+    if run.settings.tune and run.settings.optimize and not run.models.is_builtin:
+        start = run.start()
+        if start.verdict.correct:
+            run.search(start.source, "brief", start.source)
+
+
+def _settle_optimizer(run: Run, folder: str) -> Update:
+    attempts = run.attempts()
+    if attempts and (winner := run.promote(attempts[-1].round)):
+        run.events.send("promoted", attempt=winner.id)
+    publish(run, run.best())
+    return OptimizerRounds(run).plan(folder)
+
+
+def _settle_translator(run: Run, folder: str) -> Update:
+    # Only now is the Triton kernel known that they are held to. So one that was only compiled on a
+    # laptop is run once its folder reaches a GPU.
+    judge = run.judge_for("translator")
+    for attempt in run.attempts("translator"):
+        verdict = attempt.verdict
+        if not verdict.failure and judge.check(run.kernel(attempt.id).source) != verdict:
+            stored = judge_again(run, attempt).model_dump(mode="json")
+            run.events.send("attempt", attempt=stored, evaluator_fallback=None)
+    amend_result(run)
+    return TranslatorRounds(run).plan(folder)

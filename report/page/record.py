@@ -1,20 +1,61 @@
 """All that the page tells of a run."""
 
 from dataclasses import dataclass, field
+from typing import Self
 
 from pydantic import BaseModel
 
 from flopsmith.agents.attempt import Attempt
 from flopsmith.judge.verdict import Speed
-from flopsmith.profiler.profile import Profile
-from flopsmith.report.page.roof import Roof
-from flopsmith.report.result import Device, Result, Spend
+from flopsmith.profiler import roofline
+from flopsmith.profiler.profile import Profile, build_profile
+from flopsmith.profiler.roofline import Setup
+from flopsmith.protocol.launches import DryRun
+from flopsmith.report.result import Platform, Result, Spend
+
+
+class Roof(BaseModel):
+    """The work that a task needs, and the card's limits on it."""
+
+    bytes_needed: int
+    flops: float
+    """Of the matrix products. With none, the starting kernel's other arithmetic."""
+    has_products: bool
+    bytes_per_s: float
+    flops_per_s: float
+    floor_us: float
+    measured: bool
+    """Whether the two rates were measured on the card, or estimated from its datasheet."""
+
+    @classmethod
+    def of(cls, setup: Setup, start: DryRun) -> Self:
+        work, card, ceilings = setup.work, setup.card, setup.ceilings
+        products = roofline.flops_needed(work, start)
+        matrix_rate = roofline.task_matrix_rate(start, card, ceilings)
+        floor_of = roofline.floor_us if setup.has_gpu else roofline.least_estimate_us
+        return cls(
+            bytes_needed=roofline.bytes_needed(work, start),
+            flops=products or build_profile(setup, start, None).vector_flops,
+            has_products=bool(products),
+            bytes_per_s=ceilings.bytes_per_s,
+            flops_per_s=matrix_rate if products else ceilings.vector_flops,
+            floor_us=floor_of(work, start, card, ceilings),
+            measured=ceilings.measured,
+        )
+
+    @property
+    def intensity(self) -> float:
+        return self.flops / max(self.bytes_needed, 1)
+
+    @property
+    def ridge(self) -> float:
+        return self.flops_per_s / self.bytes_per_s
 
 
 class Background(BaseModel):
     """What only an open judge knows. It is stored, so that the page can be written without one."""
 
-    device: Device
+    device: Platform
     signature: str
     shapes: list[dict[str, object]]
     roof: Roof
@@ -24,7 +65,7 @@ class Background(BaseModel):
 
 
 @dataclass(frozen=True)
-class Entry:
+class AttemptRecord:
     attempt: Attempt
     source: str | None = None
     """None for a refused edit, and for a file that cannot be read."""
@@ -37,6 +78,8 @@ class Entry:
 
 @dataclass(frozen=True)
 class Allowance:
+    """The run's budgets."""
+
     rounds: int
     minutes: float
     tokens: int
@@ -51,9 +94,9 @@ class Record:
     seconds: float
     start: str
     best: str | None
-    entries: list[Entry]
+    entries: list[AttemptRecord]
     background: Background | None = None
-    bench_race: Speed | None = None
+    bench_speed: Speed | None = None
     """The only timing that has `torch.compile` in it."""
     bench_notes: list[str] = field(default_factory=list)
 
@@ -68,4 +111,4 @@ class Record:
     @property
     def rounds(self) -> int:
         """Of the agent that has had more: each has the whole budget."""
-        return max((each.round for each in self.result.attempts), default=0)
+        return max((attempt.round for attempt in self.result.attempts), default=0)

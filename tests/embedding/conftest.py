@@ -3,24 +3,22 @@ from types import SimpleNamespace
 import pytest
 from langgraph.graph import START, StateGraph
 
-import flopsmith
-from flopsmith.graph import context
 from tests.embedding.stand_ins import QuickJudge, is_locked
+from tests.support.toy_judge import ToyJudges, toy_graph
 
 QUICK = {"rounds": 1, "tune": False, "evaluator": "builtin", "sandbox": "process"}
 
 
 @pytest.fixture
-def judges(monkeypatch, tmp_path):
-    """Every judge that a run has started. Runs go to `tmp_path`."""
+def judges(monkeypatch, tmp_path, no_waits):
+    """Every judge that a run has opened, and `new` for an invocation. Runs go to `tmp_path`."""
     started = SimpleNamespace(all=[], on_start=lambda: None)
 
-    def start(*arguments):
+    def on_open(judge):
         started.on_start()
-        started.all.append(judge := QuickJudge(*arguments))
-        return judge
+        started.all.append(judge)
 
-    monkeypatch.setattr(context, "SandboxedJudge", SimpleNamespace(alone=start))
+    started.new = lambda: ToyJudges(QuickJudge, on_open)
     monkeypatch.chdir(tmp_path)
     return started
 
@@ -32,14 +30,17 @@ def leftovers(judges, tmp_path):
     def find():
         assert judges.all
         folders = [manifest.parent for manifest in tmp_path.rglob("run.json")]
-        return [each for each in judges.all if each.is_running] + list(filter(is_locked, folders))
+        return [
+            *(judge for judge in judges.all if not judge.is_closed),
+            *filter(is_locked, folders),
+        ]
 
     return find
 
 
 @pytest.fixture
 def build(judges):
-    return lambda model, **settings: flopsmith.build_graph(model, **QUICK | settings)
+    return lambda model=None, **settings: toy_graph(model, judges.new, **QUICK | settings)
 
 
 @pytest.fixture

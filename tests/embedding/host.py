@@ -12,6 +12,7 @@ import logging
 import os
 import socket
 import sys
+from functools import partial
 from pathlib import Path
 
 PORTS = {int(port) for port in os.environ["ALLOWED_PORTS"].split()}
@@ -36,31 +37,32 @@ def guard(event, arguments):
         raise ConnectionRefusedError(f"{host}:{port} is not one of the test's servers")
 
 
-def use_quick_judge():
-    from flopsmith.graph import context
+def quick_judges():
     from tests.embedding.stand_ins import QuickJudge
+    from tests.support.toy_judge import ToyJudges
 
-    context.SandboxedJudge = QuickJudge
+    return ToyJudges(QuickJudge)
 
 
 def cli(*arguments):
     from flopsmith.cli.app import main
 
-    use_quick_judge()
-    main(arguments)
+    main(arguments, quick_judges())
 
 
 def parent(settings, *tasks):
+    import flopsmith
     from examples.parent_agent import build_agent
+    from tests.support.toy_judge import toy_graph
 
-    use_quick_judge()
+    flopsmith.build_graph = partial(toy_graph, new_judges=quick_judges)
     asyncio.run(build_agent(**json.loads(settings)).ainvoke({"backlog": list(tasks)}))
 
 
 def library(settings, cases, out):
     import flopsmith
 
-    report["loaded by import"] = sorted({"langgraph", "structlog", "torch"} & set(sys.modules))
+    report["loaded by import"] = sorted({"langgraph", "pydantic", "torch"} & set(sys.modules))
     settings = json.loads(settings)
     machine = {name: settings[name] for name in ("sandbox", "target")}
 
@@ -70,12 +72,10 @@ def library(settings, cases, out):
         report["result"] = flopsmith.optimize("relu", out=os.path.relpath(out), **settings)
 
     asyncio.run(inside_a_loop())
-    import structlog
-
     report["loaded"] = sorted({"torch", "triton"} & set(sys.modules))
-    report["logging"] = [logging.root.level, len(logging.root.handlers), structlog.is_configured()]
+    report["logging"] = [logging.root.level, len(logging.root.handlers)]
     tasks = Path("/proc/self/task").glob("*/children")
-    report["children"] = [child for each in tasks for child in each.read_text().split()]
+    report["children"] = [child for task in tasks for child in task.read_text().split()]
 
 
 if __name__ == "__main__":

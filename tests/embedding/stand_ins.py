@@ -10,9 +10,8 @@ from langchain_core.language_models import BaseChatModel, GenericFakeChatModel
 from langchain_core.messages import AIMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
 
-from flopsmith.protocol.machine import Machine
 from tests.support.machine import CASES
-from tests.support.scripted_judge import ScriptedJudge, failed, make_setup, passed
+from tests.support.toy_judge import AnyTaskJudge
 
 TASK = {"task": str(CASES / "relu")}
 START = (CASES / "relu" / "kernel.py").read_text()
@@ -25,40 +24,9 @@ def answer(word="faster"):
     return f"Use larger blocks.\n```python\n{START.replace('1024', '4096')}WORD = '{word}'\n```\n"
 
 
-def _verdict(source):
-    if "'broken'" in source:
-        return failed("mismatch", "the output differs")
-    return passed(2.0 if "'faster'" in source else 1.0)
-
-
-class QuickJudge(ScriptedJudge):
-    """Takes `SandboxedJudge`'s place. `is_running` stands for its worker."""
-
-    has_gpu = False
-
-    def __init__(self, task, *_):
-        super().__init__(_verdict, setup=make_setup(task=task.name, start_source=task.start))
-        self.card = self.setup.card
-        self.machine = Machine(None, [], "2.13.0", "3.9.0", 2)
-        self.is_running = True
-
-    def check(self, source, best=None, thorough=True):
-        self.is_running = True
-        return super().check(source, best)
-
-    def profile(self, source, counters=False):
-        self.is_running = True
-        return super().profile(source)
-
-    @classmethod
-    def alone(cls, *arguments):
-        return cls(*arguments)
-
-    def restart(self):
-        pass
-
-    def close(self):
-        self.is_running = False
+class QuickJudge(AnyTaskJudge):
+    def _speedup(self, source):
+        return None if "'broken'" in source else 2.0 if "'faster'" in source else 1.0
 
 
 def fake_model(*words):

@@ -9,7 +9,7 @@ from langchain_core.messages import AIMessage
 from langgraph.checkpoint.memory import InMemorySaver
 
 import flopsmith
-from flopsmith.graph.visit import wait_until_left
+from flopsmith.graph.invocation import wait_until_left
 from tests.embedding.stand_ins import PATIENCE, TASK, CallingModel, answer, fake_model
 
 THREAD = {"configurable": {"thread_id": "one"}}

@@ -6,16 +6,18 @@ import shutil
 import subprocess
 import sys
 from contextlib import asynccontextmanager
+from unittest.mock import AsyncMock
 
 import pytest
 from mcp import Client, StdioServerParameters
+from mcp.server.mcpserver.exceptions import ToolError
 
-from flopsmith.cli.serving import desk
-from flopsmith.protocol.errors import EnvironmentFault
+from flopsmith.cli.mcp_server import Tools
 from flopsmith.sandbox.interface import Isolation
 from flopsmith.store.settings import Settings
 from tests.embedding.stand_ins import START, TASK
 from tests.support.machine import CASES, ROOT, flopsmith, sandbox_kind
+from tests.support.toy_judge import ToyJudges
 
 SMALL_BLOCKS = START.replace("1024", "64")
 
@@ -115,14 +117,22 @@ def test_mistakes_are_tool_errors_and_the_server_lives_on(tmp_path):
     assert all("device" in tool.output_schema["properties"] for tool in tools)
 
 
-def test_nothing_runs_where_model_code_is_not_admitted(monkeypatch):
-    class Bare:
-        isolation = Isolation("local", "no isolation", admits_model_code=False)
+def test_nothing_runs_where_model_code_is_not_admitted(judges, monkeypatch):
+    nothing = Isolation("local", "no isolation", admits_model_code=False)
+    monkeypatch.setattr(ToyJudges, "isolation", lambda *_: nothing)
+    with pytest.raises(ToolError, match="--sandbox docker"):
+        asyncio.run(Tools(Settings(), judges.new()).check(AsyncMock(), **TASK, source=START))
+    assert judges.all == []
 
-    monkeypatch.setattr(desk, "choose_sandbox", lambda *_: Bare)
-    question = desk.Question(**TASK, kernel=None, source=START)
-    with pytest.raises(EnvironmentFault, match="--sandbox docker"):
-        desk.Desk(Settings()).check(question, print)
+
+def test_a_new_task_closes_the_last_judge_and_the_same_task_keeps_it(judges):
+    tools = Tools(Settings(), judges.new())
+    for task in (TASK["task"], TASK["task"], "softmax"):
+        assert asyncio.run(tools.check(AsyncMock(), task)).correct
+    assert [(judge.task.name, judge.is_closed) for judge in judges.all] == [
+        ("relu", True),
+        ("softmax", False),
+    ]
 
 
 def test_a_bad_flag_is_refused_before_serving():

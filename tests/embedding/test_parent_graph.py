@@ -16,6 +16,7 @@ from tests.embedding.conftest import QUICK
 from tests.embedding.stand_ins import TASK, answer, fake_model
 from tests.support.machine import ROOT
 from tests.support.model_server import ModelServer, calls
+from tests.support.toy_judge import toy_optimize
 
 
 def speedup(output):
@@ -99,7 +100,7 @@ def test_a_parents_step_limit_does_not_end_our_rounds(build, parent_of):
 
 
 @pytest.mark.parametrize("call", ["graph", "optimize"])
-def test_a_parents_node_may_call_us_itself(build, leftovers, call):
+def test_a_parents_node_may_call_us_itself(build, judges, leftovers, call):
     class Theirs(TypedDict):
         task: int
         gain: float
@@ -108,7 +109,9 @@ def test_a_parents_node_may_call_us_itself(build, leftovers, call):
         model = FakeListChatModel(responses=[answer()])
         if call == "graph":
             return {"gain": speedup(build(model).invoke(TASK))}
-        return {"gain": speedup({"result": flopsmith.optimize(TASK["task"], model, **QUICK)})}
+        return {
+            "gain": speedup({"result": toy_optimize(TASK["task"], model, judges.new(), **QUICK)})
+        }
 
     parent = StateGraph(Theirs).add_node(speed_up).add_edge(START, "speed_up").compile()
     assert parent.invoke({"task": 5}) == {"task": 5, "gain": 2}
@@ -140,7 +143,8 @@ def test_the_drawing_shows_the_three_routes(build, parent_of):
     assert "speed_up:push_further" in parent_of(graph).get_graph(xray=True).nodes
 
 
-def test_the_example_works_through_its_backlog(leftovers, tmp_path, capsys):
+def test_the_example_works_through_its_backlog(build, leftovers, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(flopsmith, "build_graph", build)
     parent_agent.main([TASK["task"], "softmax"], model=fake_model(), **QUICK)
     printed = capsys.readouterr()
     lines = [line.split(", in ") for line in printed.out.splitlines()]
@@ -150,7 +154,8 @@ def test_the_example_works_through_its_backlog(leftovers, tmp_path, capsys):
     assert not leftovers()
 
 
-def test_the_dev_servers_graph_keeps_its_runs_out_of_the_project(judges, tmp_path, monkeypatch):
+def test_the_dev_servers_graph_keeps_its_runs_out_of_the_project(build, tmp_path, monkeypatch):
+    monkeypatch.setattr(flopsmith, "build_graph", build)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     file, name = json.loads((ROOT / "langgraph.json").read_text())["graphs"]["flopsmith"].split(":")
     assert runpy.run_path(str(ROOT / file))[name].invoke(TASK)["result"]["status"] == "done"

@@ -158,4 +158,4 @@ def test_without_tracing_a_real_run_reaches_only_the_model_and_changes_no_settin
     assert report["result"]["attempts"][0]["verdict"]["correct"]
     assert report["result"]["usage"]["dollars"] > 0
     assert report["loaded by import"] == report["loaded"] == report["children"] == []
-    assert report["logging"] == [30, 0, False]
+    assert report["logging"] == [30, 0]

@@ -7,7 +7,7 @@ import textwrap
 import pytest
 
 from flopsmith.formats.registry import read_task
-from flopsmith.graph.single import Subject
+from flopsmith.graph.judges import Subject
 from flopsmith.protocol.errors import UsageError
 from flopsmith.protocol.recording import stored_workloads
 from tests.formats.samples import KERNEL_ABOVE_TESTS, TESTS, edited, write

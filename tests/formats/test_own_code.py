@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from flopsmith.graph.single import Subject
+from flopsmith.graph.judges import Subject
 from flopsmith.protocol.errors import UsageError
 from flopsmith.pysource.protected import violation
 from flopsmith.worker.capture.recording import written_for_tf32

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from flopsmith.graph.single import Subject
+from flopsmith.graph.judges import Subject
 from flopsmith.protocol.errors import UsageError
 from tests.formats.samples import ANSWER, KERNEL_ABOVE_TESTS, PROBLEM, TESTS, edited, write
 from tests.support.machine import flopsmith, sandbox_kind

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from flopsmith.graph.single import Subject
+from flopsmith.graph.judges import Subject
 from flopsmith.worker.capture.recording import Recording
 from flopsmith.worker.capture.values import summarise
 from flopsmith.worker.referee.inputs import hidden_shape

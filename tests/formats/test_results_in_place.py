@@ -2,7 +2,7 @@
 
 import pytest
 
-from flopsmith.graph.single import Subject
+from flopsmith.graph.judges import Subject
 from tests.formats.samples import edited, write
 from tests.support.machine import sandbox_kind
 

@@ -7,7 +7,7 @@ import triton
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import OutOfResources
 
-from flopsmith.graph.single import Subject
+from flopsmith.graph.judges import Subject
 from flopsmith.protocol.errors import UsageError
 from flopsmith.worker.capture.helpers import HELPERS
 from flopsmith.worker.triton_api.autotuning import taking_config

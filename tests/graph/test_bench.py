@@ -3,14 +3,13 @@ from contextlib import closing
 
 import pytest
 
-from flopsmith.store.folder import RunFolder
+from flopsmith.store.folder import LockedFolder
 from tests.support.model_server import http_error
 from tests.support.toy_judge import START, ToyJudge, rewrite, write_task
 
 
 @pytest.fixture
 def bench(toy, tmp_path, monkeypatch):
-    monkeypatch.setattr("flopsmith.graph.bench.SandboxedJudge", ToyJudge)
     monkeypatch.setattr(ToyJudge, "has_gpu", True)
     tasks = ["--task", toy.task, "--task", write_task(tmp_path / "other", f"# other\n{START}")]
     place = ["--out", toy.out, "--sandbox", "process", "--no-tune", "--rounds", 1, "--json"]
@@ -79,7 +78,7 @@ def test_manual_prompts_go_out_together_and_the_replies_can_be_replayed(toy, ben
 def test_a_folder_that_is_taken_or_in_use_is_refused(toy, bench):
     assert bench().status == 0
     assert "--resume" in bench().stderr
-    with closing(RunFolder(toy.out)):
+    with closing(LockedFolder(toy.out)):
         assert "in use" in resume(toy).stderr
 
 

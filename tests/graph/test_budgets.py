@@ -4,9 +4,8 @@ import time
 import pytest
 from langchain_core.messages import AIMessage
 
-from flopsmith.agents.access import reply
 from flopsmith.graph.budget import Budget
-from flopsmith.graph.prices import spend_on
+from flopsmith.store.replies import StoredReply
 from tests.support.model_server import Reply, calls, cut_off, http_error
 from tests.support.toy_judge import kernel, rewrite
 
@@ -57,7 +56,7 @@ def test_cached_tokens_have_their_own_prices():
     def dollars(**details):
         counts = {"input_tokens": 10_000, "output_tokens": 0, "total_tokens": 10_000}
         message = AIMessage("", usage_metadata=counts | {"input_token_details": details})
-        return spend_on("claude-sonnet-4-5", reply.Reply(message)).dollars
+        return StoredReply(model="claude-sonnet-4-5", message=message).spend.dollars
 
     assert dollars(flex_cache_read=9000) == dollars(cache_read=9000) < dollars()
     assert dollars() < dollars(cache_creation=9000)

@@ -16,7 +16,6 @@ PLAIN = "def run(x, n):\n    return x\n"
     ids=["plain PyTorch", "a kernel beside PyTorch", "no library calls"],
 )
 def test_a_run_and_a_check_name_an_eager_start(toy, monkeypatch, start, library_calls, is_eager):
-    monkeypatch.setattr("flopsmith.graph.single.SandboxedJudge", toy_judge.ToyJudge)
     monkeypatch.setattr(toy_judge, "make_setup", partial(make_setup, library_calls=library_calls))
     (toy.task / "kernel.py").write_text(start)
     assert toy.start("--model", "builtin").result["starts_from_eager"] is is_eager

@@ -1,25 +1,22 @@
 """A machine that can isolate nothing runs no code that a model wrote."""
 
-from types import SimpleNamespace
-
 import pytest
 
 from flopsmith.protocol.errors import UsageError
 from flopsmith.sandbox.interface import Isolation
 from tests.graph.foreign import as_another_user
-from tests.support.toy_judge import rewrite
+from tests.support.toy_judge import ToyJudges, rewrite
 
 
 @pytest.fixture
 def lose_isolation(monkeypatch):
-    sandbox = SimpleNamespace(isolation=Isolation("local", "none", admits_model_code=False))
+    nothing = Isolation("local", "none", admits_model_code=False)
 
     def examiner(*_):
         raise UsageError("The export was let through.")
 
     def lose():
-        monkeypatch.setattr("flopsmith.graph.context.choose_sandbox", lambda *_: sandbox)
-        monkeypatch.setattr("flopsmith.graph.exporting.choose_sandbox", lambda *_: sandbox)
+        monkeypatch.setattr(ToyJudges, "isolation", lambda *_: nothing)
         monkeypatch.setattr("flopsmith.graph.exporting.Examiner", examiner)
 
     return lose
@@ -38,7 +35,7 @@ def test_a_models_winner_is_not_exported_from_a_run_that_ended_as_builtin(toy, l
     assert toy.run([rewrite(2)]).status == 0
     assert toy.resume("--model", "builtin").result["model"] == "builtin"
     lose_isolation()
-    assert "can isolate nothing" in toy.flopsmith("export", toy.out, "--json").json["error"]
+    assert "--sandbox docker" in toy.flopsmith("export", toy.out, "--json").json["error"]
 
 
 def test_a_run_that_no_model_has_answered_goes_on_as_builtin(toy, lose_isolation):
@@ -56,4 +53,4 @@ def test_someone_elses_task_is_neither_resumed_nor_exported(toy, lose_isolation,
     lose_isolation()
     ended = toy.resume("--sandbox", "auto", "--target", "gfx950")
     assert (ended.status, toy.work, "someone else's" in ended.json["error"]) == (4, [], True)
-    assert "can isolate nothing" in toy.flopsmith("export", toy.out, "--json").json["error"]
+    assert "--sandbox docker" in toy.flopsmith("export", toy.out, "--json").json["error"]

@@ -63,7 +63,7 @@ def test_the_triton_kernel_handed_back_is_no_translation(toy):
 def test_one_that_fails_in_a_fresh_process_is_not_delivered(toy, on_gpu):
     ended = translate(toy, [native(1, "afresh: wrong")])
     assert (ended.status, ended.json["translation"]) == (1, None)
-    assert "when judged again" in ended.json["notes"][0]
+    assert "was set aside" in ended.json["notes"][0]
 
 
 def test_one_that_was_only_compiled_is_run_when_its_folder_reaches_a_gpu(toy, monkeypatch):

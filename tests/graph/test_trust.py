@@ -5,18 +5,15 @@ import shlex
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 
-import flopsmith
-from flopsmith.graph.trust import SENSITIVE
-from flopsmith.sandbox.interface import Isolation
 from flopsmith.store.receipts import Receipts
 from flopsmith.store.settings import NEVER_STORED, Settings
+from flopsmith.store.trust import SENSITIVE
 from tests.graph.foreign import KEY, as_another_user, assert_stops, editing, marking_python, store
 from tests.support.model_server import http_error
-from tests.support.toy_judge import kernel, rewrite
+from tests.support.toy_judge import ToyJudges, kernel, rewrite, toy_optimize
 
 _REJECTED = http_error(401, "bad key")
 
@@ -24,9 +21,6 @@ _REJECTED = http_error(401, "bad key")
 @pytest.fixture(autouse=True)
 def _user(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    # The toy judge uses no sandbox, and finding a `local` one takes seconds.
-    isolated = SimpleNamespace(isolation=Isolation("local", "a stand-in"))
-    monkeypatch.setattr("flopsmith.sandbox.choose.local_sandbox", lambda _: isolated)
 
 
 def stopped_run(toy, *flags):
@@ -165,7 +159,7 @@ def test_my_own_run_resumes_elsewhere_with_no_flag(toy, tmp_path, carry):
 def test_a_run_from_python_resumes_with_no_flag(toy):
     toy.serve([rewrite(2)])
     settings = {"base_url": toy.server.url, "evaluator": "builtin", "sandbox": "process"}
-    flopsmith.optimize(toy.task, "scripted", out=toy.out, rounds=1, tune=False, **settings)
+    toy_optimize(toy.task, "scripted", ToyJudges(), out=toy.out, rounds=1, tune=False, **settings)
     assert len(toy.resume("--rounds", 2).column("id")) == 2
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.graph.foreign import KEY, as_another_user, assert_stops, editing, marking_python, store
 from tests.support.model_server import http_error
-from tests.support.toy_judge import START, ToyJudge, kernel, rewrite, write_task
+from tests.support.toy_judge import START, kernel, rewrite, write_task
 
 _STOPPING = (http_error(401), rewrite(2))
 
@@ -15,7 +15,6 @@ _STOPPING = (http_error(401), rewrite(2))
 @pytest.fixture
 def bench(toy, tmp_path, monkeypatch):
     """By default it stops in its first task, before the second has begun."""
-    monkeypatch.setattr("flopsmith.graph.bench.SandboxedJudge", ToyJudge)
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     tasks = ["--task", toy.task, "--task", write_task(tmp_path / "other", f"# other\n{START}")]
 

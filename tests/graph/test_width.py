@@ -5,9 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-import flopsmith
 from tests.support.model_server import prompt_of
-from tests.support.toy_judge import ToyJudge, kernel, rewrite
+from tests.support.toy_judge import ToyJudge, kernel, rewrite, toy_graph
 
 
 def technique_of(prompt):
@@ -42,7 +41,7 @@ def test_asyncio_does_not_cap_the_width_either(toy):
     together = threading.Barrier(12, timeout=20)
     toy.serve(lambda _: rewrite(2 + together.wait()))
     flags = {"base_url": toy.server.url, "sandbox": "process", "evaluator": "builtin"}
-    graph = flopsmith.build_graph("scripted", width=12, rounds=1, tune=False, **flags)
+    graph = toy_graph("scripted", width=12, rounds=1, tune=False, **flags)
 
     async def on_a_small_machine():
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(2))

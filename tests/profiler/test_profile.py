@@ -7,7 +7,7 @@ from flopsmith.judge.verdict import Speed
 from flopsmith.profiler.profile import Profile, build_profile
 from flopsmith.protocol.launches import CounterReport, Counters
 from flopsmith.protocol.measurements import TracedKernel
-from flopsmith.report.profile import show_profile
+from flopsmith.report.terminal import show_profile
 from tests.support.dry_runs import dry_run_of, setup_of, tensor
 
 X, Y = tensor(8192, 8192), tensor(8192, 8192)

@@ -8,7 +8,7 @@ import sysconfig
 import venv
 from pathlib import Path
 
-from flopsmith.report.summary import resume_command
+from flopsmith.report.terminal import resume_command
 from tests.support.machine import ROOT
 
 

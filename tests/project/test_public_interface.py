@@ -16,8 +16,7 @@ from flopsmith.judge.doctor import Finding
 from flopsmith.judge.verdict import Verdict
 from flopsmith.profiler.profile import Bottleneck, Profile
 from flopsmith.protocol.failures import FailureKind
-from flopsmith.report.bench import Table
-from flopsmith.report.result import Result
+from flopsmith.report.result import BenchTable, Result
 from flopsmith.store.settings import Settings
 from tests.support import machine
 from tests.support.model_server import http_error
@@ -60,7 +59,7 @@ FIELDS = {
         findings.bottleneck findings.technique findings.advice findings.gain findings.line""",
     Export: """improved speed.speedup patch patched_file module test no_module functions ops
         gradients verified.device checks.check checks.problem notes files""",
-    Table: """format model geomean median waiting_for rows.task rows.error rows.speed.speedup
+    BenchTable: """format model geomean median waiting_for rows.task rows.error rows.speed.speedup
         rows.over_peer rows.floor_us rows.rounds rows.usage rows.seconds""",
     Settings: """model evaluator base_url rounds width patience max_minutes max_tokens max_dollars
         tune effort translate target sandbox python timeout out example shape""",

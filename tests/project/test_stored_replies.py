@@ -5,28 +5,28 @@ import pytest
 from flopsmith.agents.edits import apply_reply
 from flopsmith.formats.registry import built_in_tasks, read_task
 from flopsmith.store.folder import load, read_manifest
-from flopsmith.store.replies import Recording, all_answered, recording_name
+from flopsmith.store.replies import Transcript, all_answered, transcript_name
 from tests.support.machine import ROOT
 
 
-def first_recording(run):
-    return load(run / recording_name(1, "author"), Recording)
+def first_transcript(run):
+    return load(run / transcript_name(1, "author"), Transcript)
 
 
 @pytest.mark.parametrize("task", built_in_tasks())
 def test_each_benchmark_reply_edits_its_tasks_start(task):
     run = ROOT / "benchmarks/replies" / task
-    recording, start = first_recording(run), read_task(task).start
+    transcript, start = first_transcript(run), read_task(task).start
     assert read_manifest(run).task == read_task(task)
-    assert recording.assignment.source == start
-    assert apply_reply(start, recording.replies[0].message.text) != start
+    assert transcript.assignment.source == start
+    assert apply_reply(start, transcript.replies[0].message.text) != start
 
 
 @pytest.mark.parametrize("task", built_in_tasks())
 def test_each_benchmark_reply_edits_the_kernel_that_it_was_shown(task):
     run = ROOT / "benchmarks/replies" / task
     for assignment in all_answered(run):
-        (reply,) = load(run / recording_name(assignment.id, "author"), Recording).replies
+        (reply,) = load(run / transcript_name(assignment.id, "author"), Transcript).replies
         assert apply_reply(assignment.source, reply.message.text) != assignment.source
         assert assignment.round <= read_manifest(run).settings["rounds"]
 
@@ -36,8 +36,8 @@ def test_each_translation_can_be_replayed():
     assert len(runs) == 5
     for run in runs:
         assert read_manifest(run).settings["translate"]
-        recording = first_recording(run)
+        transcript = first_transcript(run)
         assert [each.agent for each in all_answered(run)][:1] == ["translator"]
         assert "load_inline" in apply_reply(
-            recording.assignment.source, recording.replies[0].message.text
+            transcript.assignment.source, transcript.replies[0].message.text
         )

@@ -5,9 +5,8 @@ import re
 
 from flopsmith.judge.verdict import Ratio
 from flopsmith.protocol.referee import Accuracy
-from flopsmith.report.page.record import Allowance, Background, Entry, Record
-from flopsmith.report.page.roof import Roof
-from flopsmith.report.result import Best, Device, Result, Spend
+from flopsmith.report.page.record import Allowance, AttemptRecord, Background, Record, Roof
+from flopsmith.report.result import Best, Platform, Result, Spend
 from tests.support.scripted_judge import KERNEL, failed, make_attempt, make_profile, passed
 
 FEEDBACK = "Facts.\n\nWHAT WORKED: Tiles.\n\nCURRENT BOTTLENECK: Loads.\n\nNEXT OPPORTUNITY: Fuse."
@@ -42,8 +41,10 @@ def make_record(speedups=(1.1, None, 3), basis="measured", speed=None, **fields)
         attempt = make_attempt(number, verdict_of(speedup, basis), **facts)
         if (speedup or 0) > fastest:
             attempt.promoted, best, fastest = True, number, speedup
-        entries.append(Entry(attempt, KERNEL.replace("128", str(128 + number)), KERNEL))
-    device = Device(name="H100", target="sm_90", present=basis == "measured", torch="2", triton="3")
+        entries.append(AttemptRecord(attempt, KERNEL.replace("128", str(128 + number)), KERNEL))
+    device = Platform(
+        name="H100", target="sm_90", present=basis == "measured", torch="2", triton="3"
+    )
     defaults = {
         **{"run": "first", "task": "doubling", "model": "scripted", "device": device},
         **{"status": "done", "stopped": "the budget is spent"},

@@ -10,13 +10,9 @@ from hypothesis import strategies as st
 from rich.console import Console
 
 from flopsmith.judge.verdict import Ratio
-from flopsmith.report.page.attempt_charts import speedup_chart
-from flopsmith.report.page.axes import Axis
-from flopsmith.report.page.diffs import diff_of
-from flopsmith.report.page.render import render_page
-from flopsmith.report.page.roofline_chart import contenders_of, roofline_chart
-from flopsmith.report.summary import show_summary
-from flopsmith.report.verdict import show_verdict
+from flopsmith.report.page.charts import Axis, roofline_chart, roofline_points, speedup_chart
+from flopsmith.report.page.render import diff_of, render_page
+from flopsmith.report.terminal import show_summary, show_verdict
 from tests.report.pages import headline_in, make_record, text_of
 
 NO_PYTORCH = {"torch_us": None, "over_torch": None}
@@ -112,7 +108,7 @@ def test_speedups_lie_between_their_intervals_and_beside_the_peers():
 
 def test_a_kernel_at_the_floor_touches_the_roof():
     record = make_record((5,))
-    plot = roofline_chart(record.background.roof, contenders_of(record))
+    plot = roofline_chart(record.background.roof, roofline_points(record))
     under_roof = next(each.end for each in plot.strokes if each.kind == "guide")
     assert [each.text for each in plot.labels] == ["start", "eager PyTorch", "best"]
     assert plot.marks[-1].place == under_roof

@@ -8,12 +8,12 @@ from types import SimpleNamespace
 
 import pytest
 
-import flopsmith
-from flopsmith.graph import publishing, reporting
+from flopsmith.graph import publishing
+from flopsmith.store import page as pages
 from tests.report.pages import headline_in, text_of
 from tests.support.machine import ROOT
 from tests.support.model_server import http_error
-from tests.support.toy_judge import START, ToyJudge, rewrite, write_task
+from tests.support.toy_judge import START, ToyJudge, rewrite, toy_graph, write_task
 
 
 def page_of(toy):
@@ -70,14 +70,14 @@ def test_a_translation_that_waits_says_so(toy):
 
 def test_a_graph_that_is_embedded_writes_it_too(toy):
     settings = {"model": "manual", "sandbox": "process", "tune": False, "out": toy.out}
-    assert "__interrupt__" in flopsmith.build_graph(**settings).invoke({"task": str(toy.task)})
+    assert "__interrupt__" in toy_graph(**settings).invoke({"task": str(toy.task)})
     assert headline_in(page_of(toy)) == "Waiting for a reply"
 
 
 def test_quick_rounds_do_not_each_write_it_and_a_fault_leaves_it_up_to_date(toy, monkeypatch):
-    rendered, render = [], reporting.render_page
-    monkeypatch.setattr(reporting, "render_page", lambda each: rendered.append(1) or render(each))
-    monkeypatch.setattr(publishing, "_PAGE_SECONDS_AN_ATTEMPT", 1000)
+    rendered, render = [], pages.render_page
+    monkeypatch.setattr(pages, "render_page", lambda each: rendered.append(1) or render(each))
+    monkeypatch.setattr(pages, "_SECONDS_AN_ATTEMPT", 1000)
     assert toy.run([rewrite(2), rewrite(3), rewrite(4), http_error(401)]).status == 4
     assert (headline_in(page_of(toy)), len(rendered)) == ("Not finished", 2)
     assert "The best so far: 4.00x" in text_of(page_of(toy), "verdict")
@@ -100,7 +100,6 @@ def test_a_translation_has_its_own_verdict(toy, monkeypatch, has_gpu, speed, hea
 
 
 def test_a_benchmark_adds_torch_compile(toy, monkeypatch):
-    monkeypatch.setattr("flopsmith.graph.bench.SandboxedJudge", ToyJudge)
     monkeypatch.setattr(ToyJudge, "has_gpu", True)
     flags = ["--task", toy.task, "--out", toy.out, "--sandbox", "process", "--no-tune"]
     toy.flopsmith("bench", *flags, "--rounds", 1, *toy.serve([rewrite(1.5)]))
@@ -119,7 +118,7 @@ def test_a_run_that_starts_from_pytorch_is_over_eager(toy, monkeypatch):
 
 def test_a_fault_in_the_page_loses_no_run_and_leaves_no_old_page(toy, monkeypatch):
     toy.run([rewrite(2), rewrite(3)], "--rounds", 1)
-    monkeypatch.setattr(reporting, "render_page", lambda _: 1 / 0)
+    monkeypatch.setattr(pages, "render_page", lambda _: 1 / 0)
     monkeypatch.setattr(publishing, "Roof", SimpleNamespace(of=lambda *_: 1 / 0))
     ended = toy.resume("--rounds", 2)
     assert (ended.result["best"]["attempt"], (toy.out / "report.html").exists()) == (2, False)
@@ -171,7 +170,7 @@ def test_damaged_parts_are_left_out_and_no_file_outside_is_read(toy, tmp_path):
 
 
 def test_a_very_long_run_keeps_its_winners_and_latest_attempts_in_full(toy, monkeypatch):
-    monkeypatch.setattr(reporting, "MOST_IN_FULL", 2)
+    monkeypatch.setattr(pages, "MOST_IN_FULL", 2)
     toy.run([rewrite(2), rewrite(0.5), rewrite(0.6)])
     attempts = text_of(page_of(toy), "attempts")
     assert [f"attempts/00{number}.py" in attempts for number in (1, 2, 3)] == [True, False, True]

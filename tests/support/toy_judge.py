@@ -1,4 +1,4 @@
-"""Stands in for `SandboxedJudge`, so that a whole run takes a fraction of a second.
+"""A `TaskJudge` with no worker, so that a whole run takes a fraction of a second.
 
 Comments in a kernel say how it fares:
 
@@ -13,8 +13,15 @@ Comments in a kernel say how it fares:
 import math
 import re
 
+from flopsmith.graph.driver import begin, drive
+from flopsmith.graph.embedded import embedded
+from flopsmith.graph.judges import Judges
+from flopsmith.judge.interface import TaskJudge
 from flopsmith.judge.verdict import Ratio, Verdict
+from flopsmith.protocol.launches import DryRun
 from flopsmith.protocol.machine import Machine
+from flopsmith.protocol.referee import QuickTime
+from flopsmith.sandbox.interface import Isolation
 from tests.support.scripted_judge import failed, make_finding, make_profile, make_setup, passed
 from tests.support.surface_judge import SurfaceJudge
 
@@ -42,7 +49,7 @@ def write_task(folder, start=START):
 
 
 def kernel(speed, *comments) -> str:
-    return "".join(f"# {each}\n" for each in (f"speed: {speed}", *comments)) + START
+    return "".join(f"# {comment}\n" for comment in (f"speed: {speed}", *comments)) + START
 
 
 def rewrite(speed, *comments) -> str:
@@ -50,28 +57,26 @@ def rewrite(speed, *comments) -> str:
     return f"A kernel of speed {speed}\n```python\n{kernel(speed, *comments)}```\n"
 
 
-class ToyJudge:
+class ToyJudge(TaskJudge):
     machine = Machine(None, [], "2.13.0", "3.9.0", 2)
     parallelism = 2
+    setup = None
     has_gpu = False
     at_floor = False
     favourite_block = None
     """Overrides what the kernels like."""
 
-    def __init__(self, task, sandbox, target, timeout):
-        self.setup = make_setup(target or "gfx942", start_source=task.start, has_gpu=self.has_gpu)
-        self.card = self.setup.card
-        self._restarted, self._timeout = False, timeout
-
-    @classmethod
-    def alone(cls, *arguments):
-        return cls(*arguments)
+    def __init__(self, task, settings):
+        about = {"task": task.name, "start_source": task.start, "has_gpu": self.has_gpu}
+        self.task, self.setup = task, make_setup(settings.target or "gfx942", **about)
+        self.card, self.is_closed = self.setup.card, False
+        self._restarted, self._timeout = False, settings.timeout
 
     def note(self, work, source):
         """Called for each piece of work. Tests put their own here."""
 
     def close(self):
-        pass
+        self.is_closed = True
 
     def restart(self):
         self._restarted = True
@@ -98,17 +103,12 @@ class ToyJudge:
     def check_against_peers(self, source):
         """Eager PyTorch takes as long as the start, and torch.compile half of that."""
         self.note("peers", source)
+        self._restarted = False
         verdict = self.check(source)
         if speed := verdict.speed:
             speed.torch_us, speed.over_torch = 100, Ratio(speedup=speed.speedup)
             speed.compiled_us, speed.over_compiled = 50, Ratio(speedup=speed.speedup / 2)
         return verdict
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.close()
 
     def missing_compiler(self):
         return None
@@ -133,8 +133,11 @@ class ToyJudge:
         if said[:1] == ["wrong"]:
             return None
         start = self.setup.start_source
-        costs = [self._cost(each, self._surface(each).launches(each)) for each in (start, source)]
+        costs = [self._cost(code, self._launches(code)) for code in (start, source)]
         return float(said[0] if said else 1) * costs[0] / costs[1]
+
+    def _launches(self, source):
+        return self._surface(source).launches(source)
 
     def _surface(self, source):
         def cost(launches):
@@ -148,3 +151,58 @@ class ToyJudge:
             return 1.0
         block = launches[0].constants["BLOCK"]
         return 1 + abs(math.log2(block / (self.favourite_block or int(liked[1])))) / 10
+
+
+class AnyTaskJudge(ToyJudge):
+    """For real tasks, whose launches the toy judge cannot follow."""
+
+    def dry_run(self, source):
+        return DryRun(gap="this judge compiles nothing")
+
+    def time_quickly(self, sources):
+        return [QuickTime(dropped="this judge times nothing") for _ in sources]
+
+    def _launches(self, source):
+        return []
+
+
+class ToyJudges(Judges):
+    """Starts no worker. `--python` is still looked up, and `local` is taken to work."""
+
+    room = 1
+    """Tasks at a time."""
+
+    def __init__(self, kind=ToyJudge, on_open=lambda judge: None):
+        super().__init__()
+        self._kind, self._on_open = kind, on_open
+
+    def open(self, task, settings):
+        self.pool(settings)
+        self._on_open(judge := self._kind(task, settings))
+        return judge
+
+    def pool(self, settings):
+        assert settings.sandbox not in ("docker", "ray")
+        return super().pool(settings.model_copy(update={"sandbox": "process"}))
+
+    def isolation(self, settings):
+        of_process = super().isolation(settings)
+        return of_process if settings.sandbox == "process" else Isolation("local", "a stand-in")
+
+    def start_worker(self, settings):
+        self.pool(settings)
+
+    def tasks_at_a_time(self, settings):
+        super().tasks_at_a_time(settings)
+        return self.room
+
+
+def toy_graph(model=None, new_judges=ToyJudges, **settings):
+    """As `flopsmith.build_graph`."""
+    return embedded({"model": model, **settings}, new_judges)
+
+
+def toy_optimize(task, model, judges, **settings):
+    """As `flopsmith.optimize`."""
+    with begin(task, {"model": model, **settings}, judges) as run:
+        return drive(run).model_dump(mode="json")

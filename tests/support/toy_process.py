@@ -30,8 +30,7 @@ def start(notes: Path, *arguments, file_size_limit=None) -> multiprocessing.Proc
 
 def _main(notes, arguments, file_size_limit):
     from flopsmith.cli.app import main
-    from flopsmith.graph import context
-    from tests.support.toy_judge import ToyJudge
+    from tests.support.toy_judge import ToyJudge, ToyJudges
 
     class SlowJudge(ToyJudge):
         def note(self, work, source):
@@ -39,14 +38,13 @@ def _main(notes, arguments, file_size_limit):
                 print(work, repr(source), file=log)
             time.sleep(_JUDGE_SECONDS)
 
-    context.SandboxedJudge = ToyJudge if file_size_limit else SlowJudge
     output = os.open(notes / "output", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
     for stream in (1, 2):
         os.dup2(output, stream)
     if file_size_limit:
         resource.setrlimit(resource.RLIMIT_FSIZE, (file_size_limit, file_size_limit))
     try:
-        main(arguments)
+        main(arguments, ToyJudges(ToyJudge if file_size_limit else SlowJudge))
     except SystemExit as end:
         if not (end.code or file_size_limit):
             time.sleep(60)

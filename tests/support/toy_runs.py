@@ -8,9 +8,7 @@ import pytest
 
 from flopsmith.cli.app import main
 from tests.support.model_server import ModelServer, prompt_of
-from tests.support.toy_judge import ToyJudge, write_task
-
-JUDGE = "flopsmith.graph.context.SandboxedJudge"
+from tests.support.toy_judge import ToyJudge, ToyJudges, write_task
 
 
 @dataclass
@@ -37,11 +35,13 @@ class Toy:
         self.task, self.out = write_task(tmp_path / "toy"), tmp_path / "out"
         self.work = []
         """What the judge was asked to do, and to which source."""
+        self.judge, self.judges = ToyJudge, []
+        """The kind of judge that commands get, and all that they have opened."""
         self._capsys, self._servers = capsys, servers
 
     def flopsmith(self, *arguments) -> Ended:
         with pytest.raises(SystemExit) as exit_:
-            main([str(each) for each in arguments])
+            main([*map(str, arguments)], ToyJudges(self.judge, self.judges.append))
         return Ended(exit_.value.code, *self._capsys.readouterr())
 
     def serve(self, replies) -> list[str]:
@@ -70,7 +70,7 @@ class Toy:
 
     def events(self, kind):
         log = map(json.loads, self.read("log.jsonl").splitlines())
-        return [each for each in log if each["event"] == kind]
+        return [event for event in log if event["event"] == kind]
 
 
 def is_for_evaluator(request) -> bool:
@@ -78,10 +78,9 @@ def is_for_evaluator(request) -> bool:
 
 
 @pytest.fixture
-def toy(tmp_path, capsys, monkeypatch):
+def toy(tmp_path, capsys, monkeypatch, no_waits):
     with ExitStack() as servers:
         runs = Toy(tmp_path, capsys, servers)
-        monkeypatch.setattr(JUDGE, ToyJudge)
         monkeypatch.setattr(ToyJudge, "note", lambda _, *work: runs.work.append(work))
         monkeypatch.chdir(tmp_path)
         yield runs

@@ -1,38 +1,50 @@
-"""Decides who plays the optimizer and the evaluator."""
+"""The models of a run: which ones it asks, and how their replies are stored and charged."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Self
 
 from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import BaseMessage
+from langchain_core.tools import BaseTool
+from langgraph.types import interrupt
 
+from flopsmith.agents.access.faults import CallFailed
+from flopsmith.agents.access.reply import Reply
 from flopsmith.agents.models import Model, default_base_url, default_model_name, open_model
 from flopsmith.files import expanded
 from flopsmith.formats.registry import TaskSources
 from flopsmith.protocol.errors import EnvironmentFault, UsageError
-from flopsmith.store.folder import read_manifest, require_plain_run
-from flopsmith.store.replies import all_answered
+from flopsmith.store import replies
+from flopsmith.store.folder import PROMPTS, read_plain_run
 from flopsmith.store.settings import (
     BUILTIN,
     DEFAULT_URL,
+    MANUAL,
     NEVER_STORED,
     REPLAY,
+    Given,
     Settings,
-    is_stand_in,
+    needs_no_endpoint,
     storable_url,
 )
+from flopsmith.store.trust import updated
+
+if TYPE_CHECKING:
+    from flopsmith.graph.context import Run
 
 _INHERITED = {"rounds", "tune", "effort", "optimize", "translate"}
 """What a replay takes from the earlier run."""
 
 
 @dataclass(frozen=True)
-class Cast:
+class Models:
     """The settings of a run, with its models opened. Opening one makes no request."""
 
     settings: Settings
-    optimizer: Model | None
-    """None for `builtin`, `manual` and `replay:`."""
+    author: Model | None
+    """The optimizer and translator. None for `builtin`, `manual` and `replay:`."""
     evaluator: Model | None
     """None when the rules stand alone."""
     has_objects: bool
@@ -41,21 +53,21 @@ class Cast:
     """Stored settings that this user has not confirmed. They stay, and make no difference."""
 
     @classmethod
-    def of(cls, given: dict[str, Any]) -> "Cast":
+    def of(cls, given: Given) -> Self:
         """`model` and `evaluator` are names or LangChain chat models."""
         model: str | BaseChatModel | None = given.get("model")
         model = default_model_name() if model is None else model
         evaluator: str | BaseChatModel | None = given.get("evaluator") or None
         if isinstance(model, str) and model.startswith(REPLAY):
             model, given = _as_replayed(model, given)
-        if is_stand_in(evaluator) and evaluator != BUILTIN:
+        if needs_no_endpoint(evaluator) and evaluator != BUILTIN:
             raise UsageError("--evaluator is a model's name, or builtin for the rules alone.")
-        url = Settings.of({**given, "model": None, "evaluator": None}).base_url
-        reviewer = optimizer = None if is_stand_in(model) else open_model(model, url)
+        url = Settings.without_models(given).base_url
+        reviewer = author = None if needs_no_endpoint(model) else open_model(model, url)
         if evaluator is not None:
-            reviewer = None if is_stand_in(evaluator) else open_model(evaluator, url)
+            reviewer = None if needs_no_endpoint(evaluator) else open_model(evaluator, url)
         names = {
-            "model": optimizer.name if optimizer else model,
+            "model": author.name if author else model,
             "evaluator": evaluator and (reviewer.name if reviewer else BUILTIN),
         }
         has_objects = not (isinstance(model, str) and isinstance(evaluator, str | None))
@@ -66,12 +78,10 @@ class Cast:
                 "Translating needs a model. Set OPENAI_API_KEY, give --model and --base-url, or "
                 "use --model manual with a chat window."
             )
-        return cls(settings, optimizer, reviewer, has_objects)
+        return cls(settings, author, reviewer, has_objects)
 
     @classmethod
-    def resumed(
-        cls, stored: dict[str, Any], given: dict[str, Any], unchosen: frozenset[str]
-    ) -> "Cast":
+    def resumed(cls, stored: Given, given: Given, unchosen: frozenset[str]) -> Self:
         """The run keeps its settings, except for those that are `given` anew."""
         if stored.get("optimize") and given.get("optimize") is False:
             raise UsageError(
@@ -100,9 +110,10 @@ class Cast:
 
     @property
     def replayed(self) -> Path | None:
+        """The run whose replies are played."""
         return Path(self.name.removeprefix(REPLAY)) if self.name.startswith(REPLAY) else None
 
-    def stored(self) -> dict[str, Any]:
+    def stored(self) -> Given:
         """The settings as the run folder keeps them: nothing secret, and not its own path."""
         stored = self.settings.model_dump(mode="json", exclude=NEVER_STORED)
         if url := self.settings.base_url or default_base_url():
@@ -112,47 +123,76 @@ class Cast:
             stored["python"] = str(python.absolute())
         return stored | ({"model": None, "evaluator": None} if self.has_objects else {})
 
-    def require_fits(self, task: TaskSources) -> None:
+    def require_replies_for(self, task: TaskSources) -> None:
+        """Raises `UsageError` for a replay of a run that has no replies for this task."""
         if self.replayed is None:
             return
-        require_plain_run(self.replayed)
-        if (recorded := read_manifest(self.replayed).task).start != task.start:
+        if (recorded := read_plain_run(self.replayed).task).start != task.start:
             raise UsageError(
                 f"The replies in {self.replayed} edit the starting kernel of {recorded.name} as "
                 f"it was then, and {task.name} starts from another. Leave out --task."
             )
-        if not any(all_answered(self.replayed)):
+        if not any(replies.all_answered(self.replayed)):
             raise UsageError(f"{self.replayed} holds no replies. Name a run that used a model.")
 
 
-def involves_model_code(model: str, run: Path) -> bool:
-    """A run that goes on as `builtin` still has the kernels that a model wrote for it."""
-    return model != BUILTIN or any(all_answered(run))
+class RecordedModel:
+    """A `Model` for one attempt. It gives the stored replies first, and only then asks.
+
+    With no `model`, `manual` asks the user, and a replay has nothing more to say.
+    """
+
+    def __init__(self, model: Model | None, run: "Run", attempt: int, role: replies.Role) -> None:
+        self.name = model.name if model else run.models.name
+        self.takes_tools = model.takes_tools if model else self.name != MANUAL
+        self._model, self._run, self._attempt, self._role = model, run, attempt, role
+        self._file = replies.transcript_name(attempt, role)
+        self._transcript = run.folder.load(self._file, replies.Transcript) or replies.Transcript()
+        self._asked = 0
+
+    def assign(self, assignment: replies.Assignment) -> None:
+        self._transcript.assignment = assignment
+        self._run.folder.store(self._file, self._transcript)
+
+    def ask(self, messages: Sequence[BaseMessage], tools: Sequence[BaseTool] = ()) -> Reply:
+        """An empty reply ends the attempt, whose draft then stands as it is."""
+        run, stored = self._run, self._transcript.replies
+        number, self._asked = self._asked, self._asked + 1
+        if number < len(stored):
+            return Reply(stored[number].message)
+        if spent := run.budget.out_of_credit() or run.budget.out_of_time():
+            if self._role == "evaluator":
+                raise CallFailed(f"The evaluator was not asked: {spent}.")
+            if number:  # An attempt's first call was within the budget when its round began.
+                run.events.notice(f"A draft is judged as it stands: {spent}.")
+                return replies.typed_reply("")
+        if self._model is None and self.name != MANUAL:
+            return replies.typed_reply("")
+        reply = self._model.ask(messages, tools) if self._model else self._ask_user(messages)
+        self._transcript.add(self.name, reply)
+        run.folder.store(self._file, self._transcript)
+        run.budget.charge(stored[-1])
+        return reply
+
+    def _ask_user(self, messages: Sequence[BaseMessage]) -> Reply:
+        """Writes the prompt to a file and interrupts the graph, which is resumed with the reply."""
+        folder, file = self._run.folder, f"{PROMPTS}/{self._attempt:03}.md"
+        prompt = "\n\n".join(message.text for message in messages) + "\n"
+        folder.write(file, prompt)
+        self._run.page.is_stale = True  # It has to name the prompt.
+        text = interrupt({"prompt": prompt, "file": str(folder.path / file)})
+        return replies.typed_reply(str(text))
 
 
-def updated(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """Stored settings, with those that are given anew in their place."""
-    settings = {name: value for name, value in stored.items() if name not in NEVER_STORED}
-    settings |= {name: value for name, value in given.items() if value is not None}
-    earlier_url = settings.pop(DEFAULT_URL, None)
-    # In a new shell, the run must not stray from a private endpoint to OpenAI.
-    if earlier_url and not (settings.get("base_url") or default_base_url()):
-        settings["base_url"] = earlier_url
-    if given.get("sandbox") == "docker":  # An image has its own.
-        settings["python"] = given.get("python")
-    return settings
-
-
-def _as_replayed(model: str, given: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """A replay goes as far as the earlier run and does what it did, unless told otherwise."""
+def _as_replayed(model: str, given: Given) -> tuple[str, Given]:
+    """A replay's model and settings: it does what the earlier run did, unless told otherwise."""
     run = expanded(model.removeprefix(REPLAY)).absolute()
     earlier = {}
     if unset := [name for name in _INHERITED if given.get(name) is None]:
-        require_plain_run(run)
-        stored = read_manifest(run).settings
+        stored = read_plain_run(run).settings
         earlier = {name: stored.get(name) for name in unset}
     # A run can be ended with a budget below what it has spent.
     if (rounds := earlier.get("rounds")) is not None:
-        played = (each.round for each in all_answered(run) if each.agent == "optimizer")
+        played = (one.round for one in replies.all_answered(run) if one.agent == "optimizer")
         earlier["rounds"] = max([rounds, *played])
     return f"{REPLAY}{run}", given | earlier

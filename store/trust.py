@@ -5,31 +5,38 @@ A flag always counts as a choice, and a receipt remembers it for the next resume
 
 import shlex
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from flopsmith.agents.models import default_base_url, default_model_name
 from flopsmith.protocol.errors import UsageError
+from flopsmith.store.folder import RESULT, provenance_of, read_plain_run
 from flopsmith.store.receipts import Receipts
-from flopsmith.store.settings import BUILTIN, DEFAULT_URL, REPLAY, is_stand_in, storable_url
+from flopsmith.store.settings import (
+    BUILTIN,
+    DEFAULT_URL,
+    NEVER_STORED,
+    REPLAY,
+    Given,
+    needs_no_endpoint,
+    storable_url,
+)
 
-UNISOLATED = "process"
-
+_UNISOLATED = "process"
 _OPENAI_URL = "https://api.openai.com/v1"
 _LONGEST_SHOWN = 1000
-
-_Settings = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class Sensitive:
+    """A setting with which a folder could do harm."""
+
     name: str
     effect: str
     is_safe: Callable[[str], bool] = lambda value: False
     """Whether anyone may store the value."""
-    is_used: Callable[[_Settings, bool], bool] = lambda settings, is_begun: True
+    is_used: Callable[[Given, bool], bool] = lambda settings, is_begun: True
     """Whether it makes a difference now. `is_begun`: nothing is left to copy from elsewhere."""
 
 
@@ -38,22 +45,14 @@ def is_default_url(url: str) -> bool:
     return url.rstrip("/") in (default.rstrip("/"), storable_url(default).rstrip("/"))
 
 
-def _redirects_key(settings: _Settings) -> bool:
+def _redirects_key(settings: Given, _: bool) -> bool:
     models = (settings.get("model"), settings.get("evaluator") or BUILTIN)
-    return not (all(map(is_stand_in, models)) or is_default_url(str(settings["base_url"])))
+    return not (all(map(needs_no_endpoint, models)) or is_default_url(str(settings["base_url"])))
 
 
 SENSITIVE = (
-    Sensitive(
-        "base_url",
-        "gets your key and your code",
-        is_used=lambda settings, is_begun: _redirects_key(settings),
-    ),
-    Sensitive(
-        "python",
-        "is run with all your rights",
-        is_safe=lambda python: python == sys.executable,
-    ),
+    Sensitive("base_url", "gets your key and your code", is_used=_redirects_key),
+    Sensitive("python", "is run with all your rights", lambda python: python == sys.executable),
     Sensitive(
         "sandbox",
         "decides where the folder's code runs, and how it is isolated",
@@ -76,6 +75,7 @@ class Doubt:
     value: str
     effect: str
     is_used: bool = True
+    """One that is not used may stay in the folder, unconfirmed."""
 
     @property
     def flag(self) -> str:
@@ -86,10 +86,29 @@ class Doubt:
         return f"--{self.name.replace('_', '-')} {shlex.quote(value)}"
 
 
-def doubts_about(
-    settings: _Settings, given: _Settings, receipts: Receipts, is_begun: bool
-) -> list[Doubt]:
-    """`settings` are the stored ones, with those that are `given` in their place."""
+_OTHERS_CODE = Doubt("sandbox", _UNISOLATED, "gives all your rights to code that may not be yours")
+
+
+def accepts_any_code(flags: Given) -> bool:
+    """Whether this very command has `--sandbox process`."""
+    return flags.get("sandbox") == _UNISOLATED
+
+
+def updated(stored: Given, given: Given) -> Given:
+    """Stored settings, with those that are given anew in their place."""
+    settings = {name: value for name, value in stored.items() if name not in NEVER_STORED}
+    settings |= {name: value for name, value in given.items() if value is not None}
+    earlier_url = settings.pop(DEFAULT_URL, None)
+    # In a new shell, the run must not stray from a private endpoint to OpenAI.
+    if earlier_url and not (settings.get("base_url") or default_base_url()):
+        settings["base_url"] = earlier_url
+    if given.get("sandbox") == "docker":  # An image has its own.
+        settings["python"] = given.get("python")
+    return settings
+
+
+def doubts_about(settings: Given, given: Given, receipts: Receipts, is_begun: bool) -> list[Doubt]:
+    """The sensitive ones among `updated` settings that neither a flag nor a receipt confirms."""
     return [
         Doubt(row.name, str(value), row.effect, row.is_used(settings, is_begun))
         for row in SENSITIVE
@@ -98,8 +117,16 @@ def doubts_about(
     ]
 
 
+def doubts_about_run(run: Path, given: Given, accepts_code: bool) -> list[Doubt]:
+    settings, provenance = updated(read_plain_run(run).settings, given), provenance_of(run)
+    doubts = doubts_about(settings, given, provenance.receipts, (run / RESULT).exists())
+    if settings.get("sandbox") == _UNISOLATED and not (provenance.is_own or accepts_code):
+        doubts.append(_OTHERS_CODE)
+    return doubts
+
+
 def require_no_doubt(folder: Path, doubts: Iterable[Doubt]) -> None:
-    """One that is not used may stay in the folder, unconfirmed."""
+    """Raises `UsageError`, naming all flags that would confirm the doubted values."""
     effects = {doubt.flag: doubt.effect for doubt in doubts if doubt.is_used}
     if effects:
         lines = "".join(f"\n  {flag}: {effect}." for flag, effect in effects.items())
@@ -110,14 +137,22 @@ def require_no_doubt(folder: Path, doubts: Iterable[Doubt]) -> None:
         )
 
 
-def note_choices(receipts: Receipts, stored: _Settings, unchosen: Collection[str] = ()) -> None:
-    """`stored` are settings as a folder keeps them. Comes before they are written."""
+def trusted_settings(run: Path, flags: Given) -> Given:
+    """The settings with which a run would go on. Raises `UsageError` if any is in doubt."""
+    settings = updated(read_plain_run(run).settings, flags)
+    require_no_doubt(run, doubts_about_run(run, flags, accepts_any_code(flags)))
+    return settings
+
+
+def note_choices(receipts: Receipts, stored: Given, unchosen: Collection[str] = ()) -> None:
+    """Keeps receipts for settings that are about to be written to a folder."""
     stored = {**stored, "base_url": stored.get("base_url") or stored.get(DEFAULT_URL)}
     names = (row.name for row in SENSITIVE if row.name not in unchosen)
     receipts.add((name, str(stored[name])) for name in names if stored.get(name) is not None)
 
 
-def needs_receipts(stored: _Settings) -> bool:
+def needs_receipts(stored: Given) -> bool:
+    """Whether a resume with no receipts would have to ask for a flag."""
     return any(
         stored.get(row.name) and row.is_used(stored, True) and not row.is_safe(stored[row.name])
         for row in SENSITIVE

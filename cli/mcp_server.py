@@ -1,0 +1,265 @@
+"""The MCP server: the tools as an agent reads them, and a loop that is never kept waiting."""
+
+import asyncio
+import itertools
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from inspect import getdoc
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Annotated, Any, NamedTuple, TypeVar
+
+from mcp.server.mcpserver import Context, MCPServer
+from mcp.server.mcpserver.exceptions import ToolError
+from mcp.types import ToolAnnotations
+from pydantic import BaseModel, Field
+
+from flopsmith.cli.options import TASK_HELP
+from flopsmith.files import expanded, read_text
+from flopsmith.formats.registry import TaskSources, built_in_tasks, read_task
+from flopsmith.graph.judges import Judges, OneShotCheck
+from flopsmith.judge.interface import TaskJudge
+from flopsmith.judge.verdict import Verdict
+from flopsmith.profiler.profile import Profile
+from flopsmith.protocol.errors import FlopsmithError, UsageError
+from flopsmith.protocol.failures import Failure
+from flopsmith.report.result import Platform
+from flopsmith.store.settings import Settings
+from flopsmith.tuner.search import TriedConfig
+from flopsmith.tuner.tune import Effort, replaces, tune
+from flopsmith.version import __version__
+
+_POLL_SECONDS = 0.05
+_POLLS_A_HEARTBEAT = 100
+_INSTRUCTIONS = """\
+A judge for Triton GPU kernels. A task is a folder with task.py (reference(*inputs) in PyTorch, \
+make_inputs(**shape), and the lists of shape dicts BENCH and CHECK) and kernel.py (run(*inputs), \
+the starting kernel). A kernel is one Python file that exposes run(*inputs) and does its \
+arithmetic in Triton. Profile first, change the algorithm, check, then tune the parameters. Keep \
+your kernel apart from the task's kernel.py, since speedups are over that file. Where `basis` is \
+"estimated", no GPU ran the kernel: never report such a figure as measured. Built-in tasks: """
+
+_Task = Annotated[str, Field(description=TASK_HELP)]
+_Example = Annotated[
+    str | None, Field(description="For FILE.py:FUNCTION, a script or pytest file that calls it.")
+]
+_Kernel = Annotated[
+    str | None,
+    Field(description="The path of a kernel's .py file. Without it or `source`: the task's own."),
+]
+_Source = Annotated[
+    str | None, Field(description="A kernel's whole Python source, in place of `kernel`.")
+]
+_Search = Annotated[Effort, Field(description="brief tries 8 to 28 configs; thorough, 20 to 84.")]
+_Answer = TypeVar("_Answer")
+_Say = Callable[[str], None]
+
+
+class Checked(Verdict):
+    device: Platform
+
+
+class Profiled(BaseModel):
+    device: Platform
+    failure: Failure | None = Field(default=None, description="Why there is no profile.")
+    report: str | None = Field(default=None, description="The profile in words. Read this first.")
+    profile: Profile | None = None
+
+
+class Tuned(BaseModel):
+    device: Platform
+    summary: str
+    changed: bool
+    source: str = Field(description="The tuned kernel, or the given one if nothing beat it.")
+    verdict: Verdict = Field(description="On `source`.")
+    trials: list[TriedConfig] = Field(description="The fastest first. For ranking only.")
+
+
+class _Question(NamedTuple):
+    task: str
+    kernel: str | None
+    source: str | None
+    example: str | None
+
+
+def serve(settings: Settings, judges: Judges) -> None:
+    instructions = f"{_INSTRUCTIONS}{', '.join(built_in_tasks())}."
+    server: MCPServer[Any] = MCPServer(
+        "flopsmith", instructions=instructions, version=__version__, log_level="WARNING"
+    )
+    harmless = ToolAnnotations(read_only_hint=True, open_world_hint=False)
+    tools = Tools(settings, judges)
+    for tool in (tools.check, tools.profile, tools.tune):
+        server.add_tool(tool, description=getdoc(tool), annotations=harmless)
+    server.run("stdio")
+
+
+class Tools:
+    """Serves one call at a time. The judge of the last task stays warm."""
+
+    def __init__(self, settings: Settings, judges: Judges) -> None:
+        self._settings, self._judges = settings, judges
+        self._warm: tuple[TaskSources, TaskJudge] | None = None
+        self._serving = threading.Lock()
+
+    async def check(
+        self,
+        context: Context,
+        task: _Task,
+        kernel: _Kernel = None,
+        source: _Source = None,
+        example: _Example = None,
+    ) -> Checked:
+        """Judge a Triton kernel in a sandbox: is it right, and how fast is it?
+
+        Compares it with the task's PyTorch reference on ragged and hidden shapes, and times it
+        against the task's starting kernel. A wrong kernel is an answer: `correct` is false, and
+        `failure` gives the kind, the cause and the line. `correct` is null if it compiles but
+        cannot run on this machine. `speed.basis` is "measured" (with a 95% interval from `low`
+        to `high`) or, with no GPU, "estimated".
+        """
+        return await self._answer(context, _Question(task, kernel, source, example), _check)
+
+    async def profile(
+        self,
+        context: Context,
+        task: _Task,
+        kernel: _Kernel = None,
+        source: _Source = None,
+        example: _Example = None,
+    ) -> Profiled:
+        """Say where a Triton kernel's time goes, and what would make it faster.
+
+        Gives launches, bytes moved against bytes needed, registers, spills, occupancy, the card's
+        floor, and findings ranked by expected gain, each with a line and a technique. `at_floor`
+        means that little is left to gain. A profile is no proof of correctness: use check.
+        """
+        return await self._answer(context, _Question(task, kernel, source, example), _profile)
+
+    async def tune(
+        self,
+        context: Context,
+        task: _Task,
+        kernel: _Kernel = None,
+        source: _Source = None,
+        search: _Search = "brief",
+        example: _Example = None,
+    ) -> Tuned:
+        """Search a correct Triton kernel's block sizes, warps and stages.
+
+        Returns the tuned source, its verdict and the table of configs tried. No file is written:
+        save `source` yourself if `changed` is true. Tune a new algorithm before you compare it
+        with another. It can take a minute or more.
+        """
+        question = _Question(task, kernel, source, example)
+        return await self._answer(context, question, partial(_tune, search))
+
+    async def _answer(
+        self, context: Context, question: _Question, work: Callable[[OneShotCheck, _Say], _Answer]
+    ) -> _Answer:
+        """Does the work on a thread, and reports its progress until the call is withdrawn."""
+        news: SimpleQueue[str] = SimpleQueue()
+        answer: Future[_Answer] = Future()
+        withdrawn = threading.Event()
+
+        def say(text: str) -> None:
+            if withdrawn.is_set():
+                raise asyncio.CancelledError
+            news.put(text)
+
+        def when_free() -> None:
+            with self._serving:
+                try:
+                    say("reading the task")
+                    answer.set_result(work(self._open(question, say), say))
+                except BaseException as error:
+                    answer.set_exception(error)
+
+        # A daemon, so that the server ends as soon as its client hangs up.
+        threading.Thread(target=when_free, daemon=True).start()
+        try:
+            await _report_progress(context, news, answer)
+            return answer.result()
+        except FlopsmithError as error:
+            raise ToolError(str(error)) from error
+        finally:
+            withdrawn.set()
+
+    def _open(self, question: _Question, say: _Say) -> OneShotCheck:
+        task = read_task(question.task, Path(question.example) if question.example else None)
+        source = task.as_kernel(_source_of(question, task))
+        if self._warm is None or self._warm[0] != task:
+            say(f"opening {task.name}")
+            if last := self._warm:
+                self._warm = None
+                last[1].close()
+            # For the task's own files too: the agent that names them may have written them.
+            self._judges.require_isolation(self._settings)
+            self._warm = task, self._judges.open(task, self._settings)
+        return OneShotCheck(self._warm[1], source)
+
+
+def _check(asked: OneShotCheck, say: _Say) -> Checked:
+    say("checking and timing the kernel")
+    return Checked(**dict(asked.verdict()), device=Platform.of(asked.judge))
+
+
+def _profile(asked: OneShotCheck, say: _Say) -> Profiled:
+    say("profiling the kernel")
+    found, device = asked.profile(), Platform.of(asked.judge)
+    if isinstance(found, Failure):
+        return Profiled(device=device, failure=found)
+    return Profiled(device=device, report=found.as_text(), profile=found)
+
+
+def _tune(effort: Effort, asked: OneShotCheck, say: _Say) -> Tuned:
+    say("checking the kernel as it is")
+    judge, source = asked.judge, asked.source
+    answer = Tuned(
+        device=Platform.of(judge),
+        summary="not tuned: only a kernel that has passed the check can be",
+        changed=False,
+        source=source,
+        verdict=asked.verdict(),
+        trials=[],
+    )
+    if not answer.verdict.correct:
+        return answer
+    tuning = tune(judge, source, effort, say)
+    answer.summary, answer.trials = tuning.summary, tuning.trials
+    if tuning.source:
+        say("timing the tuned kernel against the given one")
+        tuned = judge.check(tuning.source, best=source)
+        if tuned.failure:
+            answer.summary = f"the fastest config failed a check: {tuned.failure.message}"
+        elif not replaces(tuned, source):
+            answer.summary = "the fastest config's gain did not hold in the full check"
+        else:
+            answer.changed, answer.source, answer.verdict = True, tuning.source, tuned
+    return answer
+
+
+def _source_of(question: _Question, task: TaskSources) -> str:
+    if question.kernel is None:
+        return task.start if question.source is None else question.source
+    if question.source is not None:
+        raise UsageError("Give `kernel` (a path) or `source` (the text), not both.")
+    # A verdict quotes lines, and must not become a way to read any file.
+    if "\n" in question.kernel or not question.kernel.endswith(".py"):
+        raise UsageError("`kernel` is the path of a .py file. Pass a kernel's text as `source`.")
+    return read_text(expanded(question.kernel))
+
+
+async def _report_progress(context: Context, news: SimpleQueue[str], answer: Future[Any]) -> None:
+    """Passes the news on, and repeats the last: clients give up on a call that falls silent."""
+    text, steps, polls = "waiting for an earlier call", itertools.count(1), 0
+    while not answer.done():
+        await asyncio.sleep(_POLL_SECONDS)
+        polls += 1
+        if news.empty() and polls % _POLLS_A_HEARTBEAT == 0:
+            await context.report_progress(next(steps), message=f"{text} (not done yet)")
+        while not news.empty():
+            text = news.get()
+            await context.report_progress(next(steps), message=text)

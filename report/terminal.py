@@ -1,0 +1,258 @@
+"""The terminal's views: a verdict, a profile, a run's summary, and its events as they happen.
+
+Names, notes and messages come from models and candidates, so they are printed as plain text.
+"""
+
+import shlex
+import shutil
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Self
+
+from rich import box
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Column, Table
+from rich.text import Text
+
+from flopsmith.agents.attempt import Attempt
+from flopsmith.judge.interface import TaskJudge
+from flopsmith.judge.verdict import Ratio, Speed, Verdict
+from flopsmith.profiler.profile import Profile
+from flopsmith.profiler.text import conclusion, finding_title, headline, pillars
+from flopsmith.profiler.units import time_text
+from flopsmith.report.result import PAGE, Platform, Result, Spend, Translation
+from flopsmith.report.text import ALLOWED_UNITS, printable, ratio_text, speed_text
+from flopsmith.sandbox.interface import Isolation
+
+_STYLES = {"failed": "red", "slow": "yellow", "good": "green"}
+_LONGEST_REASON = 200
+
+
+def say(sentences: Iterable[str], label: str, style: str, console: Console) -> None:
+    """Prints each sentence after the label."""
+    for sentence in sentences:
+        console.print(Text.assemble((f"{label}: ", style), printable(sentence)), soft_wrap=True)
+
+
+def show_judge(judge: TaskJudge, isolation: Isolation, console: Console) -> None:
+    parts = [judge.task.name, f"device: {Platform.of(judge)}", f"sandbox: {isolation}"]
+    _show_first_line(parts, isolation.gaps, console)
+
+
+def _show_first_line(parts: list[str], gaps: Iterable[str], console: Console) -> None:
+    console.print(Text(printable(" | ".join(parts)), style="bold"), soft_wrap=True)
+    say(gaps, "Not isolated", "yellow", console)
+
+
+def show_verdict(
+    verdict: Verdict, source: str, console: Console, starts_from_eager: bool = False
+) -> None:
+    if failure := verdict.failure:
+        say([failure.message], f"Refused ({failure.kind})", "red", console)
+        lines = source.split("\n")
+        if failure.line and 0 < failure.line <= len(lines):
+            say([lines[failure.line - 1].strip()], f"  line {failure.line}", "", console)
+        return
+    if accuracy := verdict.accuracy:
+        error = f"{accuracy.max_units:.2f} units in max norm and {accuracy.l2_units:.2f} in L2"
+        text = f"{accuracy.calls} calls; worst error {error}, of {ALLOWED_UNITS}."
+        say([text], "Correct", "green", console)
+    else:
+        console.print(Text("Compiled, but not run.", style="yellow"))
+    if verdict.speed:
+        console.print(_speed_table(verdict.speed, "this kernel", starts_from_eager))
+    _show_caveats(verdict, console)
+
+
+def _show_caveats(verdict: Verdict, console: Console) -> None:
+    if (speed := verdict.speed) and speed.library_share is not None:
+        share = f"{speed.library_share:.0%} of its {speed.basis} time is in PyTorch's own kernels."
+        say([share], "Library calls", "bold", console)
+    say(verdict.warnings, "Warning", "yellow", console)
+    say(verdict.unchecked, "Unchecked", "dim", console)
+
+
+def _speed_table(speed: Speed, name: str, starts_from_eager: bool = False) -> Table:
+    measured = speed.basis == "measured"
+    caption = (
+        "Measured device time, with 95% intervals." if measured else "Estimated, not measured."
+    )
+    if speed.host_us is not None:
+        caption += f" Host: {time_text(speed.host_us)} a call."
+    ratios: dict[str, Ratio] = {"over eager" if starts_from_eager else "over start": speed}
+    times = {"eager PyTorch (the start)" if starts_from_eager else "start": speed.start_us}
+    if speed.torch_us is not None and not starts_from_eager:
+        times["PyTorch"] = speed.torch_us
+    if speed.over_torch and not starts_from_eager:
+        ratios["over PyTorch"] = speed.over_torch
+    headers = (f"{speed.basis} time", *ratios)
+    # On a narrow terminal a cell wraps: cut short, a figure would be another figure.
+    columns = (Column(header, justify="right", overflow="fold") for header in headers)
+    table = Table(Column(overflow="fold"), *columns, caption=caption, caption_justify="left")
+    table.box, table.show_edge, table.pad_edge = box.SIMPLE_HEAD, False, False
+    for rival, time_us in times.items():
+        table.add_row(rival, time_text(time_us))
+    table.add_row(name, time_text(speed.time_us), *map(ratio_text, ratios.values()), style="bold")
+    return table
+
+
+def show_profile(profile: Profile, console: Console) -> None:
+    console.print(Text(headline(profile), style="bold"), end="\n\n")
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold cyan", no_wrap=True)
+    table.add_column(overflow="fold")
+    for name, facts in pillars(profile).items():
+        table.add_row(name, Text(printable("\n".join(facts))))
+    table.add_row("Diagnosis", Text(conclusion(profile), "green" if profile.at_floor else ""))
+    console.print(table)
+    for rank, finding in enumerate(profile.findings, start=1):
+        console.print(Text(f"\n{rank}. {finding_title(finding)}", style="bold yellow"))
+        explanation = printable(f"{finding.evidence}\n{finding.advice}")
+        console.print(Padding.indent(Text(explanation), 3))
+    for note in profile.notes:
+        console.print(Text(f"\nNote: {printable(note)}", style="dim"))
+
+
+def resume_command(folder: Path) -> str:
+    return _command("run", "--resume", str(_shortened(folder)))
+
+
+def show_summary(result: Result, folder: Path, optimized: bool, console: Console) -> None:
+    folder = _shortened(folder)
+    console.print()
+    if result.status == "waiting":
+        show_page(folder, console)
+        say((str(folder / prompt) for prompt in result.waiting_for), "Prompt", "bold", console)
+        count = len(result.waiting_for)
+        label = f"Give {'it' if count == 1 else 'each'} to a model, save the answer, and run"
+        say([resume_command(folder) + " --reply FILE" * count], label, "bold", console)
+        return
+    best = result.best
+    if best.verdict.speed:
+        name = "best (the start)" if best.is_start else "best"
+        console.print(_speed_table(best.verdict.speed, name, result.starts_from_eager))
+    _show_caveats(best.verdict, console)
+    say(result.notes, "Note", "yellow", console)
+    say(filter(None, [best.tuning]), "Tuned", "bold", console)
+    say([f"{result.stopped}."], "Stopped", "bold", console)
+    if result.usage.tokens or result.usage.dollars is None:
+        say([str(result.usage)], "Spent", "bold", console)
+    show_page(folder, console)
+    label = "Best kernel"
+    if best.is_start:
+        label = "Nothing faster was found. The start" if optimized else "Triton kernel"
+    say([str(folder / best.file)], label, "bold", console)
+    if result.translation:
+        _show_translation(result.translation, folder, console)
+
+
+def show_page(folder: Path, console: Console) -> None:
+    folder = _shortened(folder)
+    if (folder / PAGE).is_file():
+        say([str(folder / PAGE)], "Report", "bold", console)
+    else:
+        again = _command("report", str(folder))
+        say([f"{PAGE} could not be written. To try again: {again}"], "Note", "yellow", console)
+
+
+def _show_translation(translation: Translation, folder: Path, console: Console) -> None:
+    verdict, outcome = translation.verdict, "compiled, not run"
+    if speed := verdict.speed:
+        over_triton = ratio_text(speed.gain)
+        outcome = f"correct, {time_text(speed.time_us)} {speed.basis}, {over_triton} over Triton"
+    sanitizer = ", clean under compute-sanitizer" * verdict.sanitized
+    say([f"{folder / translation.file} ({outcome}{sanitizer})"], "Translation", "bold", console)
+    _show_caveats(verdict, console)
+
+
+def _command(*words: str) -> str:
+    """A command line that can be pasted, also after `make run`, which activates no environment."""
+    python = [] if shutil.which("flopsmith") else [str(_shortened(Path(sys.executable))), "-m"]
+    return shlex.join([*python, "flopsmith", *words])
+
+
+def _shortened(folder: Path) -> Path:
+    return folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
+
+
+class Progress:
+    """Shows a run's events. The present step is one line that changes, or in a pipe a new line."""
+
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._status = console.status(Text("starting the sandbox"))
+        self._spent = ""
+
+    def __enter__(self) -> Self:
+        self._status.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._status.stop()
+
+    def show(self, event: dict[str, Any]) -> None:
+        console = self._console
+        match event["event"]:
+            case "started":
+                named = [f"{name}: {event[name]}" for name in ("model", "device", "sandbox")]
+                _show_first_line([event["task"], *named], event["gaps"], console)
+                if done := event["attempts"]:
+                    say([f"after {done} attempt{'s' * (done > 1)}."], "Resumed", "bold", console)
+            case "working":
+                step = Text(printable(event["text"]) + self._spent, style="dim")
+                self._status.update(step)
+                if not console.is_terminal:
+                    console.print(step, soft_wrap=True)
+            case "spent":
+                spend = Spend.model_validate(event["usage"])
+                self._spent = f" [{spend}]" if spend != Spend() else ""
+            case "baseline":
+                verdict = Verdict.model_validate(event["verdict"])
+                speed = verdict.speed
+                time = f", {time_text(speed.time_us)}, {speed.basis}" if speed else ""
+                say([f"correct{time}"], "Start", "bold", console)
+                say(verdict.warnings, "Warning", "yellow", console)
+            case "attempt":
+                self._show_attempt(Attempt.model_validate(event["attempt"]))
+            case "promoted":
+                console.print(Text(f"Attempt {event['attempt']} is the best so far.", "green"))
+            case "notice":
+                say([event["text"]], "Note", "yellow", console)
+
+    def _show_attempt(self, attempt: Attempt) -> None:
+        outcome = speed_text(attempt.verdict.speed)
+        if failure := attempt.verdict.failure:
+            outcome = f"{failure.kind}: {_gist(failure.message)}"
+        elif attempt.verdict.correct is None:
+            outcome = "compiled, not run"
+        label = f"Attempt {attempt.id}, {attempt.route}"
+        say([f"{outcome}\n  {attempt.summary}"], label, _STYLES[attempt.route], self._console)
+
+
+def show_task_event(console: Console, task: str, event: dict[str, Any]) -> None:
+    """Shows only the milestones, as several runs of a benchmark may speak at once."""
+    match event["event"]:
+        case "started":
+            news = " | ".join(f"{name}: {event[name]}" for name in ("model", "device", "sandbox"))
+        case "attempt":
+            attempt = Attempt.model_validate(event["attempt"])
+            failure = attempt.verdict.failure
+            outcome = failure.kind if failure else speed_text(attempt.verdict.speed)
+            news = f"attempt {attempt.id}, {attempt.route}: {outcome}"
+        case "finished":
+            news = event["stopped"]
+        case "notice":
+            news = event["text"]
+        case _:
+            return
+    say([news], task, "bold", console)
+
+
+def _gist(message: str) -> str:
+    """The first line, and the second if the first only announces it."""
+    first, _, rest = message.partition("\n")
+    if first.endswith(":") and ". " not in first:
+        first += " " + rest.strip().partition("\n")[0]
+    return first[:_LONGEST_REASON]
