@@ -4,7 +4,7 @@ PYTHON ?= $(shell for p in python3 python python3.14 python3.13 python3.12 pytho
 TASK ?= gemm_fp16
 BIN := .venv/bin
 
-.PHONY: run test lint
+.PHONY: run test test-quick test-gpu lint
 # A Python that is named must be heeded, even if .venv is there already.
 ifeq ($(origin PYTHON),command line)
 .PHONY: .venv/ready .venv/ready-dev
@@ -16,6 +16,14 @@ run: .venv/ready
 # Reordering would leave the files of a few long tests for last, and one core idle.
 test: .venv/ready-dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+# All that starts no worker, compiler or other program.
+test-quick: .venv/ready-dev
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m "not slow" $(ARGS)
+
+# One process for each three cores: a test's judge has runners and compilers of its own.
+test-gpu: .venv/ready-dev
+	$(BIN)/python -m pytest --numprocesses $$(($$(nproc) < 3 ? 1 : $$(nproc) / 3)) --dist worksteal -m gpu $(ARGS)
 
 lint: .venv/ready-dev
 	$(BIN)/python -m ruff check .

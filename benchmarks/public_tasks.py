@@ -18,16 +18,17 @@ import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, as_completed
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from flopsmith.graph.judges import Subject
+from flopsmith.graph.judges import Judges, one_shot_check
 from flopsmith.protocol.errors import FlopsmithError
 from flopsmith.protocol.referee import DEFAULT_TIMEOUT
 from flopsmith.pysource.parsing import parse_python
 from flopsmith.sandbox.gpu_lock import FOLDER_VARIABLE
+from flopsmith.store.settings import Settings
 
 _STORES = ("store", "atomic_add", "atomic_max", "atomic_min")
 _EXAMPLE_FAILED = "The example did not pass"
@@ -55,7 +56,8 @@ def own_error(path: Path) -> str | None:
 def judged(path: Path, target: str | None, alone: bool, wrong_copy: bool) -> dict[str, Any]:
     began, row = time.monotonic(), dict[str, Any](file=f"{path.parent.name}/{path.name}")
     try:
-        with Subject(path, None, {"target": target}) as subject:
+        settings = Settings(target=target)
+        with closing(Judges()) as judges, one_shot_check(path, None, settings, judges) as subject:
             verdict = subject.verdict()
             row["outcome"] = {True: "passes", False: "refused", None: "not run"}[verdict.correct]
             row["why"] = verdict.failure.message if verdict.failure else subject.judge.task.notes

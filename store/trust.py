@@ -80,9 +80,10 @@ class Doubt:
     @property
     def flag(self) -> str:
         """As it can be pasted into a shell, with no character that a terminal would act on."""
-        value = "".join(char if char.isprintable() else repr(char)[1:-1] for char in self.value)
-        if len(value) > _LONGEST_SHOWN:
-            value = f"{value[:_LONGEST_SHOWN]}... ({len(self.value):,} characters)"
+        shown = self.value[:_LONGEST_SHOWN]
+        value = "".join(char if char.isprintable() else repr(char)[1:-1] for char in shown)
+        if shown != self.value:
+            value += f"... ({len(self.value):,} characters)"
         return f"--{self.name.replace('_', '-')} {shlex.quote(value)}"
 
 

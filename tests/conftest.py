@@ -36,3 +36,19 @@ def no_waits(monkeypatch, tmp_path):
     monkeypatch.setattr(os, "fsync", lambda _: None)
     monkeypatch.delenv("SSL_CERT_FILE", raising=False)
     monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))
+
+
+@pytest.fixture(scope="session")
+def real_judges():
+    """For all commands of a session, which then import torch once between them."""
+    from flopsmith.graph.judges import Judges
+
+    class Kept(Judges):
+        def start_worker(self, settings):
+            pass
+
+        def close(self):
+            pass
+
+    yield (judges := Kept())
+    Judges.close(judges)

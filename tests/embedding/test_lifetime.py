@@ -175,3 +175,21 @@ def test_a_cancelled_run_can_be_resumed_at_once_and_keeps_its_last_reply(cancell
     assert asyncio.run(main())["result"]["best"]["attempt"] == 1
     assert len(asked) == 2
     assert not leftovers()
+
+
+def test_a_run_that_is_cancelled_while_its_judge_opens_can_be_resumed_at_once(
+    build, parent_of, judges, leftovers, tmp_path
+):
+    parent, gate = parent_of(build(fake_model(), out="run"), InMemorySaver()), Gate()
+    judges.on_start = gate.pass_through
+
+    async def main():
+        call = asyncio.create_task(parent.ainvoke(TASK, THREAD))
+        assert await asyncio.to_thread(gate.reached.wait, PATIENCE)
+        call.cancel()
+        await asyncio.wait([call])
+        asyncio.get_running_loop().call_later(0.1, gate.opened.set)
+        return await parent.ainvoke(None, THREAD)
+
+    assert asyncio.run(main())["result"]["run"] == "run"
+    assert (leftovers(), len(list(tmp_path.rglob("run.json")))) == ([], 1)

@@ -1,11 +1,12 @@
 import json
+import threading
 from contextlib import closing
 
 import pytest
 
 from flopsmith.store.folder import LockedFolder
 from tests.support.model_server import http_error
-from tests.support.toy_judge import START, ToyJudge, rewrite, write_task
+from tests.support.toy_judge import START, ToyJudge, ToyJudges, kernel, rewrite, write_task
 
 
 @pytest.fixture
@@ -101,3 +102,29 @@ def test_a_later_format_asks_for_an_upgrade(toy, bench):
     bench()
     (toy.out / "bench.json").write_text('{"format": 2}')
     assert "Upgrade flopsmith" in resume(toy).stderr
+
+
+@pytest.mark.parametrize(("room", "flags"), [(2, []), (1, ["--jobs", 2])])
+def test_as_many_tasks_run_at_a_time_as_fit_or_are_asked_for(toy, bench, monkeypatch, room, flags):
+    monkeypatch.setattr(ToyJudges, "room", room)
+    together = threading.Barrier(2, timeout=30)
+    table = bench(*toy.serve(lambda _: (together.wait(), rewrite(4))[1]), *flags).result
+    assert speedups(table) == [2, 2]
+
+
+def test_a_task_meets_its_peers_with_its_own_judge_before_the_next_begins(toy, bench):
+    bench(*toy.serve([rewrite(4), rewrite(2)]))
+    other_begins = toy.work.index(("check", f"# other\n{START}"))
+    assert toy.work.index(("peers", kernel(4))) < other_begins
+    # The first judge only examines the machine.
+    assert [judge.task.name for judge in toy.judges[1:]] == ["toy", "other"]
+
+
+def test_the_task_with_the_most_replies_starts_first_and_keeps_its_row(toy, bench, tmp_path):
+    bench(*toy.serve([rewrite(4), rewrite(2), rewrite(6)]))
+    assert toy.flopsmith("run", "--resume", toy.out / "other", "--rounds", 2).status == 0
+    toy.judges.clear()
+    flags = ["--out", tmp_path / "again", "--sandbox", "process", "--json"]
+    table = toy.flopsmith("bench", "--model", f"replay:{toy.out}", *flags).result
+    assert [judge.task.name for judge in toy.judges[1:]] == ["other", "toy"]
+    assert ([row["task"] for row in table["rows"]], speedups(table)) == (["toy", "other"], [2, 3])

@@ -54,3 +54,11 @@ def test_someone_elses_task_is_neither_resumed_nor_exported(toy, lose_isolation,
     ended = toy.resume("--sandbox", "auto", "--target", "gfx950")
     assert (ended.status, toy.work, "someone else's" in ended.json["error"]) == (4, [], True)
     assert "--sandbox docker" in toy.flopsmith("export", toy.out, "--json").json["error"]
+
+
+def test_a_replay_does_not_import_its_task_at_new_shapes(toy, lose_isolation):
+    assert toy.run([rewrite(2)]).status == 0
+    toy.judges.clear()
+    lose_isolation()
+    ended = toy.flopsmith("run", "--model", f"replay:{toy.out}", "--shape", "n=8", "--json")
+    assert (ended.status, toy.judges) == (4, [])

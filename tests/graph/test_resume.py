@@ -252,3 +252,10 @@ def test_no_key_reaches_the_folder_or_the_terminal(toy, monkeypatch, place):
     assert [p for p in toy.out.rglob("*") if p.is_file() and key.encode() in p.read_bytes()] == []
     if toy.server.requests:
         assert toy.read("best.py") == kernel(2, "[key]")
+
+
+def test_a_time_out_that_has_had_no_feedback_is_judged_again_under_a_higher_limit(toy, monkeypatch):
+    monkeypatch.setattr(ToyJudge, "_restarted", True)  # So that the first verdict takes long.
+    replies = [rewrite(2, "afresh takes 200"), _REJECTED, "no headings"]
+    assert toy.run(replies, "--rounds", 1, "--evaluator", "critic").status == 4
+    assert toy.resume("--timeout", 300).column("route") == ["good"]

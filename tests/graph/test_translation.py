@@ -117,3 +117,11 @@ def test_progress_names_the_compile_error_and_says_what_was_not_run(toy, monkeyp
     shown = translate(toy, [native("broken"), native("mended")]).stderr
     assert "compile: it does not build: line 4: no such name\n" in shown
     assert "Attempt 2, slow: compiled, not run" in shown
+
+
+def test_a_shortened_replay_gives_a_new_translation_an_id_of_its_own(toy, on_gpu, tmp_path):
+    toy.run([rewrite(2), rewrite(3)])
+    earlier, toy.out = toy.out, tmp_path / "again"
+    toy.start("--model", f"replay:{earlier}", "--rounds", 1)
+    ended = toy.resume(*toy.serve([native(2)]), "--translate")
+    assert (ended.column("id"), ended.column("agent")) == ([1, 3], ["optimizer", "translator"])

@@ -65,12 +65,13 @@ class ToyJudge(TaskJudge):
     at_floor = False
     favourite_block = None
     """Overrides what the kernels like."""
+    _restarted = False
 
     def __init__(self, task, settings):
         about = {"task": task.name, "start_source": task.start, "has_gpu": self.has_gpu}
         self.task, self.setup = task, make_setup(settings.target or "gfx942", **about)
         self.card, self.is_closed = self.setup.card, False
-        self._restarted, self._timeout = False, settings.timeout
+        self._timeout = settings.timeout
 
     def note(self, work, source):
         """Called for each piece of work. Tests put their own here."""

@@ -39,9 +39,10 @@ class Toy:
         """The kind of judge that commands get, and all that they have opened."""
         self._capsys, self._servers = capsys, servers
 
-    def flopsmith(self, *arguments) -> Ended:
+    def flopsmith(self, *arguments, judges=None) -> Ended:
+        judges = judges or ToyJudges(self.judge, self.judges.append)
         with pytest.raises(SystemExit) as exit_:
-            main([*map(str, arguments)], ToyJudges(self.judge, self.judges.append))
+            main([*map(str, arguments)], judges)
         return Ended(exit_.value.code, *self._capsys.readouterr())
 
     def serve(self, replies) -> list[str]:
