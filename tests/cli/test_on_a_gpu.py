@@ -22,7 +22,7 @@ def test_a_scripted_run_takes_all_three_routes_on_measured_times(tmp_path):
         done = flopsmith("run", *place, *model, "--rounds", 3, "--no-tune", "--json")
     assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout)
-    assert [each["route"] for each in result["attempts"]] == ["failed", "slow", "good"]
+    assert [attempt["route"] for attempt in result["attempts"]] == ["failed", "slow", "good"]
     assert "line 30" in result["attempts"][0]["feedback"]
     speed = result["best"]["verdict"]["speed"]
     assert speed["basis"] == "measured"

@@ -36,6 +36,8 @@ import torch
 import triton
 import triton.language as tl
 
+pytestmark = pytest.mark.slow
+
 
 @triton.jit
 def step(x_ptr, y_ptr, n, LOW: tl.constexpr, ADD: tl.constexpr, BLOCK: tl.constexpr):
@@ -84,14 +86,14 @@ def three_routes(tmp_path_factory):
 def test_three_routes_each_feed_the_next_attempt(three_routes):
     _, folder, prompts = three_routes
     attempts = json.loads((folder / "result.json").read_text())["attempts"]
-    assert [(each["id"], each["parent"], each["route"]) for each in attempts] == [
+    assert [(attempt["id"], attempt["parent"], attempt["route"]) for attempt in attempts] == [
         (1, 0, "failed"),
         (2, 1, "slow"),
         (3, 0, "good"),
     ]
     for attempt in attempts:
         assert re.search(".*".join(HEADINGS[attempt["route"]]), attempt["feedback"], re.DOTALL)
-    failed, slow, _ = (each["feedback"] for each in attempts)
+    failed, slow, _ = (attempt["feedback"] for attempt in attempts)
     assert "line 9" in failed.lower()
     assert "fusion" in slow
     assert (failed in prompts[1], slow in prompts[2]) == (True, True)
@@ -113,7 +115,7 @@ def test_the_folder_holds_the_result_the_kernels_and_a_log(three_routes):
     assert "-    between = torch.empty_like(x)\n" in (folder / "best.diff").read_text()
     log = [json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()]
     assert (log[0]["event"], log[-1]["event"]) == ("started", "finished")
-    assert all(each.keys() >= {"level", "timestamp"} for each in log)
+    assert all(event.keys() >= {"level", "timestamp"} for event in log)
 
 
 def test_the_terminal_shows_the_setting_the_progress_and_a_table(three_routes):
@@ -143,7 +145,7 @@ def test_a_broken_task_gets_a_short_message_and_no_folder(tmp_path):
 
 def descendants(pid):
     lists = Path(f"/proc/{pid}/task").glob("*/children")
-    children = [int(child) for each in lists for child in each.read_text().split()]
+    children = [int(child) for file in lists for child in file.read_text().split()]
     return [*children, *(further for child in children for further in descendants(child))]
 
 

@@ -14,9 +14,9 @@ from tests.support.toy_judge import ToyJudge, kernel, rewrite, write_task
 def assert_refused(ended, status, *words):
     assert (ended.status, ended.json["exit_code"]) == (status, status)
     assert "Traceback" not in ended.stderr
-    for each in words:
-        assert each in ended.json["error"]
-        assert each in ended.stderr
+    for word in words:
+        assert word in ended.json["error"]
+        assert word in ended.stderr
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_after_a_wrong_start_the_same_out_serves_again(toy, tmp_path):
     (toy.out / "notes.txt").write_text("mine")
     wrong = write_task(tmp_path / "wrong", kernel("wrong"))
     assert_refused(toy.start("--task", wrong), 2, "starting kernel", "Mend it")
-    assert [each.name for each in toy.out.iterdir()] == ["notes.txt"]
+    assert [path.name for path in toy.out.iterdir()] == ["notes.txt"]
     assert toy.start().status == 0
 
 
@@ -87,6 +87,7 @@ def test_a_missing_key(toy):
     assert not toy.out.exists()
 
 
+@pytest.mark.slow
 def test_an_unreachable_endpoint(toy):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

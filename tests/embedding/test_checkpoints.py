@@ -12,7 +12,12 @@ from tests.embedding.stand_ins import TASK, CallingModel, answer, fake_model
 THREAD = {"configurable": {"thread_id": "one"}}
 
 
-@pytest.fixture(params=["memory", "sqlite", "async sqlite"])
+@pytest.fixture(
+    params=[
+        "memory",
+        *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("sqlite", "async sqlite")),
+    ]
+)
 def call(request, parent_of, tmp_path):
     """Calls a new parent around the graph, as a new process would: only the saver's data stays."""
     memory, file = InMemorySaver(), str(tmp_path / "parent.sqlite")
@@ -50,7 +55,7 @@ def test_manual_interrupts_the_parent_and_takes_its_reply(build, call, leftovers
 
 def test_each_branch_of_a_wide_round_is_answered_by_its_id(build, call):
     graph = build("manual", width=2)
-    waiting = sorted(call(graph, TASK)["__interrupt__"], key=lambda each: each.value["file"])
+    waiting = sorted(call(graph, TASK)["__interrupt__"], key=lambda pause: pause.value["file"])
     replies = {waiting[0].id: answer("broken"), waiting[1].id: answer()}
     assert routes(call(graph, Command(resume=replies))) == ["failed", "good"]
 

@@ -43,7 +43,7 @@ def test_two_runs_at_once(build, parent_of, leftovers, way, graphs, out):
         else:
             outputs = asyncio.run(gathered())
     results = [output["result"] for output in outputs]
-    assert [(each["task"], len(each["attempts"])) for each in results] == [
+    assert [(result["task"], len(result["attempts"])) for result in results] == [
         ("relu", 1),
         ("softmax", 1),
     ]

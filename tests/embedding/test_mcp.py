@@ -39,6 +39,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_an_agent_checks_profiles_and_tunes(tmp_path, caplog):
     shutil.copytree(CASES / "relu", tmp_path / "relu")
     (tmp_path / "mine.py").write_text(SMALL_BLOCKS)
@@ -67,7 +68,7 @@ def test_an_agent_checks_profiles_and_tunes(tmp_path, caplog):
             assert "relu_kernel" in profiled["report"]
 
             withdrawn = asyncio.create_task(ask("tune", search="thorough"))
-            while not withdrawn.done() and not any("searching" in each for each in news):
+            while not withdrawn.done() and not any("searching" in text for text in news):
                 await asyncio.sleep(0.05)
             assert len((await client.list_tools()).tools) == 3
             assert withdrawn.cancel()  # So the server has answered in the middle of a search.
@@ -91,6 +92,7 @@ def test_an_agent_checks_profiles_and_tunes(tmp_path, caplog):
     assert not caplog.records  # The client logs each line of stdout that is not protocol.
 
 
+@pytest.mark.slow
 def test_mistakes_are_tool_errors_and_the_server_lives_on(tmp_path):
     mistakes = {
         "Unknown task": {"task": "nope"},
@@ -135,12 +137,14 @@ def test_a_new_task_closes_the_last_judge_and_the_same_task_keeps_it(judges):
     ]
 
 
+@pytest.mark.slow
 def test_a_bad_flag_is_refused_before_serving():
     done = flopsmith("mcp", "--sandbox", "none")
     assert (done.returncode, done.stdout) == (2, "")
     assert "--sandbox" in done.stderr
 
 
+@pytest.mark.slow
 def test_without_the_extra_the_message_names_it():
     hidden = "import sys; sys.modules['mcp'] = None; from flopsmith.cli.app import main; main()"
     command = [sys.executable, "-c", hidden, "mcp"]

@@ -45,7 +45,7 @@ def test_progress_reaches_the_parents_stream(build, parent_of, way):
     chunks = chunks_of(parent, way, stream_mode="custom", subgraphs=True)
     events = [event["event"] for _, event in chunks]
     milestones = ["started", "baseline", "attempt", "promoted", "finished"]
-    assert [each for each in events if each in milestones] == milestones
+    assert [event for event in events if event in milestones] == milestones
     assert all(path[0].startswith("speed_up:") for path, _ in chunks)
     assert json.loads(json.dumps(chunks[-1][1]))["basis"] == "estimated"
 
@@ -96,7 +96,11 @@ def test_a_parents_state_may_be_a_pydantic_model(build, parent_of):
 def test_a_parents_step_limit_does_not_end_our_rounds(build, parent_of):
     parent = parent_of(build(fake_model("broken", "same", "faster"), rounds=3))
     output = parent.invoke(TASK, {"recursion_limit": 5})
-    assert [each["route"] for each in output["result"]["attempts"]] == ["failed", "slow", "good"]
+    assert [attempt["route"] for attempt in output["result"]["attempts"]] == [
+        "failed",
+        "slow",
+        "good",
+    ]
 
 
 @pytest.mark.parametrize("call", ["graph", "optimize"])

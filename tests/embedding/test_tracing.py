@@ -15,6 +15,8 @@ from tests.embedding.trace_server import LANGSMITH_KEY, TraceServer, tracing_to
 from tests.support.machine import CASES, ROOT, sandbox_kind
 from tests.support.model_server import ModelServer, calls, http_error
 
+pytestmark = pytest.mark.slow
+
 KEY = "sk-made-up-for-tests-0123456789"
 RUN = ("cli", "run", "--task", TASK["task"], "--no-tune", "--sandbox", "process", "--json")
 
@@ -85,7 +87,7 @@ def test_a_command_sends_one_whole_trace_before_it_exits(host, traces):
         "optimize/check",
     ]
     inside += ["baseline/sandbox.check", "judge/sandbox.check", "confirm/sandbox.confirm"]
-    assert {f"flopsmith/{each}" for each in inside} <= traces.paths()
+    assert {f"flopsmith/{span}" for span in inside} <= traces.paths()
     assert [run["run_type"] for run in traces.named("check")] == ["tool"]
 
 

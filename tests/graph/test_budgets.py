@@ -117,6 +117,7 @@ def test_time_counts_across_a_resume(toy, monkeypatch):
     assert len(toy.resume("--max-minutes", 300, "--rounds", 2).result["attempts"]) == 2
 
 
+@pytest.mark.slow
 def test_the_prompt_does_not_grow_with_the_rounds(toy):
     toy.run(ever_faster(), "--rounds", 45)
     sizes = [len(prompt) for prompt in toy.prompts]

@@ -14,6 +14,8 @@ from tests.support.model_server import Reply, calls, prompt_of
 from tests.support.toy_judge import rewrite
 from tests.support.toy_runs import is_for_evaluator
 
+pytestmark = pytest.mark.slow
+
 _KILLS = 20
 _FLAGS = ("--sandbox", "process", "--width", 2, "--rounds", 4, "--evaluator", "critic")
 _PHASES = {
@@ -45,7 +47,7 @@ def steps(folder):
     """One text for each event in the log so far."""
     log = folder / "log.jsonl"
     lines = log.read_text().split("\n")[:-1] if log.exists() else []
-    return [each.get("text", each["event"]) for each in map(json.loads, lines)]
+    return [event.get("text", event["event"]) for event in map(json.loads, lines)]
 
 
 def stored_requests(folder):
@@ -76,7 +78,7 @@ def test_twenty_kills_lose_nothing(toy, tmp_path):
     undisturbed = toy.run(answer, *_FLAGS, "--tune").result
     best, calls_needed = toy.read("best.py"), len(toy.server.requests)
     kernels = {path.read_text() for path in toy.out.rglob("*.py")}
-    assert {each["route"] for each in undisturbed["attempts"]} == {"failed", "slow", "good"}
+    assert {attempt["route"] for attempt in undisturbed["attempts"]} == {"failed", "slow", "good"}
 
     luck, out = random.Random(5), tmp_path / "elsewhere" / "out"
     a_round = ["optimizer", "tuner", "judge", "evaluator", "settle"]

@@ -48,7 +48,7 @@ def test_a_wide_manual_round_takes_its_replies_in_any_number_of_goes(toy, tmp_pa
     assert toy.resume(*first).json["waiting_for"] == ["prompts/002.md", "prompts/003.md"]
     assert toy.resume(*first, *second, *third).status == 2
     verdicts = toy.resume(*second, *third).column("verdict")
-    assert [each["speed"]["speedup"] for each in verdicts] == [2, 4, 3]
+    assert [verdict["speed"]["speedup"] for verdict in verdicts] == [2, 4, 3]
 
 
 @pytest.mark.parametrize(
@@ -118,6 +118,7 @@ def test_a_replay_makes_the_same_attempts_and_measures_them_afresh(toy, tmp_path
     assert (len(toy.server.requests), toy.events("tuned")) == (len(replies), [])
 
 
+@pytest.mark.slow
 def test_an_edit_still_applies_when_the_tuner_chooses_otherwise(toy, tmp_path, monkeypatch):
     edit = block("# speed: 2", "# speed: 3") + block("BLOCK=256)", "BLOCK=256)  # Seen.")
     toy.run([rewrite(2, "likes BLOCK 256"), edit], "--tune")

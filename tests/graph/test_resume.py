@@ -28,7 +28,7 @@ def stopped_mid_attempt(toy):
 
 def assert_ends_well(toy, *flags):
     ended = toy.resume(*flags)
-    assert [each["speed"]["speedup"] for each in ended.column("verdict")] == [2, 3, 4]
+    assert [verdict["speed"]["speedup"] for verdict in ended.column("verdict")] == [2, 3, 4]
     assert (ended.column("parent"), len(toy.server.requests)) == ([0, 1, 2], 5)
     assert ended.result["usage"]["input_tokens"] == 400
 
@@ -47,6 +47,7 @@ def test_a_moved_folder_needs_neither_its_old_place_nor_the_task(toy, tmp_path):
     assert (len(toy.events("started")), old.exists()) == (2, False)
 
 
+@pytest.mark.slow
 def test_a_finished_run_repeats_nothing_and_goes_on_with_more_rounds(toy):
     first = toy.run([rewrite(2, "likes BLOCK 512"), rewrite(3)], "--rounds", 1, "--tune").result
     toy.work.clear()
@@ -82,6 +83,7 @@ def test_a_refused_command_keeps_its_reply(toy, tmp_path):
     assert toy.resume("--reply", reply).json["waiting_for"] == ["prompts/002.md"]
 
 
+@pytest.mark.slow
 def test_a_python_that_is_named_from_home_or_path_resumes(toy, monkeypatch):
     python = Path(sys.executable)
     monkeypatch.setenv("HOME", str(python.parent))
@@ -154,6 +156,7 @@ def test_no_time_of_the_old_card_survives_in_a_round_under_way(toy):
     assert (ended.column("route"), ended.result["best"]["attempt"]) == (["slow"], 0)
 
 
+@pytest.mark.slow
 def test_a_second_process_is_refused_and_harms_nothing(toy):
     others = []
 

@@ -107,7 +107,7 @@ def test_a_models_kernel_is_tuned_before_it_is_judged(toy):
     assert "BLOCK=256" in toy.read("attempts/001.py")
     assert "[tuned: BLOCK 128 -> 256]" in ended.column("summary")[0]
     assert ended.column("verdict")[0]["speed"]["speedup"] == pytest.approx(1.2)
-    assert [each["search"] for each in toy.events("tuned")] == ["brief", "brief", "thorough"]
+    assert [event["search"] for event in toy.events("tuned")] == ["brief", "brief", "thorough"]
 
 
 def test_the_closing_search_improves_the_winner_and_is_no_attempt(toy):
@@ -130,6 +130,7 @@ def test_builtin_searches_once(toy, tmp_path, start, attempts):
 
 
 @pytest.mark.parametrize("start", [START, START.rstrip(), START + "# \x0c page \u2028 line\n"])
+@pytest.mark.slow
 def test_the_diff_turns_the_start_into_the_best(toy, tmp_path, start):
     toy.task = write_task(tmp_path / "other", start)
     toy.run([rewrite(2).replace("BLOCK=128", "BLOCK=64")])

@@ -45,6 +45,7 @@ def test_each_setting_is_known_to_be_sensitive_or_harmless():
     assert decided == set(Settings.model_fields)
 
 
+@pytest.mark.slow
 def test_it_names_all_at_once_and_the_named_flags_confirm_them_for_good(toy, theirs, tmp_path):
     python, mark = marking_python(tmp_path)
     theirs("--sandbox", "process", "--python", python)
@@ -145,6 +146,7 @@ def test_a_value_is_shown_as_plain_text(toy, theirs):
 
 
 @pytest.mark.parametrize("carry", [shutil.move, shutil.copytree])
+@pytest.mark.slow
 def test_my_own_run_resumes_elsewhere_with_no_flag(toy, tmp_path, carry):
     stopped_run(toy, "--python", marking_python(tmp_path)[0])
     first = toy.out
@@ -201,6 +203,7 @@ def _change_kernel(run):
 
 
 @pytest.mark.parametrize("change", [_change_task, _change_reply, _change_search, _change_kernel])
+@pytest.mark.slow
 def test_my_own_folder_with_other_code_does_not_run_unisolated(toy, change):
     assert toy.run([rewrite(2)], "--tune").status == 0
     change(toy.out)
@@ -217,6 +220,7 @@ def test_running_their_code_in_isolation_does_not_make_it_mine(toy):
     assert_stops(toy, toy.resume, "--sandbox process")
 
 
+@pytest.mark.slow
 def test_a_replay_takes_no_sensitive_setting(toy, theirs, tmp_path):
     python, mark = marking_python(tmp_path)
     theirs("--sandbox", "process", "--python", python, "--evaluator", "builtin")

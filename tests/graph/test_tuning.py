@@ -16,7 +16,7 @@ AUTOTUNED = START.replace(
 
 
 def trials(toy):
-    return [len(each["trials"]) for each in toy.events("tuned")]
+    return [len(search["trials"]) for search in toy.events("tuned")]
 
 
 def test_the_model_edits_a_tuned_start_and_gets_no_credit_for_its_parameters(toy, tmp_path):
@@ -31,6 +31,7 @@ def test_the_model_edits_a_tuned_start_and_gets_no_credit_for_its_parameters(toy
     assert toy.read("start.py") == TUNABLE
 
 
+@pytest.mark.slow
 def test_the_model_sees_what_each_config_takes_and_no_tuning_in_the_ledger(toy):
     toy.run([rewrite(2, "likes BLOCK 512"), rewrite("wrong")], "--tune")
     assert re.search(r"BLOCK=512.*; \d+ registers, \d+ KiB shared, \d+ a unit", toy.prompts[1])
@@ -39,6 +40,7 @@ def test_the_model_sees_what_each_config_takes_and_no_tuning_in_the_ledger(toy):
 
 
 @pytest.mark.parametrize("measured", [True, False])
+@pytest.mark.slow
 def test_larger_tiles_are_not_advised_once_a_search_has_timed_them(toy, monkeypatch, measured):
     finding = make_finding("small_tiles").model_copy(update={"advice": "Try larger tiles."})
     monkeypatch.setattr(ToyJudge, "has_gpu", measured)
@@ -54,6 +56,7 @@ def test_without_tuning_the_start_stays_as_it_is(toy, tmp_path):
     assert "Configs tried" not in toy.prompts[0]
 
 
+@pytest.mark.slow
 def test_the_tuned_start_steps_in_for_a_winner_that_fails_afresh(toy, tmp_path):
     toy.task = write_task(tmp_path / "other", TUNABLE)
     best = toy.run([rewrite(2, "afresh: wrong")], "--tune").result["best"]
@@ -61,6 +64,7 @@ def test_the_tuned_start_steps_in_for_a_winner_that_fails_afresh(toy, tmp_path):
 
 
 @pytest.mark.parametrize("replies", [None, [rewrite("wrong")]], ids=["builtin", "model"])
+@pytest.mark.slow
 def test_an_autotuned_start_is_pinned_though_it_is_merely_as_fast(toy, tmp_path, replies):
     toy.task = write_task(tmp_path / "other", AUTOTUNED)
     ended = toy.run(replies, "--tune") if replies else toy.start("--tune")
@@ -68,6 +72,7 @@ def test_an_autotuned_start_is_pinned_though_it_is_merely_as_fast(toy, tmp_path,
     assert "autotune" not in toy.read("best.py")
 
 
+@pytest.mark.slow
 def test_a_models_list_is_pinned_and_never_judged_whole(toy):
     listed = f"# speed: 2\n# likes BLOCK 32\n{AUTOTUNED}"
     toy.run([f"A list\n```python\n{listed}```\n", rewrite("wrong")], "--tune")
@@ -76,6 +81,7 @@ def test_a_models_list_is_pinned_and_never_judged_whole(toy):
     assert "BLOCK=32, num_warps=4, waves_per_eu=0: 1.0 us" in toy.prompts[1]
 
 
+@pytest.mark.slow
 def test_effort_scales_the_searches_and_stays_with_the_run(toy, tmp_path):
     toy.run([rewrite(2), rewrite(3)], "--tune", "--effort", "quick", "--rounds", 1)
     assert trials(toy) == [4, 4, 10]

@@ -27,6 +27,7 @@ def by_technique(first, second, later):
 
 
 @pytest.mark.parametrize("width", [4, 32])
+@pytest.mark.slow
 def test_all_calls_of_a_round_are_under_way_at_once_with_different_techniques(toy, width):
     together = threading.Barrier(width, timeout=60)
     ended = toy.run(lambda _: rewrite(2 + together.wait()), "--width", width, "--rounds", 1)
@@ -37,6 +38,7 @@ def test_all_calls_of_a_round_are_under_way_at_once_with_different_techniques(to
     assert toy.read("best.py") == kernel(width + 1)
 
 
+@pytest.mark.slow
 def test_asyncio_does_not_cap_the_width_either(toy):
     together = threading.Barrier(12, timeout=20)
     toy.serve(lambda _: rewrite(2 + together.wait()))

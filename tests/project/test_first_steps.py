@@ -8,6 +8,8 @@ import sysconfig
 import venv
 from pathlib import Path
 
+import pytest
+
 from flopsmith.report.terminal import resume_command
 from tests.support.machine import ROOT
 
@@ -29,6 +31,7 @@ def torch_for(hip):
     return f"class version:\n    cuda, hip = None, {hip!r}\n"
 
 
+@pytest.mark.slow
 def test_a_python_without_our_packages_is_told_what_to_do(tmp_path):
     done = run(environment(tmp_path), "-E", "-m", "graph.run", "--task", "softmax")
     assert (done.returncode, done.stderr.count("\n")) == (4, 1)
@@ -42,6 +45,7 @@ def test_the_resume_command_needs_no_activated_environment(tmp_path, monkeypatch
     assert words == ["-m", "flopsmith", "run", "--resume", str(tmp_path / "my run")]
 
 
+@pytest.mark.slow
 def test_a_gpu_torch_is_borrowed_unless_the_venv_would_hide_it(tmp_path):
     gpu = environment(tmp_path / "gpu env", torch=torch_for("7.0"))
     for name, own in (("fresh", {}), ("used", {"torch": torch_for(None)})):

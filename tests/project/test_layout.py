@@ -29,8 +29,8 @@ def test_the_drawing_has_the_edges_of_the_graph():
     rows = page.partition("```mermaid\ngraph TD\n")[2].partition("```")[0].splitlines()
     edge = re.compile(r" *(\w+)\S* (-->|-\.->)(?:\|(.+)\|)? (\w+)\S*")
     real = [
-        (each.source, "-.->" if each.conditional else "-->", each.data or "", each.target)
-        for each in flopsmith.build_graph("builtin").get_graph().edges
+        (drawn.source, "-.->" if drawn.conditional else "-->", drawn.data or "", drawn.target)
+        for drawn in flopsmith.build_graph("builtin").get_graph().edges
     ]
     assert sorted(edge.fullmatch(row).groups("") for row in rows) == sorted(real)
 
@@ -39,7 +39,7 @@ def test_the_drawing_has_the_edges_of_the_graph():
 def test_imports_point_down(layer):
     allowed = [*LAYERS[LAYERS.index(layer) :], "files", "version"]
     ours = [(path, name) for path, name in imports(layer) if name.startswith("flopsmith.")]
-    assert [each for each in ours if each[1].split(".")[1] not in allowed] == []
+    assert [found for found in ours if found[1].split(".")[1] not in allowed] == []
 
 
 def test_the_worker_needs_only_what_a_stock_image_has():
@@ -61,6 +61,7 @@ def test_tritons_private_api_is_used_in_one_place():
     assert users == {ROOT / "worker/triton_api", ROOT / "worker/export/carried"}
 
 
+@pytest.mark.slow
 def test_the_orchestrator_never_loads_torch():
     code = (
         "import sys, flopsmith.cli.app, flopsmith.cli.mcp_server, flopsmith.judge.doctor\n"

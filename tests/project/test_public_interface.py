@@ -82,7 +82,7 @@ def paths_in(kind):
     if isinstance(kind, type) and issubclass(kind, BaseModel):
         for name, field in (kind.model_fields | kind.model_computed_fields).items():
             yield name
-            yield from (f"{name}.{each}" for each in paths_in(getattr(field, "annotation", None)))
+            yield from (f"{name}.{path}" for path in paths_in(getattr(field, "annotation", None)))
     if dataclasses.is_dataclass(kind):
         yield from (field.name for field in dataclasses.fields(kind))
     for inner in typing.get_args(kind):
@@ -97,16 +97,16 @@ def test_the_package_keeps_its_names():
 def test_the_functions_keep_their_parameters():
     def parameters(function):
         found = inspect.signature(function).parameters.values()
-        return ", ".join(str(each.replace(annotation=each.empty)) for each in found)
+        return ", ".join(str(parameter.replace(annotation=parameter.empty)) for parameter in found)
 
     functions = [flopsmith.build_graph, flopsmith.optimize, flopsmith.check]
-    assert {each.__name__: parameters(each) for each in functions} == {
+    assert {function.__name__: parameters(function) for function in functions} == {
         "build_graph": "model=None, **settings",
         "optimize": "task, model=None, **settings",
         "check": "task, kernel=None, **settings",
     }
     errors = [flopsmith.UsageError, flopsmith.EnvironmentFault]
-    assert [each.exit_code for each in errors if issubclass(each, flopsmith.FlopsmithError)] == [
+    assert [error.exit_code for error in errors if issubclass(error, flopsmith.FlopsmithError)] == [
         2,
         4,
     ]
@@ -115,9 +115,11 @@ def test_the_functions_keep_their_parameters():
 @pytest.mark.parametrize("name", FLAGS)
 def test_each_command_keeps_its_flags(name):
     app = typer.Typer(add_completion=False)
-    app.command()(next(each for each in COMMANDS if each.__name__ == name))
+    app.command()(next(function for function in COMMANDS if function.__name__ == name))
     parameters = typer.main.get_command(app).params
-    offered = {flag for each in parameters for flag in (*each.opts, *each.secondary_opts)}
+    offered = {
+        flag for parameter in parameters for flag in (*parameter.opts, *parameter.secondary_opts)
+    }
     assert offered == set(FLAGS[name].split())
 
 
@@ -169,6 +171,7 @@ def test_settings_that_would_be_ignored_are_refused():
         flopsmith.build_graph("builtin", optimize=False)
 
 
+@pytest.mark.slow
 def test_the_version_is_shown():
     assert machine.flopsmith("--version").stdout == f"flopsmith {flopsmith.__version__}\n"
 

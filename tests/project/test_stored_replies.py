@@ -37,7 +37,7 @@ def test_each_translation_can_be_replayed():
     for run in runs:
         assert read_manifest(run).settings["translate"]
         transcript = first_transcript(run)
-        assert [each.agent for each in all_answered(run)][:1] == ["translator"]
+        assert [assignment.agent for assignment in all_answered(run)][:1] == ["translator"]
         assert "load_inline" in apply_reply(
             transcript.assignment.source, transcript.replies[0].message.text
         )

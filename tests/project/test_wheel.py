@@ -4,7 +4,11 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
+
 from tests.support.machine import ROOT, sandbox_kind
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_wheel_from_the_sdist_runs_beside_packages_with_our_folders_names(tmp_path):
@@ -13,9 +17,9 @@ def test_a_wheel_from_the_sdist_runs_beside_packages_with_our_folders_names(tmp_
     site, application = tmp_path / "site", tmp_path / "application"
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(site)
-    installed = {each.name for each in site.iterdir() if not each.name.endswith(".dist-info")}
+    installed = {path.name for path in site.iterdir() if not path.name.endswith(".dist-info")}
     assert installed == {"flopsmith", "graph"}
-    assert [each.name for each in (site / "graph").iterdir()] == ["run.py"]
+    assert [path.name for path in (site / "graph").iterdir()] == ["run.py"]
     assert (site / "flopsmith/sandbox/Dockerfile.rocm").is_file()
 
     application.mkdir()

@@ -63,13 +63,13 @@ class Browser:
         assert "exceptionDetails" not in answer, answer
         return answer["result"].get("value")
 
-    def each(self, selector, expression):
+    def values(self, selector, expression):
         """The expression's value for each element `e` that matches."""
         elements = f"document.querySelectorAll({json.dumps(selector)})"
         return self.value(f"[...{elements}].map(e => {expression})")
 
     def unfold(self):
-        self.each("details", "e.open = true")
+        self.values("details", "e.open = true")
 
     def screenshot(self) -> bytes:
         size = self._ask("Page.getLayoutMetrics")["cssContentSize"]
@@ -80,15 +80,15 @@ class Browser:
 
     @property
     def requests(self):
-        return [each["request"]["url"] for each in self._seen("Network.requestWillBeSent")]
+        return [event["request"]["url"] for event in self._seen("Network.requestWillBeSent")]
 
     @property
     def complaints(self):
         """What the console would show, such as a breach of the page's policy or a bad shape."""
-        return [each["entry"]["text"] for each in self._seen("Log.entryAdded")]
+        return [event["entry"]["text"] for event in self._seen("Log.entryAdded")]
 
     def _seen(self, method):
-        return [each["params"] for each in self._events if each.get("method") == method]
+        return [event["params"] for event in self._events if event.get("method") == method]
 
     def _ask(self, method, **params):
         self._asked += 1

@@ -51,7 +51,7 @@ def make_record(speedups=(1.1, None, 3), basis="measured", speed=None, **fields)
         "best": Best(
             file="best.py", verdict=verdict_of(fastest, basis, **speed or {}), attempt=best
         ),
-        "attempts": [each.attempt for each in entries],
+        "attempts": [entry.attempt for entry in entries],
         "usage": Spend(input_tokens=12_000, output_tokens=345, dollars=0.42),
     }
     rates = {"bytes_per_s": 3e12, "flops_per_s": 5e13, "measured": device.present}

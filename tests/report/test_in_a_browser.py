@@ -8,6 +8,8 @@ from flopsmith.report.page.render import render_page
 from tests.report.pages import make_record
 from tests.support.scripted_judge import make_finding, make_profile
 
+pytestmark = pytest.mark.slow
+
 HOSTILE = (
     "</title></style></pre></svg>--><script>document.title = 'ran'</script>"
     "<img src=canary.png onerror=\"document.title = 'ran'\">\"' autofocus {{ 7 * 7 }} &lt;"
@@ -39,7 +41,7 @@ def hostile_record():
         attempt.feedback = f"{UNRULY}\nWHY: {UNRULY}"
         if attempt.verdict.failure:
             attempt.verdict.failure.message = UNRULY
-    entries = [replace(each, source=f"{UNRULY}\n" * 9) for each in record.entries]
+    entries = [replace(entry, source=f"{UNRULY}\n" * 9) for entry in record.entries]
     return replace(record, best=UNRULY, entries=entries, bench_notes=[HOSTILE])
 
 
@@ -49,16 +51,16 @@ def long_record():
 
 def test_hostile_text_stays_text(browser, saved):
     browser.open(saved(make_record()))
-    usual = set(browser.each("*", "e.localName"))
+    usual = set(browser.values("*", "e.localName"))
     browser.open(page := saved(hostile_record()))
     browser.unfold()
-    assert set(browser.each("*", "e.localName")) == usual
+    assert set(browser.values("*", "e.localName")) == usual
     assert (browser.requests, browser.complaints) == ([page.as_uri()], [])
     assert browser.value("document.title").startswith(HOSTILE)
     for place in (".idea", ".failure", ".feedback dd", ".diff .added", ".remark"):
-        texts = browser.each(place, "e.textContent")
-        assert any(HOSTILE + r"\u202e\u0000\u001b" in each for each in texts), place
-    assert all(each[0] == "#" for each in browser.each("[href]", "e.getAttribute('href')"))
+        texts = browser.values(place, "e.textContent")
+        assert any(HOSTILE + r"\u202e\u0000\u001b" in text for text in texts), place
+    assert all(link[0] == "#" for link in browser.values("[href]", "e.getAttribute('href')"))
 
 
 def test_the_policy_would_stop_a_script_that_got_in(browser, saved):
@@ -66,7 +68,7 @@ def test_the_policy_would_stop_a_script_that_got_in(browser, saved):
     page.write_bytes(page.read_bytes().replace(b"<main>", b"<script>window.ran = 1</script><main>"))
     browser.open(page)
     assert browser.value("window.ran") is None
-    assert any("Content Security Policy" in each for each in browser.complaints)
+    assert any("Content Security Policy" in text for text in browser.complaints)
 
 
 @pytest.mark.parametrize("width", [320, 700, 1400])
@@ -75,32 +77,32 @@ def test_nothing_sticks_out_sideways(browser, saved, record, width):
     browser.open(saved(record()), width)
     browser.unfold()
     assert browser.value("document.documentElement.scrollWidth") == width
-    boxes = browser.each("main *", "(r => [r.left, r.right])(e.getBoundingClientRect())")
-    assert [each for each in boxes if each[0] < 0 or each[1] > width] == []
+    boxes = browser.values("main *", "(r => [r.left, r.right])(e.getBoundingClientRect())")
+    assert [box for box in boxes if box[0] < 0 or box[1] > width] == []
     assert browser.complaints == []
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])
 def test_text_can_be_read_in_both_schemes(browser, saved, scheme):
     def luminance(colour):
-        shares = [int(each) / 255 for each in colour[4:-1].split(",")]
+        shares = [int(channel) / 255 for channel in colour[4:-1].split(",")]
         linear = [c / 12.92 if c < 0.04045 else ((c + 0.055) / 1.055) ** 2.4 for c in shares]
         return 0.2126 * linear[0] + 0.7152 * linear[1] + 0.0722 * linear[2] + 0.05
 
     browser.open(saved(make_record(basis="estimated")), scheme=scheme)
     paper = luminance(browser.value("getComputedStyle(document.body).backgroundColor"))
     assert (paper > 0.5) == (scheme == "light")
-    for ink in map(luminance, set(browser.each("main *", "getComputedStyle(e).color"))):
+    for ink in map(luminance, set(browser.values("main *", "getComputedStyle(e).color"))):
         assert max(ink, paper) / min(ink, paper) >= 4.5
 
 
 def test_a_long_run_opens_on_its_verdict_and_a_point_leads_to_its_attempt(browser, saved):
     browser.open(page := saved(long_record()), width=375)
     assert page.stat().st_size < 1_000_000
-    assert browser.each("#verdict .tiles", "e.getBoundingClientRect().bottom < innerHeight") == [
+    assert browser.values("#verdict .tiles", "e.getBoundingClientRect().bottom < innerHeight") == [
         True
     ]
-    assert browser.each("details[open]", "1") == []
+    assert browser.values("details[open]", "1") == []
     click = "e.dispatchEvent(new MouseEvent('click', {bubbles: true}))"
-    browser.each("#speedup a[href='#attempt-150']", click)
-    assert browser.each("details[open] .number", "e.textContent") == ["150"]
+    browser.values("#speedup a[href='#attempt-150']", click)
+    assert browser.values("details[open] .number", "e.textContent") == ["150"]

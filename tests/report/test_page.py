@@ -98,8 +98,8 @@ def test_a_winner_with_no_time_and_no_background_still_has_a_page():
 
 def test_speedups_lie_between_their_intervals_and_beside_the_peers():
     plot = speedup_chart(make_record((2, None, 4)))
-    heights = {each.attempt: each.place[1] for each in plot.marks}
-    lines = {each.kind: each for each in plot.strokes}
+    heights = {mark.attempt: mark.place[1] for mark in plot.marks}
+    lines = {stroke.kind: stroke for stroke in plot.strokes}
     assert heights[1] == lines["eager"].start[1]
     assert heights[1] == pytest.approx((lines["start"].start[1] + heights[3]) / 2, abs=0.1)
     assert lines["interval best"].start[1] > heights[None] > lines["interval best"].end[1]
@@ -109,8 +109,8 @@ def test_speedups_lie_between_their_intervals_and_beside_the_peers():
 def test_a_kernel_at_the_floor_touches_the_roof():
     record = make_record((5,))
     plot = roofline_chart(record.background.roof, roofline_points(record))
-    under_roof = next(each.end for each in plot.strokes if each.kind == "guide")
-    assert [each.text for each in plot.labels] == ["start", "eager PyTorch", "best"]
+    under_roof = next(stroke.end for stroke in plot.strokes if stroke.kind == "guide")
+    assert [label.text for label in plot.labels] == ["start", "eager PyTorch", "best"]
     assert plot.marks[-1].place == under_roof
 
 
@@ -126,17 +126,18 @@ def test_a_task_that_only_moves_data_is_held_to_the_memory_roof():
 def test_any_axis_has_a_few_ticks_inside_it(values):
     axis = Axis.log_around(values)
     assert 2 <= len(axis.ticks()) <= 7
-    assert all(0 <= axis.share(each) <= 1 for each in (*axis.ticks(), *values))
+    assert all(0 <= axis.share(value) <= 1 for value in (*axis.ticks(), *values))
 
 
 @given(*[st.lists(st.sampled_from(["a", "b", "c\f", ""]), max_size=30)] * 2)
 def test_a_diff_numbers_lines_as_the_new_file_does(old, new):
-    diff = diff_of(*("".join(f"{line}\n" for line in each) for each in (old, new)))
+    diff = diff_of(*("".join(f"{line}\n" for line in lines) for lines in (old, new)))
     assert diff.added - diff.removed == len(new) - len(old)
-    assert all(new[each.number - 1] == each.text for each in diff.lines if each.number)
+    assert all(new[line.number - 1] == line.text for line in diff.lines if line.number)
     assert bool(diff.lines) == (old != new)
 
 
+@pytest.mark.slow
 def test_a_huge_diff_is_cut_and_says_so():
     before, after = ("".join(f"{n % step}\n" for n in range(50_000)) for step in (997, 991))
     diff = diff_of(before, "x" * 9_000 + after)

@@ -37,6 +37,7 @@ def test_a_run_writes_its_page_and_names_it(toy):
         assert words in attempts
 
 
+@pytest.mark.slow
 def test_a_diff_is_from_the_tuned_start_that_the_model_was_given(toy, tmp_path):
     toy.task = write_task(tmp_path / "tunable", f"# likes BLOCK 512\n{START}")
     toy.run([rewrite(2)], "--tune")
@@ -76,7 +77,7 @@ def test_a_graph_that_is_embedded_writes_it_too(toy):
 
 def test_quick_rounds_do_not_each_write_it_and_a_fault_leaves_it_up_to_date(toy, monkeypatch):
     rendered, render = [], pages.render_page
-    monkeypatch.setattr(pages, "render_page", lambda each: rendered.append(1) or render(each))
+    monkeypatch.setattr(pages, "render_page", lambda record: rendered.append(1) or render(record))
     monkeypatch.setattr(pages, "_SECONDS_AN_ATTEMPT", 1000)
     assert toy.run([rewrite(2), rewrite(3), rewrite(4), http_error(401)]).status == 4
     assert (headline_in(page_of(toy)), len(rendered)) == ("Not finished", 2)
@@ -126,6 +127,7 @@ def test_a_fault_in_the_page_loses_no_run_and_leaves_no_old_page(toy, monkeypatc
     assert "report.html could not be written" in ended.stderr
 
 
+@pytest.mark.slow
 def test_a_moved_folder_gives_the_same_page_without_torch(toy, tmp_path):
     toy.run([rewrite(2)])
     page = page_of(toy)
