@@ -10,11 +10,11 @@ from flopsmith.agents.edit_format import EditRefused
 from flopsmith.agents.edits import apply_reply
 from flopsmith.formats.registry import TaskSources
 from flopsmith.judge.client import SandboxedJudge
-from flopsmith.report.result import Platform
+from flopsmith.report.result import RunDevice
 from flopsmith.sandbox.choose import choose_sandbox
-from flopsmith.store.folder import ATTEMPTS, BEST, REPLIES, RunFolder
 from flopsmith.store.journal import Journal
 from flopsmith.store.replies import Transcript
+from flopsmith.store.run_folder import ATTEMPTS, BEST, REPLIES, RunFolder
 from flopsmith.tuner.tune import Tuning, read_space
 
 
@@ -26,7 +26,7 @@ class Variant(NamedTuple):
 
 class MeasuredRun(NamedTuple):
     task: TaskSources
-    device: Platform
+    device: RunDevice
     variants: list[Variant]
     """The fastest first."""
 

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.measured import judge_for, read_run, runs_among
-from flopsmith.store.folder import BEST, read_manifest
+from flopsmith.store.run_folder import BEST, read_manifest
 
 
 def portable(path: Path, target: str) -> str:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from flopsmith.cli.options import Command, Resume, command
+from flopsmith.cli.command import Command, Resume, command
 from flopsmith.cli.output import WAITING
 from flopsmith.protocol.errors import EnvironmentFault, UsageError
 from flopsmith.store.settings import (

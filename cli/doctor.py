@@ -5,7 +5,7 @@ import os
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-from flopsmith.cli.options import Command, command
+from flopsmith.cli.command import Command, command
 from flopsmith.protocol.errors import EnvironmentFault, FlopsmithError
 from flopsmith.store.settings import BUILTIN, needs_no_endpoint
 

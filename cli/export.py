@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from flopsmith.cli.options import Command, command
+from flopsmith.cli.command import Command, command
 
 
 @command("sandbox", "python")

@@ -10,8 +10,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from flopsmith.cli.options import TASK_HELP, Command, command
-from flopsmith.files import expanded
+from flopsmith.cli.command import TASK_HELP, Command, command
+from flopsmith.files import expanded, write_atomically
 from flopsmith.protocol.errors import UsageError
 from flopsmith.store.settings import OF_THE_JUDGE, OF_THE_TASK, Settings
 
@@ -30,7 +30,7 @@ def init(
     """Write a task folder to edit: a built-in task's, or one made from your own code."""
     from flopsmith.formats.registry import read_task
     from flopsmith.report.terminal import say
-    from flopsmith.store.folder import require_no_file_in_the_way, writing
+    from flopsmith.store.run_folder import require_no_file_in_the_way, writing
 
     if folder and out and folder != out:
         raise UsageError("Name the folder once, with or without --out.")
@@ -47,7 +47,7 @@ def init(
     with writing(place):
         for name, text in files.items():
             (place / name).parent.mkdir(parents=True, exist_ok=True)
-            (place / name).write_text(text, encoding="utf-8")
+            write_atomically(place / name, text)
     notes = [note.text for note in sources.notes]
     say(notes, "Note", "yellow", cli.console)
     say([f"{place}: {', '.join(list(files)[:6])}"], "Wrote", "bold", cli.console)

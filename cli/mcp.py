@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from flopsmith.cli.options import Command, command
+from flopsmith.cli.command import Command, command
 from flopsmith.protocol.errors import EnvironmentFault
 from flopsmith.store.settings import OF_THE_JUDGE, Settings
 

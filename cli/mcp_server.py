@@ -16,16 +16,17 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 from pydantic import BaseModel, Field
 
-from flopsmith.cli.options import TASK_HELP
+from flopsmith.cli.command import TASK_HELP
 from flopsmith.files import expanded, read_text
-from flopsmith.formats.registry import TaskSources, built_in_tasks, read_task
+from flopsmith.formats.registry import built_in_tasks, read_task
+from flopsmith.formats.task import TaskSources
 from flopsmith.graph.judges import Judges, OneShotCheck
 from flopsmith.judge.interface import TaskJudge
 from flopsmith.judge.verdict import Verdict
 from flopsmith.profiler.profile import Profile
 from flopsmith.protocol.errors import FlopsmithError, UsageError
 from flopsmith.protocol.failures import Failure
-from flopsmith.report.result import Platform
+from flopsmith.report.result import RunDevice
 from flopsmith.store.settings import Settings
 from flopsmith.tuner.search import TriedConfig
 from flopsmith.tuner.tune import Effort, replaces, tune
@@ -58,18 +59,18 @@ _Say = Callable[[str], None]
 
 
 class Checked(Verdict):
-    device: Platform
+    device: RunDevice
 
 
 class Profiled(BaseModel):
-    device: Platform
+    device: RunDevice
     failure: Failure | None = Field(default=None, description="Why there is no profile.")
     report: str | None = Field(default=None, description="The profile in words. Read this first.")
     profile: Profile | None = None
 
 
 class Tuned(BaseModel):
-    device: Platform
+    device: RunDevice
     summary: str
     changed: bool
     source: str = Field(description="The tuned kernel, or the given one if nothing beat it.")
@@ -203,12 +204,12 @@ class Tools:
 
 def _check(asked: OneShotCheck, say: _Say) -> Checked:
     say("checking and timing the kernel")
-    return Checked(**dict(asked.verdict()), device=Platform.of(asked.judge))
+    return Checked(**dict(asked.verdict()), device=RunDevice.of(asked.judge))
 
 
 def _profile(asked: OneShotCheck, say: _Say) -> Profiled:
     say("profiling the kernel")
-    found, device = asked.profile(), Platform.of(asked.judge)
+    found, device = asked.profile(), RunDevice.of(asked.judge)
     if isinstance(found, Failure):
         return Profiled(device=device, failure=found)
     return Profiled(device=device, report=found.as_text(), profile=found)
@@ -218,7 +219,7 @@ def _tune(effort: Effort, asked: OneShotCheck, say: _Say) -> Tuned:
     say("checking the kernel as it is")
     judge, source = asked.judge, asked.source
     answer = Tuned(
-        device=Platform.of(judge),
+        device=RunDevice.of(judge),
         summary="not tuned: only a kernel that has passed the check can be",
         changed=False,
         source=source,

@@ -1,6 +1,6 @@
 """`flopsmith profile`."""
 
-from flopsmith.cli.options import Command, Kernel, Task, command
+from flopsmith.cli.command import Command, Kernel, Task, command
 from flopsmith.cli.output import REFUSED
 from flopsmith.protocol.failures import Failure
 from flopsmith.store.settings import OF_THE_JUDGE, OF_THE_TASK, Settings

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument
 
-from flopsmith.cli.options import Command, command
+from flopsmith.cli.command import Command, command
 from flopsmith.files import expanded
 from flopsmith.protocol.errors import UsageError
 
@@ -27,7 +27,7 @@ def report(
 
 
 def _require_run(folder: Path) -> None:
-    from flopsmith.store.folder import MANIFEST, require_plain_run
+    from flopsmith.store.run_folder import MANIFEST, require_plain_run
 
     try:
         if not folder.is_dir():

@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from pathlib import Path
 
-from flopsmith.cli.options import Command, Replies, Resume, RunTask, command
+from flopsmith.cli.command import Command, Replies, Resume, RunTask, command
 from flopsmith.cli.output import REFUSED, WAITING, ending_at_once
 from flopsmith.files import expanded
 from flopsmith.protocol.errors import EnvironmentFault, UsageError
@@ -40,23 +40,27 @@ def begin_or_resume(
     chosen = trust.trusted_settings(resume, given) if resume else given
     cli.judges.start_worker(Settings.without_models(chosen))
 
-    from flopsmith.graph import driver
+    from flopsmith.graph import standalone
     from flopsmith.report.terminal import Progress, resume_command, show_summary
-    from flopsmith.store.folder import RESULT
     from flopsmith.store.replies import read_manual_reply
+    from flopsmith.store.run_folder import RESULT
 
     with Progress(cli.console) as progress, ExitStack() as stack:
         if resume:
             replies = [read_manual_reply(file, resume) for file in reply_files]
             accepts_code = trust.accepts_any_code(given)
-            opening = driver.resume(resume, given, cli.judges, progress.show, replies, accepts_code)
+            opening = standalone.resume(
+                resume, given, cli.judges, progress.show, replies, accepts_code
+            )
             run = stack.enter_context(opening)
         else:
-            run = stack.enter_context(driver.begin(task, given, cli.judges, progress.show, kernel))
+            run = stack.enter_context(
+                standalone.begin(task, given, cli.judges, progress.show, kernel)
+            )
         go_on = f"Go on with: {resume_command(run.folder.path)}"
         try:
             with ending_at_once(f"Interrupted. {go_on}", cli.as_json):
-                result = driver.drive(run)
+                result = standalone.drive(run)
         except EnvironmentFault as fault:
             if (run.folder.path / RESULT).exists():
                 raise EnvironmentFault(f"{fault}\n{go_on}") from fault
@@ -71,7 +75,7 @@ def begin_or_resume(
 def _require_same_run(run: Path, task: str | None, given: Given) -> None:
     """Refuses flags that would change a resumed run's folder, shapes or task."""
     from flopsmith.formats.registry import read_task
-    from flopsmith.store.folder import read_plain_run
+    from flopsmith.store.run_folder import read_plain_run
 
     if (out := given["out"]) and expanded(out).resolve() != run.resolve():
         raise UsageError("A resumed run stays in its folder. Leave out --out.")

@@ -1,6 +1,6 @@
 """`flopsmith translate`."""
 
-from flopsmith.cli.options import Command, Kernel, Replies, Resume, RunTask, command
+from flopsmith.cli.command import Command, Kernel, Replies, Resume, RunTask, command
 from flopsmith.cli.run import OF_ANY_RUN, begin_or_resume
 from flopsmith.protocol.errors import UsageError
 

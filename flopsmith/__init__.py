@@ -33,7 +33,7 @@ def optimize(
     task: str | Path, model: "str | BaseChatModel | None" = None, **settings: Any
 ) -> dict[str, Any]:
     """A whole run. Returns what it writes to `result.json`."""
-    from flopsmith.graph.driver import begin, drive
+    from flopsmith.graph.standalone import begin, drive
     from flopsmith.graph.judges import Judges
 
     _require_known(settings)

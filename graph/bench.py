@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from flopsmith.graph import driver
+from flopsmith.graph import standalone
 from flopsmith.graph.context import Run
 from flopsmith.graph.judges import Judges
 from flopsmith.graph.run_models import Models
@@ -16,8 +16,8 @@ from flopsmith.protocol.errors import EnvironmentFault, UsageError
 from flopsmith.report.result import BenchRow, BenchTable, Result
 from flopsmith.store.bench_folder import BenchFolder
 from flopsmith.store.events import Listener
-from flopsmith.store.folder import BEST, MANIFEST
 from flopsmith.store.page import WINNER_FAILED, peers_name
+from flopsmith.store.run_folder import BEST, MANIFEST
 from flopsmith.store.settings import BUILTIN, REPLAY
 
 _Outcome = BenchRow | list[str]
@@ -84,11 +84,11 @@ def _run(
 ) -> _Outcome:
     place, given = folder.path / task, folder.settings_for(task)
     with (
-        driver.resume(place, given, judges, listener, replies, folder.accepts_code)
+        standalone.resume(place, given, judges, listener, replies, folder.accepts_code)
         if (place / MANIFEST).exists()
-        else driver.begin(folder.tasks[task], given | {"out": place}, judges, listener)
+        else standalone.begin(folder.tasks[task], given | {"out": place}, judges, listener)
     ) as run:
-        result = driver.drive(run)
+        result = standalone.drive(run)
         return result.waiting_for if result.status == "waiting" else _row(task, run, result)
 
 
@@ -114,7 +114,7 @@ def _time_against_peers(run: Run, source: str) -> BenchRow:
     return BenchRow(
         task=task.name,
         error=verdict.failure.message if verdict.failure else None,
-        device=run.platform,
+        device=run.device,
         speed=verdict.speed,
         floor_us=floor_us(setup.work, judge.dry_run(task.start), setup.card, setup.ceilings),
         notes=[*notes, *verdict.warnings],

@@ -10,7 +10,7 @@ from flopsmith.store.replies import StoredReply
 from flopsmith.store.settings import Settings
 
 
-class Budget:
+class RunBudget:
     """Each `out_of_` method gives the reason to stop, or None while something is left."""
 
     def __init__(self, settings: Settings, events: Events, seconds: float) -> None:

@@ -7,22 +7,22 @@ from dataclasses import dataclass
 
 from flopsmith.agents.attempt import Agent, Attempt
 from flopsmith.agents.models import default_base_url
-from flopsmith.formats.registry import TaskSources
-from flopsmith.graph.budget import Budget
+from flopsmith.formats.task import TaskSources
+from flopsmith.graph.budget import RunBudget
 from flopsmith.graph.judges import Judges
 from flopsmith.graph.run_models import Models
 from flopsmith.judge.interface import TaskJudge
 from flopsmith.judge.verdict import Verdict
 from flopsmith.profiler.profile import Profile
 from flopsmith.protocol.errors import FlopsmithError
-from flopsmith.report.result import Platform
+from flopsmith.report.result import RunDevice
 from flopsmith.sandbox.interface import Isolation
 from flopsmith.store import trust
 from flopsmith.store.events import Events, Listener, traced
-from flopsmith.store.folder import ATTEMPTS, BEST, REPLIES, RunFolder, damaged
 from flopsmith.store.journal import Journal, JournalledJudge, Key
 from flopsmith.store.page import PageWriter
 from flopsmith.store.replies import Transcript, involves_model_code
+from flopsmith.store.run_folder import ATTEMPTS, BEST, REPLIES, RunFolder, damaged
 from flopsmith.store.settings import storable_url
 from flopsmith.tuner.tune import Effort, Tuning, replaces, tune
 
@@ -30,7 +30,7 @@ _SCALE_OF_EFFORT = {"quick": 0.5, "normal": 1, "thorough": 3}
 
 
 @dataclass(frozen=True)
-class Kernel:
+class JudgedKernel:
     """An attempt's kernel, or as number 0 the starting one, tuned if that has paid."""
 
     id: int
@@ -47,11 +47,11 @@ class Run:
         self, models: Models, folder: RunFolder, judge: TaskJudge, listener: Listener | None
     ) -> None:
         self.models, self.settings, self.folder = models, models.settings, folder
-        self.manifest, self.task_judge, self.platform = folder.manifest, judge, Platform.of(judge)
+        self.manifest, self.task_judge, self.device = folder.manifest, judge, RunDevice.of(judge)
         self.events = Events(folder.path, listener)
-        self.budget = Budget(self.settings, self.events, self.manifest.seconds)
+        self.budget = RunBudget(self.settings, self.events, self.manifest.seconds)
         self.page = PageWriter(folder.path, self.events.notice)
-        self.journal = Journal(folder, self.platform, self.settings.timeout)
+        self.journal = Journal(folder, self.device, self.settings.timeout)
         # Counters take seconds to read, and only a model that is still to answer can use them.
         reads_counters = not (models.is_builtin or models.replayed)
         self.judge = JournalledJudge(self.journal, judge, reads_counters)
@@ -77,18 +77,18 @@ class Run:
         with self._lock:
             self._attempts[attempt.id] = attempt
 
-    def start(self) -> Kernel:
+    def start(self) -> JudgedKernel:
         """The starting kernel as it was given. Every speedup is over this one."""
-        return Kernel(0, self.manifest.task.start, self.judge.check(self.manifest.task.start))
+        return JudgedKernel(0, self.manifest.task.start, self.judge.check(self.manifest.task.start))
 
-    def kernel(self, number: int) -> Kernel:
+    def kernel(self, number: int) -> JudgedKernel:
         if number == 0:
             return self._tuned_start() or self.start()
         attempt = self.attempt(number)
         assert attempt.file
-        return Kernel(number, self.folder.read(attempt.file), attempt.verdict)
+        return JudgedKernel(number, self.folder.read(attempt.file), attempt.verdict)
 
-    def best(self, before: int | None = None) -> Kernel:
+    def best(self, before: int | None = None) -> JudgedKernel:
         """The optimizer's best kernel: now, or before the given round."""
         promoted = (attempt.id for attempt in self.attempts(before=before) if attempt.promoted)
         return self.kernel(max(promoted, default=0))
@@ -109,7 +109,7 @@ class Run:
                 self.record(attempt.model_copy(update={"promoted": attempt is winner}))
         return winner if winner and not winner.promoted else None
 
-    def profile(self, kernel: Kernel) -> Profile | None:
+    def profile(self, kernel: JudgedKernel) -> Profile | None:
         """None for a kernel that is not known to be correct, or that cannot be profiled."""
         if not kernel.verdict.correct:
             return None
@@ -166,12 +166,12 @@ class Run:
         # Rounds are built on a brief search, so only a thorough one is redone at a new --effort.
         return [source, effort, *([self.settings.effort] if effort == "thorough" else [])]
 
-    def _tuned_start(self) -> Kernel | None:
+    def _tuned_start(self) -> JudgedKernel | None:
         start = self.manifest.task.start
         tuning = self.earlier_search(start, "brief")
         if tuning is None or tuning.source is None:
             return None
-        tuned = Kernel(0, tuning.source, self.judge.check(tuning.source), tuning.summary)
+        tuned = JudgedKernel(0, tuning.source, self.judge.check(tuning.source), tuning.summary)
         return tuned if replaces(tuned.verdict, start) else None
 
 
@@ -205,7 +205,7 @@ def stored_run(
     folder: RunFolder, models: Models, judges: Judges, listener: Listener | None = None
 ) -> Iterator[Run]:
     """Goes on with the run in a folder that the caller holds open."""
-    if involves_model_code(models.name, folder.path) or not folder.provenance.is_own:
+    if involves_model_code(models.name, folder.path) or not folder.ownership.is_own:
         judges.require_isolation(models.settings)
     with closing(judges.open(folder.manifest.task, models.settings)) as judge:
         run = Run(models, folder, judge, listener)
@@ -218,14 +218,14 @@ def _in_progress(run: Run, isolation: Isolation) -> Iterator[None]:
     """Stores the settings, announces the run, and at the end brings its page up to date."""
     folder, stored = run.folder, run.models.stored()
     # Only now are new settings known to work, so a mistyped flag does not stay with the run.
-    trust.note_choices(folder.provenance.receipts, stored, run.models.unchosen)
+    trust.note_choices(folder.ownership.receipts, stored, run.models.unchosen)
     folder.amend(settings=stored)
     folder.sweep()
     run.events.send(
         "started",
         task=run.manifest.task.name,
         model=run.models.name,
-        device=str(run.platform),
+        device=str(run.device),
         sandbox=str(isolation),
         gaps=list(isolation.gaps),
         attempts=len(run.all_attempts()),
@@ -236,7 +236,7 @@ def _in_progress(run: Run, isolation: Isolation) -> Iterator[None]:
             f"Your key goes to this run's --base-url, {storable_url(url)}, and not to "
             "OPENAI_BASE_URL. Give --base-url to change that."
         )
-    if (fault := folder.provenance.receipts.fault) and trust.needs_receipts(stored):
+    if (fault := folder.ownership.receipts.fault) and trust.needs_receipts(stored):
         run.events.notice(
             f"{fault}, so a resume will ask you to confirm this run's settings. "
             "Set XDG_STATE_HOME to a folder that you can write."

@@ -14,14 +14,15 @@ from langgraph.config import get_config
 from langgraph.graph.state import CompiledStateGraph
 
 from flopsmith.files import expanded
-from flopsmith.formats.registry import TaskSources, read_task
+from flopsmith.formats.registry import read_task
+from flopsmith.formats.task import TaskSources
 from flopsmith.graph.context import Run, new_run, stored_run
 from flopsmith.graph.invocation import Invocation, RunOpener, wait_until_left
 from flopsmith.graph.judges import Judges
 from flopsmith.graph.run_models import Models
 from flopsmith.graph.wiring import Graph, wire
 from flopsmith.protocol.errors import UsageError
-from flopsmith.store.folder import MANIFEST, RunFolder, read_manifest, require_room_for_run
+from flopsmith.store.run_folder import MANIFEST, RunFolder, read_manifest, require_room_for_run
 from flopsmith.store.settings import Given
 
 

@@ -14,19 +14,19 @@ from flopsmith.files import decode, expanded
 from flopsmith.graph.judges import Judges
 from flopsmith.protocol.errors import UsageError
 from flopsmith.report.result import Result
-from flopsmith.store.folder import (
+from flopsmith.store.replies import involves_model_code
+from flopsmith.store.run_folder import (
     BEST,
     DIFF,
     RESULT,
     damaged,
     load,
-    provenance_of,
+    ownership_of,
     read_manifest,
     require_plain,
     require_plain_run,
     writing,
 )
-from flopsmith.store.replies import involves_model_code
 from flopsmith.store.settings import Given, Settings
 
 _SECONDS = 600.0
@@ -51,7 +51,7 @@ def export_run(
     bundle = Bundle(task, result, winner, BEST, is_as_judged(run, task.start, winner.encode()))
     require_folder(out)
     judges = judges or Judges()
-    if involves_model_code(result.model, run) or not provenance_of(run).has_written(BEST, winner):
+    if involves_model_code(result.model, run) or not ownership_of(run).has_written(BEST, winner):
         judges.require_isolation(settings)
     sandbox = judges.pool(settings).sandbox
     working("running the winner and the original")

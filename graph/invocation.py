@@ -80,7 +80,7 @@ class Invocation(BaseCallbackHandler):
                 with ExitStack() as on_failure:
                     run = on_failure.enter_context(self._open_run(state))
                     _LATEST[run.folder.path] = self
-                    task, target = run.manifest.task.name, run.platform.target
+                    task, target = run.manifest.task.name, run.device.target
                     describe_trace(task=task, target=target, model=run.models.name)
                     retime_if_moved(run)
                     self._run, self._to_close = run, on_failure.pop_all()

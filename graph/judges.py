@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from flopsmith.files import expanded, read_text
-from flopsmith.formats.registry import TaskSources, built_in_tasks, read_task
+from flopsmith.formats.registry import built_in_tasks, read_task
+from flopsmith.formats.task import TaskSources
 from flopsmith.judge.client import SandboxedJudge, WrongStart
 from flopsmith.judge.interface import Judge, TaskJudge
 from flopsmith.judge.pool import Pool

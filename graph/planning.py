@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from itertools import combinations, count, takewhile
 
 from flopsmith.agents.attempt import Agent, Attempt, in_rounds, lags_behind_triton, leader_of
-from flopsmith.graph.context import Kernel, Run
+from flopsmith.graph.context import JudgedKernel, Run
 from flopsmith.graph.state import Branch, Update
 from flopsmith.judge.verdict import Verdict
 from flopsmith.profiler.techniques import all_ideas, ideas_for
@@ -35,7 +35,7 @@ class Rounds(ABC):
         stopped = self._reason_to_stop()
         return {"stopped": stopped, "branches": [] if stopped else self._next_branches(folder)}
 
-    def confirm(self, finalists: list[Kernel]) -> tuple[Kernel | None, list[str]]:
+    def confirm(self, finalists: list[JudgedKernel]) -> tuple[JudgedKernel | None, list[str]]:
         """The first kernel that holds in a fresh process, and a note on each one before it."""
         notes: list[str] = []
         for kernel in finalists[:_MAX_CONFIRMATIONS]:
@@ -47,7 +47,7 @@ class Rounds(ABC):
             self.run.events.working(f"checking and timing {which} again, in a fresh process")
             verdict = self._judge_afresh(kernel)
             if self._holds(kernel, verdict):
-                return Kernel(kernel.id, kernel.source, verdict, kernel.tuning), notes
+                return JudgedKernel(kernel.id, kernel.source, verdict, kernel.tuning), notes
             why = _why_not(verdict)
             notes.append(f"{which.capitalize()} was set aside when it was judged again: {why}")
         return None, notes
@@ -69,10 +69,10 @@ class Rounds(ABC):
         """One for each attempt of the next round. None leaves the choice to the model."""
 
     @abstractmethod
-    def _judge_afresh(self, kernel: Kernel) -> Verdict: ...
+    def _judge_afresh(self, kernel: JudgedKernel) -> Verdict: ...
 
     @abstractmethod
-    def _holds(self, kernel: Kernel, afresh: Verdict) -> bool:
+    def _holds(self, kernel: JudgedKernel, afresh: Verdict) -> bool:
         """Whether a finalist may be reported, given its verdict from a fresh process."""
 
     def _reason_to_stop(self) -> str | None:
@@ -130,17 +130,17 @@ class Rounds(ABC):
 class OptimizerRounds(Rounds):
     agent = "optimizer"
 
-    def finalists(self, polished: dict[str, str] | None) -> list[Kernel]:
+    def finalists(self, polished: dict[str, str] | None) -> list[JudgedKernel]:
         """The best kernel after and before the closing search, then all that beat the start."""
         run, best = self.run, self.run.best()
         kernels = [best] if best.id or best.tuning else []
         if polished:
             kernels.insert(
-                0, Kernel(best.id, polished["source"], best.verdict, polished["summary"])
+                0, JudgedKernel(best.id, polished["source"], best.verdict, polished["summary"])
             )
         runners_up = [start] if (start := run.kernel(0)).tuning else []
         runners_up += [run.kernel(one.id) for one in self.attempts if one.verdict.beats_start]
-        by_source: dict[str, Kernel] = {}
+        by_source: dict[str, JudgedKernel] = {}
         for kernel in (*kernels, *sorted(runners_up, key=_gain_over_start, reverse=True)):
             by_source.setdefault(kernel.source, kernel)
         return list(by_source.values())
@@ -168,7 +168,7 @@ class OptimizerRounds(Rounds):
         # A round with nothing but failures counts half, as its idea has not had its chance.
         if sum(0.5 if leader.route == "failed" else 1 for leader in idle) >= run.settings.patience:
             return f"{len(idle)} round{'s in a row' * (len(idle) > 1)} brought no gain"
-        profile = run.profile(run.best()) if self.rounds and run.platform.present else None
+        profile = run.profile(run.best()) if self.rounds and run.device.present else None
         if profile and profile.at_floor:
             return "the best kernel is within 5% of the card's floor, and no slower than PyTorch"
         return "its winner has been translated" if run.attempts("translator") else None
@@ -192,10 +192,10 @@ class OptimizerRounds(Rounds):
         single = list(actions.values())
         return [*single, *map(" Together with ".join, combinations(single, 2))][:width]
 
-    def _judge_afresh(self, kernel: Kernel) -> Verdict:
+    def _judge_afresh(self, kernel: JudgedKernel) -> Verdict:
         return self.run.judge.confirm(kernel.source)
 
-    def _holds(self, kernel: Kernel, afresh: Verdict) -> bool:
+    def _holds(self, kernel: JudgedKernel, afresh: Verdict) -> bool:
         start = self.run.manifest.task.start
         return replaces(afresh, start) if kernel.tuning else afresh.beats_best
 
@@ -205,7 +205,7 @@ class TranslatorRounds(Rounds):
 
     agent = "translator"
 
-    def finalists(self) -> list[Kernel]:
+    def finalists(self) -> list[JudgedKernel]:
         return [self.run.kernel(attempt.id) for attempt in self._ranking()]
 
     def _ranking(self) -> list[Attempt]:
@@ -234,10 +234,10 @@ class TranslatorRounds(Rounds):
     def _techniques(self) -> Sequence[str | None]:
         return [None]
 
-    def _judge_afresh(self, kernel: Kernel) -> Verdict:
+    def _judge_afresh(self, kernel: JudgedKernel) -> Verdict:
         return self.run.judge_for(self.agent).confirm(kernel.source)
 
-    def _holds(self, kernel: Kernel, afresh: Verdict) -> bool:
+    def _holds(self, kernel: JudgedKernel, afresh: Verdict) -> bool:
         return afresh.failure is None
 
 
@@ -253,7 +253,7 @@ def _repair_of(fresh: Branch, failure: Attempt) -> Branch:
     return fresh | {"parent": parent, "answers": failure.id, "repairs": failure.repairs + 1}
 
 
-def _gain_over_start(kernel: Kernel) -> float:
+def _gain_over_start(kernel: JudgedKernel) -> float:
     """0 unless the gain clears the noise."""
     verdict = kernel.verdict
     return verdict.speed.speedup if verdict.speed and verdict.beats_start else 0

@@ -5,23 +5,23 @@ from contextlib import suppress
 from typing import Any
 
 from flopsmith.export.caution import gradient_cautions
-from flopsmith.graph.context import Kernel, Run
+from flopsmith.graph.context import JudgedKernel, Run
 from flopsmith.graph.exporting import is_as_judged, winner_diff
 from flopsmith.graph.judges import starts_from_eager
 from flopsmith.profiler.profile import Profile
 from flopsmith.report.page.record import Background, Roof
 from flopsmith.report.result import Best, Result
-from flopsmith.store.folder import BACKGROUND, BEST, DIFF, RESULT, damaged, writing
+from flopsmith.store.run_folder import BACKGROUND, BEST, DIFF, RESULT, damaged, writing
 
 
-def publish(run: Run, best: Kernel, **fields: Any) -> Result:
+def publish(run: Run, best: JudgedKernel, **fields: Any) -> Result:
     """Writes a new result around the given kernel. `fields` are those of the result."""
     task = run.manifest.task
     result = Result(
         run=run.manifest.name,
         task=task.name,
         model=run.models.name,
-        device=run.platform,
+        device=run.device,
         starts_from_eager=starts_from_eager(run.judge),
         status="running",
         best=Best(file=BEST, verdict=best.verdict, attempt=best.id, tuning=best.tuning),
@@ -66,11 +66,11 @@ def _keep_an_edited_winner(run: Run, source: str) -> None:
     run.events.notice(f"{BEST} was edited. That version is kept as {kept}.")
 
 
-def _background(run: Run, best: Kernel) -> Background:
+def _background(run: Run, best: JudgedKernel) -> Background:
     """From what the judge has already found. The page is worth no work in the sandbox."""
     setup, start = run.judge.setup, run.kernel(0)
     return Background(
-        device=run.platform,
+        device=run.device,
         signature=setup.signature,
         shapes=setup.bench,
         roof=Roof.of(setup, run.judge.dry_run(setup.start_source)),

@@ -14,10 +14,10 @@ from flopsmith.agents.access.faults import CallFailed
 from flopsmith.agents.access.reply import Reply
 from flopsmith.agents.models import Model, default_base_url, default_model_name, open_model
 from flopsmith.files import expanded
-from flopsmith.formats.registry import TaskSources
+from flopsmith.formats.task import TaskSources
 from flopsmith.protocol.errors import EnvironmentFault, UsageError
 from flopsmith.store import replies
-from flopsmith.store.folder import PROMPTS, read_plain_run
+from flopsmith.store.run_folder import PROMPTS, read_plain_run
 from flopsmith.store.settings import (
     BUILTIN,
     DEFAULT_URL,

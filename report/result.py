@@ -37,7 +37,7 @@ class Spend(Usage):
         return f"{self.tokens:,} tokens, {price}"
 
 
-class Platform(BaseModel):
+class RunDevice(BaseModel):
     """The card and the versions that verdicts hold for."""
 
     name: str
@@ -48,7 +48,7 @@ class Platform(BaseModel):
     triton: str
 
     @classmethod
-    def of(cls, judge: TaskJudge) -> "Platform":
+    def of(cls, judge: TaskJudge) -> "RunDevice":
         card = judge.card
         return cls(
             name=card.name,
@@ -90,7 +90,7 @@ class Result(BaseModel):
     """The name that the run folder was given."""
     task: str
     model: str
-    device: Platform
+    device: RunDevice
     starts_from_eager: bool = False
     """The start is the PyTorch reference itself, so every speedup is over eager PyTorch."""
     status: Literal["running", "waiting", "done"]
@@ -116,7 +116,7 @@ class BenchRow(BaseModel):
     task: str
     error: str | None = None
     """Why it has no time at all."""
-    device: Platform | None = None
+    device: RunDevice | None = None
     speed: Speed | None = None
     """Of the best kernel, which is the start if nothing beat it."""
     floor_us: float | None = None

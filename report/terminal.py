@@ -22,7 +22,7 @@ from flopsmith.judge.verdict import Ratio, Speed, Verdict
 from flopsmith.profiler.profile import Profile
 from flopsmith.profiler.text import conclusion, finding_title, headline, pillars
 from flopsmith.profiler.units import time_text
-from flopsmith.report.result import PAGE, Platform, Result, Spend, Translation
+from flopsmith.report.result import PAGE, Result, RunDevice, Spend, Translation
 from flopsmith.report.text import ALLOWED_UNITS, printable, ratio_text, speed_text
 from flopsmith.sandbox.interface import Isolation
 
@@ -37,7 +37,7 @@ def say(sentences: Iterable[str], label: str, style: str, console: Console) -> N
 
 
 def show_judge(judge: TaskJudge, isolation: Isolation, console: Console) -> None:
-    parts = [judge.task.name, f"device: {Platform.of(judge)}", f"sandbox: {isolation}"]
+    parts = [judge.task.name, f"device: {RunDevice.of(judge)}", f"sandbox: {isolation}"]
     _show_first_line(parts, isolation.gaps, console)
 
 

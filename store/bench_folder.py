@@ -17,13 +17,15 @@ from flopsmith.formats.registry import built_in_tasks, read_task
 from flopsmith.protocol.errors import UsageError
 from flopsmith.report.result import BenchTable
 from flopsmith.store import trust
-from flopsmith.store.folder import (
+from flopsmith.store.receipts import Receipts
+from flopsmith.store.replies import all_answered, read_manual_reply, unanswered_prompts
+from flopsmith.store.run_folder import (
     MANIFEST,
     PROMPTS,
     RESULT,
     LockedFolder,
     load,
-    provenance_of,
+    ownership_of,
     read_manifest,
     require_format,
     require_plain,
@@ -31,8 +33,6 @@ from flopsmith.store.folder import (
     stays_inside,
     writing,
 )
-from flopsmith.store.receipts import Receipts
-from flopsmith.store.replies import all_answered, read_manual_reply, unanswered_prompts
 from flopsmith.store.settings import BUILTIN, DEFAULT_URL, REPLAY, Given
 
 PLAN, _TABLE, _TABLE_TEXT = "bench.json", "table.json", "table.md"
@@ -91,12 +91,12 @@ class BenchFolder:
         for task in self.tasks:
             require_plain_run(path / task)
             with suppress(UsageError):  # It is still to begin, or its damage will be its row.
-                runs.append(provenance_of(path / task))
+                runs.append(ownership_of(path / task))
                 given = self.settings_for(task)
                 doubts += trust.doubts_about_run(path / task, given, self.accepts_code)
         trust.require_no_doubt(path, doubts)
-        for provenance in runs if self.accepts_code else ():
-            provenance.adopt()
+        for ownership in runs if self.accepts_code else ():
+            ownership.adopt()
 
     @classmethod
     def new(cls, out: Path | None, tasks: list[str], flags: Given) -> Self:

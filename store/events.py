@@ -11,7 +11,7 @@ from langchain_core.runnables import RunnableLambda
 from langchain_core.tracers import LangChainTracer
 from langgraph.config import get_config, get_stream_writer
 
-from flopsmith.store.folder import LOG, writing
+from flopsmith.store.run_folder import LOG, writing
 
 GRAPH_NAME = "flopsmith"
 

@@ -17,9 +17,9 @@ from flopsmith.protocol.errors import UsageError
 from flopsmith.protocol.failures import Failure
 from flopsmith.protocol.launches import DryRun
 from flopsmith.protocol.referee import DEFAULT_TIMEOUT, QuickTime
-from flopsmith.report.result import Platform
+from flopsmith.report.result import RunDevice
 from flopsmith.store.events import traced
-from flopsmith.store.folder import JOURNAL, RunFolder, Stored
+from flopsmith.store.run_folder import JOURNAL, RunFolder, Stored
 
 Key = list[str | None]
 _ProfileOrFailure = RootModel[Profile | Failure]
@@ -32,11 +32,11 @@ class Journal:
     """Answers by their question. Those from another card, torch or Triton are not reused."""
 
     def __init__(
-        self, folder: RunFolder, platform: Platform, timeout: float = DEFAULT_TIMEOUT
+        self, folder: RunFolder, device: RunDevice, timeout: float = DEFAULT_TIMEOUT
     ) -> None:
-        self._folder, self._platform, self._timeout = folder, platform, timeout
+        self._folder, self._device, self._timeout = folder, device, timeout
         self._asking = KeyedLock()
-        self.terms = f"{platform.model_dump_json()} within {timeout:g} s"
+        self.terms = f"{device.model_dump_json()} within {timeout:g} s"
         """What its answers depend on."""
 
     def once(self, what: str, key: Key, kind: type[Stored], work: Callable[[], Stored]) -> Stored:
@@ -57,7 +57,7 @@ class Journal:
         return None
 
     def _name(self, what: str, key: Key) -> str:
-        on = self._platform
+        on = self._device
         identity = json.dumps([*key, on.name, on.target, on.present, on.torch, on.triton])
         return f"{JOURNAL}/{what}-{hashlib.sha256(identity.encode()).hexdigest()[:20]}.json"
 

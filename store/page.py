@@ -9,11 +9,19 @@ from pathlib import Path
 from flopsmith.agents.attempt import Attempt
 from flopsmith.files import write_atomically
 from flopsmith.protocol.errors import FlopsmithError, UsageError
-from flopsmith.report.page.record import Allowance, AttemptRecord, Background, Record
+from flopsmith.report.page.record import Allowance, AttemptRecord, Background, PageRecord
 from flopsmith.report.page.render import render_page
-from flopsmith.report.result import PAGE, BenchRow, Platform, Result, Spend
-from flopsmith.store.folder import BACKGROUND, JOURNAL, RESULT, Stored, load, read_manifest, writing
+from flopsmith.report.result import PAGE, BenchRow, Result, RunDevice, Spend
 from flopsmith.store.replies import Transcript, transcript_name, unanswered_prompts
+from flopsmith.store.run_folder import (
+    BACKGROUND,
+    JOURNAL,
+    RESULT,
+    Stored,
+    load,
+    read_manifest,
+    writing,
+)
 from flopsmith.store.settings import Settings
 
 MOST_IN_FULL = 250
@@ -68,13 +76,13 @@ def write_page(run: Path) -> Path:
     return run / PAGE
 
 
-def peers_name(source: str, platform: Platform) -> str:
+def peers_name(source: str, device: RunDevice) -> str:
     """The file in which a benchmark keeps a winner's timing against its peers."""
-    identity = hashlib.sha256((source + platform.model_dump_json()).encode()).hexdigest()
+    identity = hashlib.sha256((source + device.model_dump_json()).encode()).hexdigest()
     return f"{JOURNAL}/peers-{identity[:20]}.json"
 
 
-def _read_record(run: Path) -> Record:
+def _read_record(run: Path) -> PageRecord:
     manifest, result = read_manifest(run), _read_result(run)
     settings = Settings.of({name: manifest.settings.get(name) for name in Settings.model_fields})
     start, best = manifest.task.start, _kernel(run, result.best.file)
@@ -83,7 +91,7 @@ def _read_record(run: Path) -> Record:
     is_of_the_winner = row and not any(note.startswith(WINNER_FAILED) for note in row.notes)
     in_full = _worth_showing(result)
     files = {attempt.id: attempt.file for attempt in result.attempts}
-    return Record(
+    return PageRecord(
         result=result,
         optimizes=settings.optimize,
         allowance=Allowance(

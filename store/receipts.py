@@ -10,7 +10,7 @@ from pathlib import Path
 from pydantic_core import from_json
 
 from flopsmith.files import expanded
-from flopsmith.formats.registry import TaskSources
+from flopsmith.formats.task import TaskSources
 
 Fact = tuple[str, str]
 """A setting and its value, or a file and its text."""
@@ -64,7 +64,7 @@ def _digest(value: object) -> str:
 _TASK: Fact = ("task", "own")
 
 
-class Provenance:
+class Ownership:
     """Whether the code in a run folder is this user's own. Only that may run with no isolation.
 
     A folder that was sent away and came back with other kernels or replies is not own.

@@ -14,7 +14,7 @@ from flopsmith.agents.attempt import Agent
 from flopsmith.files import decode, expanded, read_text
 from flopsmith.protocol.errors import UsageError
 from flopsmith.report.result import Spend
-from flopsmith.store.folder import PROMPTS, REPLIES, RunFolder, load
+from flopsmith.store.run_folder import PROMPTS, REPLIES, RunFolder, load
 from flopsmith.store.settings import BUILTIN, MANUAL, REPLAY
 
 Role = Literal["author", "evaluator"]

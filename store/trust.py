@@ -11,8 +11,8 @@ from pathlib import Path
 
 from flopsmith.agents.models import default_base_url, default_model_name
 from flopsmith.protocol.errors import UsageError
-from flopsmith.store.folder import RESULT, provenance_of, read_plain_run
 from flopsmith.store.receipts import Receipts
+from flopsmith.store.run_folder import RESULT, ownership_of, read_plain_run
 from flopsmith.store.settings import (
     BUILTIN,
     DEFAULT_URL,
@@ -119,9 +119,9 @@ def doubts_about(settings: Given, given: Given, receipts: Receipts, is_begun: bo
 
 
 def doubts_about_run(run: Path, given: Given, accepts_code: bool) -> list[Doubt]:
-    settings, provenance = updated(read_plain_run(run).settings, given), provenance_of(run)
-    doubts = doubts_about(settings, given, provenance.receipts, (run / RESULT).exists())
-    if settings.get("sandbox") == _UNISOLATED and not (provenance.is_own or accepts_code):
+    settings, ownership = updated(read_plain_run(run).settings, given), ownership_of(run)
+    doubts = doubts_about(settings, given, ownership.receipts, (run / RESULT).exists())
+    if settings.get("sandbox") == _UNISOLATED and not (ownership.is_own or accepts_code):
         doubts.append(_OTHERS_CODE)
     return doubts
 

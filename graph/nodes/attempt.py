@@ -19,13 +19,13 @@ from flopsmith.agents.attempt import (
     route_of,
 )
 from flopsmith.agents.models import Model
-from flopsmith.graph.context import Kernel, Run
+from flopsmith.graph.context import JudgedKernel, Run
 from flopsmith.graph.run_models import RecordedModel
 from flopsmith.graph.state import Branch, Update
 from flopsmith.judge.verdict import Verdict
 from flopsmith.protocol.failures import Failure
-from flopsmith.store.folder import ATTEMPTS, BEST
 from flopsmith.store.replies import Assignment, answered
+from flopsmith.store.run_folder import ATTEMPTS, BEST
 from flopsmith.tuner.tune import with_first_config
 
 _TABLE_ROWS = 32
@@ -194,7 +194,7 @@ def _review(run: Run, model: Model | None, attempt: Attempt, source: str | None)
         while parent.verdict.failure and parent.id:
             parent = run.kernel(run.attempt(parent.id).parent)
         outcome.parent_source = parent.source
-        outcome.profile = run.profile(Kernel(attempt.id, source, verdict))
+        outcome.profile = run.profile(JudgedKernel(attempt.id, source, verdict))
         outcome.parent_profile = run.profile(parent)
         outcome.best_profile = None if verdict.beats_best else run.profile(best)
     if parent and (speed := verdict.speed) and (before := parent.verdict.speed):

@@ -10,8 +10,8 @@ from flopsmith.judge.client import WrongStart
 from flopsmith.protocol.errors import EnvironmentFault
 from flopsmith.report.result import Translation
 from flopsmith.store.events import describe_trace
-from flopsmith.store.folder import RESULT, START, TRANSLATION
 from flopsmith.store.replies import copy_replies
+from flopsmith.store.run_folder import RESULT, START, TRANSLATION
 from flopsmith.tuner.tune import replaces
 
 
@@ -69,7 +69,7 @@ def confirm(run: Run, state: State) -> Update:
     result = publish(run, winner, status=status, stopped=state["stopped"], notes=notes)
     speed = winner.verdict.speed
     speedup = speed.model_dump(include={"speedup", "basis"}) if speed else {}
-    describe_trace(task=result.task, target=run.platform.target, **speedup)
+    describe_trace(task=result.task, target=run.device.target, **speedup)
     if run.settings.translate:
         return {"translating": True, **_settle_translator(run, state["folder"])}
     run.events.send("finished", stopped=result.stopped, best=winner.id, **speedup)
@@ -96,7 +96,7 @@ def deliver(run: Run, state: State) -> Update:
 
 def retime_if_moved(run: Run) -> None:
     """Judges the optimizer's kernels again, since times from one card say nothing about another."""
-    if run.attempts() and run.manifest.device != run.platform:
+    if run.attempts() and run.manifest.device != run.device:
         run.events.notice("The card, torch or Triton has changed, so the kernels are timed again.")
         run.folder.amend(device=None)  # Stopped half-way, the times are of neither card.
         _tune_start(run)
@@ -107,7 +107,7 @@ def retime_if_moved(run: Run) -> None:
                     judge_again(run, attempt)
             run.promote(siblings[0].round)
         publish(run, run.best())
-    run.folder.amend(device=run.platform)
+    run.folder.amend(device=run.device)
 
 
 def _tune_start(run: Run) -> None:

@@ -13,7 +13,7 @@ from flopsmith.agents.attempt import GOOD_SPEEDUP
 from flopsmith.judge.verdict import Speed
 from flopsmith.profiler.units import flops_text, size_text, time_text
 from flopsmith.protocol.objective import Basis
-from flopsmith.report.page.record import Record, Roof
+from flopsmith.report.page.record import PageRecord, Roof
 from flopsmith.report.text import ALLOWED_UNITS, speed_text
 
 _MOST_TICKS = 6
@@ -26,7 +26,7 @@ Position = tuple[float, float]
 
 
 @dataclass(frozen=True)
-class Axis:
+class Scale:
     """Where a value lies along a chart, and which values get a tick."""
 
     low: float
@@ -99,8 +99,8 @@ class Plot:
     """A chart. Each `kind` is a class in the style sheet."""
 
     description: str
-    x: Axis
-    y: Axis
+    x: Scale
+    y: Scale
     x_title: str
     height: int = 260
     has_strip: bool = False
@@ -130,7 +130,7 @@ class Plot:
         self.legend[f"line {kind}"] = name
 
 
-def speedup_chart(record: Record) -> Plot | None:
+def speedup_chart(record: PageRecord) -> Plot | None:
     attempts = record.result.attempts
     timed = [(attempt, attempt.verdict.speed) for attempt in attempts if attempt.verdict.speed]
     tuned = record.background.tuned_start if record.background else None
@@ -141,7 +141,7 @@ def speedup_chart(record: Record) -> Plot | None:
         return None
     peers = _peers(record)
     ends = (end for speed in speeds for end in (speed.low, speed.speedup, speed.high) if end)
-    y = Axis.log_around([1, *ends, *(speedup for _, speedup in peers.values())])
+    y = Scale.log_around([1, *ends, *(speedup for _, speedup in peers.values())])
     last = max((attempt.id for attempt in attempts), default=0)
     plot = _by_attempt(f"Speedup over {record.start_name} by attempt", last, y, bool(final))
     plot.y_ticks = [Tick(plot.down(ratio), f"{ratio:g}x") for ratio in y.ticks()]
@@ -165,12 +165,12 @@ def speedup_chart(record: Record) -> Plot | None:
     return plot
 
 
-def error_chart(record: Record) -> Plot | None:
+def error_chart(record: PageRecord) -> Plot | None:
     attempts = record.result.attempts
     checked = [(attempt.id, found) for attempt in attempts if (found := attempt.verdict.accuracy)]
     if len(checked) < 2:
         return None
-    y = Axis(0, 1.1 * ALLOWED_UNITS)
+    y = Scale(0, 1.1 * ALLOWED_UNITS)
     plot = _by_attempt("Error by attempt, in units", attempts[-1].id, y, has_final=False)
     plot.height = 130
     plot.y_ticks = [Tick(plot.down(units), str(units)) for units in range(ALLOWED_UNITS + 1)]
@@ -186,10 +186,10 @@ def error_chart(record: Record) -> Plot | None:
     return plot
 
 
-def _by_attempt(description: str, last: int, y: Axis, has_final: bool) -> Plot:
+def _by_attempt(description: str, last: int, y: Scale, has_final: bool) -> Plot:
     end = last + has_final * max(1, last / 7)
-    plot = Plot(description, Axis(-_margin(last), end + _margin(last)), y, "attempt")
-    numbers = (tick for tick in Axis(0, max(last, 1)).ticks() if tick == int(tick) <= last)
+    plot = Plot(description, Scale(-_margin(last), end + _margin(last)), y, "attempt")
+    numbers = (tick for tick in Scale(0, max(last, 1)).ticks() if tick == int(tick) <= last)
     plot.x_ticks = [Tick(plot.across(number), f"{number:,.0f}") for number in numbers]
     if has_final:
         plot.x_ticks.append(Tick(plot.across(end), "final"))
@@ -200,7 +200,7 @@ def _margin(last: int) -> float:
     return max(0.3, last / 40)
 
 
-def _peers(record: Record) -> dict[str, tuple[str, float]]:
+def _peers(record: PageRecord) -> dict[str, tuple[str, float]]:
     """By kind: the name, and the speedup over the start in the timing that had them both."""
     peers, speed, bench = {}, record.speed, record.bench_speed
     if speed and speed.torch_us and not record.result.starts_from_eager:
@@ -232,7 +232,7 @@ def _draw_speed(
     plot.marks.append(Mark(f"{kind} {speed.basis}", plot.place(x, speed.speedup), title, attempt))
 
 
-def _draw_untimed(plot: Plot, record: Record) -> None:
+def _draw_untimed(plot: Plot, record: PageRecord) -> None:
     for attempt in record.result.attempts:
         if attempt.verdict.speed:
             continue
@@ -251,7 +251,7 @@ class Point(NamedTuple):
     basis: Basis
 
 
-def roofline_points(record: Record) -> list[Point]:
+def roofline_points(record: PageRecord) -> list[Point]:
     """The start, the winner and their peers, the slowest first."""
     result, speed, bench = record.result, record.speed, record.bench_speed
     if speed is None:
@@ -275,8 +275,8 @@ def roofline_chart(roof: Roof, points: list[Point]) -> Plot | None:
     if not (roof.flops and points):
         return None
     rates = [1e6 * roof.flops / point.time_us for point in points]
-    x = Axis.log_around([min(roof.intensity, roof.ridge) / 6, max(roof.intensity, roof.ridge) * 6])
-    y = Axis.log_around([x.low * roof.bytes_per_s, roof.flops_per_s, *rates])
+    x = Scale.log_around([min(roof.intensity, roof.ridge) / 6, max(roof.intensity, roof.ridge) * 6])
+    y = Scale.log_around([x.low * roof.bytes_per_s, roof.flops_per_s, *rates])
     plot = Plot("The roofline", x, y, "FLOPs a needed byte", height=280)
     plot.x_ticks = [Tick(plot.across(tick), f"{tick:,g}") for tick in x.ticks()]
     plot.y_ticks = [Tick(plot.down(rate), _rate_text(rate)) for rate in y.ticks()]

@@ -11,7 +11,7 @@ from flopsmith.profiler import roofline
 from flopsmith.profiler.profile import Profile, build_profile
 from flopsmith.profiler.roofline import Setup
 from flopsmith.protocol.launches import DryRun
-from flopsmith.report.result import Platform, Result, Spend
+from flopsmith.report.result import Result, RunDevice, Spend
 
 
 class Roof(BaseModel):
@@ -55,7 +55,7 @@ class Roof(BaseModel):
 class Background(BaseModel):
     """What only an open judge knows. It is stored, so that the page can be written without one."""
 
-    device: Platform
+    device: RunDevice
     signature: str
     shapes: list[dict[str, object]]
     roof: Roof
@@ -87,7 +87,7 @@ class Allowance:
 
 
 @dataclass(frozen=True)
-class Record:
+class PageRecord:
     result: Result
     optimizes: bool
     allowance: Allowance

@@ -23,7 +23,7 @@ from flopsmith.report.page.charts import (
     roofline_points,
     speedup_chart,
 )
-from flopsmith.report.page.record import Record
+from flopsmith.report.page.record import PageRecord
 from flopsmith.report.result import Translation
 from flopsmith.report.text import ALLOWED_UNITS, ratio_text
 
@@ -117,7 +117,7 @@ class Headline:
     sentences: list[str]
 
 
-def headline_of(record: Record) -> Headline:
+def headline_of(record: PageRecord) -> Headline:
     result = record.result
     if result.status != "done":
         return _unfinished(record)
@@ -130,7 +130,7 @@ def headline_of(record: Record) -> Headline:
     return Headline(_gain(record), tone, [_PROOF, *_against_peers(record)])
 
 
-def _unfinished(record: Record) -> Headline:
+def _unfinished(record: PageRecord) -> Headline:
     result = record.result
     text = "Waiting for a reply" if result.status == "waiting" else "Not finished"
     sentences = []
@@ -156,14 +156,14 @@ def _translated(translation: Translation | None) -> Headline:
     return Headline(f"The translation is correct{gain}", "good", [_PROOF])
 
 
-def _gain(record: Record) -> str:
+def _gain(record: PageRecord) -> str:
     if (speed := record.speed) is None:
         return "A correct kernel, with no time"
     basis = ", estimated" if speed.basis == "estimated" else ""
     return f"{speed.speedup:.2f}x over {record.start_name}{basis}"
 
 
-def _against_peers(record: Record) -> list[str]:
+def _against_peers(record: PageRecord) -> list[str]:
     """How the winner stands against PyTorch, which may beat a win over a slow start."""
     speed, bench = record.speed, record.bench_speed
     if speed is None:
@@ -191,7 +191,7 @@ _HEADING = re.compile(
 )
 
 
-def render_page(record: Record) -> str:
+def render_page(record: PageRecord) -> str:
     style = (_TEMPLATES / "page.css").read_text(encoding="utf-8")
     points, background = roofline_points(record), record.background
     page = _environment().get_template("page.html.j2")

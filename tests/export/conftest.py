@@ -4,11 +4,11 @@ import shutil
 import pytest
 
 from flopsmith.graph.exporting import export_run
-from flopsmith.report.result import Platform
+from flopsmith.report.result import RunDevice
 from tests.export.finished_runs import CASES, HOSTILE, finished_run, library_winner, task_in
 from tests.support.machine import flopsmith, sandbox_kind
 
-H100 = Platform(
+H100 = RunDevice(
     name="NVIDIA H100", target="sm_90", present=True, torch="2.11.0+cu130", triton="3.6.0"
 )
 

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from flopsmith.formats.task import Origin, TaskSources
 from flopsmith.judge.verdict import Speed, Verdict
-from flopsmith.report.result import Best, Platform, Result, Spend
-from flopsmith.store.folder import Manifest
+from flopsmith.report.result import Best, Result, RunDevice, Spend
+from flopsmith.store.run_folder import Manifest
 from tests.support.machine import ROOT
 
 CASES = Path(__file__).parent / "cases"
 HOSTILE = 'axpy é """ \\\nraise SystemExit'
-NO_CARD = Platform(name="MI300X", target="gfx942", present=False, torch="2.13.0", triton="3.9.0")
+NO_CARD = RunDevice(name="MI300X", target="gfx942", present=False, torch="2.13.0", triton="3.9.0")
 
 
 def task_in(folder: Path, name: str | None = None) -> TaskSources:
@@ -27,7 +27,7 @@ def task_in(folder: Path, name: str | None = None) -> TaskSources:
 
 
 def finished_run(
-    folder: Path, task: TaskSources, winner: str, device: Platform = NO_CARD, status: str = "done"
+    folder: Path, task: TaskSources, winner: str, device: RunDevice = NO_CARD, status: str = "done"
 ) -> Path:
     speed = Speed(speedup=1.5, basis="estimated", time_us=2, start_us=3)
     best = Best(file="best.py", verdict=Verdict(correct=True, speed=speed), attempt=1)

@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from flopsmith.store.folder import LockedFolder
+from flopsmith.store.run_folder import LockedFolder
 from tests.support.model_server import http_error
 from tests.support.toy_judge import START, ToyJudge, ToyJudges, kernel, rewrite, write_task
 

@@ -4,7 +4,7 @@ import time
 import pytest
 from langchain_core.messages import AIMessage
 
-from flopsmith.graph.budget import Budget
+from flopsmith.graph.budget import RunBudget
 from flopsmith.store.replies import StoredReply
 from tests.support.model_server import Reply, calls, cut_off, http_error
 from tests.support.toy_judge import kernel, rewrite
@@ -97,7 +97,7 @@ def test_a_wide_round_is_narrowed_to_what_is_left(toy):
 
 def test_time_ends_tool_calls_searches_and_rounds(toy, monkeypatch):
     def late(_):
-        monkeypatch.setattr(Budget, "seconds", 61)
+        monkeypatch.setattr(RunBudget, "seconds", 61)
         return calls(("apply_diff", {"diff": rewrite(2, "likes BLOCK 512")}))
 
     result = toy.run(late, "--max-minutes", 1, "--tune").result

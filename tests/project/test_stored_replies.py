@@ -4,8 +4,8 @@ import pytest
 
 from flopsmith.agents.edits import apply_reply
 from flopsmith.formats.registry import built_in_tasks, read_task
-from flopsmith.store.folder import load, read_manifest
 from flopsmith.store.replies import Transcript, all_answered, transcript_name
+from flopsmith.store.run_folder import load, read_manifest
 from tests.support.machine import ROOT
 
 

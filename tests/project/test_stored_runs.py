@@ -14,8 +14,8 @@ import pytest
 
 from flopsmith.judge.verdict import Verdict
 from flopsmith.profiler.profile import Profile
-from flopsmith.store.folder import RunFolder, read_manifest
 from flopsmith.store.journal import Journal
+from flopsmith.store.run_folder import RunFolder, read_manifest
 from flopsmith.tuner.tune import Tuning
 from tests.support.machine import ROOT, sandbox_kind
 from tests.support.model_server import block

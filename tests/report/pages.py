@@ -5,8 +5,8 @@ import re
 
 from flopsmith.judge.verdict import Ratio
 from flopsmith.protocol.referee import Accuracy
-from flopsmith.report.page.record import Allowance, AttemptRecord, Background, Record, Roof
-from flopsmith.report.result import Best, Platform, Result, Spend
+from flopsmith.report.page.record import Allowance, AttemptRecord, Background, PageRecord, Roof
+from flopsmith.report.result import Best, Result, RunDevice, Spend
 from tests.support.scripted_judge import KERNEL, failed, make_attempt, make_profile, passed
 
 FEEDBACK = "Facts.\n\nWHAT WORKED: Tiles.\n\nCURRENT BOTTLENECK: Loads.\n\nNEXT OPPORTUNITY: Fuse."
@@ -33,7 +33,7 @@ def verdict_of(speedup, basis="measured", **fields):
     return verdict
 
 
-def make_record(speedups=(1.1, None, 3), basis="measured", speed=None, **fields) -> Record:
+def make_record(speedups=(1.1, None, 3), basis="measured", speed=None, **fields) -> PageRecord:
     """`speed` holds fields of the winner's speed, and `fields` those of the result."""
     entries, best, fastest = [], 0, 1
     for number, speedup in enumerate(speedups, start=1):
@@ -42,7 +42,7 @@ def make_record(speedups=(1.1, None, 3), basis="measured", speed=None, **fields)
         if (speedup or 0) > fastest:
             attempt.promoted, best, fastest = True, number, speedup
         entries.append(AttemptRecord(attempt, KERNEL.replace("128", str(128 + number)), KERNEL))
-    device = Platform(
+    device = RunDevice(
         name="H100", target="sm_90", present=basis == "measured", torch="2", triton="3"
     )
     defaults = {
@@ -57,7 +57,7 @@ def make_record(speedups=(1.1, None, 3), basis="measured", speed=None, **fields)
     rates = {"bytes_per_s": 3e12, "flops_per_s": 5e13, "measured": device.present}
     roof = Roof(bytes_needed=60_000_000, flops=3e7, has_products=False, floor_us=20, **rates)
     task = {"signature": "run(float16[16777216])", "shapes": [{"n": 2**24}]}
-    return Record(
+    return PageRecord(
         result=Result(**defaults | fields),
         optimizes=True,
         allowance=Allowance(rounds=200, minutes=60, tokens=1_000_000, dollars=5),

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from rich.console import Console
 
 from flopsmith.judge.verdict import Ratio
-from flopsmith.report.page.charts import Axis, roofline_chart, roofline_points, speedup_chart
+from flopsmith.report.page.charts import Scale, roofline_chart, roofline_points, speedup_chart
 from flopsmith.report.page.render import diff_of, render_page
 from flopsmith.report.terminal import show_summary, show_verdict
 from tests.report.pages import headline_in, make_record, text_of
@@ -124,7 +124,7 @@ def test_a_task_that_only_moves_data_is_held_to_the_memory_roof():
 
 @given(st.lists(st.floats(1e-6, 1e16) | st.sampled_from([0, math.inf, math.nan]), max_size=4))
 def test_any_axis_has_a_few_ticks_inside_it(values):
-    axis = Axis.log_around(values)
+    axis = Scale.log_around(values)
     assert 2 <= len(axis.ticks()) <= 7
     assert all(0 <= axis.share(value) <= 1 for value in (*axis.ticks(), *values))
 

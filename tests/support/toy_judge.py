@@ -13,9 +13,9 @@ Comments in a kernel say how it fares:
 import math
 import re
 
-from flopsmith.graph.driver import begin, drive
 from flopsmith.graph.embedded import embedded
 from flopsmith.graph.judges import Judges
+from flopsmith.graph.standalone import begin, drive
 from flopsmith.judge.interface import TaskJudge
 from flopsmith.judge.verdict import Ratio, Verdict
 from flopsmith.protocol.launches import DryRun

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 _SLOW_IMPORTS = [
-    "flopsmith.graph.driver",
+    "flopsmith.graph.standalone",
     "flopsmith.agents.access.endpoint",
     "flopsmith.cli.app",
     "openai.resources.chat",

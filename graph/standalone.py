@@ -13,7 +13,8 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.checkpoint.sqlite import SqliteSaver
 
 from flopsmith.files import expanded, read_text
-from flopsmith.formats.registry import TaskSources, built_in_tasks, read_task, timed_at
+from flopsmith.formats.registry import built_in_tasks, read_task, timed_at
+from flopsmith.formats.task import TaskSources
 from flopsmith.graph.context import Run, new_run, stored_run
 from flopsmith.graph.invocation import Invocation
 from flopsmith.graph.judges import Judges
@@ -23,7 +24,9 @@ from flopsmith.protocol.errors import EnvironmentFault, UsageError
 from flopsmith.report.result import Result
 from flopsmith.store import trust
 from flopsmith.store.events import Listener
-from flopsmith.store.folder import (
+from flopsmith.store.receipts import Ownership
+from flopsmith.store.replies import answered, store_manual_replies, unanswered_prompts
+from flopsmith.store.run_folder import (
     BEST,
     CHECKPOINTS,
     RESULT,
@@ -32,8 +35,6 @@ from flopsmith.store.folder import (
     require_room_for_run,
     writing,
 )
-from flopsmith.store.receipts import Provenance
-from flopsmith.store.replies import answered, store_manual_replies, unanswered_prompts
 from flopsmith.store.settings import Given, Settings
 
 _THREAD = "run"
@@ -89,7 +90,7 @@ def resume(
         if replies:  # A command that is refused for its sandbox or target must not use them up.
             judges.open(folder.manifest.task, models.settings).close()
         if accepts_code:
-            folder.provenance.adopt()
+            folder.ownership.adopt()
         store_manual_replies(folder, replies)
         with stored_run(folder, models, judges, listener) as run:
             yield run
@@ -128,7 +129,7 @@ def _is_mid_round(graph: Graph, config: RunnableConfig, folder: RunFolder) -> bo
         has_reply = any(answered(folder.path, branch["id"]) for branch in branches)
     if has_reply and snapshot.values.get("translating"):  # Its round runs best.py as it finds it.
         with suppress(UsageError):
-            return folder.provenance.admits(BEST, folder.read(BEST))
+            return folder.ownership.admits(BEST, folder.read(BEST))
         return False
     return has_reply
 
@@ -140,10 +141,10 @@ class _NotOwn(sqlite3.DataError):
 class _Serializer(JsonPlusSerializer):
     """Reads checkpoints as data that anyone may have written."""
 
-    def __init__(self, provenance: Provenance) -> None:
+    def __init__(self, ownership: Ownership) -> None:
         # By default, it imports and calls whatever a checkpoint names.
         super().__init__(allowed_msgpack_modules=None)
-        self._provenance = provenance
+        self._provenance = ownership
 
     def dumps_typed(self, obj: Any) -> tuple[str, bytes]:
         kind, data = super().dumps_typed(obj)
@@ -166,7 +167,7 @@ def _checkpoints(folder: RunFolder, config: RunnableConfig) -> Iterator[SqliteSa
         with closing(sqlite3.connect(folder.path / CHECKPOINTS, check_same_thread=False)) as store:
             # No wait for the disk: a power cut costs only checkpoints, which a run can do without.
             store.execute("PRAGMA synchronous = NORMAL")
-            saver = SqliteSaver(store, serde=_Serializer(folder.provenance))
+            saver = SqliteSaver(store, serde=_Serializer(folder.ownership))
             try:
                 with _reading_checkpoints():
                     saver.get_tuple(config)

@@ -20,10 +20,10 @@ from typing import Any, Self, TypeVar
 from pydantic import BaseModel, ValidationError, field_validator
 
 from flopsmith.files import DRAFT_SUFFIX, expanded, write_atomically
-from flopsmith.formats.registry import TaskSources
+from flopsmith.formats.task import TaskSources
 from flopsmith.protocol.errors import EnvironmentFault, UsageError
-from flopsmith.report.result import PAGE, Platform
-from flopsmith.store.receipts import Provenance
+from flopsmith.report.result import PAGE, RunDevice
+from flopsmith.store.receipts import Ownership
 from flopsmith.version import __version__
 
 FORMAT = 1
@@ -51,7 +51,7 @@ class Manifest(BaseModel):
     """Tells a graph that is resumed into its own folder from one that would overwrite it."""
     settings: dict[str, Any]
     task: TaskSources
-    device: Platform | None = None
+    device: RunDevice | None = None
     """What the attempts were last timed on."""
     seconds: float = 0
     """Spent so far, leaving out the time in which the run was not running."""
@@ -145,7 +145,7 @@ class RunFolder(LockedFolder):
             require_room_for_run(path)  # Another process may have had the lock in between.
             folder._made = missing
             folder.store(MANIFEST, manifest)
-            folder.provenance.adopt()
+            folder.ownership.adopt()
         except BaseException:
             folder.discard_if_unused()
             folder.close()
@@ -158,8 +158,8 @@ class RunFolder(LockedFolder):
         return cls(path)
 
     @cached_property
-    def provenance(self) -> Provenance:
-        return provenance_of(self.path)
+    def ownership(self) -> Ownership:
+        return ownership_of(self.path)
 
     @property
     def manifest(self) -> Manifest:
@@ -172,7 +172,7 @@ class RunFolder(LockedFolder):
     def write(self, name: str, content: str | bytes) -> None:
         data = content.encode(errors="replace") if isinstance(content, str) else content
         if name == BEST or name.partition("/")[0] in _WITH_CODE:
-            self.provenance.note(name, data.decode())
+            self.ownership.note(name, data.decode())
         super().write(name, data)
 
     def load_all(self, subfolder: str, kind: type[Stored]) -> list[Stored]:
@@ -213,9 +213,9 @@ def read_plain_run(run: Path) -> Manifest:
     return read_manifest(run)
 
 
-def provenance_of(run: Path) -> Provenance:
+def ownership_of(run: Path) -> Ownership:
     manifest = read_manifest(run)
-    return Provenance(run, manifest.owner, manifest.task, _WITH_CODE)
+    return Ownership(run, manifest.owner, manifest.task, _WITH_CODE)
 
 
 def load(path: Path, kind: type[Stored]) -> Stored | None:
