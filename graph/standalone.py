@@ -101,7 +101,8 @@ def drive(run: Run) -> Result:
     folder, task = run.folder, run.manifest.task.name
     config = RunnableConfig(configurable={"thread_id": _THREAD}, metadata={"task": task})
     with _checkpoints(folder, config) as saver:
-        graph = wire(saver).with_config(callbacks=[Invocation(lambda _: nullcontext(run))])
+        invocation = Invocation(lambda _: nullcontext(run))
+        graph = wire().copy({"checkpointer": saver}).with_config(callbacks=[invocation])
         entry: Any = None
         if not _is_mid_round(graph, config, folder):
             # The round is planned anew, as the budget, the model or the card may have changed.

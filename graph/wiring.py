@@ -1,10 +1,11 @@
 """The graph: its nodes and edges."""
 
+from functools import cache
 from typing import Any, Literal
 
 from langgraph.graph import END, START, StateGraph
 from langgraph.graph.state import CompiledStateGraph
-from langgraph.types import Checkpointer, Send
+from langgraph.types import Send
 
 from flopsmith.graph.invocation import InInvocation, NodeFunction
 from flopsmith.graph.nodes import attempt, rounds
@@ -19,8 +20,9 @@ _SPARE_THREADS = 8
 """LangGraph saves checkpoints and feeds streams from the pool that runs the branches."""
 
 
-def wire(checkpointer: Checkpointer = None) -> Graph:
-    """Its nodes get their run from an `Invocation` among the callbacks."""
+@cache
+def wire() -> Graph:
+    """The same for all runs: its nodes get theirs from an `Invocation` among the callbacks."""
     graph = StateGraph(State, input_schema=Input, output_schema=Output)
 
     def add(name: str, node: NodeFunction, destinations: Any = None, defer: bool = False) -> None:
@@ -48,7 +50,7 @@ def wire(checkpointer: Checkpointer = None) -> Graph:
     graph.add_edge("polish", "confirm")
     graph.add_conditional_edges("confirm", _after_confirm, ["translate", "deliver", END])
     graph.add_edge("deliver", END)
-    compiled = graph.compile(checkpointer, name=GRAPH_NAME)
+    compiled = graph.compile(name=GRAPH_NAME)
     # The run's own settings limit it, never LangGraph's defaults.
     return compiled.with_config(
         recursion_limit=2 * _STEPS_A_ROUND * (MAX_ROUNDS + 2),

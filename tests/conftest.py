@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -23,6 +24,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection would walk all that the tests have imported.
 
 
 def pytest_runtest_setup(item):

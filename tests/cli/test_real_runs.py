@@ -17,6 +17,8 @@ from flopsmith.agents.attempt import HEADINGS
 from tests.support.machine import CASES, ROOT, flopsmith, sandbox_kind
 from tests.support.model_server import ModelServer, block, calls, prompt_of
 
+pytestmark = pytest.mark.slow
+
 _TASK = """\
 import torch
 
@@ -35,8 +37,6 @@ _START = """\
 import torch
 import triton
 import triton.language as tl
-
-pytestmark = pytest.mark.slow
 
 
 @triton.jit

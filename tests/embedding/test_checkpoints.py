@@ -1,4 +1,5 @@
 import asyncio
+from copy import copy
 
 import pytest
 from langgraph.checkpoint.memory import InMemorySaver
@@ -27,6 +28,7 @@ def call(request, parent_of, tmp_path):
             return await parent_of(graph, saver).ainvoke(entry, THREAD)
 
     def called(graph, entry):
+        entry = copy(entry)  # LangGraph writes interrupts into it.
         if request.param == "memory":
             return parent_of(graph, memory).invoke(entry, THREAD)
         if request.param == "sqlite":

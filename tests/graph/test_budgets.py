@@ -17,6 +17,7 @@ def ever_faster(**fields):
     return lambda _: Reply(rewrite(next(speeds)), **fields)
 
 
+@pytest.mark.slow
 def test_the_default_is_eight_rounds(toy):
     result = toy.run(ever_faster()).result
     assert (len(result["attempts"]), result["stopped"]) == (8, "the budget of 8 rounds is spent")
@@ -90,6 +91,7 @@ def test_a_budget_spent_among_tool_calls_ends_them_and_keeps_the_draft(toy):
     assert "TECHNIQUE USED" in result["attempts"][0]["feedback"]
 
 
+@pytest.mark.slow
 def test_a_wide_round_is_narrowed_to_what_is_left(toy):
     ended = toy.run(ever_faster(), "--width", 8, "--max-tokens", 1100)
     assert len(ended.result["attempts"]) == len(toy.server.requests) == 10

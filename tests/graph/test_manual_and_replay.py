@@ -128,6 +128,7 @@ def test_an_edit_still_applies_when_the_tuner_chooses_otherwise(toy, tmp_path, m
     assert "# Seen." in toy.read("best.py")
 
 
+@pytest.mark.slow
 def test_a_replay_keeps_the_rounds_as_they_were_and_outlives_its_source(toy, tmp_path):
     toy.run([rewrite(n) for n in range(2, 9)], "--width", 3, "--rounds", 1)
     toy.resume("--width", 2, "--rounds", 2)

@@ -126,6 +126,7 @@ def test_the_endpoint_from_the_environment_is_remembered_but_can_change(toy, mon
     assert len(toy.resume("--rounds", 2).column("id")) == len(toy.server.requests) == 2
 
 
+@pytest.mark.slow
 def test_the_tuner_can_finish_a_round_whose_model_is_gone(toy):
     def answer(request):
         return rewrite(2) if "use this one: cure for strided" in prompt_of(request) else _REJECTED
