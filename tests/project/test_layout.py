@@ -65,7 +65,7 @@ def test_tritons_private_api_is_used_in_one_place():
 def test_the_orchestrator_never_loads_torch():
     code = (
         "import sys, flopsmith.cli.app, flopsmith.cli.mcp_server, flopsmith.judge.doctor\n"
-        "from flopsmith.graph import bench, driver, embedded, exporting\n"
+        "from flopsmith.graph import bench, embedded, exporting, standalone\n"
         "print(sorted({'torch', 'triton'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "[]\n"

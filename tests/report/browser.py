@@ -48,8 +48,8 @@ class Browser:
         self._process.communicate(timeout=_SECONDS)
 
     def open(self, page, width=1200, scheme="light"):
-        time_quickly = {"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": False}
-        self._ask("Emulation.setDeviceMetricsOverride", **time_quickly)
+        screen = {"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": False}
+        self._ask("Emulation.setDeviceMetricsOverride", **screen)
         features = [{"name": "prefers-color-scheme", "value": scheme}]
         self._ask("Emulation.setEmulatedMedia", features=features)
         self._events.clear()

@@ -40,7 +40,7 @@ def hostile_record():
         attempt.summary = attempt.file = UNRULY
         attempt.feedback = f"{UNRULY}\nWHY: {UNRULY}"
         if attempt.verdict.failure:
-            attempt.verdict.failure.message = UNRULY
+            attempt.verdict.failure = replace(attempt.verdict.failure, message=UNRULY)
     entries = [replace(entry, source=f"{UNRULY}\n" * 9) for entry in record.entries]
     return replace(record, best=UNRULY, entries=entries, bench_notes=[HOSTILE])
 
