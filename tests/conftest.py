@@ -30,6 +30,10 @@ def pytest_collection_finish():
     gc.freeze()  # Or every full collection would walk all that the tests have imported.
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs a GPU")
