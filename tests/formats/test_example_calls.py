@@ -7,10 +7,10 @@ import textwrap
 import pytest
 
 from flopsmith.formats.registry import read_task
-from flopsmith.graph.judges import Subject
 from flopsmith.protocol.errors import UsageError
 from flopsmith.protocol.recording import stored_workloads
 from tests.formats.samples import KERNEL_ABOVE_TESTS, TESTS, edited, write
+from tests.formats.subject import Subject
 from tests.support.machine import flopsmith, has_gpu, sandbox_kind
 
 _HEAD = "import torch\nimport triton\nimport triton.language as tl\n\n"

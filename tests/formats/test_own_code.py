@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from flopsmith.graph.judges import Subject
 from flopsmith.protocol.errors import UsageError
 from flopsmith.pysource.protected import violation
 from flopsmith.worker.capture.recording import written_for_tf32
 from tests.formats.samples import OPS, PACKAGE, edited, write
+from tests.formats.subject import Subject
 from tests.support.machine import flopsmith, sandbox_kind
 
 

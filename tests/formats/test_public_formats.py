@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from flopsmith.graph.judges import Subject
 from flopsmith.protocol.errors import UsageError
 from tests.formats.samples import ANSWER, KERNEL_ABOVE_TESTS, PROBLEM, TESTS, edited, write
+from tests.formats.subject import Subject
 from tests.support.machine import flopsmith, sandbox_kind
 from tests.support.model_server import ModelServer, prompt_of
 

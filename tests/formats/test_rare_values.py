@@ -5,12 +5,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from flopsmith.graph.judges import Subject
 from flopsmith.worker.capture.recording import Recording
 from flopsmith.worker.capture.values import summarise
 from flopsmith.worker.referee.inputs import hidden_shape
 from flopsmith.worker.runtime.compare import Inexact, Standard
 from tests.formats.samples import edited, write
+from tests.formats.subject import Subject
 from tests.support.machine import sandbox_kind
 
 _CLEAN = """\

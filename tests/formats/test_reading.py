@@ -6,7 +6,6 @@ from flopsmith.agents.draft import Draft
 from flopsmith.agents.edit_format import EditRefused
 from flopsmith.agents.edits import apply_reply
 from flopsmith.formats.registry import read_task
-from flopsmith.graph.intake import find_task
 from flopsmith.protocol.errors import UsageError
 from flopsmith.pysource.protected import violation
 from flopsmith.store.settings import Settings
@@ -58,7 +57,7 @@ def test_the_tests_begin_at_the_last_line_of_hashes_above_them(tmp_path):
 @pytest.mark.parametrize("shape", ["4096", "rows=", "rows=-1", "rows=[1]"])
 def test_a_bad_shape_is_refused(shape):
     with pytest.raises(UsageError, match="--shape"):
-        find_task("softmax", Settings(shape=shape))
+        read_task("softmax", None, Settings(shape=shape).shapes)
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,8 @@
 
 import pytest
 
-from flopsmith.graph.judges import Subject
 from tests.formats.samples import edited, write
+from tests.formats.subject import Subject
 from tests.support.machine import sandbox_kind
 
 _TRITON = """\

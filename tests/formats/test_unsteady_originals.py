@@ -7,11 +7,11 @@ import triton
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import OutOfResources
 
-from flopsmith.graph.judges import Subject
 from flopsmith.protocol.errors import UsageError
 from flopsmith.worker.capture.helpers import HELPERS
 from flopsmith.worker.triton_api.autotuning import taking_config
 from tests.formats.samples import edited, write
+from tests.formats.subject import Subject
 from tests.support.machine import sandbox_kind
 
 _SUMS = """\
