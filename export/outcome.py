@@ -17,8 +17,8 @@ from flopsmith.protocol.errors import UsageError
 from flopsmith.protocol.export import CheckResult, OpGradients, PatchGradients, Shapes
 from flopsmith.protocol.failures import ExportCode, NoteCode
 from flopsmith.report.result import Result
+from flopsmith.report.terminal import say
 from flopsmith.report.text import ratio_text
-from flopsmith.report.verdict import say
 
 INTERPRETER = "Triton's interpreter (no card)"
 """As the exported module calls it, in `worker/export/runtime/op_launches.py`."""

@@ -1,33 +1,32 @@
 """Reads a finished run, and writes its export."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from pathlib import Path
-from typing import Any
 
 from flopsmith.export.bundle import Bundle
+from flopsmith.export.diff import diff
 from flopsmith.export.outcome import Export, require_folder, write_export
 from flopsmith.files import decode, expanded
-from flopsmith.graph.cast import involves_model_code
-from flopsmith.judge.pool import Pool
-from flopsmith.protocol.errors import EnvironmentFault, UsageError
+from flopsmith.graph.judges import Judges
+from flopsmith.protocol.errors import UsageError
 from flopsmith.pysource.statements import File, names_bound
 from flopsmith.report.result import Result
-from flopsmith.sandbox.choose import choose_sandbox
-from flopsmith.sandbox.interface import Place, Sandbox
-from flopsmith.store.folder import (
+from flopsmith.sandbox.interface import Place
+from flopsmith.store.replies import involves_model_code
+from flopsmith.store.run_folder import (
     BEST,
+    DIFF,
     RESULT,
     damaged,
     load,
-    provenance_of,
+    ownership_of,
     read_manifest,
+    require_plain,
     require_plain_run,
     writing,
 )
-from flopsmith.store.paths import require_plain
-from flopsmith.store.settings import Settings
-from flopsmith.store.winner import is_as_judged
+from flopsmith.store.settings import Given, Settings
 
 _SECONDS = 600.0
 
@@ -35,13 +34,13 @@ _SECONDS = 600.0
 def export_run(
     run: Path,
     out: Path | None,
-    given: dict[str, Any],
+    given: Given,
     working: Callable[[str], None],
-    pool: Pool | None = None,
+    judges: Judges | None = None,
 ) -> Export:
     """Exports `run` into `out`. `given` may hold the flags `sandbox`, `python` and `timeout`.
 
-    Without a `pool`, it starts and ends a worker of its own.
+    Without `judges`, it starts and ends a worker of its own.
     """
     run = expanded(run).absolute()
     require_plain_run(run)
@@ -53,9 +52,11 @@ def export_run(
     task, result, winner = read_manifest(run).task, _finished(run), _read_winner(run / BEST)
     was_judged = is_as_judged(run, task.start, winner.encode())
     require_folder(out)
-    sandbox = pool.sandbox if pool else choose_sandbox(settings.sandbox, settings.python)
-    _require_isolation(sandbox, run, result, winner)
-    with nullcontext(pool) if pool else Pool(sandbox) as workers:
+    with nullcontext(judges) if judges else closing(Judges()) as judges:
+        is_own = ownership_of(run).has_written(BEST, winner)
+        if involves_model_code(result.model, run) or not is_own:
+            judges.require_isolation(settings)
+        workers = judges.pool(settings)
         connection = workers.take(Place())
         try:
             bundle = Bundle(task, result, winner, was_judged, connection, settings.timeout)
@@ -87,11 +88,13 @@ def _read_winner(path: Path) -> str:
     return source
 
 
-def _require_isolation(sandbox: Sandbox, run: Path, result: Result, winner: str) -> None:
-    if not sandbox.isolation.admits_model_code and (
-        involves_model_code(result.model, run) or not provenance_of(run).has_written(BEST, winner)
-    ):
-        raise EnvironmentFault(
-            "This machine can isolate nothing, and the export runs code that a model or someone "
-            "else may have written. Use --sandbox docker, or --sandbox process if you trust it."
-        )
+def winner_diff(start: str, winner: bytes) -> bytes:
+    """The contents of `best.diff`."""
+    return diff("kernel.py", start.encode(), winner)
+
+
+def is_as_judged(run: Path, start: str, winner: bytes) -> bool:
+    """Whether `best.py` still fits the diff that was written with it, if that is there."""
+    if not (run / DIFF).is_file():
+        return True
+    return winner_diff(start, winner).splitlines()[2:] == (run / DIFF).read_bytes().splitlines()[2:]

@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -18,6 +19,45 @@ def pytest_configure(config):
     os.environ["XDG_STATE_HOME"] = state.name
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection would walk all that the tests have imported.
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def no_waits(monkeypatch, tmp_path):
+    """Spares a toy run the flushes to disk, and a local server the loading of all certificates."""
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    monkeypatch.delenv("SSL_CERT_FILE", raising=False)
+    monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))
+
+
+@pytest.fixture(scope="session")
+def real_judges():
+    """For all commands of a session, which then import torch once between them."""
+    from flopsmith.graph.judges import Judges
+
+    class Kept(Judges):
+        def start_worker(self, settings):
+            pass
+
+        def close(self):
+            pass
+
+    yield (judges := Kept())
+    Judges.close(judges)

@@ -6,16 +6,18 @@ import shutil
 import subprocess
 import sys
 from contextlib import asynccontextmanager
+from unittest.mock import AsyncMock
 
 import pytest
 from mcp import Client, StdioServerParameters
+from mcp.server.mcpserver.exceptions import ToolError
 
-from flopsmith.cli.serving import desk
-from flopsmith.protocol.errors import EnvironmentFault
+from flopsmith.cli.mcp_server import Tools
 from flopsmith.sandbox.interface import Isolation
 from flopsmith.store.settings import Settings
 from tests.embedding.stand_ins import START, TASK
 from tests.support.machine import CASES, ROOT, flopsmith, sandbox_kind
+from tests.support.toy_judge import ToyJudges
 
 SMALL_BLOCKS = START.replace("1024", "64")
 
@@ -37,6 +39,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_an_agent_checks_profiles_and_tunes(tmp_path, caplog):
     shutil.copytree(CASES / "relu", tmp_path / "relu")
     (tmp_path / "mine.py").write_text(SMALL_BLOCKS)
@@ -65,7 +68,7 @@ def test_an_agent_checks_profiles_and_tunes(tmp_path, caplog):
             assert "relu_kernel" in profiled["report"]
 
             withdrawn = asyncio.create_task(ask("tune", search="thorough"))
-            while not withdrawn.done() and not any("searching" in each for each in news):
+            while not withdrawn.done() and not any("searching" in text for text in news):
                 await asyncio.sleep(0.05)
             assert len((await client.list_tools()).tools) == 3
             assert withdrawn.cancel()  # So the server has answered in the middle of a search.
@@ -89,6 +92,7 @@ def test_an_agent_checks_profiles_and_tunes(tmp_path, caplog):
     assert not caplog.records  # The client logs each line of stdout that is not protocol.
 
 
+@pytest.mark.slow
 def test_mistakes_are_tool_errors_and_the_server_lives_on(tmp_path):
     mistakes = {
         "Unknown task": {"task": "nope"},
@@ -115,22 +119,32 @@ def test_mistakes_are_tool_errors_and_the_server_lives_on(tmp_path):
     assert all("device" in tool.output_schema["properties"] for tool in tools)
 
 
-def test_nothing_runs_where_model_code_is_not_admitted(monkeypatch):
-    class Bare:
-        isolation = Isolation("local", "no isolation", admits_model_code=False)
-
-    monkeypatch.setattr(desk, "choose_sandbox", lambda *_: Bare)
-    question = desk.Question(**TASK, kernel=None, source=START)
-    with pytest.raises(EnvironmentFault, match="--sandbox docker"):
-        desk.Desk(Settings()).check(question, print)
+def test_nothing_runs_where_model_code_is_not_admitted(judges, monkeypatch):
+    nothing = Isolation("local", "no isolation", admits_model_code=False)
+    monkeypatch.setattr(ToyJudges, "isolation", lambda *_: nothing)
+    with pytest.raises(ToolError, match="--sandbox docker"):
+        asyncio.run(Tools(Settings(), judges.new()).check(AsyncMock(), **TASK, source=START))
+    assert judges.all == []
 
 
+def test_a_new_task_closes_the_last_judge_and_the_same_task_keeps_it(judges):
+    tools = Tools(Settings(), judges.new())
+    for task in (TASK["task"], TASK["task"], "softmax"):
+        assert asyncio.run(tools.check(AsyncMock(), task)).correct
+    assert [(judge.task.name, judge.is_closed) for judge in judges.all] == [
+        ("relu", True),
+        ("softmax", False),
+    ]
+
+
+@pytest.mark.slow
 def test_a_bad_flag_is_refused_before_serving():
     done = flopsmith("mcp", "--sandbox", "none")
     assert (done.returncode, done.stdout) == (2, "")
     assert "--sandbox" in done.stderr
 
 
+@pytest.mark.slow
 def test_without_the_extra_the_message_names_it():
     hidden = "import sys; sys.modules['mcp'] = None; from flopsmith.cli.app import main; main()"
     command = [sys.executable, "-c", hidden, "mcp"]

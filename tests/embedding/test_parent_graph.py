@@ -16,6 +16,7 @@ from tests.embedding.conftest import QUICK
 from tests.embedding.stand_ins import TASK, answer, fake_model
 from tests.support.machine import ROOT
 from tests.support.model_server import ModelServer, calls
+from tests.support.toy_judge import toy_optimize
 
 
 def speedup(output):
@@ -44,7 +45,7 @@ def test_progress_reaches_the_parents_stream(build, parent_of, way):
     chunks = chunks_of(parent, way, stream_mode="custom", subgraphs=True)
     events = [event["event"] for _, event in chunks]
     milestones = ["started", "baseline", "attempt", "promoted", "finished"]
-    assert [each for each in events if each in milestones] == milestones
+    assert [event for event in events if event in milestones] == milestones
     assert all(path[0].startswith("speed_up:") for path, _ in chunks)
     assert json.loads(json.dumps(chunks[-1][1]))["basis"] == "estimated"
 
@@ -95,11 +96,15 @@ def test_a_parents_state_may_be_a_pydantic_model(build, parent_of):
 def test_a_parents_step_limit_does_not_end_our_rounds(build, parent_of):
     parent = parent_of(build(fake_model("broken", "same", "faster"), rounds=3))
     output = parent.invoke(TASK, {"recursion_limit": 5})
-    assert [each["route"] for each in output["result"]["attempts"]] == ["failed", "slow", "good"]
+    assert [attempt["route"] for attempt in output["result"]["attempts"]] == [
+        "failed",
+        "slow",
+        "good",
+    ]
 
 
 @pytest.mark.parametrize("call", ["graph", "optimize"])
-def test_a_parents_node_may_call_us_itself(build, leftovers, call):
+def test_a_parents_node_may_call_us_itself(build, judges, leftovers, call):
     class Theirs(TypedDict):
         task: int
         gain: float
@@ -108,7 +113,9 @@ def test_a_parents_node_may_call_us_itself(build, leftovers, call):
         model = FakeListChatModel(responses=[answer()])
         if call == "graph":
             return {"gain": speedup(build(model).invoke(TASK))}
-        return {"gain": speedup({"result": flopsmith.optimize(TASK["task"], model, **QUICK)})}
+        return {
+            "gain": speedup({"result": toy_optimize(TASK["task"], model, judges.new(), **QUICK)})
+        }
 
     parent = StateGraph(Theirs).add_node(speed_up).add_edge(START, "speed_up").compile()
     assert parent.invoke({"task": 5}) == {"task": 5, "gain": 2}
@@ -140,7 +147,8 @@ def test_the_drawing_shows_the_three_routes(build, parent_of):
     assert "speed_up:push_further" in parent_of(graph).get_graph(xray=True).nodes
 
 
-def test_the_example_works_through_its_backlog(leftovers, tmp_path, capsys):
+def test_the_example_works_through_its_backlog(build, leftovers, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(flopsmith, "build_graph", build)
     parent_agent.main([TASK["task"], "softmax"], model=fake_model(), **QUICK)
     printed = capsys.readouterr()
     lines = [line.split(", in ") for line in printed.out.splitlines()]
@@ -150,7 +158,8 @@ def test_the_example_works_through_its_backlog(leftovers, tmp_path, capsys):
     assert not leftovers()
 
 
-def test_the_dev_servers_graph_keeps_its_runs_out_of_the_project(judges, tmp_path, monkeypatch):
+def test_the_dev_servers_graph_keeps_its_runs_out_of_the_project(build, tmp_path, monkeypatch):
+    monkeypatch.setattr(flopsmith, "build_graph", build)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     file, name = json.loads((ROOT / "langgraph.json").read_text())["graphs"]["flopsmith"].split(":")
     assert runpy.run_path(str(ROOT / file))[name].invoke(TASK)["result"]["status"] == "done"

@@ -15,6 +15,8 @@ from tests.embedding.trace_server import LANGSMITH_KEY, TraceServer, tracing_to
 from tests.support.machine import CASES, ROOT, sandbox_kind
 from tests.support.model_server import ModelServer, calls, http_error
 
+pytestmark = pytest.mark.slow
+
 KEY = "sk-made-up-for-tests-0123456789"
 RUN = ("cli", "run", "--task", TASK["task"], "--no-tune", "--sandbox", "process", "--json")
 
@@ -85,7 +87,7 @@ def test_a_command_sends_one_whole_trace_before_it_exits(host, traces):
         "optimize/check",
     ]
     inside += ["baseline/sandbox.check", "judge/sandbox.check", "confirm/sandbox.confirm"]
-    assert {f"flopsmith/{each}" for each in inside} <= traces.paths()
+    assert {f"flopsmith/{span}" for span in inside} <= traces.paths()
     assert [run["run_type"] for run in traces.named("check")] == ["tool"]
 
 
@@ -158,4 +160,4 @@ def test_without_tracing_a_real_run_reaches_only_the_model_and_changes_no_settin
     assert report["result"]["attempts"][0]["verdict"]["correct"]
     assert report["result"]["usage"]["dollars"] > 0
     assert report["loaded by import"] == report["loaded"] == report["children"] == []
-    assert report["logging"] == [30, 0, False]
+    assert report["logging"] == [30, 0]

@@ -1,28 +1,28 @@
 import json
 import shutil
+from contextlib import closing
 
 import pytest
 
 from flopsmith.graph.exporting import export_run
-from flopsmith.judge.pool import Pool
-from flopsmith.sandbox.choose import choose_sandbox
+from flopsmith.graph.judges import Judges
 from tests.export.finished_runs import CASES, H100, HOSTILE, finished_run, library_winner, task_in
 from tests.support.machine import flopsmith, sandbox_kind
 
 
 @pytest.fixture(scope="session")
-def pool():
-    with Pool(choose_sandbox(sandbox_kind())) as pool:
-        yield pool
+def judges():
+    with closing(Judges()) as judges:
+        yield judges
 
 
 @pytest.fixture(scope="session")
-def exported(pool, tmp_path_factory):
+def exported(judges, tmp_path_factory):
     """Exports a run of `task` that `winner` won, in the real sandbox."""
 
     def exported(task, winner, **settings):
         run = finished_run(tmp_path_factory.mktemp("export") / "run", task, winner)
-        return export_run(run, None, settings, print, pool)
+        return export_run(run, None, {"sandbox": sandbox_kind(), **settings}, print, judges)
 
     return exported
 
@@ -39,11 +39,11 @@ def axpy(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def library(tmp_path_factory, pool):
+def library(tmp_path_factory, judges):
     """A module in a package: an autograd function, a function without a backward, and a layer."""
     top, task = tmp_path_factory.mktemp("library"), task_in(CASES / "library")
     run = finished_run(top / "run", task, library_winner(task.start))
-    return export_run(run, top / "out", {}, print, pool).model_dump(mode="json")
+    return export_run(run, top / "out", {}, print, judges).model_dump(mode="json")
 
 
 @pytest.fixture(scope="session")

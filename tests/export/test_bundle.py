@@ -17,7 +17,7 @@ from flopsmith.protocol.export import CheckResult, OpCall, OpSchema, ValueSpec
 from flopsmith.protocol.failures import Refused
 from flopsmith.protocol.machine import Device, Machine
 from flopsmith.protocol.recording import CALLS_FILE, StoredCalls, stamp_of
-from flopsmith.sandbox.interface import Isolation, WorkerLost
+from flopsmith.sandbox.interface import WorkerLost
 from tests.export.finished_runs import CASES, H100, NO_CARD, finished_run, shown, task_in
 
 TASK = task_in(CASES / "axpy")
@@ -45,14 +45,18 @@ def wrong(check):
 
 
 class ScriptedPool:
-    """A pool that is its own worker. It has a list of replies by job, and refuses other jobs."""
-
-    sandbox = SimpleNamespace(isolation=Isolation("process", "none"))
+    """Judges, pool and worker in one. It has a list of replies by job, and refuses other jobs."""
 
     def __init__(self, on_gpu=False, **replies):
         gpu = Device("NVIDIA H100", "sm_90", 132, 0, 0, 0) if on_gpu else None
         self.machine = Machine(gpu, [], "2.11.0+cu130", "3.6.0", 1)
         self.replies, self.jobs, self.is_taken = replies, [], False
+
+    def pool(self, settings):
+        return self
+
+    def require_isolation(self, settings):
+        pass
 
     def take(self, place):
         self.is_taken = True

@@ -124,11 +124,11 @@ def test_a_raw_kernel_gets_a_patch_and_a_reason(exported):
     assert written == ["axpy.patch", "export.json"]
 
 
-def test_a_winner_that_is_wrong_here_gets_no_module(tmp_path, pool):
+def test_a_winner_that_is_wrong_here_gets_no_module(tmp_path, judges):
     task = task_in(CASES / "axpy")
     run = finished_run(tmp_path / "run", task, task.start.replace("x / 2", "x / 2.01"))
     (run / "best.diff").write_text("")
-    export = export_run(run, None, {}, print, pool)
+    export = export_run(run, None, {}, print, judges)
     assert "fails the check of its values" in export.no_module
     assert (export.module, export.speed) == (None, None)
     assert export.codes == ["edited_winner", "wrong_as_op"]

@@ -14,8 +14,9 @@ from flopsmith.protocol.errors import InternalError
 from flopsmith.protocol.failures import Refused
 from flopsmith.protocol.recording import DATA_FILE
 from flopsmith.sandbox.interface import Place
+from flopsmith.store.settings import Settings
 from flopsmith.worker.capture.example_data import data_as_text, pack
-from tests.support.machine import has_gpu
+from tests.support.machine import has_gpu, sandbox_kind
 
 pytestmark = pytest.mark.slow
 
@@ -41,7 +42,8 @@ SETUP = jobs.ExportSetup(FILES, card_for_target("sm_90"), has_gpu(), seconds=120
 
 
 @pytest.fixture
-def worker(pool):
+def worker(judges):
+    pool = judges.pool(Settings(sandbox=sandbox_kind()))
     connection = pool.take(Place())
     yield connection
     pool.put_back(connection)

@@ -4,9 +4,8 @@ import time
 import pytest
 from langchain_core.messages import AIMessage
 
-from flopsmith.agents.access import reply
-from flopsmith.graph.budget import Budget
-from flopsmith.graph.prices import spend_on
+from flopsmith.graph.budget import RunBudget
+from flopsmith.store.replies import StoredReply
 from tests.support.model_server import Reply, calls, cut_off, http_error
 from tests.support.toy_judge import kernel, rewrite
 
@@ -18,6 +17,7 @@ def ever_faster(**fields):
     return lambda _: Reply(rewrite(next(speeds)), **fields)
 
 
+@pytest.mark.slow
 def test_the_default_is_eight_rounds(toy):
     result = toy.run(ever_faster()).result
     assert (len(result["attempts"]), result["stopped"]) == (8, "the budget of 8 rounds is spent")
@@ -57,7 +57,7 @@ def test_cached_tokens_have_their_own_prices():
     def dollars(**details):
         counts = {"input_tokens": 10_000, "output_tokens": 0, "total_tokens": 10_000}
         message = AIMessage("", usage_metadata=counts | {"input_token_details": details})
-        return spend_on("claude-sonnet-4-5", reply.Reply(message)).dollars
+        return StoredReply(model="claude-sonnet-4-5", message=message).spend.dollars
 
     assert dollars(flex_cache_read=9000) == dollars(cache_read=9000) < dollars()
     assert dollars() < dollars(cache_creation=9000)
@@ -91,6 +91,7 @@ def test_a_budget_spent_among_tool_calls_ends_them_and_keeps_the_draft(toy):
     assert "TECHNIQUE USED" in result["attempts"][0]["feedback"]
 
 
+@pytest.mark.slow
 def test_a_wide_round_is_narrowed_to_what_is_left(toy):
     ended = toy.run(ever_faster(), "--width", 8, "--max-tokens", 1100)
     assert len(ended.result["attempts"]) == len(toy.server.requests) == 10
@@ -98,7 +99,7 @@ def test_a_wide_round_is_narrowed_to_what_is_left(toy):
 
 def test_time_ends_tool_calls_searches_and_rounds(toy, monkeypatch):
     def late(_):
-        monkeypatch.setattr(Budget, "seconds", 61)
+        monkeypatch.setattr(RunBudget, "seconds", 61)
         return calls(("apply_diff", {"diff": rewrite(2, "likes BLOCK 512")}))
 
     result = toy.run(late, "--max-minutes", 1, "--tune").result
@@ -118,6 +119,7 @@ def test_time_counts_across_a_resume(toy, monkeypatch):
     assert len(toy.resume("--max-minutes", 300, "--rounds", 2).result["attempts"]) == 2
 
 
+@pytest.mark.slow
 def test_the_prompt_does_not_grow_with_the_rounds(toy):
     toy.run(ever_faster(), "--rounds", 45)
     sizes = [len(prompt) for prompt in toy.prompts]

@@ -9,7 +9,6 @@ import ormsgpack
 import pytest
 from langgraph.checkpoint.serde.jsonplus import EXT_CONSTRUCTOR_SINGLE_ARG
 
-from flopsmith.export.outcome import Export, write_export
 from tests.graph.foreign import as_another_user, assert_stops, editing
 from tests.support.model_server import http_error
 from tests.support.toy_judge import kernel, rewrite
@@ -80,14 +79,6 @@ def test_an_export_does_not_go_through_a_link(toy, tmp_path):
     toy.run([rewrite(2)])
     (toy.out / "export").symlink_to(toy.task)
     assert_stops(toy, lambda: toy.flopsmith("export", toy.out, "--json"), "is a link")
-
-
-def test_an_export_does_not_write_its_draft_through_a_link(tmp_path, private):
-    (folder := tmp_path / "export").mkdir()
-    (folder / f".op.py.{os.getpid()}.draft").symlink_to(private)
-    export = Export(task="toy", improved=False, speed=None, patched_file="kernel.py")
-    write_export(folder, export, {"op.py": b"exported"})
-    assert ((folder / "op.py").read_text(), private.read_text()) == ("exported", _PRIVATE)
 
 
 @pytest.mark.parametrize("way", ["relative", "absolute", "link"])

@@ -28,7 +28,7 @@ def stopped_mid_attempt(toy):
 
 def assert_ends_well(toy, *flags):
     ended = toy.resume(*flags)
-    assert [each["speed"]["speedup"] for each in ended.column("verdict")] == [2, 3, 4]
+    assert [verdict["speed"]["speedup"] for verdict in ended.column("verdict")] == [2, 3, 4]
     assert (ended.column("parent"), len(toy.server.requests)) == ([0, 1, 2], 5)
     assert ended.result["usage"]["input_tokens"] == 400
 
@@ -47,6 +47,7 @@ def test_a_moved_folder_needs_neither_its_old_place_nor_the_task(toy, tmp_path):
     assert (len(toy.events("started")), old.exists()) == (2, False)
 
 
+@pytest.mark.slow
 def test_a_finished_run_repeats_nothing_and_goes_on_with_more_rounds(toy):
     first = toy.run([rewrite(2, "likes BLOCK 512"), rewrite(3)], "--rounds", 1, "--tune").result
     toy.work.clear()
@@ -82,6 +83,7 @@ def test_a_refused_command_keeps_its_reply(toy, tmp_path):
     assert toy.resume("--reply", reply).json["waiting_for"] == ["prompts/002.md"]
 
 
+@pytest.mark.slow
 def test_a_python_that_is_named_from_home_or_path_resumes(toy, monkeypatch):
     python = Path(sys.executable)
     monkeypatch.setenv("HOME", str(python.parent))
@@ -124,6 +126,7 @@ def test_the_endpoint_from_the_environment_is_remembered_but_can_change(toy, mon
     assert len(toy.resume("--rounds", 2).column("id")) == len(toy.server.requests) == 2
 
 
+@pytest.mark.slow
 def test_the_tuner_can_finish_a_round_whose_model_is_gone(toy):
     def answer(request):
         return rewrite(2) if "use this one: cure for strided" in prompt_of(request) else _REJECTED
@@ -154,6 +157,7 @@ def test_no_time_of_the_old_card_survives_in_a_round_under_way(toy):
     assert (ended.column("route"), ended.result["best"]["attempt"]) == (["slow"], 0)
 
 
+@pytest.mark.slow
 def test_a_second_process_is_refused_and_harms_nothing(toy):
     others = []
 
@@ -252,3 +256,10 @@ def test_no_key_reaches_the_folder_or_the_terminal(toy, monkeypatch, place):
     assert [p for p in toy.out.rglob("*") if p.is_file() and key.encode() in p.read_bytes()] == []
     if toy.server.requests:
         assert toy.read("best.py") == kernel(2, "[key]")
+
+
+def test_a_time_out_that_has_had_no_feedback_is_judged_again_under_a_higher_limit(toy, monkeypatch):
+    monkeypatch.setattr(ToyJudge, "_restarted", True)  # So that the first verdict takes long.
+    replies = [rewrite(2, "afresh takes 200"), _REJECTED, "no headings"]
+    assert toy.run(replies, "--rounds", 1, "--evaluator", "critic").status == 4
+    assert toy.resume("--timeout", 300).column("route") == ["good"]

@@ -5,18 +5,15 @@ import shlex
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 
-import flopsmith
-from flopsmith.graph.trust import SENSITIVE
-from flopsmith.sandbox.interface import Isolation
 from flopsmith.store.receipts import Receipts
 from flopsmith.store.settings import NEVER_STORED, Settings
+from flopsmith.store.trust import SENSITIVE
 from tests.graph.foreign import KEY, as_another_user, assert_stops, editing, marking_python, store
 from tests.support.model_server import http_error
-from tests.support.toy_judge import kernel, rewrite
+from tests.support.toy_judge import ToyJudges, kernel, rewrite, toy_optimize
 
 _REJECTED = http_error(401, "bad key")
 
@@ -24,9 +21,6 @@ _REJECTED = http_error(401, "bad key")
 @pytest.fixture(autouse=True)
 def _user(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    # The toy judge uses no sandbox, and finding a `local` one takes seconds.
-    isolated = SimpleNamespace(isolation=Isolation("local", "a stand-in"))
-    monkeypatch.setattr("flopsmith.sandbox.choose.local_sandbox", lambda _: isolated)
 
 
 def stopped_run(toy, *flags):
@@ -51,6 +45,7 @@ def test_each_setting_is_known_to_be_sensitive_or_harmless():
     assert decided == set(Settings.model_fields)
 
 
+@pytest.mark.slow
 def test_it_names_all_at_once_and_the_named_flags_confirm_them_for_good(toy, theirs, tmp_path):
     python, mark = marking_python(tmp_path)
     theirs("--sandbox", "process", "--python", python)
@@ -151,6 +146,7 @@ def test_a_value_is_shown_as_plain_text(toy, theirs):
 
 
 @pytest.mark.parametrize("carry", [shutil.move, shutil.copytree])
+@pytest.mark.slow
 def test_my_own_run_resumes_elsewhere_with_no_flag(toy, tmp_path, carry):
     stopped_run(toy, "--python", marking_python(tmp_path)[0])
     first = toy.out
@@ -165,7 +161,7 @@ def test_my_own_run_resumes_elsewhere_with_no_flag(toy, tmp_path, carry):
 def test_a_run_from_python_resumes_with_no_flag(toy):
     toy.serve([rewrite(2)])
     settings = {"base_url": toy.server.url, "evaluator": "builtin", "sandbox": "process"}
-    flopsmith.optimize(toy.task, "scripted", out=toy.out, rounds=1, tune=False, **settings)
+    toy_optimize(toy.task, "scripted", ToyJudges(), out=toy.out, rounds=1, tune=False, **settings)
     assert len(toy.resume("--rounds", 2).column("id")) == 2
 
 
@@ -207,6 +203,7 @@ def _change_kernel(run):
 
 
 @pytest.mark.parametrize("change", [_change_task, _change_reply, _change_search, _change_kernel])
+@pytest.mark.slow
 def test_my_own_folder_with_other_code_does_not_run_unisolated(toy, change):
     assert toy.run([rewrite(2)], "--tune").status == 0
     change(toy.out)
@@ -223,6 +220,7 @@ def test_running_their_code_in_isolation_does_not_make_it_mine(toy):
     assert_stops(toy, toy.resume, "--sandbox process")
 
 
+@pytest.mark.slow
 def test_a_replay_takes_no_sensitive_setting(toy, theirs, tmp_path):
     python, mark = marking_python(tmp_path)
     theirs("--sandbox", "process", "--python", python, "--evaluator", "builtin")

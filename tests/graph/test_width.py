@@ -5,9 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-import flopsmith
 from tests.support.model_server import prompt_of
-from tests.support.toy_judge import ToyJudge, kernel, rewrite
+from tests.support.toy_judge import ToyJudge, kernel, rewrite, toy_graph
 
 
 def technique_of(prompt):
@@ -28,6 +27,7 @@ def by_technique(first, second, later):
 
 
 @pytest.mark.parametrize("width", [4, 32])
+@pytest.mark.slow
 def test_all_calls_of_a_round_are_under_way_at_once_with_different_techniques(toy, width):
     together = threading.Barrier(width, timeout=60)
     ended = toy.run(lambda _: rewrite(2 + together.wait()), "--width", width, "--rounds", 1)
@@ -38,11 +38,12 @@ def test_all_calls_of_a_round_are_under_way_at_once_with_different_techniques(to
     assert toy.read("best.py") == kernel(width + 1)
 
 
+@pytest.mark.slow
 def test_asyncio_does_not_cap_the_width_either(toy):
     together = threading.Barrier(12, timeout=20)
     toy.serve(lambda _: rewrite(2 + together.wait()))
     flags = {"base_url": toy.server.url, "sandbox": "process", "evaluator": "builtin"}
-    graph = flopsmith.build_graph("scripted", width=12, rounds=1, tune=False, **flags)
+    graph = toy_graph("scripted", width=12, rounds=1, tune=False, **flags)
 
     async def on_a_small_machine():
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(2))

@@ -167,6 +167,18 @@ def test_a_hang_in_a_timed_call_holds_the_gpu_for_seconds_only(judge):
     assert time.monotonic() - began < 60
 
 
+def test_memory_that_runs_out_once_is_not_held_against_the_kernel(judge, tmp_path):
+    def greedy(once):
+        mark = f"pathlib.Path({str(tmp_path / 'full')!r})"
+        return kernel(
+            then=f"if not (x.is_meta or ({once} and {mark}.exists())): {mark}.touch(); "
+            "raise torch.OutOfMemoryError('CUDA out of memory')"
+        )
+
+    assert judge.check(greedy(once=True), thorough=False).correct
+    assert "out of memory" in judge.check(greedy(once=False)).failure.message
+
+
 def test_a_trace_that_loses_a_marker_is_taken_again_and_is_never_the_kernels_fault(judge, pool):
     lose = pool.sandbox.folder / "lose"
     try:

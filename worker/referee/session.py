@@ -1,12 +1,15 @@
 """The referee's work on one task. Each public method answers one request."""
 
+import time
 from concurrent.futures import wait
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+import torch
+
 from flopsmith.protocol import referee as requests
-from flopsmith.protocol.errors import EnvironmentFault
+from flopsmith.protocol.errors import Disturbed, EnvironmentFault
 from flopsmith.protocol.failures import Failure, Refused
 from flopsmith.protocol.launches import CounterReport, DryRun
 from flopsmith.protocol.machine import Ceilings
@@ -28,6 +31,8 @@ from flopsmith.worker.timer import Timer
 from flopsmith.worker.triton_api.startup import copy_launchers, set_precision
 
 TASK_FOLDER = "task"
+_SECONDS_FOR_ROOM = 2
+_LEAST_FREE_SHARE = 0.25
 _LEAST_GPU_SECONDS = 3.0
 _TIMES_THE_START = 10
 """Work that keeps the GPU this many times as long as a check of the start is taken to hang."""
@@ -88,6 +93,8 @@ class Session:
     def evaluate(self, request: requests.Evaluate) -> Evaluation:
         try:
             evaluation = self._evaluate(request)
+            if self._timer and _ran_out_of_gpu_memory(evaluation):
+                evaluation = self._evaluate_with_room(request)
         except RunnerBug as bug:
             # A bug of ours shows with the start too, and then ends the request as ours.
             self._evaluate(replace(request, source=self._start.source, best=None))
@@ -170,6 +177,16 @@ class Session:
             if self._passed.get(request.source) is not candidate:
                 candidate.discard()
 
+    def _evaluate_with_room(self, request: requests.Evaluate) -> Evaluation:
+        """A second try, since other jobs may have filled the GPU's memory during the first."""
+        torch.cuda.empty_cache()
+        time.sleep(_SECONDS_FOR_ROOM)
+        evaluation = self._evaluate(request)
+        free, total = torch.cuda.mem_get_info()
+        if _ran_out_of_gpu_memory(evaluation) and free < _LEAST_FREE_SHARE * total:
+            raise Disturbed(f"only {free >> 20} MB of the GPU's memory are free")
+        return evaluation
+
     def _cold(self, source: str) -> Kernel:
         """A kernel that has passed before, compiled for the BENCH shapes and ready to be timed."""
         kernel = self._kernel(source, self._seconds)
@@ -201,3 +218,8 @@ class Session:
         with self._lease.held("shared"):
             calls = [self._task.call_at(case) for case in self._task.benches]
             return QuickBenchmark(self._setup, self._variants_folder, calls)
+
+
+def _ran_out_of_gpu_memory(evaluation: Evaluation) -> bool:
+    failure = evaluation.failure
+    return failure is not None and failure.code == "runtime" and "out of memory" in failure.message

@@ -1,0 +1,198 @@
+"""The models of a run: which ones it asks, and how their replies are stored and charged."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import BaseMessage
+from langchain_core.tools import BaseTool
+from langgraph.types import interrupt
+
+from flopsmith.agents.access.faults import CallFailed
+from flopsmith.agents.access.reply import Reply
+from flopsmith.agents.models import Model, default_base_url, default_model_name, open_model
+from flopsmith.files import expanded
+from flopsmith.formats.task import TaskSources
+from flopsmith.protocol.errors import EnvironmentFault, UsageError
+from flopsmith.store import replies
+from flopsmith.store.run_folder import PROMPTS, read_plain_run
+from flopsmith.store.settings import (
+    BUILTIN,
+    DEFAULT_URL,
+    MANUAL,
+    NEVER_STORED,
+    REPLAY,
+    Given,
+    Settings,
+    needs_no_endpoint,
+    storable_url,
+)
+from flopsmith.store.trust import updated
+
+if TYPE_CHECKING:
+    from flopsmith.graph.context import Run
+
+_INHERITED = {"rounds", "tune", "effort", "optimize", "translate"}
+"""What a replay takes from the earlier run."""
+
+
+@dataclass(frozen=True)
+class Models:
+    """The settings of a run, with its models opened. Opening one makes no request."""
+
+    settings: Settings
+    author: Model | None
+    """The optimizer and translator. None for `builtin`, `manual` and `replay:`."""
+    evaluator: Model | None
+    """None when the rules stand alone."""
+    has_objects: bool
+    """A model was given as an object, so its name does not say how to reach it."""
+    unchosen: frozenset[str] = frozenset()
+    """Stored settings that this user has not confirmed. They stay, and make no difference."""
+
+    @classmethod
+    def of(cls, given: Given) -> Self:
+        """`model` and `evaluator` are names or LangChain chat models."""
+        model: str | BaseChatModel | None = given.get("model")
+        model = default_model_name() if model is None else model
+        evaluator: str | BaseChatModel | None = given.get("evaluator") or None
+        if isinstance(model, str) and model.startswith(REPLAY):
+            model, given = _as_replayed(model, given)
+        if needs_no_endpoint(evaluator) and evaluator != BUILTIN:
+            raise UsageError("--evaluator is a model's name, or builtin for the rules alone.")
+        url = Settings.without_models(given).base_url
+        reviewer = author = None if needs_no_endpoint(model) else open_model(model, url)
+        if evaluator is not None:
+            reviewer = None if needs_no_endpoint(evaluator) else open_model(evaluator, url)
+        names = {
+            "model": author.name if author else model,
+            "evaluator": evaluator and (reviewer.name if reviewer else BUILTIN),
+        }
+        has_objects = not (isinstance(model, str) and isinstance(evaluator, str | None))
+        settings = Settings.of(given | names)
+        if settings.translate and model == BUILTIN:
+            fault = UsageError if given.get("model") else EnvironmentFault
+            raise fault(
+                "Translating needs a model. Set OPENAI_API_KEY, give --model and --base-url, or "
+                "use --model manual with a chat window."
+            )
+        return cls(settings, author, reviewer, has_objects)
+
+    @classmethod
+    def resumed(cls, stored: Given, given: Given, unchosen: frozenset[str]) -> Self:
+        """The run keeps its settings, except for those that are `given` anew."""
+        if stored.get("optimize") and given.get("optimize") is False:
+            raise UsageError(
+                "This run optimizes. To translate its winner, use `flopsmith run --resume DIR "
+                "--translate`."
+            )
+        settings = updated(stored, given)
+        model = settings.get("model")
+        if model is None:
+            raise UsageError("This run was started with a model object. Name one with --model.")
+        if str(model).startswith(REPLAY) and model != stored.get("model"):
+            raise UsageError("A replay is a run of its own. Leave out --resume.")
+        # With these set, a replay does not look into the earlier run again.
+        defaults = Settings().model_dump(include=_INHERITED)
+        known = {name: value for name, value in settings.items() if value is not None}
+        return replace(cls.of(defaults | known), unchosen=unchosen)
+
+    @property
+    def name(self) -> str:
+        assert self.settings.model
+        return self.settings.model
+
+    @property
+    def is_builtin(self) -> bool:
+        return self.name == BUILTIN
+
+    @property
+    def replayed(self) -> Path | None:
+        """The run whose replies are played."""
+        return Path(self.name.removeprefix(REPLAY)) if self.name.startswith(REPLAY) else None
+
+    def stored(self) -> Given:
+        """The settings as the run folder keeps them: nothing secret, and not its own path."""
+        stored = self.settings.model_dump(mode="json", exclude=NEVER_STORED)
+        if url := self.settings.base_url or default_base_url():
+            stored["base_url" if self.settings.base_url else DEFAULT_URL] = storable_url(url)
+        # A bare name is looked up in PATH, and stays as it is.
+        if self.settings.python and (python := expanded(self.settings.python)).exists():
+            stored["python"] = str(python.absolute())
+        return stored | ({"model": None, "evaluator": None} if self.has_objects else {})
+
+    def require_replies_for(self, task: TaskSources) -> None:
+        """Raises `UsageError` for a replay of a run that has no replies for this task."""
+        if self.replayed is None:
+            return
+        if (recorded := read_plain_run(self.replayed).task).start != task.start:
+            raise UsageError(
+                f"The replies in {self.replayed} edit the starting kernel of {recorded.name} as "
+                f"it was then, and {task.name} starts from another. Leave out --task."
+            )
+        if not any(replies.all_answered(self.replayed)):
+            raise UsageError(f"{self.replayed} holds no replies. Name a run that used a model.")
+
+
+class RecordedModel:
+    """A `Model` for one attempt. It gives the stored replies first, and only then asks.
+
+    With no `model`, `manual` asks the user, and a replay has nothing more to say.
+    """
+
+    def __init__(self, model: Model | None, run: "Run", attempt: int, role: replies.Role) -> None:
+        self.name = model.name if model else run.models.name
+        self.takes_tools = model.takes_tools if model else self.name != MANUAL
+        self._model, self._run, self._attempt, self._role = model, run, attempt, role
+        self._file = replies.transcript_name(attempt, role)
+        self._transcript = run.folder.load(self._file, replies.Transcript) or replies.Transcript()
+        self._asked = 0
+
+    def assign(self, assignment: replies.Assignment) -> None:
+        self._transcript.assignment = assignment
+        self._run.folder.store(self._file, self._transcript)
+
+    def ask(self, messages: Sequence[BaseMessage], tools: Sequence[BaseTool] = ()) -> Reply:
+        """An empty reply ends the attempt, whose draft then stands as it is."""
+        run, stored = self._run, self._transcript.replies
+        number, self._asked = self._asked, self._asked + 1
+        if number < len(stored):
+            return Reply(stored[number].message)
+        if spent := run.budget.out_of_credit() or run.budget.out_of_time():
+            if self._role == "evaluator":
+                raise CallFailed(f"The evaluator was not asked: {spent}.")
+            if number:  # An attempt's first call was within the budget when its round began.
+                run.events.notice(f"A draft is judged as it stands: {spent}.")
+                return replies.typed_reply("")
+        if self._model is None and self.name != MANUAL:
+            return replies.typed_reply("")
+        reply = self._model.ask(messages, tools) if self._model else self._ask_user(messages)
+        self._transcript.add(self.name, reply)
+        run.folder.store(self._file, self._transcript)
+        run.budget.charge(stored[-1])
+        return reply
+
+    def _ask_user(self, messages: Sequence[BaseMessage]) -> Reply:
+        """Writes the prompt to a file and interrupts the graph, which is resumed with the reply."""
+        folder, file = self._run.folder, f"{PROMPTS}/{self._attempt:03}.md"
+        prompt = "\n\n".join(message.text for message in messages) + "\n"
+        folder.write(file, prompt)
+        self._run.page.is_stale = True  # It has to name the prompt.
+        text = interrupt({"prompt": prompt, "file": str(folder.path / file)})
+        return replies.typed_reply(str(text))
+
+
+def _as_replayed(model: str, given: Given) -> tuple[str, Given]:
+    """A replay's model and settings: it does what the earlier run did, unless told otherwise."""
+    run = expanded(model.removeprefix(REPLAY)).absolute()
+    earlier = {}
+    if unset := [name for name in _INHERITED if given.get(name) is None]:
+        stored = read_plain_run(run).settings
+        earlier = {name: stored.get(name) for name in unset}
+    # A run can be ended with a budget below what it has spent.
+    if (rounds := earlier.get("rounds")) is not None:
+        played = (one.round for one in replies.all_answered(run) if one.agent == "optimizer")
+        earlier["rounds"] = max([rounds, *played])
+    return f"{REPLAY}{run}", given | earlier
