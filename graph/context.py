@@ -15,8 +15,8 @@ from flopsmith.judge.interface import TaskJudge
 from flopsmith.judge.verdict import Verdict
 from flopsmith.profiler.profile import Profile
 from flopsmith.protocol.errors import FlopsmithError
+from flopsmith.protocol.sandbox import Isolation
 from flopsmith.report.result import RunDevice
-from flopsmith.sandbox.interface import Isolation
 from flopsmith.store import trust
 from flopsmith.store.events import Events, Listener, traced
 from flopsmith.store.journal import Journal, JournalledJudge, Key

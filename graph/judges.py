@@ -17,8 +17,8 @@ from flopsmith.judge.verdict import Verdict
 from flopsmith.profiler.profile import Profile
 from flopsmith.protocol.errors import EnvironmentFault
 from flopsmith.protocol.failures import Failure
+from flopsmith.protocol.sandbox import Isolation
 from flopsmith.sandbox.choose import choose_sandbox
-from flopsmith.sandbox.interface import Isolation
 from flopsmith.store.settings import Settings
 from flopsmith.worker.isolation.limits import GB, machine_memory
 

@@ -18,7 +18,7 @@ from flopsmith.judge.source_checks import precision_warnings, protected_failure,
 from flopsmith.judge.verdict import Verdict
 from flopsmith.profiler.cards import datasheet_ceilings
 from flopsmith.profiler.profile import Profile, build_profile
-from flopsmith.profiler.roofline import Setup, as_dry_run
+from flopsmith.profiler.roofline import Setup, work_of_the_start
 from flopsmith.protocol import referee as requests
 from flopsmith.protocol.errors import Disturbed, EnvironmentFault, UsageError
 from flopsmith.protocol.failures import Failure, Note
@@ -190,7 +190,9 @@ class SandboxedJudge:
             tf32=opened.tf32,
             functions=opened.functions,
             library_calls=opened.library_calls,
-            work=opened.work if opened.has_reference else as_dry_run(opened.work, opened.dry_run),
+            work=opened.work
+            if opened.has_reference
+            else work_of_the_start(opened.work, opened.dry_run),
             card=self.card,
             ceilings=self._ceilings() if self.has_gpu else datasheet_ceilings(self.card),
             has_gpu=self.has_gpu,

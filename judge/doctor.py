@@ -7,16 +7,16 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from flopsmith.protocol.codec import Message
+from flopsmith.protocol.sandbox import Inventory, Isolation, TakeInventory
 from flopsmith.sandbox.choose import choose_sandbox, prefers_docker
-from flopsmith.sandbox.container.engine import engine_version
-from flopsmith.sandbox.interface import Cards, Isolation, Sandbox, WorkerLost
-from flopsmith.sandbox.places import local_places
-from flopsmith.worker.isolation import visible
+from flopsmith.sandbox.docker import engine_version
+from flopsmith.sandbox.interface import Cards, Sandbox, WorkerLost, ask_inventory
+from flopsmith.sandbox.local import OnThisMachine
+from flopsmith.worker.isolation.confinement import PACKAGES
+from flopsmith.worker.isolation.linux import has_gpu_device
 
 Status = Literal["ok", "limited", "broken"]
 
-_INVENTORY_SECONDS = 300.0
 _INSTALL = (
     "Install a GPU build of torch, which brings Triton, or without a GPU 'flopsmith[cpu]'. "
     "Or pass --python with an environment that has them."
@@ -51,37 +51,31 @@ def examine_machine(python: Path | None = None) -> list[Finding]:
 
 def _software(sandbox: Sandbox, uses_image: bool) -> Iterator[Finding]:
     lack: Status = "limited" if uses_image else "broken"
-    worker = sandbox.start("flopsmith.worker.inventory")
     try:
-        inventory = worker.ask({}, _INVENTORY_SECONDS)
+        inventory = ask_inventory(sandbox, TakeInventory())
     except WorkerLost as error:
         remedy = "Check that this Python can import torch, or pass --python with one that can."
         yield Finding(name="python", status=lack, found=str(error), remedy=remedy)
         return
-    finally:
-        worker.stop()
-    yield Finding(name="python", status="ok", found=inventory["python"])
-    for name, package in inventory["packages"].items():
-        if "version" in package:
-            yield Finding(name=name, status="ok", found=package["version"])
+    yield Finding(name="python", status="ok", found=inventory.python)
+    for name in (*PACKAGES, *_TOOL_REMEDIES):
+        if name in inventory.versions:
+            yield Finding(name=name, status="ok", found=inventory.versions[name])
+        elif name in PACKAGES:
+            yield Finding(name=name, status=lack, found=inventory.errors[name], remedy=_INSTALL)
         else:
-            yield Finding(name=name, status=lack, found=package["error"], remedy=_INSTALL)
-    yield _gpu(inventory["gpu"], uses_image)
-    for name, found in inventory["tools"].items():
-        if found:
-            yield Finding(name=name, status="ok", found=found)
-        else:
-            status = lack if name == "cc" and "cards" in inventory["gpu"] else "limited"
+            status = lack if name == "cc" and inventory.gpus else "limited"
             yield Finding(name=name, status=status, found="none", remedy=_TOOL_REMEDIES[name])
+    yield _gpu(inventory, uses_image)
 
 
-def _gpu(gpu: Message, uses_image: bool) -> Finding:
-    if "cards" in gpu:
-        return Finding(name="gpu", status="ok", found=_cards_in_use(gpu["cards"]))
+def _gpu(inventory: Inventory, uses_image: bool) -> Finding:
+    if inventory.gpus:
+        return Finding(name="gpu", status="ok", found=_cards_in_use(inventory.gpus))
     if uses_image:
         return Finding(name="gpu", status="ok", found="an AMD card, for the container's torch")
-    if visible.has_gpu_device():
-        found = f"a card is present, but {gpu['error']}"
+    if has_gpu_device():
+        found = f"a card is present, but {inventory.errors['gpu']}"
         remedy = (
             "Install the build of torch for this card, or pass --python. If torch sees the card "
             "outside flopsmith, add its driver's folder to FLOPSMITH_SANDBOX_PATHS."
@@ -93,12 +87,12 @@ def _gpu(gpu: Message, uses_image: bool) -> Finding:
 
 
 def _cards_in_use(cards: list[str]) -> str:
-    twins = [number for number, card in enumerate(cards) if card == cards[0]]
-    used = len(local_places(Cards(twins, are_amd=False, workers_each=1)))
+    same = [number for number, card in enumerate(cards) if card == cards[0]]
+    used = len(OnThisMachine().places(Cards(same, are_amd=False, workers_each=1)))
     listed = ", ".join(f"{cards.count(card)} x {card}" for card in dict.fromkeys(cards))
     if len(cards) == 1:
         return f"{cards[0]}; a run uses this one"
-    limit = ", as many as memory allows" if used < len(twins) else ""
+    limit = ", as many as memory allows" if used < len(same) else ""
     return f"{listed}; a run uses up to {used} of the first model{limit}, given that --width"
 
 

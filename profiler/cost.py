@@ -16,7 +16,7 @@ HOST_LAUNCH_US = 8.0
 PROGRAM_CYCLES = 140
 """For a unit to start one program."""
 LOOP_TRIP_CYCLES = 14
-"""Branching and barriers in one turn of a loop."""
+"""Branching and barriers in one iteration of a loop."""
 WARP_START_CYCLES = 68
 """For each warp, between one program's end and the next one's start in its place."""
 DEPENDENT_STEPS = 0.6
@@ -41,7 +41,7 @@ ATOMIC_COST = 4.0
 """A sector's atomics, against a load of it."""
 SAME_ADDRESS_ATOMIC_US = 0.002
 SPILL_LOOP_SHARE = 0.33
-"""How much of what is spilled is stored and loaded again in each turn of a loop."""
+"""How much of what is spilled is stored and loaded again in each iteration of a loop."""
 
 ACCESS_STEPS = 2.2
 """Arithmetic instructions that one load or store is worth, with its address and mask."""
@@ -74,6 +74,17 @@ _NVIDIA_MAX_WARPS = {"sm_75": 32, "sm_86": 48, "sm_89": 48, "sm_120": 48}
 _NVIDIA_RESERVED_SHARED = 1024
 
 
+_US = 1e6
+_SECTOR_BYTES = 32
+_ROWS_A_WARP = 16
+# Matrix rates against fp16's. Full fp32 and fp64 run at about the vector rate on both vendors.
+_PRECISION_RATES = {"f16": 1, "bf16": 1, "i8": 2, "tf32": 1 / 2, "tf32x3": 1 / 6}
+_PRECISION_RATES |= {"bf16x3": 1 / 3, "bf16x6": 1 / 6}
+_NO_FAST_BYTES = ("gfx90a",)
+# Sampling misjudges ragged edges a little, so a count this close to a buffer's size is all of it.
+_WHOLE_BUFFER = 0.85
+
+
 @dataclass(frozen=True)
 class Occupancy:
     programs: int
@@ -100,17 +111,6 @@ def occupancy(launch: Launch, card: Card) -> Occupancy:
     return Occupancy(programs, min(programs * launch.warps / max_warps, 1.0), limit)
 
 
-_US = 1e6
-_SECTOR_BYTES = 32
-_ROWS_A_WARP = 16
-# Matrix rates against fp16's. Full fp32 and fp64 run at about the vector rate on both vendors.
-_PRECISION_RATES = {"f16": 1, "bf16": 1, "i8": 2, "tf32": 1 / 2, "tf32x3": 1 / 6}
-_PRECISION_RATES |= {"bf16x3": 1 / 3, "bf16x6": 1 / 6}
-_NO_FAST_BYTES = ("gfx90a",)
-# Sampling misjudges ragged edges a little, so a count this close to a buffer's size is all of it.
-_WHOLE_BUFFER = 0.85
-
-
 def matrix_rate(precision: str, card: Card, ceilings: Ceilings) -> float:
     """FLOP/s of the matrix units on operands of a type."""
     rate = _PRECISION_RATES.get("i8" if precision.startswith("f8") else precision)
@@ -120,11 +120,12 @@ def matrix_rate(precision: str, card: Card, ceilings: Ceilings) -> float:
 
 
 def distinct_bytes(counted: float, buffer: Buffer) -> float:
+    """How much of a buffer is touched, if so many bytes of accesses were counted."""
     return buffer.bytes if counted > _WHOLE_BUFFER * buffer.bytes else counted
 
 
 def vector_us(steps: float, transcendental: float, ceilings: Ceilings) -> float:
-    """The datasheet counts a fused multiply-add as two FLOPs; it is one step."""
+    """The time of vector work. A fused multiply-add is one step, and two of a datasheet's FLOPs."""
     return _US * 2 * (steps + transcendental * TRANSCENDENTAL_STEPS) / ceilings.vector_flops
 
 
@@ -136,21 +137,21 @@ def operator_us(operator: Operator, ceilings: Ceilings) -> float:
 
 
 def launch_us(launch: Launch, buffers: Sequence[Buffer], card: Card, ceilings: Ceilings) -> float:
-    """For all its repeats."""
+    """The estimated time of a launch with all its repeats."""
     counts, repeats = launch.counts, launch.repeats
     if counts is None:
         return repeats * LAUNCH_US
     # The busiest unit sets the time: the grid is dealt out whole programs at a time.
     queue = math.ceil(launch.programs / card.units)
     resident = min(occupancy(launch, card).programs, queue)
-    program = _program(launch, counts, buffers, card, ceilings, queue, resident)
+    program = _program_times(launch, counts, buffers, card, ceilings, queue, resident)
     waves, rest = divmod(queue, resident)
     time = waves * _wave_us(launch, program, resident)
     time += _wave_us(launch, program, rest) if rest else 0
     return repeats * (LAUNCH_US + time + queue * program.spills)
 
 
-class _Program(NamedTuple):
+class _ProgramTimes(NamedTuple):
     """Microseconds of one program that has a unit, and that unit's share of memory, to itself."""
 
     supply: list[float]
@@ -164,7 +165,7 @@ class _Program(NamedTuple):
     spills: float
 
 
-def _program(
+def _program_times(
     launch: Launch,
     counts: Counts,
     buffers: Sequence[Buffer],
@@ -172,7 +173,7 @@ def _program(
     ceilings: Ceilings,
     queue: int,
     resident: int,
-) -> _Program:
+) -> _ProgramTimes:
     share, cycle_us = card.units / launch.programs, _US / card.clock_hz
     cache_rate = card.units * card.clock_hz * CACHE_BYTES_PER_CYCLE[card.vendor]
     memory = _US * _memory_bytes(launch, buffers, card, resident) / ceilings.bytes_per_s / queue
@@ -184,7 +185,7 @@ def _program(
     cycles = counts.loop_trips * LOOP_TRIP_CYCLES + launch.warps * WARP_START_CYCLES
     dependent = issue * DEPENDENT_STEPS * SIMDS_PER_UNIT / launch.warps
     contention = _contention_us(launch, buffers) / queue
-    return _Program(
+    return _ProgramTimes(
         supply=[memory, cache, PROGRAM_CYCLES * cycle_us, contention],
         vector=vector,
         issue=issue,
@@ -195,30 +196,30 @@ def _program(
     )
 
 
-def _wave_us(launch: Launch, each: _Program, programs: int) -> float:
-    """For so many side by side on a unit."""
+def _wave_us(launch: Launch, times: _ProgramTimes, programs: int) -> float:
+    """The time of so many programs side by side on a unit."""
     idle_simds = max(SIMDS_PER_UNIT / (programs * launch.warps), 1)
     # Each SIMD has its own matrix unit, so programs of few warps cannot cover for each other.
     sharing = max(programs * (min(launch.warps / SIMDS_PER_UNIT, 1) if launch.dots else 1), 1)
     # One program's dots overlap with another's vector work; a lone program's cannot.
     serial = UNHIDDEN_VECTOR_WORK + (1 - UNHIDDEN_VECTOR_WORK) / sharing
-    arithmetic = _overlap([each.issue, each.matrix]) + min(each.vector, each.matrix) * serial
-    busy = _overlap([programs * _overlap([*each.supply, idle_simds * arithmetic]), each.pipeline])
+    arithmetic = _overlap([times.issue, times.matrix]) + min(times.vector, times.matrix) * serial
+    busy = _overlap([programs * _overlap([*times.supply, idle_simds * arithmetic]), times.pipeline])
     # While one program stalls, only the others can keep the unit busy.
     exposed = EXPOSED_DOT_STALLS if len(launch.dots) == 1 else 0
-    others, hidden = busy * (1 - 1 / sharing), each.stalls * (1 - exposed)
-    return busy / sharing + _overlap([others, hidden], STALL_OVERLAP) + each.stalls * exposed
+    others, hidden = busy * (1 - 1 / sharing), times.stalls * (1 - exposed)
+    return busy / sharing + _overlap([others, hidden], STALL_OVERLAP) + times.stalls * exposed
 
 
 def _repeated_work(launch: Launch) -> float:
-    """Where one dot feeds another, warps share out the rows alone, and spare ones repeat them."""
+    """How often the work is done. Where one dot feeds another, spare warps repeat rows."""
     if len({dot.line for dot in launch.dots}) < 2:
         return 1
     return max(launch.warps * _ROWS_A_WARP / max(dot.tile[0] for dot in launch.dots), 1)
 
 
 def _round_trips(launch: Launch, counts: Counts) -> tuple[float, float]:
-    """Those that stall a program, and those of its pipelined loops."""
+    """The waits for memory that stall a program, and those of its pipelined loops."""
     if not (launch.matrix_instruction or "").startswith("wgmma"):
         return counts.waits, counts.pipelined_waits
     # These products read one stage's buffers while they run, which leaves one fewer to load into.
@@ -247,7 +248,7 @@ def _first_touches(launch: Launch, buffers: Sequence[Buffer]) -> list[tuple[Acce
 
 
 def _memory_bytes(launch: Launch, buffers: Sequence[Buffer], card: Card, resident: int) -> float:
-    """In bytes at the full bandwidth: slow patterns and further passes count as more bytes."""
+    """The traffic in bytes at full bandwidth: slow patterns and further passes count as more."""
     touches = _first_touches(launch, buffers)
     # Between two passes, all running programs put their own data in the cache.
     running = min(resident * card.units / launch.programs, 1)
@@ -275,7 +276,7 @@ def _cache_bytes(access: Access) -> float:
 
 
 def _contention_us(launch: Launch, buffers: Sequence[Buffer]) -> float:
-    """Atomics on one sector take turns."""
+    """The time that atomics on one sector wait for each other."""
     return SAME_ADDRESS_ATOMIC_US * sum(
         access.sector_bytes / max(buffers[access.buffer].bytes, _SECTOR_BYTES)
         for access in launch.accesses
@@ -313,7 +314,7 @@ def _dot_us(dot: Dot, launch: Launch, card: Card, ceilings: Ceilings) -> float:
 
 
 def _spills_us(launch: Launch, cache_rate: float, ceilings: Ceilings) -> float:
-    """Spilled words go out to the last-level cache and back; a loop's mostly stay closer."""
+    """The time of spilled words, which go to the last-level cache; a loop's mostly stay closer."""
     trips = launch.counts.loop_trips if launch.counts else 0
     spilled = 2 * 4 * launch.spills * launch.warps * launch.warp_size * launch.programs
     once = 1 / (ceilings.bytes_per_s * REVISIT_SPEEDUP)

@@ -1,4 +1,4 @@
-"""Where a kernel's time goes."""
+"""Where a kernel's time goes, as figures and as sentences for models and the terminal."""
 
 from collections import defaultdict
 from typing import Protocol, TypeVar
@@ -10,13 +10,20 @@ from flopsmith.profiler.bottlenecks.diagnosis import diagnose
 from flopsmith.profiler.bottlenecks.finding import Bottleneck, Finding, is_strided
 from flopsmith.profiler.cost import launch_us, occupancy, operator_us, vector_us
 from flopsmith.profiler.roofline import Setup
-from flopsmith.profiler.text import profile_text
-from flopsmith.profiler.units import time_text
+from flopsmith.profiler.units import flops_text, size_text, time_text
 from flopsmith.protocol.launches import CounterReport, Counters, DryRun, Launch
 from flopsmith.protocol.measurements import TracedKernel
 from flopsmith.protocol.objective import Basis
 
 _Record = TypeVar("_Record", TracedKernel, Counters)
+
+
+__all__ = ["Bottleneck", "Finding", "Profile"]
+
+_AT_FLOOR = 1.05
+
+_MOST_LISTED = 6
+_LONGEST_NAME = 80
 
 
 class Timing(Protocol):
@@ -54,27 +61,27 @@ class KernelProfile(BaseModel):
     counters: Counters | None = None
 
 
-def kernel_profiles(
+def _kernel_profiles(
     setup: Setup, dry_run: DryRun, trace: list[TracedKernel], counters: list[Counters]
 ) -> list[KernelProfile]:
-    traced = _deal(trace, dry_run.launches)
-    counted = _deal(counters, dry_run.launches)
+    traced = _by_launch(trace, dry_run.launches)
+    counted = _by_launch(counters, dry_run.launches)
     return [
         _profile(launch, setup, dry_run, its_trace, its_counters)
         for launch, its_trace, its_counters in zip(dry_run.launches, traced, counted, strict=True)
     ]
 
 
-def _deal(records: list[_Record], launches: list[Launch]) -> list[list[_Record]]:
+def _by_launch(records: list[_Record], launches: list[Launch]) -> list[list[_Record]]:
     """Each launch's records, by name and from the end: warm-up and autotuning come first."""
     by_name: dict[str, list[_Record]] = defaultdict(list)
     for record in records:
         by_name[record.name.removesuffix(".kd")].append(record)
-    dealt = []
+    shares = []
     for launch in reversed(launches):
-        dealt.append(by_name[launch.name][-launch.repeats :])
+        shares.append(by_name[launch.name][-launch.repeats :])
         del by_name[launch.name][-launch.repeats :]
-    return dealt[::-1]
+    return shares[::-1]
 
 
 def _profile(
@@ -93,7 +100,7 @@ def _profile(
         spills=launch.spills,
         shared_bytes=launch.shared_bytes,
         occupancy=fit.share,
-        time_us=sum(each.time_us for each in trace) if trace else estimate,
+        time_us=sum(kernel.time_us for kernel in trace) if trace else estimate,
         basis="measured" if trace else "estimated",
         line=launch.line,
         launches=launch.repeats,
@@ -106,11 +113,6 @@ def _profile(
         matrix_instruction=launch.matrix_instruction,
         counters=counters[-1] if counters else None,
     )
-
-
-__all__ = ["Bottleneck", "Finding", "KernelProfile", "Profile", "build_profile"]
-
-_AT_FLOOR = 1.05
 
 
 class Profile(BaseModel):
@@ -149,7 +151,14 @@ class Profile(BaseModel):
 
     def as_text(self) -> str:
         """A few chosen figures and the diagnosis, for a model or a terminal."""
-        return profile_text(self)
+        lines = [headline(self)]
+        lines += [f"{name}: {' '.join(facts)}" for name, facts in pillars(self).items()]
+        lines.append(f"Diagnosis: {conclusion(self)}")
+        lines += [
+            f"{rank}. {finding_title(finding)}: {finding.evidence} {finding.advice}"
+            for rank, finding in enumerate(self.findings, start=1)
+        ]
+        return "\n".join(lines + [f"Note: {note}" for note in self.notes])
 
 
 def build_profile(
@@ -168,9 +177,9 @@ def build_profile(
     needed = roofline.bytes_needed(setup.work, dry_run)
     matrix = roofline.matrix_flops(dry_run)
     vector = sum(
-        (each.counts.vector_flops + each.counts.transcendental_flops) * each.repeats
-        for each in dry_run.launches
-        if each.counts
+        (launch.counts.vector_flops + launch.counts.transcendental_flops) * launch.repeats
+        for launch in dry_run.launches
+        if launch.counts
     )
     uses_products = setup.work.matrix_flops or matrix
     peak = (
@@ -180,7 +189,7 @@ def build_profile(
     )
     return Profile(
         basis="measured" if measured else "estimated",
-        kernels=kernel_profiles(setup, dry_run, trace, counters.kernels),
+        kernels=_kernel_profiles(setup, dry_run, trace, counters.kernels),
         launches=len(trace) or dry_run.launch_count,
         bytes_moved=dry_run.bytes_moved,
         bytes_needed=needed,
@@ -212,10 +221,10 @@ def _bound(setup: Setup, dry_run: DryRun) -> roofline.Limit:
         return "launch"
     parts = roofline.floor_parts(setup.work, dry_run, card, ceilings)
     arithmetic = sum(
-        vector_us(each.counts.vector_flops, each.counts.transcendental_flops, ceilings)
-        * each.repeats
-        for each in dry_run.launches
-        if each.counts
+        vector_us(launch.counts.vector_flops, launch.counts.transcendental_flops, ceilings)
+        * launch.repeats
+        for launch in dry_run.launches
+        if launch.counts
     )
     return "compute" if max(parts["compute"], arithmetic) > parts["memory"] else "memory"
 
@@ -225,10 +234,10 @@ def _wrapper_kernels(
 ) -> list[TracedKernel]:
     if trace:
         own = {launch.name for launch in dry_run.launches}
-        return [each for each in trace if each.name.removesuffix(".kd") not in own]
+        return [kernel for kernel in trace if kernel.name.removesuffix(".kd") not in own]
     return [
-        TracedKernel(name=each.name, time_us=operator_us(each, setup.ceilings))
-        for each in dry_run.operators
+        TracedKernel(name=operator.name, time_us=operator_us(operator, setup.ceilings))
+        for operator in dry_run.operators
     ]
 
 
@@ -246,3 +255,108 @@ def _notes(setup: Setup, dry_run: DryRun, measured: Timing | None) -> list[str]:
             "a row will wait for Python unless it does less or they are put in a graph."
         )
     return notes
+
+
+def headline(profile: Profile) -> str:
+    floor = f"the {profile.floor_basis} floor of {time_text(profile.floor_us)}"
+    if not profile.time_us:
+        return f"No time could be estimated on {profile.card}, against {floor}."
+    return (
+        f"{time_text(profile.time_us)} ({profile.basis}) on {profile.card}: "
+        f"{profile.floor_share:.0%} of {floor}; {profile.bound}-bound."
+    )
+
+
+def pillars(profile: Profile) -> dict[str, list[str]]:
+    """Sentences under each of the four headings."""
+    kernels = sorted(profile.kernels, key=lambda kernel: -kernel.time_us)[:_MOST_LISTED]
+    return {
+        "Memory": _memory(profile, kernels),
+        "Compute": _compute(profile),
+        "Occupancy": [_occupancy(kernel, profile.units) for kernel in kernels] or ["Unknown."],
+        "Launches": _launches(profile, kernels),
+    }
+
+
+def conclusion(profile: Profile) -> str:
+    if profile.at_floor:
+        return f"At the {profile.floor_basis} floor: no more than 5% is left to gain."
+    if profile.findings:
+        return "The largest expected gain comes first."
+    return "No single cause stands out in these figures."
+
+
+def finding_title(finding: Finding) -> str:
+    where = f" at line {finding.line}" if finding.line else ""
+    name = finding.bottleneck.replace("_", " ")
+    return f"{name}{where} (technique: {finding.technique}; estimated gain {finding.gain:.2f}x)"
+
+
+def _memory(profile: Profile, kernels: list[KernelProfile]) -> list[str]:
+    if not profile.bytes_moved:
+        return [f"{size_text(profile.bytes_needed)} needed."]
+    facts = [
+        f"{size_text(profile.bytes_moved)} moved for {size_text(profile.bytes_needed)} needed "
+        f"({profile.bytes_moved / max(profile.bytes_needed, 1):.1f}x, cache hits included)."
+    ]
+    for kernel in kernels:
+        if kernel.load_bits:
+            facts.append(f"{kernel.name} loads {kernel.load_bits} bits a thread.")
+        facts += [f"Strided access at line {line}." for line in kernel.strided_lines]
+    return list(dict.fromkeys(facts))
+
+
+def _compute(profile: Profile) -> list[str]:
+    used = sorted({k.matrix_instruction for k in profile.kernels if k.matrix_instruction})
+    if profile.matrix_flops and not profile.kernels:
+        used = ["left to PyTorch"]
+    return [
+        f"{flops_text(profile.matrix_flops)} in dots, {flops_text(profile.vector_flops)} outside.",
+        f"{profile.intensity:,.1f} FLOPs a needed byte, against a ridge of {profile.ridge:,.0f}.",
+        f"Matrix units: {', '.join(used) or 'not used'}.",
+    ]
+
+
+def _occupancy(kernel: KernelProfile, units: int) -> str:
+    return (
+        f"{kernel.name}: {kernel.registers} registers, {kernel.spills} spills, "
+        f"{size_text(kernel.shared_bytes)} shared; {kernel.occupancy:.0%} occupancy (limit: "
+        f"{kernel.occupancy_limit}); {kernel.programs:,} programs of {kernel.warps} warps fill "
+        f"the {units} units {kernel.waves:,.2f} times."
+    ) + (_counters(kernel.counters) if kernel.counters else "")
+
+
+def _counters(counters: Counters) -> str:
+    facts = [f"{share:.0%} stalled on {reason}" for reason, share in counters.stalls.items()]
+    if counters.dram_bytes is not None:
+        facts.insert(0, f"{size_text(counters.dram_bytes)} of DRAM traffic")
+    if counters.achieved_occupancy is not None:
+        facts.insert(0, f"{counters.achieved_occupancy:.0%} achieved occupancy")
+    return f" Counters: {', '.join(facts)}." if facts else ""
+
+
+def _launches(profile: Profile, kernels: list[KernelProfile]) -> list[str]:
+    host = "" if profile.host_us is None else f"; the host takes {time_text(profile.host_us)}"
+    facts = [f"{profile.launches:,} in all{host}."]
+    for kernel in kernels:
+        times = f" x{kernel.launches}" if kernel.launches > 1 else ""
+        facts.append(f"{kernel.name}{times}: {time_text(kernel.time_us)} ({kernel.basis}).")
+    if profile.wrapper_kernels:
+        facts.append(f"Left to PyTorch ({profile.basis}): {_listed(profile.wrapper_kernels)}.")
+    if profile.torch_us is not None:
+        detail = f": {_listed(profile.torch_kernels)}" if profile.torch_kernels else ""
+        facts.append(f"PyTorch does the task in {time_text(profile.torch_us)} (measured){detail}.")
+    elif profile.torch_operators:
+        names = list(dict.fromkeys(profile.torch_operators))
+        facts.append(f"PyTorch does the task with {', '.join(names[: 2 * _MOST_LISTED])}.")
+    return facts
+
+
+def _listed(kernels: list[TracedKernel]) -> str:
+    totals: dict[str, float] = {}
+    for kernel in kernels:
+        totals[kernel.name] = totals.get(kernel.name, 0) + kernel.time_us
+    longest = sorted(totals, key=lambda name: -totals[name])
+    shown = [f"{name[:_LONGEST_NAME]} {time_text(totals[name])}" for name in longest[:_MOST_LISTED]]
+    rest = len(longest) - len(shown)
+    return "; ".join(shown) + (f"; and {rest} more" if rest else "")

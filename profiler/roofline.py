@@ -6,14 +6,27 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from flopsmith.profiler import cost as c
-from flopsmith.profiler.cost import distinct_bytes, launch_us, matrix_rate, operator_us
-from flopsmith.protocol.launches import DryRun
+from flopsmith.profiler.cost import (
+    HOST_LAUNCH_US,
+    LAUNCH_US,
+    MEMORY_LATENCY_US,
+    distinct_bytes,
+    launch_us,
+    matrix_rate,
+    operator_us,
+)
+from flopsmith.protocol.launches import DryRun, Launch, Operator
 from flopsmith.protocol.machine import Card, Ceilings
 from flopsmith.protocol.referee import ShapeValues, Work
 
+Limit = Literal["memory", "compute", "launch"]
+
+_PRECISIONS = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64"}
+
 
 class Setup(BaseModel):
+    """A task as it was opened, and the card that it is judged for."""
+
     task: str
     task_source: str
     start_source: str
@@ -35,33 +48,27 @@ class Setup(BaseModel):
     triton_version: str
 
     def starts_from_eager(self, start: DryRun) -> bool:
-        """Whether the start, of which this is the survey, leaves all its work to PyTorch."""
+        """Whether the start, of which this is the dry run, leaves all its work to PyTorch."""
         return self.library_calls and not start.launches
 
 
-Limit = Literal["memory", "compute", "launch"]
-
-_PRECISIONS = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64"}
-
-
 def estimate_us(dry_run: DryRun, card: Card, ceilings: Ceilings) -> float:
-    """Summed over the BENCH shapes. It means nothing for a survey with a `gap` or a `failure`."""
+    """The time of all BENCH shapes. It means nothing for a dry run with a `gap` or a `failure`."""
     device = device_us(dry_run, card, ceilings)
     # The card waits for the host between short launches, but not before a call's first.
     later_launches = dry_run.launch_count - shape_count(dry_run)
-    return max(device, later_launches * c.HOST_LAUNCH_US + device / max(dry_run.launch_count, 1))
+    return max(device, later_launches * HOST_LAUNCH_US + device / max(dry_run.launch_count, 1))
 
 
 def device_us(dry_run: DryRun, card: Card, ceilings: Ceilings) -> float:
     """The estimate without the waits for the host."""
-    launches = sum(launch_us(each, dry_run.buffers, card, ceilings) for each in dry_run.launches)
-    operators = sum(operator_us(each, ceilings) for each in dry_run.operators)
-    return launches + operators
+    own = sum(launch_us(launch, dry_run.buffers, card, ceilings) for launch in dry_run.launches)
+    return own + sum(operator_us(operator, ceilings) for operator in dry_run.operators)
 
 
 def is_launch_bound(dry_run: DryRun, card: Card, ceilings: Ceilings) -> bool:
     """Whether launching takes longer than the work that is launched."""
-    working = device_us(dry_run, card, ceilings) - dry_run.launch_count * c.LAUNCH_US
+    working = device_us(dry_run, card, ceilings) - dry_run.launch_count * LAUNCH_US
     return working < estimate_us(dry_run, card, ceilings) / 2
 
 
@@ -73,7 +80,7 @@ def floor_us(work: Work, dry_run: DryRun | None, card: Card, ceilings: Ceilings)
 def least_estimate_us(work: Work, dry_run: DryRun, card: Card, ceilings: Ceilings) -> float:
     """The floor for an estimate, which charges a launch and a trip to memory whatever the work."""
     parts = floor_parts(work, dry_run, card, ceilings)
-    latency = c.MEMORY_LATENCY_US * shape_count(dry_run)
+    latency = MEMORY_LATENCY_US * shape_count(dry_run)
     return parts["launch"] + max(parts["memory"], parts["compute"], latency)
 
 
@@ -84,17 +91,17 @@ def floor_parts(
     return {
         "memory": 1e6 * bytes_needed(work, dry_run) / ceilings.bytes_per_s,
         "compute": 1e6 * flops_needed(work, dry_run) / task_matrix_rate(dry_run, card, ceilings),
-        "launch": c.LAUNCH_US * (shape_count(dry_run) if dry_run else 1),
+        "launch": LAUNCH_US * (shape_count(dry_run) if dry_run else 1),
     }
 
 
-def as_dry_run(work: Work, start: DryRun) -> Work:
+def work_of_the_start(work: Work, start: DryRun) -> Work:
     """With no reference in PyTorch, the task's outputs and products are the starting kernel's."""
-    written = {a.buffer for each in start.launches for a in each.accesses if a.kind != "load"}
+    written = {a.buffer for launch in start.launches for a in launch.accesses if a.kind != "load"}
     outputs = (
-        each.bytes
-        for index, each in enumerate(start.buffers)
-        if each.role == "output" or (each.role == "input" and index in written)
+        buffer.bytes
+        for index, buffer in enumerate(start.buffers)
+        if buffer.role == "output" or (buffer.role == "input" and index in written)
     )
     return replace(work, output_bytes=sum(outputs), matrix_flops=round(matrix_flops(start)))
 
@@ -117,9 +124,8 @@ def bytes_needed(work: Work, dry_run: DryRun | None) -> int:
 
     def distinct(counted: dict[int, float], *roles: str) -> int:
         buffers = ((size, dry_run.buffers[index]) for index, size in counted.items())
-        return round(
-            sum(distinct_bytes(size, each) for size, each in buffers if each.role in roles)
-        )
+        sizes = (distinct_bytes(size, buffer) for size, buffer in buffers if buffer.role in roles)
+        return round(sum(sizes))
 
     inputs = min(work.input_bytes, distinct(read, "input"))
     return inputs + min(work.output_bytes, distinct(written, "input", "output"))
@@ -133,14 +139,13 @@ def flops_needed(work: Work, dry_run: DryRun | None) -> float:
 
 def flops_done(work: Work, dry_run: DryRun) -> float:
     """As `flops_needed`, but a kernel that is seen to need no products at all is believed."""
-    return (
-        min(work.matrix_flops, matrix_flops(dry_run)) if _is_exact(dry_run) else work.matrix_flops
-    )
+    counted = matrix_flops(dry_run) if _is_exact(dry_run) else work.matrix_flops
+    return min(work.matrix_flops, counted)
 
 
 def matrix_flops(dry_run: DryRun) -> float:
-    dots = sum(dot.flops * each.repeats for each in dry_run.launches for dot in each.dots)
-    return dots + sum(each.matrix_flops * each.repeats for each in dry_run.operators)
+    dots = sum(dot.flops * launch.repeats for launch in dry_run.launches for dot in launch.dots)
+    return dots + sum(operator.matrix_flops * operator.repeats for operator in dry_run.operators)
 
 
 def task_matrix_rate(dry_run: DryRun | None, card: Card, ceilings: Ceilings) -> float:
@@ -148,7 +153,7 @@ def task_matrix_rate(dry_run: DryRun | None, card: Card, ceilings: Ceilings) -> 
     if dry_run is None:
         return ceilings.matrix_flops
     precisions = [dot.precision for launch in dry_run.launches for dot in launch.dots]
-    precisions += [each.precision for each in dry_run.operators if each.matrix_flops]
+    precisions += [operator.precision for operator in dry_run.operators if operator.matrix_flops]
     precisions += [
         _PRECISIONS.get(buffer.dtype, "f8")
         for buffer in dry_run.buffers
@@ -158,12 +163,12 @@ def task_matrix_rate(dry_run: DryRun | None, card: Card, ceilings: Ceilings) -> 
 
 
 def shape_count(dry_run: DryRun) -> int:
-    return len(
-        {each.shape for each in dry_run.launches} | {each.shape for each in dry_run.operators}
-    )
+    steps: list[Launch | Operator] = [*dry_run.launches, *dry_run.operators]
+    return len({step.shape for step in steps})
 
 
 def _is_exact(dry_run: DryRun) -> bool:
+    """Whether every launch was counted, with no guess and no unknown buffer."""
     if dry_run.gap or dry_run.failure or not dry_run.launch_count:
         return False
     return all(

@@ -19,12 +19,11 @@ from rich.text import Text
 from flopsmith.agents.attempt import Attempt
 from flopsmith.judge.interface import TaskJudge
 from flopsmith.judge.verdict import Ratio, Speed, Verdict
-from flopsmith.profiler.profile import Profile
-from flopsmith.profiler.text import conclusion, finding_title, headline, pillars
+from flopsmith.profiler.profile import Profile, conclusion, finding_title, headline, pillars
 from flopsmith.profiler.units import time_text
+from flopsmith.protocol.sandbox import Isolation
 from flopsmith.report.result import PAGE, Result, RunDevice, Spend, Translation
 from flopsmith.report.text import ALLOWED_UNITS, printable, ratio_text, speed_text
-from flopsmith.sandbox.interface import Isolation
 
 _STYLES = {"failed": "red", "slow": "yellow", "good": "green"}
 _LONGEST_REASON = 200

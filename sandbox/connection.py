@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from flopsmith.protocol.channel import Channel, ChannelClosed
-from flopsmith.protocol.codec import TAG, Malformed, Message, decode
+from flopsmith.protocol.codec import TAG, Json, Malformed, decode
 from flopsmith.protocol.machine import LeaseReply, LeaseRequest
 from flopsmith.sandbox.gpu_lock import GpuLock
 from flopsmith.sandbox.interface import WorkerLost
@@ -34,7 +34,7 @@ class ChannelWorker:
         self._is_cut = threading.Event()
         self._lock = GpuLock(cancelled=self._is_cut)
 
-    def ask(self, request: Message, timeout: float) -> Message:
+    def ask(self, request: Json, timeout: float) -> Json:
         with self._asking:
             try:
                 return self._converse(request, timeout)
@@ -59,7 +59,7 @@ class ChannelWorker:
                 self._ending = self._clean_up()
                 self._line.close()
 
-    def _converse(self, request: Message, seconds_left: float) -> Message:
+    def _converse(self, request: Json, seconds_left: float) -> Json:
         """Before it replies, a worker may ask for leases on its GPU. Waiting for one is free."""
         message: object = request
         while True:
@@ -70,7 +70,7 @@ class ChannelWorker:
                     raise TimeoutError
                 # A worker that does not check in is busy with the host, as in an import.
                 self._lock.release_if_awaited()
-            reply: Message = self._channel.receive(max(deadline - time.monotonic(), 1))
+            reply = self._channel.receive(max(deadline - time.monotonic(), 1))
             if reply.get(TAG) != LeaseRequest.__name__:
                 return reply
             if (seconds_left := deadline - time.monotonic()) <= 0:

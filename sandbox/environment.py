@@ -1,10 +1,21 @@
-"""The environment variables that a worker gets: a short list, so that no key is among them."""
+"""What a worker starts with: a Python, a copy of our code, and a few variables but no key."""
 
 import os
 import re
+import shutil
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
 
+from flopsmith import files
+from flopsmith.protocol.errors import UsageError
 from flopsmith.sandbox.interface import Place
-from flopsmith.worker.isolation import visible
+from flopsmith.worker.isolation.confinement import SEARCH_PATH_VARIABLES, TOOLCHAIN_VARIABLES
+
+_ROOT = Path(__file__).resolve().parents[1]
+_OLDEST_PYTHON = (3, 11)
+_REMEDY = "Give --python the interpreter of an environment with torch, such as .venv/bin/python."
 
 _SETTINGS = re.compile(
     r"FLOPSMITH_MEMORY_MB|(OMP|MKL|OPENBLAS)_NUM_THREADS|PYTORCH_(CUDA_|HIP_)?ALLOC_CONF"
@@ -14,13 +25,13 @@ _SETTINGS = re.compile(
 )
 _TOOLCHAIN = re.compile(
     r"PATH|CC|CXX|CUDAHOSTCXX|NVCC_CCBIN|HIP_PLATFORM|HIP_(CLANG|DEVICE_LIB)_PATH|TRITON_\w+_PATH|"
-    + "|".join((*visible.TOOLCHAIN_VARIABLES, *visible.SEARCH_PATH_VARIABLES))
+    + "|".join((*TOOLCHAIN_VARIABLES, *SEARCH_PATH_VARIABLES))
 )
 
 
 def worker_environment(scratch: str, place: Place) -> dict[str, str]:
     """For a worker on any machine: settings, but none of this machine's paths."""
-    return _matching(_SETTINGS) | {
+    return variables_matching(_SETTINGS) | {
         **place.variables,
         "HOME": scratch,
         "TMPDIR": scratch,
@@ -31,10 +42,67 @@ def worker_environment(scratch: str, place: Place) -> dict[str, str]:
     }
 
 
-def toolchain_environment() -> dict[str, str]:
-    """Where this machine's compilers and libraries are."""
-    return {"PATH": os.defpath} | _matching(_TOOLCHAIN)
+def python_environment(python: Path, code: Path) -> dict[str, str]:
+    """Variables under which `python` finds `code` first, then its packages and the compilers."""
+    inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    return variables_matching(_TOOLCHAIN) | {
+        "PATH": os.pathsep.join([*os.get_exec_path(), str(python.parent)]),
+        "PYTHONPATH": os.pathsep.join([str(code), *(str(Path(p).absolute()) for p in inherited)]),
+        "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE") or str(Path.home() / ".local"),
+    }
 
 
-def _matching(names: re.Pattern[str]) -> dict[str, str]:
+def variables_matching(names: re.Pattern[str]) -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if names.fullmatch(name)}
+
+
+def find_interpreter(python: Path | None) -> Path:
+    """The absolute path of `--python`. Links are kept: a venv is known by the link's place."""
+    if python is None:
+        return Path(sys.executable)
+    path = files.expanded(python)
+    if path.is_dir():
+        path = path / "bin" / "python"
+    found = shutil.which(path.absolute()) or shutil.which(path)
+    if found is None:
+        raise UsageError(f"--python {python} is not a program. {_REMEDY}")
+    # A shim, such as pyenv's, needs the user's environment to find the real interpreter.
+    command = [found, "-c", "import sys; print(*sys.version_info[:2], sys.executable)"]
+    printed = b""
+    with suppress(OSError, subprocess.SubprocessError):
+        printed = subprocess.check_output(
+            command, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, timeout=30
+        )
+    answer = re.search(r"(?m)^(\d+) (\d+) (.+)\Z", os.fsdecode(printed).strip())
+    if answer is None:
+        raise UsageError(f"--python {python} does not run as Python. {_REMEDY}")
+    if (int(answer[1]), int(answer[2])) < _OLDEST_PYTHON:
+        raise UsageError(
+            f"--python {python} is Python {answer[1]}.{answer[2]}, and flopsmith needs "
+            f"{_OLDEST_PYTHON[0]}.{_OLDEST_PYTHON[1]} or later. {_REMEDY}"
+        )
+    return Path(answer[3])
+
+
+def worker_files() -> dict[str, bytes]:
+    """Contents by path, for the folder that goes first on the worker's `sys.path`."""
+    return {"flopsmith/__init__.py": b""} | _package_files("protocol") | _package_files("worker")
+
+
+def node_files() -> dict[str, bytes]:
+    """What another machine needs to sandbox a worker."""
+    shared = {"flopsmith/files.py": Path(files.__file__).read_bytes()}
+    return worker_files() | _package_files("sandbox") | shared
+
+
+def checkout() -> Path | None:
+    """The source tree that flopsmith runs from. None for an installed wheel."""
+    return _ROOT if (_ROOT / "pyproject.toml").exists() else None
+
+
+def _package_files(package: str) -> dict[str, bytes]:
+    return {
+        f"flopsmith/{path.relative_to(_ROOT)}": path.read_bytes()
+        for path in (_ROOT / package).rglob("*")
+        if path.parent.name != "__pycache__" and path.is_file()
+    }

@@ -2,27 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, TypeVar
 
-from flopsmith.protocol.codec import Message
+from flopsmith.protocol.channel import Request
+from flopsmith.protocol.codec import Json, encode
 from flopsmith.protocol.errors import EnvironmentFault
+from flopsmith.protocol.sandbox import Isolation
 
+_Value = TypeVar("_Value")
 
-@dataclass(frozen=True)
-class Isolation:
-    """What a sandbox enforces on this machine."""
-
-    name: str
-    """`local`, `docker`, `ray` or `process`."""
-    means: str
-    """A few words for the first line of a run, such as `namespaces + Landlock`."""
-    gaps: tuple[str, ...] = ()
-    """What stays open, a sentence each."""
-    admits_model_code: bool = True
-    """False when nothing is isolated and the user did not ask for that."""
-
-    def __str__(self) -> str:
-        return f"{self.name} ({self.means})"
+INVENTORY_WORKER = "flopsmith.worker.inventory"
+INVENTORY_SECONDS = 300.0
+"""Long enough for the launcher to compile torch's bytecode, which it may do once."""
 
 
 @dataclass(frozen=True)
@@ -53,14 +44,14 @@ class WorkerLost(Exception):
 
 
 class Worker(Protocol):
-    def ask(self, request: Message, timeout: float) -> Message:
-        """Send one request and wait for its reply. Raises `WorkerLost` or `PlaceLost`.
+    def ask(self, request: Json, timeout: float) -> Json:
+        """Sends one encoded request and waits for its reply. Raises `WorkerLost` or `PlaceLost`.
 
-        The time that the worker waits for its turn on a GPU does not count.
+        The time that the worker waits for a lease on a GPU does not count.
         """
 
     def stop(self) -> None:
-        """End the worker and all it started, and delete its files. Safe to call twice."""
+        """Ends the worker and all it started, and deletes its files. Safe to call twice."""
 
 
 class Sandbox(Protocol):
@@ -68,10 +59,19 @@ class Sandbox(Protocol):
     def isolation(self) -> Isolation: ...
 
     def start(self, module: str, place: Place | None = None) -> Worker:
-        """Run `python -m module` from a copy of `worker/`. Raises `EnvironmentFault`."""
+        """Runs `python -m module` from a copy of `worker/`. Raises `EnvironmentFault`."""
 
     def places(self, cards: Cards | None) -> Sequence[Place]:
         """Where workers can run at the same time, best first. None is for work without a GPU."""
 
     def avoid(self, worker: Worker) -> bool:
-        """Start no more workers on this one's machine. False if there is no other."""
+        """Starts no more workers on this one's machine. False if there is no other."""
+
+
+def ask_inventory(sandbox: Sandbox, request: Request[_Value]) -> _Value:
+    """Starts `worker/inventory.py` for one request. Raises `WorkerLost`."""
+    worker = sandbox.start(INVENTORY_WORKER)
+    try:
+        return request.read_reply(worker.ask(encode(request), INVENTORY_SECONDS))
+    finally:
+        worker.stop()

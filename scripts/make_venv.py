@@ -35,7 +35,7 @@ def install(*arguments: str) -> None:
 
 def borrow(folders: list[str]) -> None:
     (packages,) = output_of(PYTHON, "import sysconfig; print(sysconfig.get_path('purelib'))")
-    lines = [f"import site; site.addsitedir({each!r})\n" for each in folders if each != packages]
+    lines = [f"import site; site.addsitedir({path!r})\n" for path in folders if path != packages]
     link = Path(packages, "gpu_torch.pth")
     if lines:
         link.write_text("".join(lines))

@@ -1,70 +1,74 @@
-"""A worker that reports the packages, GPUs and tools that a kernel would find."""
+"""A worker that answers one request: whether its sandbox works, or what a kernel would find."""
 
-import importlib
+import importlib.util
 import platform
 import re
-import shutil
 import subprocess
 import sys
+from contextlib import suppress
 
-from flopsmith.protocol.codec import Message
-from flopsmith.worker.isolation import visible
-from flopsmith.worker.isolation.linux import connect
+from flopsmith.protocol.codec import decode
+from flopsmith.protocol.sandbox import Inventory, Probe, ProbeReport, TakeInventory
+from flopsmith.worker.isolation import landlock, linux
+from flopsmith.worker.isolation.confinement import PACKAGES
+from flopsmith.worker.vendor_tool import find_tool
 
 _TOOLS = ("cc", "nvcc", "hipcc", "ncu", "rocprofv3")
-_USUAL_FOLDERS = "/usr/local/cuda/bin:/opt/rocm/bin"
 
 
-def _take_inventory() -> Message:
-    packages = {name: _package(name) for name in visible.PACKAGES}
-    return {
-        "python": f"{platform.python_version()} at {sys.executable}",
-        "packages": packages,
-        "gpu": _gpus() if "version" in packages["torch"] else {"error": "torch is missing"},
-        "tools": {name: _tool(name) for name in _TOOLS},
-    }
+def _probe() -> ProbeReport:
+    missing = [name for name in PACKAGES if importlib.util.find_spec(name) is None]
+    if version := landlock.abi():  # As a runner will.
+        linux.drop_privileges()
+        landlock.restrict(read=[], use=[], own=[])
+    return ProbeReport(version, missing)
 
 
-def _package(name: str) -> Message:
+def _take_inventory() -> Inventory:
+    versions, errors, gpus = {}, {}, []
+    for name in PACKAGES:
+        try:
+            versions[name] = str(importlib.import_module(name).__version__)
+        except Exception as error:
+            errors[name] = f"{type(error).__name__}: {error}"
     try:
-        return {"version": str(importlib.import_module(name).__version__)}
+        gpus = _gpus()
     except Exception as error:
-        return {"error": f"{type(error).__name__}: {error}"}
+        errors["gpu"] = str(error).partition("\n")[0]
+    versions |= {name: version for name in _TOOLS if (version := _tool_version(name))}
+    return Inventory(f"{platform.python_version()} at {sys.executable}", versions, gpus, errors)
 
 
-def _gpus() -> Message:
+def _gpus() -> list[str]:
     import torch
 
     if not (torch.version.hip or torch.version.cuda):
-        return {"error": "this torch is a CPU build"}
-    try:
-        torch.ones(1, device="cuda").item()  # A card can be listed and still refuse to run.
-        return {"cards": [_card(index) for index in range(torch.cuda.device_count())]}
-    except Exception as error:
-        return {"error": str(error).partition("\n")[0]}
+        raise RuntimeError("this torch is a CPU build")
+    torch.ones(1, device="cuda").item()  # A card can be listed and still refuse to run.
+    gpus = []
+    for gpu in map(torch.cuda.get_device_properties, range(torch.cuda.device_count())):
+        target = gpu.gcnArchName if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
+        gpus.append(f"{gpu.name} ({target.split(':')[0]}, {gpu.total_memory / 2**30:.0f} GB)")
+    return gpus
 
 
-def _card(index: int) -> str:
-    import torch
+def _tool_version(name: str) -> str | None:
+    if path := find_tool(name):
+        with suppress(OSError, subprocess.SubprocessError):
+            said = subprocess.run([path, "--version"], capture_output=True, timeout=20, check=True)
+            version = re.search(rb"\d+(\.\d+)+", said.stdout + said.stderr)
+            return f"{version[0].decode()} at {path}" if version else path
+    return None
 
-    card = torch.cuda.get_device_properties(index)
-    target = card.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
-    return f"{card.name} ({target}, {card.total_memory / 2**30:.0f} GB)"
 
-
-def _tool(name: str) -> str | None:
-    path = shutil.which(name) or shutil.which(name, path=_USUAL_FOLDERS)
-    if path is None:
-        return None
-    try:
-        answer = subprocess.run([path, "--version"], capture_output=True, timeout=20, check=True)
-    except (OSError, subprocess.SubprocessError):
-        return None
-    version = re.search(rb"\d+(\.\d+)+", answer.stdout + answer.stderr)
-    return f"{version[0].decode()} at {path}" if version else path
+def main() -> None:
+    channel = linux.connect()
+    request: Probe | TakeInventory = decode(Probe | TakeInventory, channel.receive())
+    if isinstance(request, Probe):
+        channel.send(request.answer(_probe()))
+    else:
+        channel.send(request.answer(_take_inventory()))
 
 
 if __name__ == "__main__":
-    line = connect()
-    line.receive()
-    line.send(_take_inventory())
+    main()

@@ -7,11 +7,12 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
+USUAL_FOLDERS = ("/usr/local/cuda/bin", "/opt/rocm/bin")
 _BYTES_READ = 2**16
 
 
-def find_tool(name: str, *usual_folders: str) -> str | None:
-    return shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), *usual_folders]))
+def find_tool(name: str, *folders: str) -> str | None:
+    return shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), *folders, *USUAL_FOLDERS]))
 
 
 def run_tool(command: list[str], output: Path, timeout: float, **variables: str) -> int | None:

@@ -62,7 +62,7 @@ def idle_matrix_unit(scene: Scene) -> tuple[Suspect, Launch] | None:
 def small_dot_tiles(scene: Scene) -> tuple[Suspect, Launch] | None:
     if not scene.counts.dots:
         return None
-    dot = max(scene.counts.dots, key=lambda each: each.flops)
+    dot = max(scene.counts.dots, key=lambda dot: dot.flops)
     rows, columns, depth = dot.tile
     # Tiles can grow only while the grid still covers the card.
     growth = min(_GOOD_SIDE**2 / (rows * columns), scene.launch.programs / scene.setup.card.units)
@@ -79,9 +79,9 @@ def small_dot_tiles(scene: Scene) -> tuple[Suspect, Launch] | None:
         "group the tile order so that neighbouring programs share operands."
     )
     dots = [
-        replace(each, tile=(round(m * side), round(n * side), round(k * deeper)))
-        for each in scene.counts.dots
-        for m, n, k in [each.tile]
+        replace(dot, tile=(round(m * side), round(n * side), round(k * deeper)))
+        for dot in scene.counts.dots
+        for m, n, k in [dot.tile]
     ]
     fixed = scene.changed(
         lambda access: _with_loads_scaled(access, 1 / side),
@@ -128,7 +128,7 @@ def arithmetic(scene: Scene) -> tuple[Suspect, Launch] | None:
 
 def _slow_dot(scene: Scene, precision: str) -> tuple[Suspect, Launch] | None:
     card, ceilings = scene.setup.card, scene.setup.ceilings
-    dot = max(scene.counts.dots, key=lambda each: each.flops)
+    dot = max(scene.counts.dots, key=lambda dot: dot.flops)
     if matrix_rate(dot.precision, card, ceilings) < matrix_rate(precision, card, ceilings):
         evidence = f"The matrix units' fast path is idle: tl.dot gets {dot.precision} operands."
         advice = "Give tl.dot operands in the inputs' own type, and keep only the sum in float32."
@@ -137,7 +137,7 @@ def _slow_dot(scene: Scene, precision: str) -> tuple[Suspect, Launch] | None:
         advice = "Make every side of its tiles at least 16, and leave input_precision alone."
     else:
         return None
-    dots = [replace(each, precision=precision) for each in scene.counts.dots]
+    dots = [replace(dot, precision=precision) for dot in scene.counts.dots]
     fixed = scene.changed(dots=dots, lane_steps=0)
     fixed = replace(fixed, matrix_instruction="any", spills=0)
     return Suspect("idle_matrix_unit", dot.line, evidence, Technique.MATRIX_UNITS, advice), fixed

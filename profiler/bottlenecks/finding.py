@@ -1,4 +1,4 @@
-"""A cause is judged by estimating the kernel again without it. These are the means."""
+"""A bottleneck that was found, and the means to estimate a launch again without it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -44,6 +44,8 @@ _STRIDED_BELOW = 0.55
 
 @dataclass(frozen=True)
 class Suspect:
+    """A `Finding` whose gain is not yet known."""
+
     bottleneck: Bottleneck
     line: int | None
     evidence: str

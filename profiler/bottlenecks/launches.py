@@ -22,16 +22,16 @@ def unfused(dry_run: DryRun, setup: Setup) -> tuple[Suspect, float] | None:
     steps: list[Launch | Operator] = [*dry_run.launches, *dry_run.operators]
     flows = [_flows(step, dry_run) for step in steps]
     moved: dict[_Flow, float] = defaultdict(float)
-    visits: dict[int, int] = defaultdict(int)
+    uses: dict[int, int] = defaultdict(int)
     for step, flow in zip(steps, flows, strict=True):
         for key, size in flow.items():
             moved[key] += size * step.repeats
         for index in {index for index, _ in flow}:
-            visits[index] += step.repeats
+            uses[index] += step.repeats
     kept = {
         key: min(_needed(key, dry_run) / size, 1)
         for key, size in moved.items()
-        if visits[key[0]] > 1 and _needed(key, dry_run) < size
+        if uses[key[0]] > 1 and _needed(key, dry_run) < size
     }
     if not kept:
         return None

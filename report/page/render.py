@@ -15,7 +15,7 @@ from markupsafe import Markup
 
 from flopsmith.agents.attempt import HEADINGS
 from flopsmith.judge.verdict import Ratio
-from flopsmith.profiler import text as profiler_text
+from flopsmith.profiler import profile as profiler_text
 from flopsmith.profiler.units import flops_text, size_text, time_text
 from flopsmith.report.page.charts import (
     error_chart,

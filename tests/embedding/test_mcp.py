@@ -13,7 +13,7 @@ from mcp import Client, StdioServerParameters
 from mcp.server.mcpserver.exceptions import ToolError
 
 from flopsmith.cli.mcp_server import Tools
-from flopsmith.sandbox.interface import Isolation
+from flopsmith.protocol.sandbox import Isolation
 from flopsmith.store.settings import Settings
 from tests.embedding.stand_ins import START, TASK
 from tests.support.machine import CASES, ROOT, flopsmith, sandbox_kind

@@ -8,7 +8,7 @@ import torch
 import triton.language as tl
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
 
-from flopsmith.worker.triton_api.interpreter_bounds import mask_stray_accesses
+from flopsmith.worker.triton_api.interpreter import mask_stray_accesses
 
 WANTED = np.array([True, False, True])
 

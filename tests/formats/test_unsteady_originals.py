@@ -9,7 +9,7 @@ from triton.runtime.errors import OutOfResources
 
 from flopsmith.protocol.errors import UsageError
 from flopsmith.worker.capture.helpers import HELPERS
-from flopsmith.worker.triton_api.autotuning import taking_config
+from flopsmith.worker.triton_api.hooks import taking_config
 from tests.formats.samples import edited, write
 from tests.formats.subject import Subject
 from tests.support.machine import sandbox_kind

@@ -3,7 +3,7 @@
 import pytest
 
 from flopsmith.protocol.errors import UsageError
-from flopsmith.sandbox.interface import Isolation
+from flopsmith.protocol.sandbox import Isolation
 from tests.graph.foreign import as_another_user
 from tests.support.toy_judge import ToyJudges, rewrite
 

@@ -5,7 +5,6 @@ from dataclasses import asdict
 
 import pytest
 
-from flopsmith.worker.analysis import ncu, rocprof
 from flopsmith.worker.analysis.counters import collect
 
 NCU_REPORT = """==PROF== Connected to process 7 (python)
@@ -37,8 +36,7 @@ NEW_TRACE = """"Kind","Agent_Id","Queue_Id","Stream_Id","Thread_Id","Dispatch_Id
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
-    for tool in (ncu, rocprof):
-        monkeypatch.setattr(tool, "USUAL_FOLDER", str(tmp_path))
+    monkeypatch.setattr("flopsmith.worker.vendor_tool.USUAL_FOLDERS", ())
 
     def run(vendor, script=None, timeout=30):
         if script:

@@ -5,7 +5,7 @@ import triton
 from flopsmith.profiler.profile import build_profile
 from tests.support.dry_runs import dry_run_of, line_of, setup_of, tensor
 
-TARGETS = ["gfx942", "sm_90"]
+TARGETS = ["gfx942", pytest.param("sm_90", marks=pytest.mark.slow)]
 X = tensor(8192, 8192)
 Y = tensor(8192, 8192)
 ODD = (tensor(8191, 8193), tensor(8191, 8193))
@@ -76,6 +76,7 @@ def test_a_kernel_at_the_floor_gets_no_advice(name, inputs, target):
     assert profile.bound == "memory"
 
 
+@pytest.mark.slow
 def test_a_well_tiled_gemm_is_not_blamed_for_its_tile_rereads():
     profile = profile_of(
         "products.gemm", SQUARES, {"tile": (128, 256, 64), "num_warps": 8}, "sm_90"
@@ -85,6 +86,7 @@ def test_a_well_tiled_gemm_is_not_blamed_for_its_tile_rereads():
     assert profile.findings == []
 
 
+@pytest.mark.slow
 def test_a_gemm_without_stages_is_told_to_pipeline():
     options = {"tile": (128, 256, 64), "num_warps": 8, "num_stages": 1}
     profile = profile_of("products.gemm", SQUARES, options, "sm_90")

@@ -59,6 +59,7 @@ def test_matrix_flops(how, share):
     assert launch.matrix_instruction.startswith("v_mfma")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["gfx942", "sm_90"])
 def test_descriptors_are_counted_within_their_bounds(target):
     found = dry_run_of(
@@ -76,6 +77,7 @@ def test_pytorch_work_in_the_wrapper_is_recorded():
     assert (fill.reads, fill.bytes) == ({}, 4096)
 
 
+@pytest.mark.slow
 def test_too_much_shared_memory_is_a_failure_with_figures():
     failure = dry_run_of("products.gemm", *SQUARES, tile=(32, 32, 256), num_stages=4).failure
     assert (failure.kind, failure.line) == ("compile", line_of("products", "gemm: launch"))

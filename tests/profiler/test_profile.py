@@ -20,7 +20,7 @@ def profile_of(name, *inputs, speed=None, counters=None):
 
 def measured(*kernels, torch_us=1000, **more):
     trace = [TracedKernel(name=name, time_us=time) for name, time in kernels]
-    time = sum(each.time_us for each in trace)
+    time = sum(kernel.time_us for kernel in trace)
     return Speed(
         speedup=1,
         basis="measured",

@@ -30,12 +30,14 @@ def device(name, target, units, cache_mib=50):
     return card_for_device(Device(name, target, units, 65536, cache_mib * 2**20, 2**36))
 
 
+@pytest.mark.slow
 def test_gemm_estimates_are_near_times_measured_on_an_h100():
     assert estimate("products.gemm", *SQUARES, tile=(32, 32, 32)) == pytest.approx(1131, rel=0.2)
     large = estimate("products.gemm", *SQUARES, tile=(128, 256, 64), num_warps=8)
     assert large == pytest.approx(202, rel=0.2)
 
 
+@pytest.mark.slow
 def test_a_gemm_on_amd_is_best_with_two_stages_and_a_warp_for_each_simd():
     def time(**options):
         return estimate("products.gemm", *SQUARES, target="gfx942", **options)
@@ -64,7 +66,7 @@ def test_the_floor_follows_the_precision_and_the_work_skipped():
     half = floor(dry_run_of("products.gemm", *SQUARES, tile=tile), "gfx942", FLOPS)
     triangular = dry_run_of("products.gemm", *SQUARES, tile=tile, how="triangular")
     assert floor(triangular, "gfx942", FLOPS) == pytest.approx(half / 2, rel=0.02)
-    floats = [each.float() for each in SQUARES]
+    floats = [square.float() for square in SQUARES]
     assert (
         floor(dry_run_of("products.gemm", *floats, tile=(64, 64, 16), how="fp32"), "gfx942", FLOPS)
         > 4 * half

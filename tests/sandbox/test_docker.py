@@ -11,13 +11,13 @@ import tarfile
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
+import docker
 import pytest
 
 from flopsmith.protocol.errors import EnvironmentFault, UsageError
+from flopsmith.sandbox import docker as docker_sandbox
 from flopsmith.sandbox.choose import choose_sandbox
-from flopsmith.sandbox.container import gpus
-from flopsmith.sandbox.container.engine import connect_engine, engine_version
-from flopsmith.sandbox.container.options import LABEL
+from flopsmith.sandbox.docker import LABEL, engine_version
 from flopsmith.sandbox.interface import Place, WorkerLost
 from tests.sandbox.reach import what_a_runner_reaches
 from tests.sandbox.strings import CHECKOUT, WORKERS, Failed, Puppet, eventually, processes_with
@@ -40,7 +40,7 @@ def engine(monkeypatch, marker):
     """A client, and a stand-in base image that borrows this machine's Python and torch."""
     if not os.environ.get("DOCKER_HOST") or not engine_version():
         pytest.skip("needs DOCKER_HOST to name an engine; see .ci/engine")
-    client = connect_engine()
+    client = docker.from_env()
     base = f"flopsmith-stand-in:{marker}"
     settings = [f"ENV PATH={sys.prefix}/bin:/usr/bin", f"ENV PYTHONPATH={WORKERS}"]
     client.api.import_image_from_data(
@@ -59,6 +59,7 @@ def engine(monkeypatch, marker):
     client.close()
 
 
+@pytest.mark.slow
 def test_a_runner_in_a_container_reaches_nothing_outside(engine, folder):
     sandbox = choose_sandbox("docker")
     reached = what_a_runner_reaches(sandbox, folder)
@@ -66,13 +67,14 @@ def test_a_runner_in_a_container_reaches_nothing_outside(engine, folder):
     assert bool(sandbox.isolation.gaps) == ("rival files" in reached)
 
 
-def test_a_container_gets_its_card_and_takes_turns_on_it(engine, folder, monkeypatch):
+@pytest.mark.slow
+def test_a_container_gets_its_card_and_waits_for_its_lease(engine, folder, monkeypatch):
     monkeypatch.setenv("FLOPSMITH_LOCK_DIR", str(folder))
     worker = choose_sandbox("docker").start("puppet", Place(3, 0, {"CUDA_VISIBLE_DEVICES": "3"}))
     code = (
-        "import __main__\nfrom flopsmith.worker.referee.lease import Turn\n"
-        "turn = Turn(__main__.line)\nturn.use(os.environ['CUDA_VISIBLE_DEVICES'], print)\n"
-        "turn.take('alone')"
+        "import __main__\nfrom flopsmith.worker.referee.lease import GpuLease\n"
+        "lease = GpuLease(__main__.channel)\nlease.use(os.environ['CUDA_VISIBLE_DEVICES'], print)\n"
+        "held = lease.held('alone')\nheld.__enter__()"
     )
     try:
         with (folder / "flopsmith-gpu-3.lock").open("w") as lock, ThreadPoolExecutor() as threads:
@@ -86,6 +88,7 @@ def test_a_container_gets_its_card_and_takes_turns_on_it(engine, folder, monkeyp
         worker.stop()
 
 
+@pytest.mark.slow
 def test_the_container_is_locked_down_and_limited(engine, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "private")
     monkeypatch.setenv("FLOPSMITH_MEMORY_MB", "100")
@@ -105,6 +108,7 @@ def test_the_container_is_locked_down_and_limited(engine, monkeypatch):
         assert runner.child("cause_of_death()") == "used more than 100 MB of memory"
 
 
+@pytest.mark.slow
 def test_no_container_is_left_after_a_timeout_or_a_crash(engine):
     sandbox = choose_sandbox("docker")
     with pytest.raises(WorkerLost, match="no answer"):
@@ -114,6 +118,7 @@ def test_no_container_is_left_after_a_timeout_or_a_crash(engine):
     assert not engine.workers()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
 def test_no_container_outlives_the_orchestrator(engine, start_busy_orchestrator, marker, number):
     orchestrator, _ = start_busy_orchestrator("docker")
@@ -123,11 +128,12 @@ def test_no_container_outlives_the_orchestrator(engine, start_busy_orchestrator,
     assert eventually(lambda: not engine.workers() and not processes_with(f": {marker}"))
 
 
+@pytest.mark.slow
 def test_amd_devices_are_passed_in_with_their_group(engine, monkeypatch, tmp_path):
     (tmp_path / "dri").mkdir()
     for name in ("kfd", "dri/renderD128"):
         (tmp_path / name).symlink_to("/dev/null")
-    monkeypatch.setattr(gpus, "DEVICE_FOLDER", tmp_path)
+    monkeypatch.setattr(docker_sandbox, "DEVICE_FOLDER", tmp_path)
     with Puppet(choose_sandbox("docker")) as puppet:
         runner = puppet.spawn()
         assert runner.can(
@@ -153,11 +159,12 @@ def test_a_card_goes_before_integrated_graphics(monkeypatch, tmp_path, nodes, si
     for number, count in enumerate(simds):
         (tmp_path / str(number)).mkdir()
         (tmp_path / f"{number}/properties").write_text(f"cpu_cores_count 0\nsimd_count {count}\n")
-    monkeypatch.setattr(gpus, "DEVICE_FOLDER", tmp_path)
-    monkeypatch.setattr(gpus, "TOPOLOGY_FOLDER", tmp_path)
-    assert option in gpus.gpu_options()
+    monkeypatch.setattr(docker_sandbox, "DEVICE_FOLDER", tmp_path)
+    monkeypatch.setattr(docker_sandbox, "TOPOLOGY_FOLDER", tmp_path)
+    assert option in docker_sandbox.gpu_options()
 
 
+@pytest.mark.slow
 def test_a_ready_image_is_used_as_it_is(engine, monkeypatch):
     monkeypatch.setenv("FLOPSMITH_IMAGE", os.environ["FLOPSMITH_BASE_IMAGE"])
     with Puppet(choose_sandbox("docker")) as puppet:
@@ -168,12 +175,14 @@ def test_a_ready_image_is_used_as_it_is(engine, monkeypatch):
         choose_sandbox("docker")
 
 
+@pytest.mark.slow
 def test_an_image_without_python_is_a_fault_with_a_remedy(engine, monkeypatch):
     monkeypatch.delenv("FLOPSMITH_SANDBOX_PATHS")
     with pytest.raises(EnvironmentFault, match="needs python3"):
         choose_sandbox("docker")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("engine")
 def test_a_verdict_comes_back_through_a_container():
     flags = ["--task", "tests/cases/relu", "--sandbox", "docker", "--json"]

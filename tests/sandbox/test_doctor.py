@@ -27,6 +27,7 @@ def bare_python(tmp_path):
     return tmp_path / "bin/python"
 
 
+@pytest.mark.slow
 def test_it_reports_everything_and_never_the_key(ask_doctor, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-private")
     result = ask_doctor("--json", "--model", "m", "--base-url", "http://me:private@localhost:9/v1")
@@ -41,6 +42,7 @@ def test_it_reports_everything_and_never_the_key(ask_doctor, monkeypatch):
     assert all(finding["remedy"] for finding in findings.values() if finding["status"] != "ok")
 
 
+@pytest.mark.slow
 def test_a_python_without_torch_cannot_run(ask_doctor, bare_python):
     result = ask_doctor("--python", bare_python, "--model", "[bold]m")
     words = " ".join(result.stdout.split())

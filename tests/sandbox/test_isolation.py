@@ -9,7 +9,7 @@ import pytest
 
 from flopsmith.protocol.errors import UsageError
 from flopsmith.sandbox.choose import choose_sandbox
-from flopsmith.worker.isolation import landlock, visible
+from flopsmith.worker.isolation import confinement, landlock, linux
 from tests.sandbox.reach import what_a_runner_reaches
 from tests.sandbox.strings import CHECKOUT, WORKERS, Failed, Puppet
 
@@ -24,10 +24,12 @@ def hobbled(folder, *handicaps):
     return found | {"reached": set(found["reached"]), "gaps": " ".join(found["gaps"])}
 
 
+@pytest.mark.slow
 def test_local_lets_a_runner_reach_nothing(sealed, folder):
     assert what_a_runner_reaches(sealed, folder) == set()
 
 
+@pytest.mark.slow
 def test_process_lets_a_runner_reach_everything_and_says_so(folder):
     sandbox = choose_sandbox("process")
     assert what_a_runner_reaches(sandbox, folder) >= EACH_OTHER | FILES | NETWORK
@@ -35,6 +37,7 @@ def test_process_lets_a_runner_reach_everything_and_says_so(folder):
     assert sandbox.isolation.admits_model_code
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("sealed")
 class TestPoorerMachines:
     def test_a_user_who_is_not_root_loses_nothing(self, folder):
@@ -69,6 +72,7 @@ class TestPoorerMachines:
         assert not found["admits_model_code"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["local", "process"])
 def test_only_listed_variables_reach_the_worker(kind, monkeypatch):
     for name in ("OPENAI_API_KEY", "HF_TOKEN", "CUDA_SECRET", "TRITON_INTERPRET"):
@@ -80,6 +84,7 @@ def test_only_listed_variables_reach_the_worker(kind, monkeypatch):
     assert environment["HIP_VISIBLE_DEVICES"] == "3"
 
 
+@pytest.mark.slow
 def test_the_worker_gets_a_copy_of_its_own_folder_alone(puppet):
     package = Path(puppet("import flopsmith\nflopsmith.__path__[0]"))
     assert not package.is_relative_to(CHECKOUT)
@@ -87,6 +92,7 @@ def test_the_worker_gets_a_copy_of_its_own_folder_alone(puppet):
         puppet("import flopsmith.judge\nNone")
 
 
+@pytest.mark.slow
 def test_root_keeps_no_capability_and_cannot_change_the_kernel(sealed):
     with Puppet(sealed) as puppet:
         status = puppet.spawn()("import subprocess\nsubprocess.getoutput('cat /proc/self/status')")
@@ -94,12 +100,14 @@ def test_root_keeps_no_capability_and_cannot_change_the_kernel(sealed):
         assert puppet("bool(os.statvfs('/proc/sys').f_flag & os.ST_RDONLY)")
 
 
+@pytest.mark.slow
 def test_a_runner_can_name_its_threads_where_a_gpu_needs_that(puppet):
-    if not (visible.has_gpu_device() and landlock.abi()):
+    if not (linux.has_gpu_device() and landlock.abi()):
         pytest.skip("needs a GPU and Landlock")
     assert puppet.spawn().can("Path(f'/proc/self/task/{os.getpid()}/comm').write_text('cuda')")
 
 
+@pytest.mark.slow
 def test_a_runner_can_build_and_load_native_code(puppet):
     if not shutil.which("cc"):
         pytest.skip("needs a C compiler")
@@ -117,11 +125,12 @@ def test_a_shown_folder_is_shown_without_the_checkout_inside_it(tmp_path, monkey
         (tmp_path / name).mkdir(parents=True)
     monkeypatch.setenv("CUDA_HOME", str(tmp_path / "toolkit"))
     monkeypatch.setenv("LD_LIBRARY_PATH", f"{tmp_path / 'home'}::.:/")
-    paths = visible.readable_paths([tmp_path / "toolkit/src/checkout"], [tmp_path / "home"])
+    paths = confinement.readable_paths([tmp_path / "toolkit/src/checkout"], [tmp_path / "home"])
     related = [p for p in paths if p.is_relative_to(tmp_path) or tmp_path.is_relative_to(p)]
     assert related == [tmp_path / "toolkit/bin"]
 
 
+@pytest.mark.slow
 def test_another_python_brings_its_packages_but_not_its_editable_projects(sealed, tmp_path):
     (tmp_path / "real place").mkdir()
     (tmp_path / "link").symlink_to("real place")

@@ -8,8 +8,10 @@ from flopsmith.sandbox.choose import choose_sandbox
 from flopsmith.sandbox.interface import WorkerLost
 from tests.sandbox.strings import Puppet, daemon, eventually, processes_with
 
+pytestmark = pytest.mark.slow
 
-def test_printing_and_reading_stdin_leave_the_line_alone(puppet):
+
+def test_printing_and_reading_stdin_leave_the_channel_alone(puppet):
     assert puppet("import sys\nprint('x' * 2**20)\nsys.stdin.read()") == ""
     assert puppet(f"len({'y' * 2**21!r})") == 2**21
 

@@ -5,6 +5,8 @@ import pytest
 from flopsmith.sandbox.choose import choose_sandbox
 from tests.sandbox.strings import Failed, Puppet, daemon, eventually, processes_with
 
+pytestmark = pytest.mark.slow
+
 HOLD = "\nimport time\ntime.sleep(40)"
 
 
@@ -144,7 +146,7 @@ def test_freeze_thaw_and_stop_reach_an_orphan_in_its_own_session(puppet, marker)
 
 
 @pytest.mark.parametrize("signal", ["SIGKILL", "SIGSTOP"])
-def test_losing_the_keeper_does_not_set_a_runner_free(marker, signal):
+def test_losing_the_supervisor_does_not_set_a_runner_free(marker, signal):
     with Puppet(choose_sandbox("process")) as puppet:
         bystander, runner = puppet.spawn(), puppet.spawn()
         runner(daemon(marker))

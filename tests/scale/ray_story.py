@@ -9,6 +9,7 @@ import os
 import socket
 import struct
 import sys
+import venv
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -80,7 +81,7 @@ class Nodes:
         return sorted(found)
 
     def leftovers(self):
-        return [str(each) for name in self._nodes for each in (self._folder / name).glob("flops*")]
+        return [str(tree) for name in self._nodes for tree in (self._folder / name).glob("flops*")]
 
 
 def gist(verdict):
@@ -137,7 +138,7 @@ def share_out_gpus(nodes, seen):
     seen["places"] = len(sandbox.places(None))
     with Puppet(sandbox) as one, Puppet(sandbox) as two:
         shown = "[os.environ[f'{api}_VISIBLE_DEVICES'] for api in ('CUDA', 'HIP')]"
-        seen["cards"] = sorted(each(shown) for each in (one, two))
+        seen["cards"] = sorted(worker(shown) for worker in (one, two))
         seen["sees the checkout"] = one(f"os.access({__file__!r}, os.R_OK)")
         seen["namespace"] = ray.get_runtime_context().namespace
         ray.shutdown()
@@ -165,6 +166,8 @@ def main(folder):
     nodes.add("one", num_cpus=1)
     nodes.add("two", num_cpus=1)
     os.environ.update(RAY_ADDRESS=nodes.address, OPENAI_API_KEY=KEY)
+    venv.create(folder / "bare", symlinks=True)
+    seen["bare python"] = fault_of(lambda: choose_sandbox("ray", folder / "bare/bin/python"))
     judge_on_two_nodes(nodes, seen)
     with os.fdopen(os.dup(1), "w") as stdout:
         os.dup2(2, 1)  # From here on this process has a Ray session of its own, which prints.

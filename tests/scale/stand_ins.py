@@ -10,7 +10,7 @@ from flopsmith.judge.referees import Referees
 from flopsmith.protocol.referee import Evaluate
 from flopsmith.sandbox.choose import choose_sandbox
 from flopsmith.sandbox.interface import Place
-from flopsmith.sandbox.places import share_out
+from flopsmith.sandbox.local import share_out
 from flopsmith.worker.isolation.limits import GB
 from tests.sandbox.strings import eventually
 from tests.support.machine import CASES

@@ -53,6 +53,7 @@ def turned_away(monkeypatch):
     return files
 
 
+@pytest.mark.slow
 def test_a_timing_in_another_run_holds_up_all_but_compiles_until_kill_9(
     machine, open_referees, threads, turned_away
 ):
@@ -69,6 +70,7 @@ def test_a_timing_in_another_run_holds_up_all_but_compiles_until_kill_9(
     assert ours.result(30)
 
 
+@pytest.mark.slow
 def test_checks_share_a_gpu_and_pause_for_a_timing(machine, open_referees, threads):
     referees = open_referees(cards=["A"])
     slow = threads.submit(check, referees, "slow hold-check checks-in")
@@ -79,6 +81,7 @@ def test_checks_share_a_gpu_and_pause_for_a_timing(machine, open_referees, threa
     assert slow.result(30)
 
 
+@pytest.mark.slow
 def test_a_sharer_that_is_silent_holds_up_no_timing(machine, open_referees, threads):
     stuck = threads.submit(check, open_referees(cards=["A"]), "stuck hold-check")
     machine.wait_for("check", "stuck")
@@ -112,6 +115,7 @@ def test_a_holder_that_is_suspended_is_waited_for_only_once(machine, monkeypatch
                 assert len(caplog.records) == 1
 
 
+@pytest.mark.slow
 def test_a_search_is_not_charged_for_waiting(machine, threads, turned_away):
     def uncounted_seconds():
         before = time.monotonic() - working_seconds()
@@ -125,6 +129,7 @@ def test_a_search_is_not_charged_for_waiting(machine, threads, turned_away):
     assert job.result(30) >= 0.25
 
 
+@pytest.mark.slow
 def test_two_cards_time_at_once(machine, open_referees, threads):
     referees = open_referees(cards=["A", "A"])
     for name in "ab":
@@ -132,6 +137,7 @@ def test_two_cards_time_at_once(machine, open_referees, threads):
     assert {machine.wait_for("time", name)["card"] for name in "ab"} == {0, 1}
 
 
+@pytest.mark.slow
 def test_waiting_is_not_charged_but_working_is(machine, threads):
     machine.cards = ["A"]
     worker = machine.start("stand_in")
@@ -146,6 +152,7 @@ def test_waiting_is_not_charged_but_working_is(machine, threads):
         assert not machine.events("timed", "stuck")
 
 
+@pytest.mark.slow
 def test_closing_ends_a_wait_for_the_card(machine, open_referees, threads, turned_away):
     referees = open_referees(cards=["A"])
     with held("alone"):
@@ -156,6 +163,7 @@ def test_closing_ends_a_wait_for_the_card(machine, open_referees, threads, turne
             waiting.result(30)
 
 
+@pytest.mark.slow
 def test_other_users_can_lock_and_runners_cannot(machine, monkeypatch):
     umask = os.umask(0o077)
     with held("shared"):
@@ -172,6 +180,7 @@ def test_other_users_can_lock_and_runners_cannot(machine, monkeypatch):
         assert not any(runner.can(f"os.open({str(file)!r}, os.O_RDONLY)") for file in files)
 
 
+@pytest.mark.slow
 def test_a_lock_folder_that_is_missing_is_named(machine, open_referees, monkeypatch):
     monkeypatch.setenv("FLOPSMITH_LOCK_DIR", str(machine.folder / "absent"))
     with pytest.raises(EnvironmentFault, match="FLOPSMITH_LOCK_DIR"):

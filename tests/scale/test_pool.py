@@ -11,7 +11,7 @@ from flopsmith.judge.referees import Referees
 from flopsmith.protocol.errors import Disturbed, EnvironmentFault
 from flopsmith.protocol.referee import DryRunKernels, TimeQuickly
 from flopsmith.sandbox.interface import Cards, PlaceLost
-from flopsmith.sandbox.places import share_out
+from flopsmith.sandbox.local import share_out
 from flopsmith.worker.isolation.limits import GB
 from tests.sandbox.strings import eventually
 from tests.scale.stand_ins import check
@@ -23,12 +23,14 @@ def occupy(machine, referees, threads, *names):
     return jobs, [machine.wait_for("compile", name) for name in names]
 
 
+@pytest.mark.slow
 def test_one_request_at_a_time_uses_one_worker(machine, open_referees):
     referees = open_referees(cards=["A", "A"])
     assert len({check(referees, f"kernel{number}")["pid"] for number in range(5)}) == 1
     assert len(machine.events("DescribeMachine")) == 1
 
 
+@pytest.mark.slow
 def test_it_uses_every_chosen_card_of_the_first_model(machine, open_referees, threads, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,1,0,3")
     referees = open_referees(cards=["A", "B", "A", "A", "A"], cores=2)
@@ -40,6 +42,7 @@ def test_it_uses_every_chosen_card_of_the_first_model(machine, open_referees, th
     assert len({job.result()["pid"] for job in [*jobs, late]}) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("use", "count"), [(0.15, 2), (0.4, 1)])
 def test_a_card_gets_as_many_as_its_memory_holds(machine, open_referees, threads, use, count):
     referees = open_referees(cards=["A"], use=use)
@@ -68,6 +71,7 @@ def test_amd_cards_are_counted_within_the_users_choice(monkeypatch):
     assert second() == {"HIP_VISIBLE_DEVICES": "3", "CUDA_VISIBLE_DEVICES": "3"}
 
 
+@pytest.mark.slow
 def test_requests_go_where_their_kernels_are(machine, open_referees, threads):
     referees = open_referees(cores=2)
     [first], _ = occupy(machine, referees, threads, "first")
@@ -84,6 +88,7 @@ def test_requests_go_where_their_kernels_are(machine, open_referees, threads):
     assert rival.result()["pid"] == json.loads(timing.result()[0].dropped)["pid"] == second
 
 
+@pytest.mark.slow
 def test_a_worker_that_differs_gets_no_work(machine, open_referees, threads):
     referees = open_referees(cores=2)
     _, [entry] = occupy(machine, referees, threads, "first")
@@ -95,6 +100,7 @@ def test_a_worker_that_differs_gets_no_work(machine, open_referees, threads):
     assert len(machine.events("OpenTask")) == 1
 
 
+@pytest.mark.slow
 def test_workers_that_died_while_idle_cost_no_verdict(machine, open_referees, threads):
     referees = open_referees(cores=3)
     jobs, entries = occupy(machine, referees, threads, "a", "b", "c")
@@ -105,6 +111,7 @@ def test_workers_that_died_while_idle_cost_no_verdict(machine, open_referees, th
     assert check(referees, "innocent")["pid"] not in [entry["pid"] for entry in entries]
 
 
+@pytest.mark.slow
 def test_a_kernel_that_takes_two_workers_down_is_blamed(machine, open_referees):
     referees = open_referees()
     with pytest.raises(Disturbed):
@@ -113,6 +120,7 @@ def test_a_kernel_that_takes_two_workers_down_is_blamed(machine, open_referees):
     assert check(referees, "next")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("losses", [3, 100])
 def test_lost_nodes_are_never_the_kernels_fault(machine, open_referees, losses):
     start, left = machine.start, [*range(losses)]
@@ -138,6 +146,7 @@ def test_lost_nodes_are_never_the_kernels_fault(machine, open_referees, losses):
             check(referees, "innocent")
 
 
+@pytest.mark.slow
 def test_stop_ends_all_and_later_use_is_fresh(machine, open_referees, threads):
     referees = open_referees(cores=2)
     jobs, entries = occupy(machine, referees, threads, "a", "b")
@@ -152,6 +161,7 @@ def test_stop_ends_all_and_later_use_is_fresh(machine, open_referees, threads):
     assert check(referees, "later")["pid"] not in [entry["pid"] for entry in entries]
 
 
+@pytest.mark.slow
 def test_the_next_task_gets_the_worker_of_the_last(machine, open_referees):
     first = open_referees()
     pid = check(first, "kernel")["pid"]

@@ -42,10 +42,12 @@ def seen():
     return json.loads(story.stdout)  # So nothing else was printed there.
 
 
+@pytest.mark.slow
 def test_a_real_cluster_judges_like_local_and_survives_losing_a_node(seen):
-    assert all("No Ray cluster answers" in each for each in seen["refusals"])
+    assert all("No Ray cluster answers" in refusal for refusal in seen["refusals"])
     assert "refused" in seen["refusals"][-1]
     assert not seen["imported ray"]
+    assert "it lacks torch, triton, numpy" in seen["bare python"]
 
     means, gaps = seen["local isolation"]
     assert seen["isolation"] == [f"ray (2 nodes; {means})", gaps]

@@ -9,6 +9,7 @@ from tests.support.machine import ROOT
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_two_runs_on_one_card_never_disturb_each_others_timings():
     card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     runs = [
@@ -30,15 +31,15 @@ def test_two_runs_on_one_card_never_disturb_each_others_timings():
     finally:
         for run in runs:
             run.kill()
-    turns = one["turns"] + other["turns"]
-    timings = [turn for turn in turns if turn["mode"] == "alone"]
-    assert len({turn["card"] for turn in turns}) == 1
+    leases = one["leases"] + other["leases"]
+    timings = [lease for lease in leases if lease["mode"] == "alone"]
+    assert len({lease["card"] for lease in leases}) == 1
     assert len(timings) >= 12
     for timing in timings:
-        during = [t for t in turns if t["from"] < timing["to"] and timing["from"] < t["to"]]
+        during = [t for t in leases if t["from"] < timing["to"] and timing["from"] < t["to"]]
         assert during == [timing]
     # One run did want the card while the other had it.
-    assert any(a["asked"] < b["to"] < a["from"] for a in one["turns"] for b in other["turns"])
+    assert any(a["asked"] < b["to"] < a["from"] for a in one["leases"] for b in other["leases"])
     # Each kernel is the starting one, so any other figure is a disturbance.
-    speedups = [each["speed"]["speedup"] for each in one["verdicts"] + other["verdicts"]]
+    speedups = [verdict["speed"]["speedup"] for verdict in one["verdicts"] + other["verdicts"]]
     assert speedups == pytest.approx([1.0] * 12, rel=0.05)

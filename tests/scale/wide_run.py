@@ -1,4 +1,4 @@
-"""Judges three kernels side by side, and prints its turns on the card and its speeds as JSON."""
+"""Judges three kernels side by side, and prints its leases on the card and its speeds as JSON."""
 
 import json
 import sys
@@ -12,22 +12,24 @@ from flopsmith.sandbox.choose import choose_sandbox
 from flopsmith.sandbox.gpu_lock import GpuLock
 from tests.support.machine import CASES
 
-turns = []
+leases = []
 
 
 class NotedLock(GpuLock):
-    turn = None
+    lease = None
 
-    def change(self, card, mode):
+    def grant(self, request):
         asked = time.monotonic()
-        super().change(card, mode)
-        if mode != "none":
-            self.turn = {"card": card, "mode": mode, "asked": asked, "from": time.monotonic()}
+        granted = super().grant(request)
+        if request.wants in ("shared", "alone"):
+            times = {"asked": asked, "from": time.monotonic()}
+            self.lease = {"card": request.gpu, "mode": request.wants, **times}
+        return granted
 
     def release(self):
-        if self.turn:
-            turns.append(self.turn | {"to": time.monotonic()})
-        self.turn = None
+        if self.lease:
+            leases.append(self.lease | {"to": time.monotonic()})
+        self.lease = None
         super().release()
 
 
@@ -41,4 +43,4 @@ if __name__ == "__main__":
         print(judge.setup.card.name, flush=True)
         sys.stdin.readline()
         verdicts = [*threads.map(judge.check, (f"{task.start}\n# {n}" for n in range(6)))]
-    print(json.dumps({"turns": turns, "verdicts": [each.model_dump() for each in verdicts]}))
+    print(json.dumps({"leases": leases, "verdicts": [one.model_dump() for one in verdicts]}))

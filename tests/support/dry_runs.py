@@ -35,8 +35,8 @@ def setup_of(found, target="gfx942", matrix_flops=0):
     """For a task whose inputs and outputs are those of the dry run."""
     card = card_for_target(target)
     work = Work(
-        input_bytes=sum(each.bytes for each in found.buffers if each.role == "input"),
-        output_bytes=sum(each.bytes for each in found.buffers if each.role == "output"),
+        input_bytes=sum(buffer.bytes for buffer in found.buffers if buffer.role == "input"),
+        output_bytes=sum(buffer.bytes for buffer in found.buffers if buffer.role == "output"),
         matrix_flops=matrix_flops,
         operators=["add"],
     )

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from flopsmith.sandbox.choose import choose_sandbox
-from flopsmith.worker.isolation.visible import has_gpu_device
+from flopsmith.worker.isolation.linux import has_gpu_device
 
 ROOT = Path(__file__).parents[2]
 CASES = ROOT / "tests" / "cases"

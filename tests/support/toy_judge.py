@@ -21,7 +21,7 @@ from flopsmith.judge.verdict import Ratio, Verdict
 from flopsmith.protocol.launches import DryRun
 from flopsmith.protocol.machine import Machine
 from flopsmith.protocol.referee import QuickTime
-from flopsmith.sandbox.interface import Isolation
+from flopsmith.protocol.sandbox import Isolation
 from tests.support.scripted_judge import failed, make_finding, make_profile, make_setup, passed
 from tests.support.surface_judge import SurfaceJudge
 

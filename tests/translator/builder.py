@@ -68,7 +68,7 @@ def _main(sources, target, on_gpu, traced):
         except BaseException as error:
             outcome["raised"], outcome["message"] = type(error).__name__, str(error)
             outcome |= {key: getattr(error, key, None) for key in ("kind", "line")}
-        outcome |= {"count": builds.count, "owned": [each for each in traced if builds.owns(each)]}
+        outcome |= {"count": builds.count, "owned": list(filter(builds.owns, traced))}
     Path("outcomes.json").write_text(json.dumps(outcomes))
 
 

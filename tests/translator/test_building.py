@@ -95,12 +95,14 @@ def built(request):
     return request.getfixturevalue(request.param)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", GOOD)
 def test_each_file_in_the_prompt_compiles_and_is_not_run(built, name):
     outcome = built[name]
     assert (outcome["imported"], outcome["raised"], outcome["count"]) == (True, "CompiledOnly", 1)
 
 
+@pytest.mark.slow
 def test_an_error_has_the_line_of_the_python_file(built):
     outcome = built["typo"]
     assert (outcome["kind"], outcome["line"]) == ("compile", line_with("flot", TYPO))
@@ -108,32 +110,38 @@ def test_an_error_has_the_line_of_the_python_file(built):
     assert len(outcome["message"]) < 300
 
 
+@pytest.mark.slow
 def test_code_for_nvidia_alone_is_refused_for_amd(amd):
     outcome = amd["lane_mask"]
     assert (outcome["kind"], outcome["line"]) == ("compile", line_with("factor = __sh", LANE_MASK))
 
 
+@pytest.mark.slow
 def test_only_the_first_errors_are_kept(nvidia):
     message = nvidia["many_errors"]["message"]
     assert ("absent_3" in message, "absent_4" in message) == (True, False)
     assert message.endswith("and 26 more")
 
 
+@pytest.mark.slow
 def test_a_file_in_another_style_is_built_and_cannot_catch_the_stop(nvidia):
     assert (nvidia["other"]["imported"], nvidia["other"]["raised"]) == (True, "CompiledOnly")
     assert nvidia["other_typo"]["line"] == line_with("y * {WIDTH}", OTHER_TYPO)
 
 
+@pytest.mark.slow
 def test_only_compiled_kernels_are_owned(built, nvidia):
     assert built["template"]["owned"] in ([KERNEL], [BY_HIPRTC])
     assert built["row_norm"]["owned"] == []
     assert nvidia["other"]["owned"] == [HIDDEN, "plain"]
 
 
+@pytest.mark.slow
 def test_native_code_without_a_kernel_breaks_a_rule(nvidia):
     assert nvidia["no_kernel"]["kind"] == "rule"
 
 
+@pytest.mark.slow
 def test_pytorchs_own_build_survives_a_stale_lock_and_is_reused(tmp_path):
     if reason := lack("sm_90", on_gpu=True):
         pytest.skip(reason)

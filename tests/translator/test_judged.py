@@ -8,6 +8,8 @@ from flopsmith.sandbox.choose import choose_sandbox
 from tests.support.machine import ROOT, has_gpu, sandbox_kind
 from tests.translator.builder import edited, lack, line_with
 
+pytestmark = pytest.mark.slow
+
 
 def open_judge(name, target=None):
     task = read_task(ROOT / "prompts/translator" / name)

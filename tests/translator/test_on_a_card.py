@@ -11,7 +11,7 @@ from flopsmith.worker.native.compilers import cuda_homes, search_path
 from tests.support.machine import ROOT
 from tests.translator.builder import TEMPLATE, edited
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")

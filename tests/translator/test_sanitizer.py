@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from flopsmith.protocol.runner import SanitizerReport
-from flopsmith.worker.native.origin import ORIGIN
+from flopsmith.worker.native.diagnostics import ORIGIN
 from flopsmith.worker.native.sanitizer import sanitize
 
 CLEAN = {

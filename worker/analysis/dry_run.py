@@ -2,20 +2,34 @@
 
 import hashlib
 import inspect
-import json
+import math
 import re
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, Literal
 
-from flopsmith.protocol.codec import decode, plain
-from flopsmith.protocol.launches import DryRun
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
+
+from flopsmith.protocol.codec import plain
+from flopsmith.protocol.failures import Failure
+from flopsmith.protocol.launches import Buffer, DryRun, Launch, Operator
 from flopsmith.protocol.machine import Card
-from flopsmith.worker.analysis.assembly import instructions, matrix_instruction
-from flopsmith.worker.analysis.buffers import Buffers, tensor_behind
 from flopsmith.worker.analysis.counting import count_launch
-from flopsmith.worker.analysis.misfit import misfit
-from flopsmith.worker.analysis.operators import OperatorWatch
-from flopsmith.worker.triton_api.offline import Call, OfflineTriton, register_use
+from flopsmith.worker.analysis.ir import instructions, matrix_instruction
+from flopsmith.worker.operators import name_of, role_of
+from flopsmith.worker.tensors import dtype_name, tensors_in
+from flopsmith.worker.triton_api.hooks import tensor_behind
+from flopsmith.worker.triton_api.offline import (
+    AMD_OPTIONS,
+    CapturedLaunch,
+    LaunchError,
+    OfflineTriton,
+    exhausted_resource,
+    register_use,
+)
 
 MAX_LAUNCHES = 20_000
 MAX_DISTINCT_LAUNCHES = 1024
@@ -28,7 +42,13 @@ _MEMORY_IN_ASSEMBLY = re.compile(
 )
 _LIBRARIES = ("triton.", "torch.", "flopsmith.worker.", "contextlib.")
 
-Json = dict[str, Any]
+
+_PRODUCTS_WITH_A_VECTOR = ("mv", "addmv")
+
+_REMEDIES = {
+    "shared memory": "Use smaller tiles or a lower num_stages.",
+    "threads": "Lower num_warps.",
+}
 
 
 class _TooManyLaunches(BaseException):
@@ -62,110 +82,157 @@ def dry_run(
             "ones, which is more than can be followed."
         )
     except Exception as error:
-        if not triton.refusals and not _needs_data(error):
+        if not triton.errors and not _needs_data(error):
             raise
         gap = f"Its host code needs the values in a tensor, not only the shape: {error}"
-    for refusal in triton.refusals[:1]:
-        if failure := misfit(refusal, card):
+    for failed in triton.errors[:1]:
+        if failure := _refused_by_the_card(failed, card):
             return DryRun(failure=failure)
-        if not _needs_data(refusal.error):
-            raise refusal.error
+        if not _needs_data(failed.error):
+            raise failed.error
     if count and gap is None:
         gap = record.count()
-    found = {
-        "launches": [launch for launch, _ in record.launches.values()],
-        "operators": list(record.operators.values()),
-        "buffers": record.buffers.described,
-        "gap": gap,
-        "notes": [
+    return DryRun(
+        launches=[
+            replace(one, repeats=record.repeats[key]) for key, one in record.launches.items()
+        ],
+        operators=[
+            replace(op, repeats=record.repeats[key]) for key, op in record.operators.items()
+        ],
+        buffers=record.buffers,
+        gap=gap,
+        notes=[
             f"{kernel} is autotuned; its figures are for the first config that fits ({config})."
             for kernel, config in triton.autotuned.items()
         ],
-    }
-    return decode(DryRun, json.loads(json.dumps(found)))
+    )
 
 
-class _Record:
-    """The launches and operators seen so far. One that a loop repeats is kept once."""
+class _Record(TorchDispatchMode):
+    """The launches, and the work left to PyTorch, so far. What a loop repeats is kept once."""
 
     def __init__(self) -> None:
-        self.buffers = Buffers()
-        self.launches: dict[Hashable, tuple[Json, Call]] = {}
-        self.operators: dict[Hashable, Json] = {}
-        self._shape = -1
-        self._total = 0
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.buffers: list[Buffer] = []
+        self.launches: dict[Hashable, Launch] = {}
+        self.operators: dict[Hashable, Operator] = {}
+        self.repeats = Counter[Hashable]()
+        self._captured: dict[Hashable, tuple[CapturedLaunch, list[int | None]]] = {}
+        # Holding a storage keeps its id from being used again.
+        self._storages: dict[int, tuple[int, torch.UntypedStorage]] = {}
+        self._shape, self._total = -1, 0
 
     def follow(self, run: Callable[..., Any], arguments: Sequence[Any]) -> None:
         self._shape += 1
-        self.buffers.mark(list(arguments), "input")
-        with OperatorWatch(self.buffers, self._add_operator):
+        self._mark(list(arguments), "input")
+        with self:
             outputs = run(*arguments)
-        self.buffers.mark(outputs, "output")
+        self._mark(outputs, "output")
 
-    def add_launch(self, call: Call) -> None:
-        tensors = [tensor_behind(argument) for _, argument in call.arguments]
-        buffers = [self.buffers.index(tensor) for tensor in tensors if tensor is not None]
+    def add_launch(self, captured: CapturedLaunch) -> None:
+        tensors = (tensor_behind(argument) for _, argument in captured.arguments)
+        buffers = [None if tensor is None else self._buffer_of(tensor) for tensor in tensors]
         line = _candidate_line()
-        key = (self._shape, line, call.binary.key, call.grid, *buffers)
+        key = (self._shape, line, captured.binary.key, captured.grid, *buffers)
         if key not in self.launches:
-            self.launches[key] = (_describe(call) | self._start(line), call)
-        self._repeat(self.launches[key][0])
+            self.launches[key] = _describe(captured, line, self._shape)
+            self._captured[key] = (captured, buffers)
+        self._repeat(key)
 
     def count(self) -> str | None:
-        """Fills in the counts, and returns the reason if it cannot."""
-        for launch, call in self.launches.values():
-            if not call.binary.ttir:
-                return f"{launch['name']} is written in Gluon."
-            if _MEMORY_IN_ASSEMBLY.search(call.binary.ttir):
-                return f"{launch['name']} reaches memory through inline assembly."
+        """Fills in the launches' counts, and returns the reason if it cannot."""
+        for key, (captured, buffers) in self._captured.items():
+            name, ttir = captured.binary.name, captured.binary.ttir
+            if not ttir:
+                return f"{name} is written in Gluon."
+            if _MEMORY_IN_ASSEMBLY.search(ttir):
+                return f"{name} reaches memory through inline assembly."
             try:
-                launch["counts"] = counts = count_launch(call, self.buffers)
+                counts = count_launch(captured, buffers)
             except (LookupError, ValueError, TypeError, AttributeError, OverflowError) as error:
                 # Triton's IR changes, and a form that we cannot read is not the kernel's fault.
-                return f"The compiled form of {launch['name']} could not be counted: {error!r}"
-            written = (each["bytes"] for each in counts["accesses"] if each["kind"] != "load")
-            launch["stored_bytes"] = round(sum(written))
+                return f"The compiled form of {name} could not be counted: {error!r}"
+            stored = round(sum(access.bytes for access in counts.accesses if access.kind != "load"))
+            self.launches[key] = replace(self.launches[key], counts=counts, stored_bytes=stored)
         return None
 
-    def _add_operator(self, operator: Json) -> None:
-        line = _candidate_line()
-        key = (self._shape, line, operator["name"], *operator["reads"], *operator["writes"])
-        self._repeat(self.operators.setdefault(key, operator | self._start(line)))
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Otherwise the first operator imports torch._dynamo, which takes seconds.
+        return False
 
-    def _start(self, line: int | None) -> Json:
-        return {"line": line, "shape": self._shape, "repeats": 0}
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name, role, writes = name_of(func), role_of(func), self._sizes(result)
+        if not writes or role in ("view", "allocate"):
+            return result
+        # These take their first tensor only for its shape, or to overwrite it.
+        shape_only = role == "fill" or name == "copy_" or name.endswith("_like")
+        reads = self._sizes(args[1:] if shape_only else args)
+        count = flop_registry.get(func.overloadpacket)
+        flops = count(*args, **(kwargs or {}), out_val=result) if count else 0
+        if name in _PRODUCTS_WITH_A_VECTOR:
+            flops = 2 * tensors_in(args)[-2].numel()
+        line, precision = _candidate_line(), _precision(tensors_in(result)[0].dtype)
+        key = (self._shape, line, name, *reads, *writes)
+        operator = Operator(name, line, self._shape, 1, reads, writes, flops, precision)
+        self.operators.setdefault(key, operator)
+        self._repeat(key)
+        return result
 
-    def _repeat(self, entry: Json) -> None:
-        entry["repeats"] += 1
+    def _repeat(self, key: Hashable) -> None:
+        self.repeats[key] += 1
         self._total += 1
         if self._total > MAX_LAUNCHES or len(self.launches) > MAX_DISTINCT_LAUNCHES:
             raise _TooManyLaunches
 
+    def _buffer_of(self, tensor: torch.Tensor) -> int:
+        """One number for each storage, however many views and launches reach it."""
+        storage = tensor.untyped_storage()
+        if id(storage) not in self._storages:
+            self._storages[id(storage)] = (len(self.buffers), storage)
+            self.buffers.append(Buffer("intermediate", storage.nbytes(), dtype_name(tensor.dtype)))
+        return self._storages[id(storage)][0]
 
-def _describe(call: Call) -> Json:
-    binary = call.binary
+    def _mark(self, values: Any, role: Literal["input", "output"]) -> None:
+        for index in map(self._buffer_of, tensors_in(values)):
+            if self.buffers[index].role == "intermediate":  # An input that is returned stays one.
+                self.buffers[index] = replace(self.buffers[index], role=role)
+
+    def _sizes(self, values: Any) -> dict[int, int]:
+        return {
+            self._buffer_of(tensor): _distinct_bytes(tensor)
+            for tensor in tensors_in(values)
+            if tensor.is_meta and tensor.numel()
+        }
+
+
+def _describe(captured: CapturedLaunch, line: int | None, shape: int) -> Launch:
+    binary, constants = captured.binary, captured.constants.items()
     registers, spills = register_use(binary)
-    return {
-        "name": binary.name,
-        "grid": call.grid,
-        "constants": {
-            name: plain(getattr(value, "value", value)) for name, value in call.constants.items()
-        },
-        "options": binary.options,
-        "registers": registers,
-        "spills": spills,
-        "shared_bytes": binary.shared_bytes,
-        "has_dot": " tt.dot" in binary.ttir,
-        "stored_bytes": 0,
-        "warp_size": binary.warp_size,
-        "matrix_instruction": matrix_instruction(binary.assembly),
-        "digest": _digest(call),
-    }
+    return Launch(
+        name=binary.name,
+        line=line,
+        grid=captured.grid,
+        constants={name: plain(getattr(value, "value", value)) for name, value in constants},
+        options=binary.options,
+        registers=registers,
+        spills=spills,
+        shared_bytes=binary.shared_bytes,
+        has_dot=" tt.dot" in binary.ttir,
+        stored_bytes=0,
+        warp_size=binary.warp_size,
+        matrix_instruction=matrix_instruction(binary.assembly),
+        shape=shape,
+        digest=_digest(captured),
+    )
 
 
-def _digest(call: Call) -> str:
-    binary = call.binary
-    scalars = [value for _, value in call.arguments if isinstance(value, int | float)]
+def _digest(captured: CapturedLaunch) -> str:
+    binary = captured.binary
+    scalars = [value for _, value in captured.arguments if isinstance(value, int | float)]
     resources = (binary.options["num_warps"], binary.shared_bytes)
     program = (instructions(binary.assembly), resources, scalars)
     return hashlib.sha256(repr(program).encode()).hexdigest()[:20]
@@ -180,3 +247,31 @@ def _candidate_line() -> int | None:
     while frame and f"{frame.f_globals.get('__name__')}.".startswith(_LIBRARIES):
         frame = frame.f_back
     return frame.f_lineno if frame else None
+
+
+def _precision(dtype: torch.dtype) -> str:
+    if dtype == torch.float32:
+        return "tf32" if torch.backends.cuda.matmul.allow_tf32 else "f32"
+    return "f64" if dtype == torch.float64 else "f16"
+
+
+def _distinct_bytes(tensor: torch.Tensor) -> int:
+    sizes = (size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
+    return math.prod(sizes) * tensor.element_size()
+
+
+def _refused_by_the_card(failed: LaunchError, card: Card) -> Failure | None:
+    """The failure of a launch that only this card would refuse. None for any other error."""
+    where, error = f"{card.name} ({card.target})", failed.error
+    if exhausted := exhausted_resource(error):
+        resource, needed, limit = exhausted
+        remedy = _REMEDIES.get(resource, "Put the long dimension on axis 0.")
+        if resource == "shared memory":
+            resource = "bytes of shared memory" + (" (LDS)" if card.vendor == "amd" else "")
+        message = f"needs {needed} {resource}, and the limit on {where} is {limit}. {remedy}"
+        return Failure.of("does_not_fit", f"{failed.kernel} {message}", failed.line)
+    for option in AMD_OPTIONS:
+        if isinstance(error, KeyError) and "unrecognised" in str(error) and option in str(error):
+            message = f"is launched with {option}, an AMD option that {where} refuses"
+            return Failure.of("compile", f"{failed.kernel} {message}. Leave it out.", failed.line)
+    return None

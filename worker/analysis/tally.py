@@ -4,14 +4,26 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
-from flopsmith.worker.analysis.traffic import Sweep, Traffic, active_addresses, lanes_per_address
-from flopsmith.worker.analysis.ttir import Operation
-from flopsmith.worker.analysis.values import Descriptor, Value, pointee_bytes, slot_of, tile_of
+import numpy as np
+
+from flopsmith.worker.analysis.ir import Operation
+from flopsmith.worker.analysis.values import (
+    Array,
+    Descriptor,
+    Value,
+    pointee_bytes,
+    slot_of,
+    tile_of,
+)
+
+_SECTOR_BYTES = 32
+
 
 # The kind of each access, and which of its operands is the mask.
-MEMORY_OPERATIONS = {
+MEMORY_OPERATIONS: dict[str, tuple[Literal["load", "store", "atomic"], int]] = {
     "tt.load": ("load", 1),
     "tt.store": ("store", 2),
     "tt.atomic_rmw": ("atomic", 2),
@@ -32,7 +44,69 @@ _POLYNOMIAL_STEPS = {"math.erf": 16, "math.sin": 16, "math.cos": 16, "tt.extern_
 _REDUCTION_STEPS = 24
 
 
+@dataclass
+class Traffic:
+    """What one load, store or atomic in the source touches, summed over the sampled tiles."""
+
+    element_bytes: int
+    executions: float = 0
+    bytes: float = 0
+    sector_bytes: float = 0
+    runs: float = 0
+    stride_bytes: int = 0
+    indirect: bool = False
+    revisited_bytes: float = 0
+
+    def add(self, addresses: Array, known: bool, weight: float) -> None:
+        gaps = np.diff(addresses)
+        jumps = gaps[gaps > self.element_bytes]
+        sectors = 1 + np.count_nonzero(np.diff(addresses // _SECTOR_BYTES))
+        self.executions += weight
+        self.bytes += weight * self.element_bytes * (1 + int(np.count_nonzero(gaps)))
+        self.sector_bytes += weight * _SECTOR_BYTES * int(sectors)
+        self.runs += weight * (1 + jumps.size)
+        self.indirect |= not known
+        if jumps.size and not self.stride_bytes:
+            self.stride_bytes = int(
+                addresses[np.argmax(gaps > self.element_bytes) + 1] - addresses[0]
+            )
+
+
+@dataclass
+class Sweep:
+    """One program's share of a `Traffic`: enough to tell whether two went over the same data."""
+
+    kind: str
+    phase: int
+    lowest: int
+    bytes: float = 0
+
+    def repeats(self, earlier: "Sweep") -> bool:
+        # Writing what was read is an update in place, not another pass.
+        if self.kind == "atomic" or (self.kind, earlier.kind) == ("store", "load"):
+            return False
+        same_data = self.lowest == earlier.lowest and self.bytes < 2 * earlier.bytes
+        return same_data and self.phase > earlier.phase
+
+
+def active_addresses(pointers: Value, mask: Value | None) -> Array:
+    """The sorted addresses of the lanes that the mask leaves on."""
+    addresses = pointers.array
+    if mask is not None and not mask.array.all():
+        addresses, active = np.broadcast_arrays(addresses, mask.array)
+        addresses = addresses[active != 0]
+    return np.sort(addresses, axis=None, kind="stable")
+
+
+def lanes_per_address(addresses: Array, mask: Value | None, lanes: int) -> float:
+    """How many of the lanes that the mask leaves on share an address, on average."""
+    active = lanes * (1 if mask is None else float(np.mean(mask.array != 0)))
+    return max(active / np.unique(addresses).size, 1)
+
+
 class Tally:
+    """A launch's totals. What is added counts as often as the sample that it stands for."""
+
     def __init__(self, threads: int, default_stages: int, can_pipeline: bool) -> None:
         self.traffic: dict[tuple[Operation, int], Traffic] = {}
         """By operation and argument slot."""
@@ -76,7 +150,7 @@ class Tally:
     @contextmanager
     def inside(self, loop: Operation) -> Iterator[None]:
         outer = self._stages
-        has_dot = any(each.name in _DOTS for each in loop.nested())
+        has_dot = any(operation.name in _DOTS for operation in loop.nested())
         stages = loop.attribute("num_stages") or (self._default_stages if has_dot else 1)
         self._stages = stages if self._can_pipeline else 1
         if self._stages > 1:
@@ -86,7 +160,7 @@ class Tally:
         self._phase += 1
 
     @contextmanager
-    def turn(self, weight: float) -> Iterator[None]:
+    def iteration(self, weight: float) -> Iterator[None]:
         self._phase += 1
         self._waited_in = None
         with self.weighted(weight):
@@ -141,7 +215,7 @@ class Tally:
         elif name in ("tt.splat", "tt.broadcast"):
             self._broadcasts.update(operation.results)
         elif name.startswith("arith.") and not all(
-            each.known for each in operands if isinstance(each, Value)
+            operand.known for operand in operands if isinstance(operand, Value)
         ):
             # Conversions and integer work on data. Index arithmetic mostly folds away.
             self.lane_steps += lanes

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from flopsmith.worker.analysis.ttir import Operation, type_bytes
+from flopsmith.worker.analysis.ir import Operation, type_bytes
 
 Array = NDArray[np.int64]
 
@@ -45,7 +45,7 @@ def slot_of(address: int) -> int:
 
 
 def unknown(operation: Operation) -> Value:
-    """Loaded integers are taken to be scattered, and conditions on data to hold."""
+    """A result that depends on data. Integers are taken to be scattered, conditions to hold."""
     if re.search(r"(?:x|[ (<])i(?:32|64)\b[>)]* loc\(", operation.text):
         return Value(_scattered(operation.shape), known=False)
     return scalar(1, known=False)
@@ -63,10 +63,10 @@ def evaluate(operation: Operation, operands: list[Any]) -> Value | Descriptor:
         return Descriptor(operands[0], operands[1 : rank + 1], operands[rank + 1 :])
     if name in _UNCHANGED:
         return operands[0]  # type: ignore[no-any-return]
-    if not all(isinstance(each, Value) for each in operands):
+    if not all(isinstance(operand, Value) for operand in operands):
         return operands[-1] if name == "arith.select" else unknown(operation)
-    known = all(each.known for each in operands)
-    arrays = [each.array for each in operands]
+    known = all(operand.known for operand in operands)
+    arrays = [operand.array for operand in operands]
     if name == "arith.cmpi":
         compare = _COMPARISONS[operation.text.split(",")[0].strip()[-2:]]
         return Value(compare(*arrays).astype(np.int64)) if known else scalar(1, known=False)
@@ -95,7 +95,7 @@ def tile_of(descriptor: Descriptor, offsets: list[Value], operation: Operation) 
         addresses = addresses + index * descriptor.strides[axis].array * pointee_bytes(operation)
         if offsets[axis].known and descriptor.shape[axis].known:
             inside = inside & (index >= 0) & (index < descriptor.shape[axis].array)
-    return [Value(addresses, all(each.known for each in offsets)), Value(inside)]
+    return [Value(addresses, all(offset.known for offset in offsets)), Value(inside)]
 
 
 @cache

@@ -8,7 +8,7 @@ import triton
 from flopsmith.protocol.errors import UsageError
 from flopsmith.protocol.recording import Fault
 from flopsmith.worker.modules import line_in
-from flopsmith.worker.triton_api.failures import as_refusal
+from flopsmith.worker.triton_api.exceptions import as_refusal
 
 _REMOVED = re.compile(
     r"have been removed|module 'triton[\w.]*' has no attribute|No module named 'triton\."

@@ -24,8 +24,8 @@ from flopsmith.worker.capture.call_log import CallLog, Observed
 from flopsmith.worker.modules import summary
 from flopsmith.worker.runtime.calls import weights_of
 from flopsmith.worker.tensors import copy_of, tensors_in
-from flopsmith.worker.triton_api.interpreter_bounds import mask_stray_accesses
-from flopsmith.worker.triton_api.launches import given_grids, intercepted
+from flopsmith.worker.triton_api.hooks import given_grids, intercepted
+from flopsmith.worker.triton_api.interpreter import mask_stray_accesses
 
 _INTERPRETED_LAUNCH_SECONDS = 2.0
 

@@ -15,8 +15,7 @@ from flopsmith.worker.export.runtime.op_launches import config_key, config_setti
 from flopsmith.worker.export.workspace import Workspace
 from flopsmith.worker.runtime.calls import Caller
 from flopsmith.worker.tensors import Arguments, tensors_in
-from flopsmith.worker.triton_api.autotuning import watch_choices
-from flopsmith.worker.triton_api.launches import intercepted
+from flopsmith.worker.triton_api.hooks import intercepted, watch_choices
 
 
 def call_signature(value: Any) -> str:

@@ -31,7 +31,7 @@ from flopsmith.worker.export.workspace import Workspace
 from flopsmith.worker.runtime.calls import Bound, Caller, weights_of
 from flopsmith.worker.task import is_rare
 from flopsmith.worker.tensors import dtype_name, raw_bytes, tensors_in
-from flopsmith.worker.triton_api.launches import intercepted
+from flopsmith.worker.triton_api.hooks import intercepted
 
 _ANY_ARGUMENTS = inspect.signature(lambda *args: None)
 

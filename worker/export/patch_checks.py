@@ -25,7 +25,7 @@ from flopsmith.worker.export.workspace import Workspace
 from flopsmith.worker.modules import summary
 from flopsmith.worker.runtime.calls import Caller
 from flopsmith.worker.tensors import Arguments
-from flopsmith.worker.triton_api.launches import intercepted
+from flopsmith.worker.triton_api.hooks import intercepted
 
 _MOST_SINGLES = 12
 """How many of a call's tensors are each tried as the only one that needs a gradient."""

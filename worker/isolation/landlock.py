@@ -39,7 +39,7 @@ def abi() -> int:
 
 
 def restrict(*, read: Iterable[Path], use: Iterable[Path], own: Iterable[Path]) -> None:
-    """Deny this thread and its future children all else that this kernel can deny.
+    """Denies this thread and its future children all else that this kernel can deny.
 
     Files under `use` can be written too; under `own`, also made and removed.
     """

@@ -1,4 +1,4 @@
-"""The few Linux calls that the standard library lacks, and chores that follow a fork."""
+"""The Linux calls that the standard library lacks, and the handling of forked processes."""
 
 import ctypes
 import fcntl
@@ -19,12 +19,29 @@ from typing import NoReturn
 
 from flopsmith.protocol.channel import Channel
 
+_KEPT_BYTES = 8192
+
+# A process stuck in a GPU driver outlives SIGKILL until the driver lets go.
+_PATIENCE_SECONDS = 15.0
+
+_SET_PDEATHSIG = 1
+_SET_DUMPABLE = 4
+_SET_CHILD_SUBREAPER = 36
+_SET_NO_NEW_PRIVS = 38
+_CAPABILITY_VERSION_3 = 0x20080522
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_ADD_SEALS, _SEAL_SEAL, _SEAL_SHRINK = 1033, 1, 2
+
 
 def connect() -> Channel:
-    """Call once. The line arrives as stdin and is moved away, out of reach of stray code."""
+    """The channel that arrives as stdin, moved out of the reach of stray code. Call it once."""
     connection = socket.socket(fileno=os.dup(0))
     silence(0)
     return Channel(connection)
+
+
+def has_gpu_device() -> bool:
+    return any(Path("/dev", name).exists() for name in ("nvidiactl", "kfd", "dxg"))
 
 
 def remove_tree(folder: Path) -> None:
@@ -36,10 +53,9 @@ def remove_tree(folder: Path) -> None:
             subprocess.run([*command, "--", folder], capture_output=True, check=False)
 
 
-_KEPT_BYTES = 8192
-
-
 class Tail:
+    """The last few kilobytes of a stream."""
+
     def __init__(self) -> None:
         self.total_bytes = 0
         self._kept = b""
@@ -52,12 +68,8 @@ class Tail:
         return self._kept.decode(errors="replace")
 
 
-# A process stuck in a GPU driver outlives SIGKILL until the driver lets go.
-_PATIENCE_SECONDS = 15.0
-
-
 class Descendants:
-    """Cheap to ask often: a process is looked at once, since it cannot change sides."""
+    """This process's descendants. Each process is looked at once, as none can change sides."""
 
     def __init__(self) -> None:
         # The inode tells a process from an earlier one with the same id.
@@ -76,7 +88,7 @@ class Descendants:
         return {pid for pid, is_ours in sides.items() if is_ours} - {os.getpid()}
 
     def kill(self) -> None:
-        """Kill and reap them all."""
+        """Kills and reaps them all."""
         deadline = time.monotonic() + _PATIENCE_SECONDS
         with suppress(ChildProcessError):  # No child is left, and so no descendant.
             while time.monotonic() < deadline:
@@ -100,22 +112,13 @@ def parent_of(pid: int) -> int:
         return -1
 
 
-_SET_PDEATHSIG = 1
-_SET_DUMPABLE = 4
-_SET_CHILD_SUBREAPER = 36
-_SET_NO_NEW_PRIVS = 38
-_CAPABILITY_VERSION_3 = 0x20080522
-_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
-_ADD_SEALS, _SEAL_SEAL, _SEAL_SHRINK = 1033, 1, 2
-
-
 @functools.cache
 def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None, use_errno=True)
 
 
 def call(function: str, *arguments: int | bytes | None) -> int:
-    """Call into libc. Raises `OSError` as the `os` module would."""
+    """Calls into libc. Raises `OSError` as the `os` module would."""
     words = [ctypes.c_long(a) if isinstance(a, int) else a for a in arguments]
     result: int = getattr(_libc(), function)(*words)
     if result < 0:
@@ -139,13 +142,13 @@ def die_with_parent() -> None:
 
 
 def drop_privileges() -> None:
-    """Give up every capability, for good: not even root regains one through `exec`."""
+    """Gives up every capability, for good: not even root regains one through `exec`."""
     call("prctl", _SET_NO_NEW_PRIVS, 1, 0, 0, 0)
     call("capset", struct.pack("Ii", _CAPABILITY_VERSION_3, 0), bytes(24))
 
 
 def memory_file_that_only_grows(name: bytes) -> int:
-    """conda's Python is built for an old libc, and lacks `os.memfd_create` and the seals."""
+    # conda's Python is built for an old libc, and lacks `os.memfd_create` and the seals.
     descriptor = call("memfd_create", name, _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
     fcntl.fcntl(descriptor, _ADD_SEALS, _SEAL_SHRINK | _SEAL_SEAL)
     return descriptor
@@ -159,6 +162,7 @@ def close_all_but(*kept: int) -> None:
 
 
 def silence(descriptor: int) -> None:
+    """Points it at /dev/null."""
     null = os.open(os.devnull, os.O_RDWR)
     os.dup2(null, descriptor)
     os.close(null)
@@ -173,7 +177,7 @@ def watch_children() -> int:
 
 
 def fork(job: Callable[[], int | None]) -> int:
-    """Run `job` in a child that exits with its result and never returns to the caller's code."""
+    """Runs `job` in a child that exits with its result and never returns to the caller's code."""
     _flush()
     pid = os.fork()
     if pid == 0:

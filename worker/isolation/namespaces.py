@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from flopsmith.worker.isolation import linux, visible
-from flopsmith.worker.isolation.plan import Namespaces
+from flopsmith.protocol.sandbox import Namespaces
+from flopsmith.worker.isolation import confinement, linux
 
 _CLONE_FLAGS = {
     Namespaces.NETWORK: 0x10000000 | 0x40000000 | 0x08000000,  # User, network and IPC.
@@ -24,7 +24,7 @@ _DESCRIPTOR_LINKS = {"fd": "", "stdin": "0", "stdout": "1", "stderr": "2"}
 
 
 def unshare(level: int) -> None:
-    """A new process namespace takes effect in the next child."""
+    """Enters new namespaces. That of processes takes effect in the next child."""
     user, group = os.geteuid(), os.getegid()
     linux.call("unshare", sum(flags for since, flags in _CLONE_FLAGS.items() if since <= level))
     Path("/proc/self/setgroups").write_text("deny")
@@ -35,7 +35,7 @@ def unshare(level: int) -> None:
 
 
 def change_root(root: Path, readable: Sequence[Path], scratch: Path, *, own_proc: bool) -> None:
-    """Make the empty folder `root` the root. Paths inside are the same as outside."""
+    """Makes the empty folder `root` the root. Paths inside are the same as outside."""
     _mount(None, Path("/"), _RECURSIVE | _PRIVATE)
     _mount("tmpfs", root, _NO_SUID, kind="tmpfs", options="mode=755")
     shown: list[Path] = []
@@ -54,7 +54,7 @@ def change_root(root: Path, readable: Sequence[Path], scratch: Path, *, own_proc
 
 
 def _add_devices(root: Path) -> None:
-    for device in visible.devices():
+    for device in confinement.devices():
         _bind(_copy_links(device, root), root)
     for name, number in _DESCRIPTOR_LINKS.items():
         (root / "dev" / name).symlink_to(Path("/proc/self/fd", number))
@@ -76,7 +76,7 @@ def _add_proc(root: Path, own_proc: bool) -> None:
 
 
 def _copy_links(path: Path, root: Path) -> Path:
-    """Give `root` each symbolic link on the way to `path`. Returns where the way ends."""
+    """Gives `root` each symbolic link on the way to `path`. Returns where the way ends."""
     here = Path("/")
     for part in path.parts[1:]:
         here = here.parent if part == ".." else here / part

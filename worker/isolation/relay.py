@@ -1,4 +1,4 @@
-"""Process 1 of a container: it starts the worker and joins its line to stdin and stdout.
+"""Process 1 of a container: it starts the worker and joins its channel to stdin and stdout.
 
 It exits when stdin ends. The container ends with it, however the orchestrator went away.
 """
@@ -29,16 +29,16 @@ def _relay(module: str) -> int:
     return code
 
 
-def _pass_requests(line: socket.socket) -> None:
+def _pass_requests(connection: socket.socket) -> None:
     while chunk := os.read(0, 65536):
         with suppress(OSError):
-            line.sendall(chunk)
+            connection.sendall(chunk)
     os._exit(0)
 
 
-def _pass_replies(line: socket.socket) -> None:
+def _pass_replies(connection: socket.socket) -> None:
     with suppress(OSError):
-        while chunk := line.recv(65536):
+        while chunk := connection.recv(65536):
             sys.stdout.buffer.write(chunk)
             sys.stdout.buffer.flush()
 

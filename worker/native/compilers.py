@@ -1,14 +1,17 @@
-"""Finds the compiler for a card, and says what to install when there is none."""
+"""The compiler for a card, what to install when there is none, and what a build asks of it."""
 
+import hashlib
 import os
+import re
 import shutil
 import subprocess
 import sys
 import sysconfig
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from flopsmith.protocol.machine import Card
 
@@ -17,6 +20,15 @@ _REASON_CHARS = 300
 _TOOLKIT_PARTS = ("include/cuda_runtime.h", "nvvm")
 _FOR_NVIDIA = "Install the CUDA toolkit and g++, and set CUDA_HOME"
 _FOR_AMD = "Install ROCm (with no card, conda-forge's hip-runtime-amd will do) and set ROCM_PATH"
+
+
+BUILDS_FOLDER = "native"
+
+_IMPLICIT_HEADERS = ["#include <torch/types.h>", "#include <cuda.h>", "#include <cuda_runtime.h>"]
+_TARGET_OPTION = re.compile(
+    r"(-arch|-code|-gencode|--gpu-architecture|--gpu-code|--generate-code"
+    r"|--offload-arch|--amdgpu-target)([= ].*)?"
+)
 
 
 class NoCompiler(BaseException):
@@ -38,7 +50,7 @@ class Compiler:
         return self.path.parents[1]
 
     def target_flags(self, special: bool = False) -> list[str]:
-        """`special` is NVIDIA's `a` suffix. Uncompressed, so that kernels' names can be read."""
+        """Those for uncompressed code, whose kernels can be listed. `special` is NVIDIA's `a`."""
         if self.amd:
             return [f"--offload-arch={self.target}"]
         number = self.target.removeprefix("sm_").removesuffix("a") + "a" * special
@@ -108,7 +120,7 @@ def find_compiler(card: Card, on_gpu: bool) -> Compiler:
 
 
 def search_path() -> str:
-    """With this Python's scripts, because its environment need not be activated."""
+    """PATH with this Python's scripts, because its environment need not be activated."""
     return os.pathsep.join(dict.fromkeys([*os.get_exec_path(), str(Path(sys.executable).parent)]))
 
 
@@ -143,3 +155,45 @@ def _homes(program: str, *variables: str) -> list[Path]:
     if found := shutil.which(program, path=search_path()):
         homes += [Path(found).resolve().parent.parent, Path(found).parent.parent]
     return homes
+
+
+@dataclass(frozen=True)
+class BuildRequest:
+    """One call of `load_inline` or `load`."""
+
+    arguments: dict[str, Any]
+    """By name, defaults included."""
+
+    def folder(self) -> Path:
+        """Where it is built: the same for the same request, so that a profiler builds nothing."""
+        asked = repr([self.arguments, self.device_sources()]).encode()
+        return Path.cwd() / BUILDS_FOLDER / hashlib.sha256(asked).hexdigest()[:16]
+
+    def device_sources(self) -> dict[str, str]:
+        """The text of each CUDA file, under the name that PyTorch gives it."""
+        if "sources" in self.arguments:
+            paths = map(Path, self.listed("sources"))
+            return {path.name: path.read_text() for path in paths if path.suffix in (".cu", ".hip")}
+        parts = self.listed("cuda_sources")
+        headers = [] if self.arguments.get("no_implicit_headers") else _IMPLICIT_HEADERS
+        return {"cuda.cu": "\n".join(headers + parts)} if parts else {}
+
+    def device_flags(self, compiler: Compiler) -> list[str]:
+        """Its own flags, with the card's target in place of any that it names."""
+        flags = [flag.strip() for flag in self.listed("extra_cuda_cflags")]
+        named = " ".join([*flags, os.environ.get("TORCH_CUDA_ARCH_LIST", "").replace(".", "")])
+        special = compiler.target.removeprefix("sm_").removesuffix("a") + "a" in named
+        return [*_without_targets(iter(flags)), *compiler.target_flags(special)]
+
+    def listed(self, name: str) -> list[str]:
+        value = self.arguments.get(name) or []
+        return list(map(str, [value] if isinstance(value, str | Path) else value))
+
+
+def _without_targets(flags: Iterator[str]) -> Iterator[str]:
+    for flag in flags:
+        option = _TARGET_OPTION.fullmatch(flag)
+        if option is None:
+            yield flag
+        elif option[2] is None:
+            next(flags, None)

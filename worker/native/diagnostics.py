@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from difflib import SequenceMatcher, get_close_matches
 from pathlib import Path
 
 from flopsmith.protocol.failures import Refused
-from flopsmith.worker.native.origin import locate
 
 _MAX_ERRORS = 4
 _MAX_LINE_CHARS = 300
@@ -24,6 +24,10 @@ _NOISE = re.compile(r"\[\d+/\d+\] |FAILED: |ninja: |.*Error building extension|c
 _DETAIL = re.compile(r"\s+(argument|operand) types are: ")
 
 
+ORIGIN = "origin.txt"
+"""In each build's folder: a copy of the Python file that asked for the build."""
+
+
 @dataclass(frozen=True)
 class _Error:
     text: str
@@ -37,6 +41,7 @@ class _Error:
 
 
 def refusal(output: str, folder: Path) -> Refused:
+    """For the build in `folder`, which failed with this output."""
     # ninja echoes each command, and PyTorch puts its own words before the first.
     lines = [line for line in output.splitlines() if line.strip() and not _NOISE.match(line)]
     # One error a line, since a template repeats its own for each type.
@@ -76,3 +81,31 @@ def _places(lines: list[str], folder: Path) -> Iterator[tuple[int | None, str]]:
             continue
         if located := locate(folder, place["file"], int(place["nvcc"] or place["gcc"])):
             yield located
+
+
+def locate(folder: Path, file: str, number: int) -> tuple[int | None, str] | None:
+    """A C++ line's number and text in the Python file. None if `file` is not the build's."""
+    built = folder / file  # An absolute name stands as it is.
+    if not (built.is_file() and built.resolve().is_relative_to(folder.parents[1].resolve())):
+        return None
+    lines, origin = _lines(built), _lines(folder / ORIGIN)
+    if not 0 < number <= len(lines):
+        return None
+    row = _row_in(origin, lines, number - 1)
+    return (None, lines[number - 1]) if row is None else (row + 1, origin[row])
+
+
+def _row_in(origin: list[str], lines: list[str], row: int) -> int | None:
+    matcher = SequenceMatcher(None, lines, origin, autojunk=False)
+    tag, start, end, first, last = next(edit for edit in matcher.get_opcodes() if row < edit[2])
+    if tag == "equal" or end - start == last - first:
+        return first + row - start
+    # Formatted or hipified, or in a string that the file defines out of order.
+    for low, high in ((first, last), (0, len(origin))):
+        for nearest in get_close_matches(lines[row], origin[low:high], n=1):
+            return origin.index(nearest, low)
+    return None
+
+
+def _lines(path: Path) -> list[str]:
+    return [line.strip() for line in path.read_text(errors="replace").split("\n")]

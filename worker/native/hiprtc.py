@@ -34,7 +34,7 @@ def main() -> int:
         # PyTorch's and the system's headers clash with the built-in ones.
         kept = [flag for flag in flags if not flag.startswith("-isystem")]
         own = [*_OWN_HEADERS_ONLY, f"-I{headers}"]
-        options = [each.encode() for each in kept + own]
+        options = [flag.encode() for flag in kept + own]
         array = (ctypes.c_char_p * len(options))(*options)
         failed = hiprtc.hiprtcCompileProgram(program, len(options), array)
     if failed:

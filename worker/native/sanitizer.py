@@ -8,9 +8,8 @@ from pathlib import Path
 
 from flopsmith.protocol.failures import Failure
 from flopsmith.protocol.runner import SanitizerReport
-from flopsmith.worker.native.compilers import cuda_homes
-from flopsmith.worker.native.origin import ORIGIN, locate
-from flopsmith.worker.native.request import BUILDS_FOLDER
+from flopsmith.worker.native.compilers import BUILDS_FOLDER, cuda_homes
+from flopsmith.worker.native.diagnostics import ORIGIN, locate
 from flopsmith.worker.vendor_tool import find_tool, run_tool, tail
 
 _NAME = "compute-sanitizer"
@@ -93,7 +92,7 @@ def _described(check: str, report: list[str], folder: Path) -> Failure:
     for line in report:
         place = _PLACE.search(line)
         found = place and next(
-            filter(None, (locate(each.parent, place[1], int(place[2])) for each in builds)), None
+            filter(None, (locate(build.parent, place[1], int(place[2])) for build in builds)), None
         )
         if place and found and found[0]:
             first = first or found[0]

@@ -12,7 +12,7 @@ from typing import Literal
 from flopsmith.protocol.channel import Channel
 from flopsmith.protocol.codec import decode
 from flopsmith.protocol.machine import LeaseReply, LeaseRequest
-from flopsmith.worker.isolation.child import Child
+from flopsmith.worker.isolation.spawner import RunnerProcess
 
 Mode = Literal["none", "shared", "alone"]
 
@@ -30,7 +30,7 @@ class GpuLease:
         self._synchronize: Callable[[], None] = lambda: None
         self._mode: Mode = "none"
         self._held_since = self._next_check_in = 0.0
-        self._awake: set[Child] = set()
+        self._awake: set[RunnerProcess] = set()
         self.paused_seconds = 0.0
         """In all. No kernel's time limit is charged for them."""
 
@@ -61,7 +61,7 @@ class GpuLease:
         if self._mode == "alone" and time.monotonic() > self._held_since + _ALONE_SECONDS:
             self._give_way()
 
-    def wake(self, runner: Child) -> None:
+    def wake(self, runner: RunnerProcess) -> None:
         """While the GPU is held alone, only one runner is awake: none can slow a rival down."""
         if runner not in self._awake:
             if self._mode == "alone":
@@ -69,7 +69,7 @@ class GpuLease:
             runner.thaw()
             self._awake.add(runner)
 
-    def forget(self, runner: Child) -> None:
+    def forget(self, runner: RunnerProcess) -> None:
         self._awake.discard(runner)
 
     def freeze_runners(self) -> None:

@@ -14,10 +14,10 @@ import torch
 
 from flopsmith.protocol.failures import Refused
 from flopsmith.worker.modules import import_as, import_bound, import_file, is_bound, write_files
-from flopsmith.worker.native.build import CompiledOnly, NoCompiler
-from flopsmith.worker.native.import_hook import when_imported
+from flopsmith.worker.native.build import CompiledOnly, when_imported
+from flopsmith.worker.native.compilers import NoCompiler
 from flopsmith.worker.runtime.calls import Caller
-from flopsmith.worker.triton_api.failures import as_refusal
+from flopsmith.worker.triton_api.exceptions import as_refusal
 
 _WORKER_FOLDER = str(Path(__file__).parents[1])
 

@@ -37,7 +37,7 @@ from flopsmith.worker.tensors import Arguments, copy_of, map_tensors, sample, te
 from flopsmith.worker.timed_calls import TimedCalls
 from flopsmith.worker.timer import Timer
 from flopsmith.worker.transforms import transformed
-from flopsmith.worker.triton_api import autotuning, interpreter, launches, startup
+from flopsmith.worker.triton_api import hooks, interpreter, startup
 
 _COMPILE_NICENESS = 10
 """Compiles give way to the processes that feed the GPU, whose lease others wait for."""
@@ -162,7 +162,7 @@ class Handler:
         card = self._config.card
         if self._on_gpu:
             self._use_device()
-            self._own_names = launches.record_kernel_names()
+            self._own_names = hooks.record_kernel_names()
         else:
             pretend_gpu(card)
             interpreter.enable(card, self._config.tf32)
@@ -198,7 +198,7 @@ class Handler:
         # A native launch cannot be intercepted, so the GPU's trace stands in for the scrambling.
         traced = request.scrambled and self._on_gpu and self._builds.count > 0
         config = request.config
-        choosing = nullcontext([1]) if config is None else autotuning.taking_config(config)
+        choosing = nullcontext([1]) if config is None else hooks.taking_config(config)
         with file.blamed(), choosing as configs:
             watched = replace(request, scrambled=request.scrambled and not traced)
             results, report = self._watched.call(arguments, watched)

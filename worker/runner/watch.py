@@ -27,7 +27,7 @@ from flopsmith.worker.tensors import (
     span,
     tensors_in,
 )
-from flopsmith.worker.triton_api.launches import intercepted
+from flopsmith.worker.triton_api.hooks import intercepted
 
 BAND_BYTES = 16 * 1024
 

@@ -1,16 +1,18 @@
-"""Arithmetic that Triton's interpreter gets wrong or lacks: bf16, TF32 and libdevice."""
+"""Arithmetic that Triton's interpreter gets wrong or lacks: bf16, TF32, libdevice, reductions."""
 
 import ctypes
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import triton.language as tl
 from triton._C.libtriton import ir
 from triton.language.extra import cuda, hip, libdevice
 from triton.runtime import interpreter
-from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+from triton.runtime.interpreter import InterpreterBuilder, ReduceOps, ScanOps, TensorHandle
 
 _AS_IN_NUMPY = (
     "abs cbrt ceil copysign cos cosh exp exp2 expm1 floor fmod hypot isinf isnan log log10 log1p "
@@ -44,17 +46,23 @@ _LIBDEVICE: dict[str, Callable[..., Any]] = {
 }
 
 
-def mend(tf32: bool) -> None:
-    _mend_comparisons()
-    _mend_bfloat16()
-    _mend_dot(tf32)
+Arrays = list[Any]
+"""One for each operand, with the folded axis last."""
+Combine = Callable[[Arrays, Arrays], Arrays]
+
+
+def patch_arithmetic(tf32: bool) -> None:
+    _fold_as_trees()
+    _patch_comparisons()
+    _patch_bfloat16()
+    _patch_dot(tf32)
     for name, function in _LIBDEVICE.items():
         for module in (libdevice, cuda.libdevice, hip.libdevice):
             setattr(module, name, _elementwise(function))
 
 
-def _mend_comparisons() -> None:
-    """The interpreter gives their results the operands' type, which a broadcast then believes."""
+def _patch_comparisons() -> None:
+    # The interpreter gives their results the operands' type, which a broadcast then believes.
     real = InterpreterBuilder.binary_op
 
     def binary_op(*args: Any) -> Any:
@@ -93,8 +101,8 @@ def _in_float32(method: Callable[..., Any]) -> Callable[..., Any]:
     return widened
 
 
-def _mend_bfloat16() -> None:
-    """The interpreter holds bf16 as uint16, and computes on those integers."""
+def _patch_bfloat16() -> None:
+    # The interpreter holds bf16 as uint16, and computes on those integers.
     for name in ("unary_op", "binary_op", "ternary_op", "create_fma"):
         setattr(InterpreterBuilder, name, _in_float32(getattr(InterpreterBuilder, name)))
     real_cast, real_convert = InterpreterBuilder.cast_impl, InterpreterBuilder.create_fp_to_fp
@@ -138,9 +146,9 @@ def _add_in_turn(pointers: Any, values: Any, mask: Any) -> Any:
 
 def _reducing_in_float32(apply: Callable[..., Any]) -> Callable[..., Any]:
     def widened(self: Any, inputs: Any) -> Any:
-        if not any(each.dtype == tl.bfloat16 for each in inputs):
+        if not any(block.dtype == tl.bfloat16 for block in inputs):
             return apply(self, inputs)
-        wide = tuple(each.to(tl.float32) if each.dtype == tl.bfloat16 else each for each in inputs)
+        wide = tuple(x.to(tl.float32) if x.dtype == tl.bfloat16 else x for x in inputs)
         results = apply(self, wide)
         if isinstance(results, tl.tensor):
             return results.to(tl.bfloat16)
@@ -151,7 +159,7 @@ def _reducing_in_float32(apply: Callable[..., Any]) -> Callable[..., Any]:
     return widened
 
 
-def _mend_dot(tf32: bool) -> None:
+def _patch_dot(tf32: bool) -> None:
     real_dot = InterpreterBuilder.create_dot
 
     def truncated(operand: Any) -> Any:
@@ -172,10 +180,10 @@ def _mend_dot(tf32: bool) -> None:
 def _elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any) -> Any:
         semantic = interpreter.interpreter_semantic
-        first, *others = (semantic.to_tensor(each) for each in args)
+        first, *others = map(semantic.to_tensor, args)
         if others:
             first, others[0] = semantic.broadcast_impl_value(first, others[0])
-        data = np.asarray(function(*(each.handle.data for each in (first, *others))))
+        data = np.asarray(function(*(block.handle.data for block in (first, *others))))
         if (dtype := _INTEGER_RESULTS.get(data.dtype)) is None:
             dtype, data = first.dtype, data.astype(first.handle.data.dtype)
         return tl.tensor(
@@ -183,3 +191,88 @@ def _elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
         )
 
     return call
+
+
+def _fold_as_trees() -> None:
+    """Makes reductions and scans trees, as on a card.
+
+    Element by element they gather rounding error that no card has, and with a combining function
+    of the kernel's own they take so long that honest kernels would time out.
+    """
+    ReduceOps.sum, ScanOps.cumsum = _sum, _cumsum
+    ReduceOps.generic_reduce = _or_else(_reduce, ReduceOps.generic_reduce)
+    ScanOps.generic_scan = _or_else(_scan, ScanOps.generic_scan)
+
+
+def _or_else(by_blocks: Callable[..., Any], by_elements: Callable[..., Any]) -> Callable[..., Any]:
+    def fold(self: Any, operands: Any) -> Any:
+        with suppress(Exception), patch.object(tl.tensor, "__bool__", _refuse_branch):
+            return by_blocks(self, operands)
+        return by_elements(self, operands)
+
+    return fold
+
+
+def _refuse_branch(_: Any) -> bool:
+    raise TypeError("a function that branches on its operands must get them one at a time")
+
+
+def _sum(self: Any, operand: Any) -> Any:
+    # NumPy sums pairwise only along an axis that is contiguous.
+    total = np.ascontiguousarray(_axis_last(self, operand)).sum(-1)
+    return _reduced(self, total, operand)
+
+
+def _cumsum(self: Any, operand: Any) -> Any:
+    (sums,) = _prefixes([_axis_last(self, operand)], lambda left, right: [left[0] + right[0]])
+    return [_scanned(self, sums, operand)]
+
+
+def _reduce(self: Any, operands: Any) -> Any:
+    arrays, combine = [_axis_last(self, block) for block in operands], _combiner(self, operands)
+    while arrays[0].shape[-1] > 1:
+        arrays = combine([a[..., ::2] for a in arrays], [a[..., 1::2] for a in arrays])
+    return [_reduced(self, a[..., 0], block) for a, block in zip(arrays, operands, strict=True)]
+
+
+def _scan(self: Any, operands: Any) -> Any:
+    arrays = _prefixes([_axis_last(self, block) for block in operands], _combiner(self, operands))
+    return [_scanned(self, a, block) for a, block in zip(arrays, operands, strict=True)]
+
+
+def _prefixes(arrays: Arrays, combine: Combine) -> Arrays:
+    step = 1
+    while step < arrays[0].shape[-1]:
+        # Whole blocks, because a tensor's size must be a power of two.
+        combined = combine([np.roll(array, step, -1) for array in arrays], arrays)
+        reached = np.arange(arrays[0].shape[-1]) >= step
+        arrays = [np.where(reached, new, old) for new, old in zip(combined, arrays, strict=True)]
+        step *= 2
+    return arrays
+
+
+def _combiner(self: Any, operands: Any) -> Combine:
+    dtypes = [block.dtype for block in operands] * 2
+
+    def combine(left: Arrays, right: Arrays) -> Arrays:
+        results = self.combine_fn.fn(*map(self.to_tensor, [*left, *right], dtypes))
+        results = results if isinstance(results, tuple) else (results,)
+        return [np.broadcast_to(result.handle.data, left[0].shape) for result in results]
+
+    return combine
+
+
+def _axis_last(self: Any, operand: Any) -> Any:
+    data = operand.handle.data
+    return data.reshape(-1) if self.axis is None else np.moveaxis(data, self.axis, -1)
+
+
+def _reduced(self: Any, result: Any, operand: Any) -> Any:
+    if self.keep_dims:
+        every_axis = tuple(range(operand.handle.data.ndim))
+        result = np.expand_dims(result, every_axis if self.axis is None else self.axis)
+    return self.to_tensor(result, operand.dtype)
+
+
+def _scanned(self: Any, result: Any, operand: Any) -> Any:
+    return self.to_tensor(np.ascontiguousarray(np.moveaxis(result, -1, self.axis)), operand.dtype)

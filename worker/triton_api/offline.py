@@ -26,7 +26,7 @@ from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import JITFunction
 
 from flopsmith.protocol.machine import Card
-from flopsmith.worker.triton_api.autotuning import first_that_fits, offered_configs
+from flopsmith.worker.triton_api.hooks import first_that_fits, offered_configs
 
 AMD_OPTIONS = ("waves_per_eu", "matrix_instr_nonkdim", "kpack")
 _MAX_THREADS = 1024
@@ -51,7 +51,7 @@ class Binary:
 
 
 @dataclass(frozen=True)
-class Call:
+class CapturedLaunch:
     """A launch that would have happened."""
 
     binary: Binary
@@ -62,7 +62,7 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Refusal:
+class LaunchError:
     """An error from a launch, kept because the candidate may swallow it."""
 
     kernel: str
@@ -71,21 +71,21 @@ class Refusal:
 
 
 class OfflineTriton:
-    """While `installed`, launches are compiled for `card` and handed to `on_call`."""
+    """While `installed`, launches are compiled for `card` and handed to `on_launch`."""
 
     def __init__(
         self,
         card: Card,
-        on_call: Callable[[Call], None],
+        on_launch: Callable[[CapturedLaunch], None],
         current_line: Callable[[], int | None],
         builds_launchers: bool = False,
     ) -> None:
         self._builds_launchers = builds_launchers
-        self.refusals: list[Refusal] = []
+        self.errors: list[LaunchError] = []
         self.autotuned: dict[str, str] = {}
         """The config taken, for each kernel that had a choice."""
         self._card = card
-        self._on_call = on_call
+        self._on_launch = on_launch
         self._current_line = current_line
 
     @contextmanager
@@ -106,16 +106,16 @@ class OfflineTriton:
         try:
             return run(fn, *args, **kwargs)
         except Exception as error:
-            self.refusals.append(Refusal(fn.__name__, error, self._current_line()))
+            self.errors.append(LaunchError(fn.__name__, error, self._current_line()))
             raise
 
     def _first_fit(self, run: Any, tuner: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if len(tuner.configs) == 1:
             return run(tuner, *args, **kwargs)
-        configs, earlier = offered_configs(tuner, args, kwargs), len(self.refusals)
+        configs, earlier = offered_configs(tuner, args, kwargs), len(self.errors)
 
         def launch(config: Any) -> Any:
-            del self.refusals[earlier:]  # Those of a config that was passed over.
+            del self.errors[earlier:]  # Those of a config that was passed over.
             self.autotuned[tuner.base_fn.__name__] = str(config)
             return run(tuner, *args, **kwargs)
 
@@ -161,11 +161,11 @@ class OfflineTriton:
             for param, value in bound
             for leaf in _run_time_leaves(kernel.src.signature[param.name], value)
         ]
-        self._on_call(Call(binary, grid, constants, arguments))
+        self._on_launch(CapturedLaunch(binary, grid, constants, arguments))
 
 
 def _build_launcher(kernel: Any, card: Card) -> None:
-    """Triton 3.6 builds a C launcher for each signature, which here needs no lease on the GPU."""
+    """Builds the C launcher that Triton 3.6 needs for each signature, outside any GPU lease."""
     vendor, name = ("amd", "HIPLauncher") if card.vendor == "amd" else ("nvidia", "CudaLauncher")
     with suppress(Exception):  # The real launch builds it then, or says why it cannot.
         launcher = getattr(import_module(f"triton.backends.{vendor}.driver"), name)
@@ -213,6 +213,8 @@ def _run_time_leaves(kind: Any, value: Any) -> Iterator[Any]:
 
 
 class StandInDriver:
+    """Answers Triton's questions about a card that is not there."""
+
     def __init__(self, card: Card) -> None:
         self._card = card
         self.utils = self

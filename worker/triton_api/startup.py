@@ -1,4 +1,4 @@
-"""Work that every process would repeat, done once before the runners fork."""
+"""Sets Triton up in a process: its imports, its precision and its compile cache."""
 
 import functools
 import importlib
@@ -16,7 +16,11 @@ from flopsmith.protocol.errors import EnvironmentFault
 OLDEST = (3, 6)
 
 
+_CACHE = "triton"
+
+
 def warm_up() -> None:
+    """Does once, before the runners fork, what each of them would repeat."""
     version = tuple(int(part) for part in triton.__version__.split(".")[:2])
     if version < OLDEST:
         raise EnvironmentFault(
@@ -28,7 +32,7 @@ def warm_up() -> None:
 
 
 def renew_thread_pool() -> None:
-    """After a fork. Otherwise autograd's threads race to do it, and PyTorch aborts."""
+    """Call it after a fork. Otherwise autograd's threads race to do it, and PyTorch aborts."""
     torch.set_num_threads(1)
 
 
@@ -41,7 +45,7 @@ def set_precision(tf32: bool) -> None:
 
 
 def _honour_allow_tf32() -> None:
-    """Triton lets our default overrule `allow_tf32=True`, which elsewhere does mean TF32."""
+    # Triton lets our default overrule `allow_tf32=True`, which elsewhere does mean TF32.
     real_dot = tl.dot
 
     @functools.wraps(real_dot)
@@ -52,9 +56,6 @@ def _honour_allow_tf32() -> None:
         return real_dot(*args, **kwargs)
 
     tl.dot = tl.core.dot = dot
-
-
-_CACHE = "triton"
 
 
 def use_cache(folder: Path) -> None:
@@ -71,7 +72,7 @@ def copy_launchers(source: Path, destination: Path) -> None:
 
 
 def copy_cache(source: Path, destination: Path) -> None:
-    """The compiled kernels too."""
+    """Copies launchers and compiled kernels from one runner's folder to another's."""
     old, new = _name_in_a_path(source), _name_in_a_path(destination)
     for built, copy in _entries(source, destination, "*"):
         if built.name.startswith("__grp__"):  # It lists a kernel's files by their absolute paths.
@@ -89,5 +90,5 @@ def _entries(source: Path, destination: Path, pattern: str) -> Iterator[tuple[Pa
 
 
 def _name_in_a_path(folder: Path) -> bytes:
-    """Runners' folders lie side by side. The rest of the path may be escaped, as JSON is."""
+    # Runners' folders lie side by side. The rest of the path may be escaped, as JSON is.
     return f"/{folder.name}/{_CACHE}/".encode()

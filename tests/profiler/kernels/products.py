@@ -53,6 +53,6 @@ def descriptor_gemm(a, b):
     (m, k), n = a.shape, b.shape[1]
     c = a.new_empty((m, n))
     triton.set_allocator(lambda size, alignment, stream: a.new_empty(size))
-    a_desc, c_desc = (TensorDescriptor.from_tensor(each, [64, 64]) for each in (a, c))
+    a_desc, c_desc = (TensorDescriptor.from_tensor(matrix, [64, 64]) for matrix in (a, c))
     descriptor_kernel[(triton.cdiv(m, 64), triton.cdiv(n, 64))](a_desc, b, c_desc, n, k, 64)
     return c

@@ -27,5 +27,5 @@ def serve(channel, arena):
 
 
 if __name__ == "__main__":
-    line = connect()
-    obey(line, {"spawner": Spawner(serve), "os": os, "Path": Path})
+    channel = connect()
+    obey(channel, {"spawner": Spawner(serve), "os": os, "Path": Path})

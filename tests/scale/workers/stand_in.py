@@ -19,7 +19,7 @@ from flopsmith.worker.referee.lease import GpuLease
 WORLD = json.loads(os.environ["STAND_IN"])
 FOLDER = Path(WORLD["folder"])
 CHOSEN = os.environ.get("CUDA_VISIBLE_DEVICES")
-SEEN = [int(each) for each in CHOSEN.split(",")] if CHOSEN else [*range(len(WORLD["cards"]))]
+SEEN = [int(card) for card in CHOSEN.split(",")] if CHOSEN else [*range(len(WORLD["cards"]))]
 MODELS = [WORLD["cards"][number] for number in SEEN]
 
 

@@ -19,7 +19,7 @@ from flopsmith.worker.referee import main as referee
 from flopsmith.worker.referee import peers
 from flopsmith.worker.runner import calls, watch
 from flopsmith.worker.runner import main as runner
-from flopsmith.worker.triton_api import interpreter, launches
+from flopsmith.worker.triton_api import hooks, interpreter
 
 gpu = SimpleNamespace(now_ns=0, loads=0, gap_ns=1000, trace=[], names=set(), traces=0)
 DEVICE = Device("Simulated", "sm_90", 132, 227 * 1024, 1024, 2**34)
@@ -109,7 +109,7 @@ if __name__ == "__main__":
     referee.Referee.__init__, runner.Handler.__init__ = start_referee, start_runner
     runner.Handler._prepare = prepare
     runner.Watchdog._gpu_is_stuck = lambda _: False
-    launches.record_kernel_names = lambda: gpu.names
+    hooks.record_kernel_names = lambda: gpu.names
     timer._MIN_FLUSH_BYTES, timer.profiler = 4, SimpleNamespace(profile=Profile)
     timer.Timer._finish_trace = finish_trace
     peers._COPY_BYTES, peers._MATRIX_SIDE = 64, 4

@@ -1,17 +1,19 @@
-"""Compiles device code for a card that is absent, with the flags that PyTorch would use."""
+"""Compiles device code for a card that is absent, and stands in for the library it would be."""
 
+import ctypes
 import io
 import re
 import shlex
 import sysconfig
+from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
+from typing import Any, NoReturn
 
 import torch
 
-from flopsmith.worker.native.compilers import Compiler, NoCompiler
+from flopsmith.worker.native.compilers import BuildRequest, Compiler, NoCompiler
 from flopsmith.worker.native.diagnostics import refusal
-from flopsmith.worker.native.request import Request
 
 _ABSENT_HEADER = re.compile(
     r"((?:ATen/hip|c10/hip|hipblas|hipsparse|hipcub|rocwmma|rocprim|thrust)/[\w/]+\.h\w*"
@@ -36,7 +38,11 @@ int warp_size();
 """
 
 
-def compile_only(request: Request, compiler: Compiler, folder: Path) -> None:
+_OPERATOR_NAMESPACE = re.compile(r"\bTORCH_LIBRARY(?:_FRAGMENT)?\(\s*(\w+)")
+
+
+def compile_only(request: BuildRequest, compiler: Compiler, folder: Path) -> None:
+    """With the flags that PyTorch would use. Raises `Refused` or `NoCompiler`."""
     flags = _flags(request, compiler, folder)
     for name, text in request.device_sources().items():
         source = folder / name
@@ -56,7 +62,7 @@ def compile_only(request: Request, compiler: Compiler, folder: Path) -> None:
         raise refusal(said, folder)
 
 
-def _flags(request: Request, compiler: Compiler, folder: Path) -> list[str]:
+def _flags(request: BuildRequest, compiler: Compiler, folder: Path) -> list[str]:
     from torch.utils import cpp_extension
 
     beside_sources = [str(Path(source).parent) for source in request.listed("sources")]
@@ -103,3 +109,49 @@ def _hipified(source: Path) -> Path:
             is_pytorch_extension=True,
         )
     return Path(results[str(source)].hipified_path or source)
+
+
+class _Unloaded:
+    """A module, a library or any function in one."""
+
+    def __init__(self, on_call: Callable[[], NoReturn]) -> None:
+        self._on_call = on_call
+
+    def __getattr__(self, name: str) -> "_Unloaded":
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return _Unloaded(self._on_call)
+
+    def __call__(self, *_: Any, **__: Any) -> NoReturn:
+        self._on_call()
+
+
+def stand_in(request: BuildRequest, folder: Path, on_call: Callable[[], NoReturn]) -> Any:
+    """What PyTorch would return: a module, or a path for ctypes beside operators in `torch.ops`."""
+    unloaded = _Unloaded(on_call)
+    sources = [*request.listed("cpp_sources"), *request.device_sources().values()]
+    for namespace in _OPERATOR_NAMESPACE.findall("\n".join(sources)):
+        if namespace != "aten":
+            setattr(torch.ops, namespace, unloaded)
+    if request.arguments["is_python_module"]:
+        return unloaded
+    path = str(folder / f"{request.arguments['name']}.so")
+    _answer_for(path, unloaded)
+    return path
+
+
+def _answer_for(path: str, unloaded: _Unloaded) -> None:
+    open_library = ctypes.CDLL.__init__
+
+    class Library(ctypes.CDLL):
+        def __getitem__(self, name: str) -> Any:
+            return getattr(unloaded, name)
+
+    # On the class, which every way of opening a library goes through.
+    def initialise(self: ctypes.CDLL, name: Any, *args: Any, **kwargs: Any) -> None:
+        if str(name) == path:
+            self.__class__ = Library
+            name = None
+        open_library(self, name, *args, **kwargs)
+
+    ctypes.CDLL.__init__ = initialise  # type: ignore[method-assign]

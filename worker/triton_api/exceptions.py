@@ -14,10 +14,10 @@ from flopsmith.worker.modules import line_in, summary
 
 
 def as_refusal(error: BaseException, path: Path) -> Refused:
-    """`path` is the kernel's file, whose line the refusal names."""
+    """The refusal for an error that the kernel in `path` raised, with its line."""
     chain = _causes(error)
     root = chain[-1]
-    line = next((found for each in reversed(chain) if (found := _line(each, path))), None)
+    line = next((found for cause in reversed(chain) if (found := _line(cause, path))), None)
     if isinstance(error, SyntaxError):
         return Refused("syntax", summary(error), line)
     if isinstance(root, CompilationError):

@@ -1,6 +1,6 @@
 """Starts a worker in isolation, and stays outside to clean up when it or the orchestrator ends.
 
-Run in the worker's Python, with a `Plan` in JSON as its argument and the line as its stdin.
+It runs in the worker's Python. Its argument is a `LaunchPlan`, and its stdin the channel.
 """
 
 import importlib.util
@@ -15,14 +15,14 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from flopsmith.worker.isolation import confinement, linux, namespaces, visible
-from flopsmith.worker.isolation.linux import remove_tree
-from flopsmith.worker.isolation.plan import Namespaces, Plan
+from flopsmith.protocol.codec import decode
+from flopsmith.protocol.sandbox import LaunchPlan, Namespaces
+from flopsmith.worker.isolation import confinement, linux, namespaces
 
 _ORPHAN_CHECK_MS = 1000
 
 
-def _supervise(plan: Plan) -> int:
+def _launch(plan: LaunchPlan) -> int:
     orchestrator = os.getppid()
     linux.adopt_orphans()
     events = select.poll()
@@ -31,7 +31,7 @@ def _supervise(plan: Plan) -> int:
     try:
         first = linux.fork(partial(_isolate, plan))
         linux.set_dumpable(False)
-        # The line alone is not enough: a fork of the orchestrator could hold it open.
+        # The channel alone is not enough: a fork of the orchestrator could hold it open.
         while 0 not in dict(events.poll(_ORPHAN_CHECK_MS)) and os.getppid() == orchestrator:
             with suppress(BlockingIOError):
                 os.read(child_events, 4096)
@@ -41,15 +41,15 @@ def _supervise(plan: Plan) -> int:
         return 0
     finally:
         linux.Descendants().kill()
-        remove_tree(Path(plan.tree))
+        linux.remove_tree(Path(plan.tree))
 
 
-def _isolate(plan: Plan) -> int:
+def _isolate(plan: LaunchPlan) -> int:
     linux.die_with_parent()
     _cache_bytecode()
     _make_nvidia_devices()
     hidden, personal = [*map(Path, plan.hidden)], [*map(Path, plan.personal)]
-    readable = visible.readable_paths(hidden, personal)
+    readable = confinement.readable_paths(hidden, personal)
     os.environ[confinement.READABLE_VARIABLE] = json.dumps([*map(str, readable)])
     if plan.namespaces:
         namespaces.unshare(plan.namespaces)
@@ -59,8 +59,8 @@ def _isolate(plan: Plan) -> int:
     return _confine(plan, readable)
 
 
-def _confine(plan: Plan, readable: Sequence[Path]) -> int:
-    """In a process namespace this is process 1, whose end is the end of all the others."""
+def _confine(plan: LaunchPlan, readable: Sequence[Path]) -> int:
+    # In a process namespace this is process 1, whose end is the end of all the others.
     linux.die_with_parent()
     scratch = Path(plan.tree, "scratch")
     owned = [scratch]
@@ -95,7 +95,7 @@ def _cache_bytecode() -> None:
 
 
 def _make_nvidia_devices() -> None:
-    """After a boot, CUDA's first user makes this node through a setuid helper. A worker cannot."""
+    # After a boot, CUDA's first user makes this node through a setuid helper. A worker cannot.
     is_missing = Path("/proc/driver/nvidia").exists() and not Path("/dev/nvidia-uvm").exists()
     if is_missing and (helper := shutil.which("nvidia-modprobe")):
         _try([helper, "-u", "-c=0"])
@@ -106,4 +106,4 @@ def _try(command: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(_supervise(Plan(**json.loads(sys.argv[1]))))
+    sys.exit(_launch(decode(LaunchPlan, json.loads(sys.argv[1]))))
