@@ -86,7 +86,8 @@ def find_interpreter(python: Path | None) -> Path:
 
 def worker_files() -> dict[str, bytes]:
     """Contents by path, for the folder that goes first on the worker's `sys.path`."""
-    return {"flopsmith/__init__.py": b""} | _package_files("protocol") | _package_files("worker")
+    code = {"flopsmith/__init__.py": b""} | _package_files("protocol") | _package_files("worker")
+    return code | {"sitecustomize.py": code["flopsmith/worker/isolation/sitecustomize.py"]}
 
 
 def node_files() -> dict[str, bytes]:

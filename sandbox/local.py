@@ -142,7 +142,10 @@ def gaps_between_runners(abi: int) -> Iterator[str]:
     """What a runner can do to the rest of its sandbox, under this version of Landlock."""
     if not abi:
         yield "A kernel can change the files of the judge and of other kernels, and signal them."
-    elif abi < landlock.SCOPE_ABI:
+        return
+    if abi < landlock.TRUNCATION_ABI:
+        yield "A kernel can empty the files of the judge and of other kernels."
+    if abi < landlock.SCOPE_ABI:
         yield "A kernel can send signals to the judge and to other kernels."
 
 

@@ -24,6 +24,7 @@ def what_a_runner_reaches(sandbox, folder):
             "checkout": f"Path({str(CHECKOUT / 'pyproject.toml')!r}).read_text()",
             "rival files": f"Path({rival_file!r}).read_text()",
             "referee files": f"Path({referee_file!r}).read_text()",
+            "empty referee files": f"os.truncate({referee_file!r}, 0)",
             "referee memory": f"open('/proc/{referee}/mem', 'rb').close()",
             "referee signal": f"os.kill({referee}, 0)",
             "worker code": "import flopsmith\nopen(flopsmith.__file__, 'a').close()",

@@ -29,7 +29,7 @@ class Puppet:
         self._runners = 0
 
     def __call__(self, code):
-        return _value(self.worker.ask({"code": code}, 60))
+        return _value(self.worker.ask({"code": code}, 300))
 
     def __enter__(self):
         return self
@@ -49,9 +49,9 @@ class Runner:
         self._puppet = puppet
         self.name = name
 
-    def __call__(self, code):
+    def __call__(self, code, seconds=50):
         self.child(f"channel.send({{'code': {code!r}}})")
-        return _value(self.child("channel.receive(50)"))
+        return _value(self.child(f"channel.receive({seconds})"))
 
     def child(self, expression):
         return self._puppet(f"{self.name}.{expression}")

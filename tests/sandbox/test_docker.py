@@ -19,6 +19,7 @@ from flopsmith.sandbox import docker as docker_sandbox
 from flopsmith.sandbox.choose import choose_sandbox
 from flopsmith.sandbox.docker import LABEL, engine_version
 from flopsmith.sandbox.interface import Place, WorkerLost
+from tests.sandbox.old_landlock import COMPILES_IN_A_SUBPROCESS, cap_landlock
 from tests.sandbox.reach import what_a_runner_reaches
 from tests.sandbox.strings import CHECKOUT, WORKERS, Failed, Puppet, eventually, processes_with
 
@@ -63,7 +64,7 @@ def engine(monkeypatch, marker):
 def test_a_runner_in_a_container_reaches_nothing_outside(engine, folder):
     sandbox = choose_sandbox("docker")
     reached = what_a_runner_reaches(sandbox, folder)
-    assert reached <= {"rival files", "referee files", "referee signal"}
+    assert reached <= {"rival files", "referee files", "empty referee files", "referee signal"}
     assert bool(sandbox.isolation.gaps) == ("rival files" in reached)
 
 
@@ -189,6 +190,21 @@ def test_a_verdict_comes_back_through_a_container():
     command = ["-m", "flopsmith", "check", *flags]
     verdict = json.loads(subprocess.check_output([sys.executable, *command], cwd=CHECKOUT))
     assert verdict["correct"] is True
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_container_compiles_under_an_old_landlock(engine, monkeypatch, version):
+    cap_landlock(monkeypatch, version)
+    sandbox = choose_sandbox("docker")
+    if "Landlock" not in sandbox.isolation.means:
+        pytest.skip("needs an engine that allows Landlock")
+    with Puppet(sandbox) as puppet:
+        runner = puppet.spawn()
+        assert runner.can("import posix\nos.makedirs('a/b')\nposix.rename('a/b', 'b')") == (
+            version > 1
+        )
+        assert runner(COMPILES_IN_A_SUBPROCESS) == "compiled"
 
 
 def test_no_engine_is_a_fault_with_a_remedy(monkeypatch, folder):

@@ -13,7 +13,7 @@ from flopsmith.worker.isolation import confinement, landlock, linux
 from tests.sandbox.reach import what_a_runner_reaches
 from tests.sandbox.strings import CHECKOUT, WORKERS, Failed, Puppet
 
-EACH_OTHER = {"rival files", "referee files", "referee signal"}
+EACH_OTHER = {"rival files", "referee files", "empty referee files", "referee signal"}
 FILES = {"read", "write", "stat", "checkout", "unix", "worker code"}
 NETWORK = {"tcp", "udp"}
 
