@@ -20,18 +20,32 @@ _REMEDY = "Give --python the interpreter of an environment with torch, such as .
 _SETTINGS = re.compile(
     r"FLOPSMITH_MEMORY_MB|(OMP|MKL|OPENBLAS)_NUM_THREADS|PYTORCH_(CUDA_|HIP_)?ALLOC_CONF"
     r"|TORCH_CUDA_ARCH_LIST|PYTORCH_ROCM_ARCH|CUDA_MODULE_LOADING|TRITON_DEFAULT_FP_FUSION"
-    r"|HSA_(OVERRIDE_GFX_VERSION|XNACK|NO_SCRATCH_RECLAIM|ENABLE_\w+)|HIP_FORCE_DEV_KERNARG"
     r"|(CUDA|HIP|ROCR)_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|GPU_DEVICE_ORDINAL"
 )
+# ROCm's workarounds change with each release, so these pass by family. But none does that may
+# hold a secret or a path, or that floods the output or makes every launch wait.
+_ROCM_SWITCHES = re.compile(
+    r"(?!\w*(KEY|TOKEN|SECRET|PASSW|CRED|AUTH|LOG|DUMP|PRINT|LAYER|BLOCKING|SERIALIZE))"
+    r"(HSA|HIP|ROC|ROCR|ROCPROFILER|ROCBLAS|HIPBLASLT|MIOPEN|AMDGCN|AMD_DIRECT|DEBUG_(HIP|CLR)"
+    r"|GPU_(FORCE|MAX|NUM|ENABLE|PINNED|STAGING|SINGLE|STREAMOPS)|TRITON_HIP|TORCH_(BLAS|ROCM)"
+    r"|PYTORCH_(HIP|MIOPEN))_\w+"
+)
+_SWITCH_VALUE = re.compile(r"[\w.,:;=+-]{0,100}")
 _TOOLCHAIN = re.compile(
     r"PATH|CC|CXX|CUDAHOSTCXX|NVCC_CCBIN|HIP_PLATFORM|HIP_(CLANG|DEVICE_LIB)_PATH|TRITON_\w+_PATH|"
     + "|".join((*TOOLCHAIN_VARIABLES, *SEARCH_PATH_VARIABLES))
 )
 
 
+def settings() -> dict[str, str]:
+    """The user's variables that reach a worker on any machine. None is a path or a key."""
+    switches = variables_matching(_ROCM_SWITCHES).items()
+    plain = {name: value for name, value in switches if _SWITCH_VALUE.fullmatch(value)}
+    return plain | variables_matching(_SETTINGS)
+
+
 def worker_environment(scratch: str, place: Place) -> dict[str, str]:
-    """For a worker on any machine: settings, but none of this machine's paths."""
-    return variables_matching(_SETTINGS) | {
+    return settings() | {
         **place.variables,
         "HOME": scratch,
         "TMPDIR": scratch,

@@ -9,6 +9,7 @@ import pytest
 
 from flopsmith.protocol.errors import UsageError
 from flopsmith.sandbox.choose import choose_sandbox
+from flopsmith.sandbox.environment import settings
 from flopsmith.worker.isolation import confinement, landlock, linux
 from tests.sandbox.reach import what_a_runner_reaches
 from tests.sandbox.strings import CHECKOUT, WORKERS, Failed, Puppet
@@ -78,10 +79,25 @@ def test_only_listed_variables_reach_the_worker(kind, monkeypatch):
     for name in ("OPENAI_API_KEY", "HF_TOKEN", "CUDA_SECRET", "TRITON_INTERPRET"):
         monkeypatch.setenv(name, "private")
     monkeypatch.setenv("HIP_VISIBLE_DEVICES", "3")
+    monkeypatch.setenv("ROCPROFILER_QUEUE_INTERPOSITION", "0")
     with Puppet(choose_sandbox(kind)) as puppet:
-        environment = puppet("dict(os.environ)")
+        environment = puppet.spawn()("dict(os.environ)")
     assert "private" not in environment.values()
     assert environment["HIP_VISIBLE_DEVICES"] == "3"
+    assert environment["ROCPROFILER_QUEUE_INTERPOSITION"] == "0"
+
+
+def test_rocms_switches_pass_but_no_secret_path_or_debugging_aid(monkeypatch):
+    switches = """ROCPROFILER_QUEUE_INTERPOSITION GPU_FORCE_BLIT_COPY_SIZE GPU_MAX_HW_QUEUES
+        DEBUG_HIP_DYNAMIC_QUEUES AMDGCN_USE_BUFFER_OPS TORCH_BLAS_PREFER_HIPBLASLT HSA_XNACK
+        TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL HSA_NO_SCRATCH_RECLAIM HSA_ENABLE_SDMA
+        HIP_FORCE_DEV_KERNARG TRITON_HIP_USE_ASYNC_COPY MIOPEN_FIND_MODE AMD_DIRECT_DISPATCH"""
+    passed = dict.fromkeys(switches.split(), "1") | {"HSA_OVERRIDE_GFX_VERSION": "11.0.0"}
+    others = """HIP_API_KEY HSA_TOKEN GPU_CLOUD_ID AMD_ACCOUNT HIP_LAUNCH_BLOCKING ROCBLAS_LAYER
+        MIOPEN_ENABLE_LOGGING AMDGCN_ENABLE_DUMP"""
+    dropped = dict.fromkeys(others.split(), "1") | {"MIOPEN_USER_DB_PATH": "/home/me/db"}
+    monkeypatch.setattr("os.environ", passed | dropped)
+    assert settings() == passed
 
 
 @pytest.mark.slow
