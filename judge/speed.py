@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from flopsmith.judge.verdict import Ratio, Speed, Stress, Verdict
+from flopsmith.profiler.cards import peaks_of
 from flopsmith.profiler.cost import LAUNCH_US, operator_us
 from flopsmith.profiler.roofline import (
     Setup,
@@ -223,21 +224,20 @@ def _skipped_work(setup: Setup, dry_run: DryRun, start: DryRun) -> Note | None:
 
 
 def _impossible_time(setup: Setup, speed: Speed, start: DryRun, flops: float) -> Failure | None:
-    card, work = setup.card, setup.work
-    if card.bytes_per_s is None or card.matrix_flops is None:
-        return None
+    peaks, work = peaks_of(setup.card, setup.ceilings), setup.work
     needed = min(bytes_needed(work, start), bytes_needed(work, None) - work.redundant_bytes)
     # A kernel is over once its last stores are in the cache.
-    moved = needed - min(work.output_bytes, card.cache_bytes * len(setup.bench))
-    peak = card.matrix_flops * (2 if any(t in setup.signature for t in ("float8", "int8")) else 1)
-    limit_us = 1e6 * max(moved / card.bytes_per_s, flops / peak)
+    moved = needed - min(work.output_bytes, peaks.cache_bytes * len(setup.bench))
+    peak = peaks.matrix_flops * (2 if any(t in setup.signature for t in ("float8", "int8")) else 1)
+    limit_us = 1e6 * max(moved / peaks.bytes_per_s, flops / peak)
     # If the starting kernel beats the limit, the task needs less than was counted.
     if speed.time_us >= limit_us or speed.start_us < limit_us:
         return None
     return Failure.of(
         "impossible_time",
         f"its time of {speed.time_us:.1f} us is under the {limit_us:.1f} us that the "
-        f"datasheet of the {card.name} allows for this task, so work was skipped or not timed",
+        f"{peaks.source} of the {setup.card.name} allows for this task, so work was skipped or "
+        "not timed",
     )
 
 

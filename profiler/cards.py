@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from flopsmith.protocol.errors import UsageError
 from flopsmith.protocol.machine import Card, Ceilings, Device
@@ -25,12 +25,28 @@ _TABLE = (
     ("H200", "sm_90", 132, 227, 50, 4.8, 989.4, 66.9, 1.755, r"\bH200$"),
 )
 
+# Some builds of ROCm call every card so. The fastest row with its target and units stands for it.
+_GENERIC_NAMES = ("AMD Radeon Graphics", "")
+_WITHOUT_MATRIX_DOTS = re.compile(r"sm_7\d|gfx90[06]|gfx10\d\d")
+
 # The shares of the datasheet's peaks that a good kernel reaches.
 _MEMORY_SHARE = {"amd": 0.8, "nvidia": 0.9}
 _MATRIX_SHARE = {"amd": 0.5, "nvidia": 0.75}
 _VECTOR_SHARE = 0.8
 # What one unit of a card without a datasheet is taken to reach, until its ceilings are measured.
 _UNKNOWN_UNIT = Ceilings(bytes_per_s=1e10, matrix_flops=2e12, vector_flops=3e11, measured=False)
+# No card's peak should be this far above what a copy and a library's product reach on it.
+_MEMORY_MARGIN, _MATRIX_MARGIN = 2, 4
+_LARGEST_CACHE = 256 * _MIB
+
+
+class Peaks(NamedTuple):
+    """What no kernel can beat on a card."""
+
+    bytes_per_s: float
+    matrix_flops: float
+    cache_bytes: int
+    source: str
 
 
 def card_for_target(target: str) -> Card:
@@ -52,9 +68,14 @@ def card_for_device(device: Device) -> Card:
         # torch reports one die's L2, not the cache behind it.
         sizes = [card.cache_bytes for card in relatives.values()]
         found["cache_bytes"] = max([found["cache_bytes"], *sizes])
-    for name, card in relatives.items():
-        if re.search(name, device.name.strip()) and card.units == device.units:
-            return replace(card, **found)
+    is_unnamed = device.name.strip() in _GENERIC_NAMES
+    fitting = [
+        card
+        for name, card in relatives.items()
+        if card.units == device.units and (is_unnamed or re.search(name, device.name.strip()))
+    ]
+    if fitting:
+        return replace(max(fitting, key=lambda card: card.bytes_per_s or 0), **found)
     return Card(
         **found,
         target=target,
@@ -80,6 +101,21 @@ def datasheet_ceilings(card: Card) -> Ceilings:
         vector_flops=card.vector_flops * _VECTOR_SHARE,
         measured=False,
     )
+
+
+def peaks_of(card: Card, ceilings: Ceilings) -> Peaks:
+    """The datasheet's, or for a card outside the table its measured ceilings with a margin."""
+    if card.bytes_per_s and card.matrix_flops:
+        return Peaks(card.bytes_per_s, card.matrix_flops, card.cache_bytes, "datasheet")
+    # torch does not report the cache behind an AMD card's L2.
+    cache_bytes = max(card.cache_bytes, _LARGEST_CACHE * (card.vendor == "amd"))
+    rates = (_MEMORY_MARGIN * ceilings.bytes_per_s, _MATRIX_MARGIN * ceilings.matrix_flops)
+    return Peaks(*rates, cache_bytes, "measured speed")
+
+
+def dots_use_matrix_units(card: Card) -> bool:
+    """False where Triton compiles every `tl.dot` to vector instructions, whatever the card has."""
+    return not _WITHOUT_MATRIX_DOTS.fullmatch(card.target)
 
 
 def _vendor(target: str) -> Literal["amd", "nvidia"]:

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from flopsmith.profiler import roofline
 from flopsmith.profiler.bottlenecks.diagnosis import diagnose
 from flopsmith.profiler.bottlenecks.finding import Bottleneck, Finding, is_strided
+from flopsmith.profiler.cards import dots_use_matrix_units
 from flopsmith.profiler.cost import launch_us, occupancy, operator_us, vector_us
 from flopsmith.profiler.roofline import Setup
 from flopsmith.profiler.units import flops_text, size_text, time_text
@@ -247,6 +248,8 @@ def _notes(setup: Setup, dry_run: DryRun, measured: Timing | None) -> list[str]:
         notes.append(f"Traffic and arithmetic could not be counted. {dry_run.gap}")
     if any(launch.counts and launch.counts.guessed for launch in dry_run.launches):
         notes.append("A loop or a branch depends on loaded data, so the counts are a guess.")
+    if setup.work.matrix_flops and not dots_use_matrix_units(setup.card):
+        notes.append(f"On {setup.card.target} Triton runs tl.dot on the vector units, always.")
     if measured is None and setup.card.vendor == "amd":
         notes.append("The estimate is uncalibrated on AMD cards.")
     if measured and measured.host_us and measured.host_us > measured.time_us:

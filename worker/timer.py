@@ -16,6 +16,8 @@ from flopsmith.protocol.measurements import Sample, TimedCall, Trace
 
 _MIN_FLUSH_BYTES = 256 * 2**20
 _CYCLES_PER_US = 2000
+_GFX11_CYCLES_PER_US = 100
+"""There `_sleep` counts a wall clock of 100 MHz, not the shader's."""
 _MAX_HEAD_START_US = 5000
 _MARKER = "spin_kernel"
 _CLOCK_SLACK_NS = 1000
@@ -46,6 +48,8 @@ class Timer:
         self._events: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
         self._profile: Any = None
         self._traces_taken = 0
+        target = torch.cuda.get_device_properties(0).gcnArchName if torch.version.hip else ""
+        self._cycles_per_us = _GFX11_CYCLES_PER_US if target.startswith("gfx11") else _CYCLES_PER_US
         self._patience_seconds = self._host_us = 0.0
 
     def start(self, traced: bool, patience_seconds: float = 0) -> None:
@@ -65,7 +69,7 @@ class Timer:
         self._flush.zero_()
         # The GPU spins while the host queues the call, so that no host time passes as device time.
         head_start_us = min(150 + 2 * self._host_us, _MAX_HEAD_START_US)
-        torch.cuda._sleep(int(head_start_us * _CYCLES_PER_US))
+        torch.cuda._sleep(int(head_start_us * self._cycles_per_us))
         start.record(stream)
         began = time.perf_counter()
         result = call()

@@ -5,6 +5,7 @@ from dataclasses import asdict
 
 from flopsmith.profiler.bottlenecks import compute, launches, memory, parallelism
 from flopsmith.profiler.bottlenecks.finding import Finding, Rule, Scene, Suspect
+from flopsmith.profiler.cards import dots_use_matrix_units
 from flopsmith.profiler.cost import launch_us
 from flopsmith.profiler.roofline import Setup, device_us, estimate_us, is_launch_bound, shape_count
 from flopsmith.protocol.launches import DryRun, Launch
@@ -29,7 +30,9 @@ _FEW_LAUNCHES = 4
 
 def diagnose(setup: Setup, dry_run: DryRun, headroom: float) -> list[Finding]:
     """The largest expected gain first. No gain exceeds `headroom`, the time over the floor."""
-    suspects = [*_between_launches(setup, dry_run), *_within_launches(setup, dry_run, _RULES)]
+    in_vain = () if dots_use_matrix_units(setup.card) else (compute.idle_matrix_unit,)
+    rules = [rule for rule in _RULES if rule not in in_vain]
+    suspects = [*_between_launches(setup, dry_run), *_within_launches(setup, dry_run, rules)]
     # Any kernel could do less arithmetic, so that is said only when nothing else is wrong.
     return _ranked(suspects, headroom) or _ranked(
         list(_within_launches(setup, dry_run, [compute.arithmetic])), headroom

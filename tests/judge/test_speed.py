@@ -8,6 +8,7 @@ from flopsmith.judge.verdict import Speed, Verdict
 from flopsmith.profiler.cards import card_for_target, datasheet_ceilings
 from flopsmith.profiler.roofline import Setup
 from flopsmith.protocol.launches import DryRun, Operator
+from flopsmith.protocol.machine import Ceilings
 from flopsmith.protocol.measurements import Benchmark, Measurement, Sample
 from flopsmith.protocol.referee import Work
 from flopsmith.tuner.tune import replaces
@@ -62,6 +63,14 @@ def test_a_time_under_the_datasheet_is_refused():
     failure = verdict_on(candidate=138, start=1000, eager=180).failure
     assert failure.code == "impossible_time"
     assert "138.9 us" in failure.message
+
+
+def test_a_card_outside_the_table_is_held_to_what_was_measured_on_it():
+    card = replace(H100, name="other", bytes_per_s=None, matrix_flops=None, vector_flops=None)
+    ceilings = Ceilings(1e12, 2e14, 2e13, measured=True)
+    setup = GEMM.model_copy(update={"card": card, "ceilings": ceilings})
+    assert verdict_on(setup=setup, candidate=173, start=1000).correct
+    assert verdict_on(setup=setup, candidate=171, start=1000).failure.code == "impossible_time"
 
 
 def doing(share, **more):

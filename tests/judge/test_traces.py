@@ -2,6 +2,7 @@
 
 from collections import Counter
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from flopsmith.protocol.codec import encode
 from flopsmith.protocol.failures import Refused
 from flopsmith.worker import timed_calls
 from flopsmith.worker.referee.rules import require_own_kernels, unexplained_work
-from flopsmith.worker.timer import Activity, read_trace
+from flopsmith.worker.timer import Activity, Timer, read_trace
 
 REPORT = SimpleNamespace(computed={}, on_constants=[], native=False, writes=0, launches=1)
 MARKERS = [(0, 10, 7, "spin_kernel"), (100, 101, 7, "spin_kernel")]
@@ -116,3 +117,12 @@ def test_memory_that_can_never_lie_in_the_block_stops_making_it_grow(monkeypatch
         placement.give_back()
         blocks.clear()
     assert sizes[0] < sizes[1] < sizes[-1] < 3 * side_stream
+
+
+@pytest.mark.parametrize(("target", "cycles"), [("gfx942:xnack-", 300_000), ("gfx1100", 15_000)])
+def test_the_head_start_is_counted_in_the_cards_own_clock(monkeypatch, target, cycles):
+    monkeypatch.setattr(torch.version, "hip", "7.2")
+    monkeypatch.setattr(torch, "cuda", cuda := MagicMock())
+    cuda.get_device_properties(0).gcnArchName = target
+    Timer(cache_bytes=0).time(lambda: None)
+    assert cuda._sleep.call_args_list[0].args == (cycles,)

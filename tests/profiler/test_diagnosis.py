@@ -2,7 +2,9 @@ import pytest
 import torch
 import triton
 
+from flopsmith.profiler.cards import card_for_device
 from flopsmith.profiler.profile import build_profile
+from flopsmith.protocol.machine import Device
 from tests.support.dry_runs import dry_run_of, line_of, setup_of, tensor
 
 TARGETS = ["gfx942", pytest.param("sm_90", marks=pytest.mark.slow)]
@@ -103,3 +105,13 @@ def test_lanes_that_share_an_address_each_make_an_atomic(lanes, updates):
 def test_many_short_launches_are_launch_bound():
     profile = profile_of("streaming.add_by_rows", (X[:256], Y[:256]), {}, "gfx942")
     assert (profile.bound, profile.launches, len(profile.kernels)) == ("launch", 256, 1)
+
+
+@pytest.mark.slow
+def test_no_matrix_units_are_promised_where_triton_uses_none(monkeypatch):
+    card = card_for_device(Device("Tesla T4", "sm_75", 40, 2**16, 2**22, 2**34))
+    monkeypatch.setattr("tests.support.dry_runs.card_for_target", lambda _: card)
+    profile = profile_of("products.gemm", SQUARES, {"tile": (64, 64, 32)}, "sm_75")
+    assert profile.kernels[0].matrix_instruction is None
+    assert "idle_matrix_unit" not in [finding.bottleneck for finding in profile.findings]
+    assert any("vector units" in note for note in profile.notes)

@@ -107,3 +107,12 @@ def test_only_the_very_variant_gets_datasheet_rates():
 def test_amd_gets_its_last_level_cache():
     card = device("AMD Instinct MI300X", "gfx942:sramecc+:xnack-", 304, cache_mib=4)
     assert (card.target, card.cache_bytes, card.bytes_per_s) == ("gfx942", 2**28, 5.3e12)
+
+
+@pytest.mark.parametrize(
+    ("target", "units", "bytes_per_s"),
+    [("gfx942", 304, 6e12), ("gfx950", 256, 8e12), ("gfx942", 38, None), ("gfx1100", 48, None)],
+)
+def test_a_card_without_a_name_is_known_by_its_target_and_units(target, units, bytes_per_s):
+    card = device("AMD Radeon Graphics", target, units)
+    assert (card.name, card.bytes_per_s) == ("AMD Radeon Graphics", bytes_per_s)

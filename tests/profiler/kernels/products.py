@@ -56,3 +56,15 @@ def descriptor_gemm(a, b):
     a_desc, c_desc = (TensorDescriptor.from_tensor(matrix, [64, 64]) for matrix in (a, c))
     descriptor_kernel[(triton.cdiv(m, 64), triton.cdiv(n, 64))](a_desc, b, c_desc, n, k, 64)
     return c
+
+
+@triton.jit
+def plain_dot_kernel(a_ptr, b_ptr, c_ptr):
+    offsets = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    tl.store(c_ptr + offsets, tl.dot(tl.load(a_ptr + offsets), tl.load(b_ptr + offsets)))
+
+
+def plain_dot(a, b):
+    c = a.new_empty(64, 64).float()
+    plain_dot_kernel[(1,)](a, b, c)
+    return c
