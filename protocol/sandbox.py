@@ -41,6 +41,8 @@ class LaunchPlan:
     module: str
     tree: str
     """The folder to delete at the end. It holds `code`, `scratch` and `root`."""
+    bytecode: str
+    """The folder for bytecode that cannot lie beside its source."""
     namespaces: int
     landlock: bool
     hidden: list[str]

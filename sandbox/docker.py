@@ -179,7 +179,7 @@ def _container_options(image: Image, module: str, place: Place) -> dict[str, Any
         "FLOPSMITH_SANDBOX_PATHS": shared,
     }
     return gpu_options() | {
-        "entrypoint": ["python3", "-m", "flopsmith.worker.isolation.relay"],
+        "entrypoint": ["python3", "-m", "flopsmith.worker.isolation.launcher", "--in-container"],
         "command": [module],
         "environment": variables,
         "working_dir": _SCRATCH,

@@ -1,11 +1,15 @@
 """What a worker starts with: a Python, a copy of our code, and a few variables but no key."""
 
+import marshal
 import os
 import re
 import shutil
 import subprocess
 import sys
 from contextlib import suppress
+from functools import cache
+from importlib.machinery import SourceFileLoader
+from importlib.util import MAGIC_NUMBER, cache_from_source
 from pathlib import Path
 
 from flopsmith import files
@@ -14,6 +18,8 @@ from flopsmith.sandbox.interface import Place
 from flopsmith.worker.isolation.confinement import SEARCH_PATH_VARIABLES, TOOLCHAIN_VARIABLES
 
 _ROOT = Path(__file__).resolve().parents[1]
+_UNCHECKED_BYTECODE = MAGIC_NUMBER + b"\1" + bytes(11)
+"""The header of PEP 552 with which Python does not compare bytecode with its source."""
 _OLDEST_PYTHON = (3, 11)
 _REMEDY = "Give --python the interpreter of an environment with torch, such as .venv/bin/python."
 
@@ -98,16 +104,20 @@ def find_interpreter(python: Path | None) -> Path:
     return Path(answer[3])
 
 
+@cache
 def worker_files() -> dict[str, bytes]:
     """Contents by path, for the folder that goes first on the worker's `sys.path`."""
-    code = {"flopsmith/__init__.py": b""} | _package_files("protocol") | _package_files("worker")
-    return code | {"sitecustomize.py": code["flopsmith/worker/isolation/sitecustomize.py"]}
+    paths = _package_files("protocol") | _package_files("worker")
+    paths["sitecustomize.py"] = _ROOT / "worker/isolation/sitecustomize.py"
+    contents = {name: path.read_bytes() for name, path in paths.items()}
+    compiled = dict(_bytecode(name, path) for name, path in paths.items() if path.suffix == ".py")
+    return {"flopsmith/__init__.py": b""} | contents | compiled
 
 
 def node_files() -> dict[str, bytes]:
     """What another machine needs to sandbox a worker."""
-    shared = {"flopsmith/files.py": Path(files.__file__).read_bytes()}
-    return worker_files() | _package_files("sandbox") | shared
+    paths = _package_files("sandbox") | {"flopsmith/files.py": Path(files.__file__)}
+    return worker_files() | {name: path.read_bytes() for name, path in paths.items()}
 
 
 def checkout() -> Path | None:
@@ -115,9 +125,16 @@ def checkout() -> Path | None:
     return _ROOT if (_ROOT / "pyproject.toml").exists() else None
 
 
-def _package_files(package: str) -> dict[str, bytes]:
+def _package_files(package: str) -> dict[str, Path]:
     return {
-        f"flopsmith/{path.relative_to(_ROOT)}": path.read_bytes()
+        f"flopsmith/{path.relative_to(_ROOT)}": path
         for path in (_ROOT / package).rglob("*")
         if path.parent.name != "__pycache__" and path.is_file()
     }
+
+
+def _bytecode(name: str, path: Path) -> tuple[str, bytes]:
+    """The name and contents of a staged file's bytecode. Another version of Python ignores it."""
+    code = SourceFileLoader(name, str(path)).get_code(name)  # Cached, as for any import.
+    staged = Path(name).parent / "__pycache__" / Path(cache_from_source(name)).name
+    return str(staged), _UNCHECKED_BYTECODE + marshal.dumps(code)

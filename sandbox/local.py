@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from flopsmith.files import cache_folder
 from flopsmith.protocol.codec import encode
 from flopsmith.protocol.errors import EnvironmentFault
 from flopsmith.protocol.sandbox import Isolation, LaunchPlan, Namespaces, Probe
@@ -100,6 +101,7 @@ class HostSandbox(OnThisMachine):
         plan = LaunchPlan(
             module=module,
             tree=str(tree),
+            bytecode=str(cache_folder().absolute() / "bytecode"),
             namespaces=self.namespaces,
             landlock=self.landlock,
             hidden=[str(checkout)] if checkout else [],

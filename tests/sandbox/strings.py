@@ -21,7 +21,19 @@ def _value(reply):
     return reply["value"]
 
 
-class Puppet:
+class _Evaluator:
+    def can(self, code):
+        """False if the system refuses it."""
+        try:
+            self(code)
+        except Failed as error:
+            if str(error).split()[0] not in REFUSALS:
+                raise
+            return False
+        return True
+
+
+class Puppet(_Evaluator):
     """Calling it runs statements in the worker, and returns the value of the last line."""
 
     def __init__(self, sandbox):
@@ -44,7 +56,7 @@ class Puppet:
         return Runner(self, name)
 
 
-class Runner:
+class Runner(_Evaluator):
     def __init__(self, puppet, name):
         self._puppet = puppet
         self.name = name
@@ -55,15 +67,6 @@ class Runner:
 
     def child(self, expression):
         return self._puppet(f"{self.name}.{expression}")
-
-    def can(self, code):
-        try:
-            self(code)
-        except Failed as error:
-            if str(error).split()[0] not in REFUSALS:
-                raise
-            return False
-        return True
 
 
 def eventually(condition):

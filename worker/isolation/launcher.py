@@ -1,15 +1,17 @@
-"""Starts a worker in isolation, and stays outside to clean up when it or the orchestrator ends.
+"""Starts a worker, and stays to clean up when it or the orchestrator ends.
 
-It runs in the worker's Python. Its argument is a `LaunchPlan`, and its stdin the channel.
+It runs in the worker's Python, with the channel as its stdin. Given a `LaunchPlan`, it isolates the
+worker itself. Given `--in-container MODULE`, it is process 1 of a container, which ends with it.
 """
 
-import importlib.util
 import json
 import os
 import select
 import shutil
+import socket
 import subprocess
 import sys
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -18,8 +20,11 @@ from pathlib import Path
 from flopsmith.protocol.codec import decode
 from flopsmith.protocol.sandbox import LaunchPlan, Namespaces
 from flopsmith.worker.isolation import confinement, linux, namespaces
+from flopsmith.worker.isolation.bytecode import ensure_bytecode
+from flopsmith.worker.isolation.sitecustomize import BYTECODE_VARIABLE
 
 _ORPHAN_CHECK_MS = 1000
+_LAST_WORDS_SECONDS = 1.0
 
 
 def _launch(plan: LaunchPlan) -> int:
@@ -46,10 +51,12 @@ def _launch(plan: LaunchPlan) -> int:
 
 def _isolate(plan: LaunchPlan) -> int:
     linux.die_with_parent()
-    _cache_bytecode()
     _make_nvidia_devices()
     hidden, personal = [*map(Path, plan.hidden)], [*map(Path, plan.personal)]
     readable = confinement.readable_paths(hidden, personal)
+    if mirror := ensure_bytecode(Path(plan.bytecode)):
+        os.environ[BYTECODE_VARIABLE] = str(mirror)
+        readable.append(mirror)
     os.environ[confinement.READABLE_VARIABLE] = json.dumps([*map(str, readable)])
     if plan.namespaces:
         namespaces.unshare(plan.namespaces)
@@ -83,27 +90,44 @@ def _confine(plan: LaunchPlan, readable: Sequence[Path]) -> int:
     return linux.wait_for(linux.fork(become_worker))
 
 
-def _cache_bytecode() -> None:
-    """Some installers compile nothing, and a worker, which cannot write there, would every time."""
-    spec = importlib.util.find_spec("torch")
-    if spec is None or spec.origin is None:
-        return
-    source = Path(spec.origin).with_name("_dynamo") / "__init__.py"
-    is_cached = Path(importlib.util.cache_from_source(str(source))).exists()
-    if not is_cached and os.access(source.parent, os.W_OK):
-        _try([sys.executable, "-c", "import numpy, torch, triton, torch._dynamo"])
-
-
 def _make_nvidia_devices() -> None:
     # After a boot, CUDA's first user makes this node through a setuid helper. A worker cannot.
     is_missing = Path("/proc/driver/nvidia").exists() and not Path("/dev/nvidia-uvm").exists()
     if is_missing and (helper := shutil.which("nvidia-modprobe")):
-        _try([helper, "-u", "-c=0"])
+        command = [helper, "-u", "-c=0"]
+        subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
 
 
-def _try(command: list[str]) -> None:
-    subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+def _relay(module: str) -> int:
+    """Joins the worker's channel to stdin and stdout, and exits when stdin ends."""
+    linux.set_dumpable(False)
+    ours, theirs = socket.socketpair()
+    with theirs:
+        worker = subprocess.Popen([sys.executable, "-m", module], stdin=theirs.fileno(), stdout=2)
+    threading.Thread(target=_pass_requests, args=(ours,), daemon=True).start()
+    replies = threading.Thread(target=_pass_replies, args=(ours,), daemon=True)
+    replies.start()
+    code = linux.wait_for(worker.pid)
+    replies.join(_LAST_WORDS_SECONDS)
+    print(f"The worker's exit status was {code}.", file=sys.stderr)
+    return code
+
+
+def _pass_requests(connection: socket.socket) -> None:
+    while chunk := os.read(0, 65536):
+        with suppress(OSError):
+            connection.sendall(chunk)
+    os._exit(0)
+
+
+def _pass_replies(connection: socket.socket) -> None:
+    with suppress(OSError):
+        while chunk := connection.recv(65536):
+            sys.stdout.buffer.write(chunk)
+            sys.stdout.buffer.flush()
 
 
 if __name__ == "__main__":
+    if sys.argv[1] == "--in-container":
+        os._exit(_relay(sys.argv[2]))
     sys.exit(_launch(decode(LaunchPlan, json.loads(sys.argv[1]))))

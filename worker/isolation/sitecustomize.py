@@ -11,9 +11,11 @@ import shutil
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from importlib.machinery import PathFinder
+from importlib.machinery import PathFinder, SourceFileLoader
 from pathlib import Path
 from typing import Any
+
+BYTECODE_VARIABLE = "FLOPSMITH_BYTECODE"
 
 
 def _across_folders(real: Callable[..., None], removes_source: bool) -> Callable[..., None]:
@@ -60,6 +62,17 @@ def _remove(path: Path) -> None:
     return shutil.rmtree(path)
 
 
+def _read_bytecode_from(mirror: str) -> None:
+    # PYTHONPYCACHEPREFIX would hide the bytecode that other packages do have.
+    real = SourceFileLoader.get_data
+
+    def get_data(self: Any, path: str) -> bytes:
+        is_mirrored = str(path).endswith(".pyc") and os.access(f"{mirror}{path}", os.R_OK)
+        return real(self, f"{mirror}{path}" if is_mirrored else path)
+
+    SourceFileLoader.get_data = get_data  # type: ignore[method-assign]
+
+
 def _run_the_environments_own() -> None:
     """Runs the `sitecustomize` that this one hides, if there is one."""
     later = sys.path[sys.path.index(str(Path(__file__).parent)) + 1 :]
@@ -73,4 +86,6 @@ if __name__ == "sitecustomize":
         replace=_across_folders(os.replace, removes_source=True),
         link=_across_folders(os.link, removes_source=False),
     )
+    if BYTECODE_VARIABLE in os.environ:
+        _read_bytecode_from(os.environ[BYTECODE_VARIABLE])
     _run_the_environments_own()
