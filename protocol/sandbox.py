@@ -60,7 +60,7 @@ class RunnerStatus:
 
 @dataclass(frozen=True)
 class Supervise(Request[RunnerStatus | None]):
-    """The referee's order to a runner's supervisor. `freeze` and `thaw` get no status."""
+    """The referee's order to a runner's supervisor. `freeze` gets no status, `thaw` no reply."""
 
     order: Literal["freeze", "thaw", "report", "explain", "stop"]
     """`explain` waits for a runner that is dying."""

@@ -155,3 +155,26 @@ def test_losing_the_supervisor_does_not_set_a_runner_free(marker, signal):
         assert "watched over it" in runner.child("cause_of_death()")
         assert eventually(lambda: not processes_with(marker))
         assert bystander("1") == 1
+
+
+def test_a_freeze_reaches_a_process_that_was_started_since_the_last(puppet, marker):
+    runner = puppet.spawn()
+    start = f"subprocess.Popen([{marker!r}, '99'], executable='sleep', start_new_session=True).pid"
+    for count in (1, 2, 3):
+        runner(f"import subprocess\n{start}")
+        runner.child("freeze()")
+        assert eventually(lambda: states(marker) == {"T"})
+        assert len(processes_with(marker)) == count
+        runner.child("thaw()")
+
+
+def test_a_runner_that_is_awake_only_for_moments_is_still_measured(small):
+    runner = small.spawn()
+    with pytest.raises(Failed, match="ChannelClosed"):  # noqa: PT012
+        for _ in range(100):
+            runner(
+                "import time\nx = [*globals().get('x', []), b'x' * 3 * 2**20]\ntime.sleep(0.005)"
+            )
+            runner.child("freeze()")
+            runner.child("thaw()")
+    assert runner.child("cause_of_death()") == "used more than 100 MB of memory"

@@ -23,6 +23,7 @@ _KEPT_BYTES = 8192
 
 # A process stuck in a GPU driver outlives SIGKILL until the driver lets go.
 _PATIENCE_SECONDS = 15.0
+_MOST_PIDS_TRACED = 64
 
 _SET_PDEATHSIG = 1
 _SET_DUMPABLE = 4
@@ -74,8 +75,21 @@ class Descendants:
     def __init__(self) -> None:
         # The inode tells a process from an earlier one with the same id.
         self._is_ours: dict[tuple[int, int], bool] = {}
+        self._pids: set[int] = set()
+        self._newest = 0
+
+    def recent_pids(self) -> set[int]:
+        """As `pids`, but some may have ended. It lists /proc only if one of them has forked."""
+        known, newest = self._pids | {os.getpid()}, _newest_pid()
+        since = range(self._newest + 1, newest + 1)
+        is_traceable = 0 < self._newest <= newest and len(since) <= _MOST_PIDS_TRACED
+        if not is_traceable or any(parent_of(pid) in known for pid in since):
+            return self.pids()
+        self._newest = newest
+        return self._pids
 
     def pids(self) -> set[int]:
+        self._newest = _newest_pid()
         with os.scandir("/proc") as entries:
             present = [(int(e.name), e.inode()) for e in entries if e.name.isdigit()]
         sides = {key[0]: self._is_ours[key] for key in present if key in self._is_ours}
@@ -85,7 +99,8 @@ class Descendants:
             sides |= settled
             parents = {pid: up for pid, up in parents.items() if pid not in settled}
         self._is_ours = {key: sides[key[0]] for key in present if key[0] in sides}
-        return {pid for pid, is_ours in sides.items() if is_ours} - {os.getpid()}
+        self._pids = {pid for pid, is_ours in sides.items() if is_ours} - {os.getpid()}
+        return self._pids
 
     def kill(self) -> None:
         """Kills and reaps them all."""
@@ -110,6 +125,13 @@ def parent_of(pid: int) -> int:
         return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
     except (OSError, IndexError):
         return -1
+
+
+def _newest_pid() -> int:
+    """The id that was last given to a process or thread. 0 where the kernel does not say."""
+    with suppress(OSError, ValueError, IndexError):
+        return int(Path("/proc/loadavg").read_bytes().split()[4])
+    return 0
 
 
 @functools.cache

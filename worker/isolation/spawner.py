@@ -30,6 +30,7 @@ Serve = Callable[[Channel, int], None]
 _MAX_PATH_BYTES = 4096
 
 _POLL_SECONDS = 0.05
+_SLOWER_WHEN_FROZEN = 20
 _FREEZE_SECONDS = 0.05
 # A dying process closes its channel first, and may then spend a while releasing a GPU.
 _DYING_SECONDS = 3.0
@@ -56,6 +57,7 @@ class RunnerProcess:
         self._order(Supervise("freeze"))
 
     def thaw(self) -> None:
+        """Lets it go on. There is no reply to wait for: the runner's own follows."""
         self._order(Supervise("thaw"))
 
     def cause_of_death(self) -> str:
@@ -77,8 +79,9 @@ class RunnerProcess:
         with self._lock:
             try:
                 self._supervisor.send(request, _ANSWER_SECONDS)
-                status = request.read_reply(self._supervisor.receive(_ANSWER_SECONDS))
-                self._status = status or self._status
+                if request.order != "thaw":
+                    status = request.read_reply(self._supervisor.receive(_ANSWER_SECONDS))
+                    self._status = status or self._status
             except (ChannelClosed, TimeoutError):
                 self._supervisor.close()  # The spawner kills whatever a lost supervisor leaves.
             return self._status
@@ -211,21 +214,24 @@ class _Supervisor:
         sources = select.poll()
         for source in (referee.fileno(), self._output, self._child_events):
             sources.register(source, select.POLLIN)
-        next_check = time.monotonic() + _POLL_SECONDS
+        due_in, then = _POLL_SECONDS, time.monotonic()
         try:
             while True:
-                wait_ms = None if self._cause else max(next_check - time.monotonic(), 0) * 1000
-                ready = dict(sources.poll(wait_ms))
+                pace = _SLOWER_WHEN_FROZEN if self._frozen else 1
+                ready = dict(sources.poll(None if self._cause else max(due_in, 0) * pace * 1000))
+                due_in, then = due_in - ((now := time.monotonic()) - then) / pace, now
                 self._catch_up()
                 if referee.fileno() in ready:
                     request = decode(Supervise, referee.receive())
-                    referee.send(request.answer(self._obey(request)))
+                    status = self._obey(request)
+                    if request.order != "thaw":
+                        referee.send(request.answer(status))
                     if request.order == "stop":
                         return
-                if not self._cause and time.monotonic() >= next_check:
+                if not self._cause and due_in <= 0:
                     if breach := self._meter.breach(self._descendants.pids()):
                         self._end(breach)
-                    next_check = time.monotonic() + _POLL_SECONDS
+                    due_in, then = _POLL_SECONDS, time.monotonic()
         except ChannelClosed:
             return
         finally:
@@ -252,7 +258,7 @@ class _Supervisor:
         return RunnerStatus(self._tail.text(), self._cause)
 
     def _freeze(self) -> None:
-        while running := self._descendants.pids() - self._frozen:
+        while running := self._descendants.recent_pids() - self._frozen:
             linux.send(signal.SIGSTOP, running)
             self._frozen |= running
             if len(self._frozen) > limits.MAX_PROCESSES:

@@ -4,6 +4,7 @@ import functools
 import importlib
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,9 @@ def warm_up() -> None:
         )
     for module in ("triton.compiler.code_generator", "triton.runtime.interpreter"):
         importlib.import_module(module)
+    for tool in ("ptxas", "ptxas_blackwell", "cuobjdump"):
+        with suppress(AttributeError, RuntimeError):  # ROCm's Triton may lack them.
+            getattr(triton.knobs.nvidia, tool)  # Runs it for its version, and remembers that.
 
 
 def renew_thread_pool() -> None:
