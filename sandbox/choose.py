@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from flopsmith.protocol.errors import EnvironmentFault
+from flopsmith.protocol.errors import EnvironmentFault, UsageError
 from flopsmith.sandbox.interface import Sandbox
 from flopsmith.worker.isolation import limits
 
@@ -21,7 +21,7 @@ SANDBOXES = {
 
 if TYPE_CHECKING:
     SandboxKind = str
-else:  # For pydantic and Typer, which check a name against it and list the choices.
+else:  # For pydantic, which checks a setting against it.
     SandboxKind = Literal[("auto", *SANDBOXES)]
 
 
@@ -32,6 +32,8 @@ def choose_sandbox(kind: SandboxKind, python: Path | None = None) -> Sandbox:
     limits.runner_memory()  # A bad setting is refused here, not in a dying worker.
     if kind == "auto":
         kind = "docker" if prefers_docker(python) else "local"
+    if kind not in SANDBOXES:
+        raise UsageError(f"--sandbox {kind} is unknown. Choose from auto, {', '.join(SANDBOXES)}.")
     sandbox: Sandbox = pkgutil.resolve_name(SANDBOXES[kind])(python)
     return sandbox
 

@@ -50,6 +50,12 @@ def settings() -> dict[str, str]:
     return plain | variables_matching(_SETTINGS)
 
 
+def reported_variables() -> dict[str, str]:
+    """For a bug report: those of the user's variables that bear on a worker, but for PATH."""
+    ours = re.compile(rf"(?!PATH$)({_TOOLCHAIN.pattern}|FLOPSMITH_(BASE_IMAGE|IMAGE|LOCK_DIR))")
+    return settings() | variables_matching(ours)
+
+
 def worker_environment(scratch: str, place: Place) -> dict[str, str]:
     return settings() | {
         **place.variables,

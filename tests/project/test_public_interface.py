@@ -12,7 +12,7 @@ from pydantic import BaseModel
 import flopsmith
 from flopsmith.cli.app import COMMANDS
 from flopsmith.export.outcome import Export
-from flopsmith.judge.doctor import Finding
+from flopsmith.judge.doctor import Diagnostic, MachineReport
 from flopsmith.judge.verdict import Verdict
 from flopsmith.profiler.profile import Bottleneck, Profile
 from flopsmith.protocol.failures import FailureKind
@@ -38,7 +38,7 @@ FLAGS = {
     "export": "run --out --sandbox --python --timeout --json",
     "report": "run --json",
     "init": f"folder --out {_TASK}",
-    "doctor": "--python --model --base-url --json",
+    "doctor": "--sandbox --python --model --base-url --json",
     "mcp": _WHERE,
 }
 FIELDS = {
@@ -135,8 +135,8 @@ def test_nodes_keep_the_names_that_checkpoints_store():
 
 
 def test_doctor_keeps_its_json(toy, monkeypatch):
-    found = [Finding(name="torch", status="ok", found="2.13")]
-    monkeypatch.setattr("flopsmith.judge.doctor.examine_machine", lambda _: found)
+    found = MachineReport(findings=[Diagnostic(name="torch", status="ok", found="2.13")])
+    monkeypatch.setattr("flopsmith.judge.doctor.check_machine", lambda *_: found)
     report = toy.flopsmith("doctor", "--json").result
     assert report["can_run"] is True
     assert {"name", "status", "found", "remedy"} <= set(report["findings"][0])
