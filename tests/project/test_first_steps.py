@@ -46,6 +46,23 @@ def test_the_resume_command_needs_no_activated_environment(tmp_path, monkeypatch
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("hip", "chooses_triton"), [(None, True), ("7.0", False)])
+def test_triton_is_chosen_only_beside_a_cpu_torch(tmp_path, hip, chooses_triton):
+    shutil.copytree(ROOT / "scripts", tmp_path / "scripts")
+    environment(tmp_path / ".venv", pip="", torch=torch_for(hip))
+    next(tmp_path.glob(".venv/lib/*/*/pip")).joinpath("__main__.py").write_text(
+        "import sys; print(*sys.argv)"
+    )
+    asked = run(environment(tmp_path / "bare"), "-E", tmp_path / "scripts/make_venv.py").stdout
+    assert "--editable ." in asked
+    assert (
+        ("triton>=3.6,<3.9" in asked)
+        is ("triton" in asked.split("--editable")[1])
+        is chooses_triton
+    )
+
+
+@pytest.mark.slow
 def test_a_gpu_torch_is_borrowed_unless_the_venv_would_hide_it(tmp_path):
     gpu = environment(tmp_path / "gpu env", torch=torch_for("7.0"))
     for name, own in (("fresh", {}), ("used", {"torch": torch_for(None)})):
