@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from flopsmith.prompts.platform import Platform
+from flopsmith.profiler.techniques import Platform
 from flopsmith.prompts.render import render
 from tests.support.dry_runs import dry_run_of, setup_of, tensor
 
