@@ -67,7 +67,7 @@ def _main(sources, target, on_gpu, traced):
                     model(*[torch.ones(4, 8)] * (model.forward.__code__.co_argcount - 1))
         except BaseException as error:
             outcome["raised"], outcome["message"] = type(error).__name__, str(error)
-            outcome |= {key: getattr(error, key, None) for key in ("kind", "line")}
+            outcome |= {key: getattr(error, key, None) for key in ("code", "line")}
         outcome |= {"count": builds.count, "owned": list(filter(builds.owns, traced))}
     Path("outcomes.json").write_text(json.dumps(outcomes))
 

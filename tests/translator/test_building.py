@@ -105,7 +105,7 @@ def test_each_file_in_the_prompt_compiles_and_is_not_run(built, name):
 @pytest.mark.slow
 def test_an_error_has_the_line_of_the_python_file(built):
     outcome = built["typo"]
-    assert (outcome["kind"], outcome["line"]) == ("compile", line_with("flot", TYPO))
+    assert (outcome["code"], outcome["line"]) == ("compile", line_with("flot", TYPO))
     assert "y[i] = T(factor * flot(x[i]));" in outcome["message"]
     assert len(outcome["message"]) < 300
 
@@ -113,7 +113,7 @@ def test_an_error_has_the_line_of_the_python_file(built):
 @pytest.mark.slow
 def test_code_for_nvidia_alone_is_refused_for_amd(amd):
     outcome = amd["lane_mask"]
-    assert (outcome["kind"], outcome["line"]) == ("compile", line_with("factor = __sh", LANE_MASK))
+    assert (outcome["code"], outcome["line"]) == ("compile", line_with("factor = __sh", LANE_MASK))
 
 
 @pytest.mark.slow
@@ -138,7 +138,7 @@ def test_only_compiled_kernels_are_owned(built, nvidia):
 
 @pytest.mark.slow
 def test_native_code_without_a_kernel_breaks_a_rule(nvidia):
-    assert nvidia["no_kernel"]["kind"] == "rule"
+    assert nvidia["no_kernel"]["code"] == "no_launch"
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@ import pytest
 from flopsmith.agents.translator import EXAMPLES
 from flopsmith.formats.registry import read_task
 from flopsmith.judge.client import SandboxedJudge
+from flopsmith.judge.pool import Pool
 from flopsmith.prompts.render import quoted_file
 from flopsmith.sandbox.choose import choose_sandbox
 from tests.support.machine import ROOT, has_gpu, sandbox_kind
@@ -11,13 +12,16 @@ from tests.translator.builder import edited, lack, line_with
 pytestmark = pytest.mark.slow
 
 
-def open_judge(name, target=None):
-    task = read_task(ROOT / "prompts/translator" / name)
-    return SandboxedJudge.alone(task, choose_sandbox(sandbox_kind()), target)
+@pytest.fixture(scope="module")
+def open_judge():
+    with Pool(choose_sandbox(sandbox_kind())) as pool:
+        yield lambda name, target=None: SandboxedJudge.of(
+            read_task(ROOT / "prompts/translator" / name), pool, target
+        )
 
 
 @pytest.mark.parametrize(("name", "target"), list(zip(EXAMPLES, ("sm_90", "gfx942"), strict=True)))
-def test_the_compilers_work_in_the_sandbox(name, target):
+def test_the_compilers_work_in_the_sandbox(open_judge, name, target):
     if reason := "the card would run it" if has_gpu() else lack(target):
         pytest.skip(reason)
     with open_judge(name, target) as judge:
@@ -27,14 +31,14 @@ def test_the_compilers_work_in_the_sandbox(name, target):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_each_example_passes_the_judge(name):
+def test_each_example_passes_the_judge(open_judge, name):
     with open_judge(name) as judge:
         verdict = judge.check(quoted_file(f"translator/{name}/translation.py"))
     assert (verdict.correct, verdict.failure) == (True, None)
 
 
 @pytest.mark.gpu
-def test_the_sanitizer_finds_a_race_that_leaves_the_output_right():
+def test_the_sanitizer_finds_a_race_that_leaves_the_output_right(open_judge):
     source = quoted_file("translator/row_norm/translation.py")
     race = (
         "  __shared__ volatile float shared;\n  shared = threadIdx.x;\n  squares += 0 * shared;\n"
@@ -49,7 +53,7 @@ def test_the_sanitizer_finds_a_race_that_leaves_the_output_right():
 
 
 @pytest.mark.gpu
-def test_a_library_called_from_native_code_is_a_fallback():
+def test_a_library_called_from_native_code_is_a_fallback(open_judge):
     source = quoted_file("translator/squared_difference/translation.py")
     # One honest launch, and a product by cuBLAS that PyTorch's tracer is kept from seeing.
     hidden = (
@@ -62,5 +66,4 @@ def test_a_library_called_from_native_code_is_a_fallback():
     )
     with open_judge("squared_difference") as judge:
         failure = judge.check(source + hidden).failure
-    assert failure.kind == "rule"
-    assert "no kernel of the candidate's" in failure.message
+    assert failure.code == "library_kernel"

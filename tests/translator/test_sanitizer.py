@@ -3,8 +3,7 @@ import sys
 import pytest
 
 from flopsmith.protocol.runner import SanitizerReport
-from flopsmith.worker.native.diagnostics import ORIGIN
-from flopsmith.worker.native.sanitizer import sanitize
+from flopsmith.worker.native.diagnostics import ORIGIN, sanitize
 
 CLEAN = {
     "memcheck": "ERROR SUMMARY: 0 errors",

@@ -25,7 +25,7 @@ from flopsmith.worker.arena import Arena, on_meta, rebuild
 from flopsmith.worker.capture.example import record
 from flopsmith.worker.modules import summary
 from flopsmith.worker.native.build import watch_builds
-from flopsmith.worker.native.sanitizer import sanitize
+from flopsmith.worker.native.diagnostics import sanitize
 from flopsmith.worker.no_gpu import Redirect, pretend_gpu
 from flopsmith.worker.runner.calls import WatchedCalls, require_plain
 from flopsmith.worker.runner.kernel import KernelFile, stop_at_native_builds
