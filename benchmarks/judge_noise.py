@@ -10,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from flopsmith.formats.registry import TaskSources, read_task
+from flopsmith.formats.registry import read_task
+from flopsmith.formats.task import TaskSources
 from flopsmith.judge.client import SandboxedJudge
 from flopsmith.judge.pool import Pool
 from flopsmith.judge.verdict import Speed

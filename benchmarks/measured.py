@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from flopsmith.agents.edit_format import EditRefused
 from flopsmith.agents.edits import apply_reply
-from flopsmith.formats.registry import TaskSources
+from flopsmith.formats.task import TaskSources
 from flopsmith.judge.client import SandboxedJudge
 from flopsmith.report.result import RunDevice
 from flopsmith.sandbox.choose import choose_sandbox

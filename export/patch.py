@@ -9,6 +9,7 @@ from flopsmith.export.fast_paths import GuardedFile, add_fast_paths
 from flopsmith.export.guards import PatchPlan
 from flopsmith.export.merge import comments_in, merge
 from flopsmith.export.saved import Saved
+from flopsmith.formats.registry import format_of
 from flopsmith.formats.task import TaskSources
 from flopsmith.protocol.export import PatchGradients
 from flopsmith.protocol.failures import Note
@@ -60,12 +61,12 @@ def make_patch(
     """
     origin, plan = task.origin, plan or PatchPlan()
     data = origin.data if origin else task.start.encode()
-    kind, tests = (origin.format, origin.tests) if origin else ("folder", "")
+    format, tests = format_of(task), origin.tests if origin else ""
     saved = Saved(data)
     tests = saved.text[saved.text.rindex(tests.strip()) :] if tests.strip() else ""
     file = saved.text.removesuffix(tests)
     # A KernelBench problem stays as it is, and the answer is made from a copy of it.
-    before = task.start if kind == "kernelbench" else file
+    before = task.start if format.answer_is_added else file
     defined, notes = names_bound(File.of(winner).body), []
     missing = {function for function in functions if function.partition(".")[0] not in defined}
     if missing:
@@ -73,7 +74,7 @@ def make_patch(
         functions = functions - missing | {entry}
         text = f"The winner is `{entry}`, which the patch adds beside `{min(missing)}`."
         notes.append(Note("added_beside", text))
-    entries, is_library = {name.partition(".")[0] for name in functions}, kind == "function"
+    entries, is_library = {name.partition(".")[0] for name in functions}, format.has_callers
 
     def merge_and_guard(keeps_all: bool) -> tuple[str, GuardedFile]:
         merged = merge(before, winner, entries, is_library, keeps_all, tests)
@@ -83,7 +84,7 @@ def make_patch(
     if guarded.has_guard and not is_library:  # The original code stays, and needs its kernels.
         merged, guarded = merge_and_guard(keeps_all=True)
     notes += _notes(before, merged, guarded, entries, entered)
-    after = _with_answer(file, guarded.text) if kind == "kernelbench" else guarded.text
+    after = _with_answer(file, guarded.text) if format.answer_is_added else guarded.text
     edited = saved.edited(after + tests)
     # With no guard, as in a `custom_op`, whose backward is apart from it, the winner always runs.
     gradients: dict[str, PatchGradients] = {

@@ -3,69 +3,155 @@
 import ast
 import base64
 import re
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from flopsmith.files import expanded, read_text
-from flopsmith.formats.imports import Imports, module_path, parsed
-from flopsmith.formats.task import ORIGINAL, Origin, TaskSources
+from flopsmith.formats.task import ORIGINAL, Format, Origin, TaskLocation, TaskSources, parsed
 from flopsmith.protocol.errors import UsageError
 from flopsmith.protocol.recording import ImportJob
 
 MAX_DATA_BYTES = 8 * 2**20
+MAX_IMPORTED_FILES = 500
+MAX_IMPORTED_BYTES = 4 * 2**20
+_FOLDERS_ABOVE = 3
+_NEVER_THE_USERS = {*sys.stdlib_module_names, "torch", "triton", "numpy", "pytest"}
 _OWN_EXAMPLE = re.compile(r"^(?:if .*__main__|def test|class Test)", re.MULTILINE)
 
 
-def read_function(path: Path, text: str, function: str | None, example: Path | None) -> TaskSources:
-    """With no `example`, the file's own `__main__` block or tests are one."""
-    path, example = path.resolve(), example and expanded(example).resolve()
+def _read(given: TaskLocation) -> TaskSources:
+    """With no example, the file's own `__main__` block or tests are one."""
+    text, path, function = given.text, given.path.resolve(), given.function
+    example = given.example and expanded(given.example).resolve()
     example = None if example == path else example
     if example is None and not _OWN_EXAMPLE.search(text):
         raise UsageError(
             f"Give --example FILE: a script or pytest file that calls `{function}` of {path.name}. "
             "For `bench`, first make a task folder from the two with `flopsmith init`."
         )
-    imports = Imports(path, example)
-    pending = ImportJob(format="function", name=path.name, function=function)
+    imports = _Imports(path, example)
+    job = ImportJob("function", path.name, function=function, has_callers=FORMAT.has_callers)
     if example:
-        place = Path("project", module_path(example))
-        needed = imports.of(example) | {str(place): read_text(example)}
-        for conftest, at in _conftests(example, place):
-            needed |= imports.of(conftest) | {str(at): read_text(conftest)}
-        encoded = {name: each.encode() for name, each in needed.items()}
-        encoded |= _data_files(example, place.parent)
-        texts = {name: base64.b64encode(data).decode() for name, data in encoded.items()}
-        pending = replace(
-            pending, example=str(place), example_name=example.name, example_files=texts
-        )
-    files = {ORIGINAL: text, **imports.of(path)}
-    pending = replace(pending, module=imports.name_of_subject())
-    name = re.sub(r"[^\w.-]", "_", function or path.stem)
-    origin = Origin.of("function", path)
-    return TaskSources(name=name, files=files, start=text, origin=origin, pending=pending)
+        place = Path("project", _module_path(example))
+        needed = _example_files(example, place, imports)
+        encoded = {name: base64.b64encode(data).decode() for name, data in needed.items()}
+        job = replace(job, example=str(place), example_name=example.name, example_files=encoded)
+    return TaskSources(
+        name=re.sub(r"[^\w.-]", "_", function or path.stem),
+        files={ORIGINAL: text, **imports.of(path)},
+        start=text,
+        origin=Origin.of(FORMAT.name, path),
+        pending=replace(job, module=imports.name_of_original()),
+    )
 
 
-def _conftests(example: Path, place: Path) -> list[tuple[Path, Path]]:
-    """Each stays as many folders above the example as it is."""
-    pairs = zip(example.parents, place.parents, strict=False)
-    found = ((folder / "conftest.py", at / "conftest.py") for folder, at in pairs)
-    return [(path, at) for path, at in found if path.is_file() and "pytest" in read_text(path)]
+def _example_files(example: Path, place: Path, imports: "_Imports") -> dict[str, bytes]:
+    """The example, each conftest.py above it, what they import and its data, by their places."""
+    texts = imports.of(example) | {str(place): read_text(example)}
+    for folder, folder_place in zip(example.parents, place.parents, strict=False):
+        conftest = folder / "conftest.py"
+        if conftest.is_file() and "pytest" in (text := read_text(conftest)):
+            texts |= imports.of(conftest) | {str(folder_place / conftest.name): text}
+    return {name: text.encode() for name, text in texts.items()} | _data_files(example, place)
 
 
 def _data_files(example: Path, place: Path) -> dict[str, bytes]:
     """Those that the example names, whether it reads them from its folder or the working one."""
-    constants = (each for each in ast.walk(parsed(example)) if isinstance(each, ast.Constant))
-    names = {each.value for each in constants if isinstance(each.value, str)}
-    names = {name for name in names if re.fullmatch(r"[\w][\w /-]{0,200}(\.\w+)+", name)}
+    nodes = ast.walk(parsed(example, read_text(example)))
+    strings = {n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)}
+    names = (text for text in strings if re.fullmatch(r"[\w][\w /-]{0,200}(\.\w+)+", text))
     files: dict[str, bytes] = {}
-    for name in sorted(each for each in names if not each.endswith(".py")):
-        path = next((p for p in (example.parent / name, Path(name)) if p.is_file()), None)
-        if path is None:
-            continue
-        if path.stat().st_size + sum(map(len, files.values())) // 2 > MAX_DATA_BYTES:
-            raise UsageError(
-                f"{example.name} names {path}, and its data files may have "
-                f"{MAX_DATA_BYTES >> 20} MB in all. Have it make its inputs at random."
-            )
-        files[name] = files[str(place / name)] = path.read_bytes()
+    for name in sorted(name for name in names if not name.endswith(".py")):
+        if path := next(filter(Path.is_file, (example.parent / name, Path(name))), None):
+            if path.stat().st_size + sum(map(len, files.values())) // 2 > MAX_DATA_BYTES:
+                raise UsageError(
+                    f"{example.name} names {path}, and its data files may have "
+                    f"{MAX_DATA_BYTES >> 20} MB in all. Have it make its inputs at random."
+                )
+            files[name] = files[str(place.parent / name)] = path.read_bytes()
     return files
+
+
+class _Imports:
+    """Finds the user's modules that a file imports, by reading and never by running it."""
+
+    def __init__(self, original: Path, example: Path | None) -> None:
+        """`original` is followed, but not collected: candidates take its place."""
+        self._original = original
+        self._names: list[str] = []
+        roots = [example.parent, _package_root(example)] if example else []
+        own = _package_root(original)
+        roots += [own, Path.cwd(), *own.parents[:_FOLDERS_ABOVE]]
+        # The sandbox sees installed packages where they are.
+        self._roots = [root for root in dict.fromkeys(roots) if not any(root.glob("*.dist-info"))]
+
+    def name_of_original(self) -> str | None:
+        """As it is imported. `.__init__` stays, for a package's own file."""
+        own = _module_path(self._original).with_suffix("").parts
+        name = max([".".join(own), *self._names], key=lambda dotted: dotted.count("."))
+        is_usable = name.split(".")[0] not in _NEVER_THE_USERS and "." not in self._original.stem
+        return name if is_usable or len(own) > 1 else None
+
+    def of(self, start: Path) -> dict[str, str]:
+        """The text of all that `start` imports, by its place in a task folder."""
+        name = self.name_of_original() if start == self._original else None
+        place = Path(*name.split(".")) if name else _module_path(start)
+        files: dict[str, str] = {}
+        waiting, seen = [(start, place)], {(start, place)}
+        while waiting:
+            for path, place in filter(None, map(self._find, _imported(*waiting.pop()))):
+                if (path, place) in seen:
+                    continue
+                seen.add((path, place))
+                if path == self._original:
+                    self._names.append(".".join(place.with_suffix("").parts))
+                else:
+                    waiting.append((path, place))
+                    files[f"project/{place}"] = read_text(path)
+            size = sum(map(len, files.values()))
+            if len(files) > MAX_IMPORTED_FILES or size > MAX_IMPORTED_BYTES:
+                raise UsageError(
+                    f"{start.name} imports over {MAX_IMPORTED_FILES} files or "
+                    f"{MAX_IMPORTED_BYTES >> 20} MB of your code. Install the package, or move the "
+                    "kernel to a module with fewer imports."
+                )
+        return files
+
+    def _find(self, parts: tuple[str, ...]) -> tuple[Path, Path] | None:
+        """A module's file, and its path below the root that it is imported from."""
+        if not parts or parts[0] in _NEVER_THE_USERS:
+            return None
+        places = (Path(*parts, "__init__.py"), Path(*parts[:-1], f"{parts[-1]}.py"))
+        options = ((root / place, place) for root in self._roots for place in places)
+        return next(((path.resolve(), place) for path, place in options if path.is_file()), None)
+
+
+def _package_root(path: Path) -> Path:
+    return next(folder for folder in path.parents if not (folder / "__init__.py").is_file())
+
+
+def _module_path(path: Path) -> Path:
+    return path.relative_to(_package_root(path))
+
+
+def _imported(path: Path, place: Path) -> Iterator[tuple[str, ...]]:
+    """All that might be modules, with the packages above them and above the file itself."""
+    names = [place.parent.parts]
+    with suppress(UsageError):  # A file that is not Python may never be imported.
+        for node in ast.walk(parsed(path, read_text(path))):
+            if isinstance(node, ast.Import):
+                names += [tuple(alias.name.split(".")) for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                base = place.parts[: -node.level] if node.level else ()
+                base += tuple(node.module.split(".")) if node.module else ()
+                names += [(*base, alias.name) for alias in node.names]
+    for name in names:
+        yield from (name[:length] for length in range(1, len(name) + 1))
+
+
+FORMAT = Format(
+    "function", lambda given: bool(given.function or given.example), _read, has_callers=True
+)

@@ -1,23 +1,27 @@
 """A KernelBench file: `Model`, `get_inputs` and `get_init_inputs`."""
 
 import re
-from pathlib import Path
 
-from flopsmith.formats.task import ORIGINAL, Origin, TaskSources
+from flopsmith.formats.task import ORIGINAL, Format, Origin, TaskLocation, TaskSources
 from flopsmith.protocol.recording import ImportJob
 
 _SIGNS = (r"class\s+Model\b", r"def\s+get_inputs\b", r"def\s+get_init_inputs\b")
 
 
-def read_kernelbench(path: Path, text: str) -> TaskSources | None:
+def _detect(given: TaskLocation) -> bool:
+    return all(re.search(f"^{sign}", given.text, re.MULTILINE) for sign in _SIGNS)
+
+
+def _read(given: TaskLocation) -> TaskSources:
     """The start is the model itself, in eager PyTorch, under the name that an answer has."""
-    if not all(re.search(f"^{sign}", text, re.MULTILINE) for sign in _SIGNS):
-        return None
-    start = re.sub(r"\bModel\b", "ModelNew", re.sub(r"\bModelNew\b", "EarlierAnswer", text))
+    start = re.sub(r"\bModel\b", "ModelNew", re.sub(r"\bModelNew\b", "EarlierAnswer", given.text))
     return TaskSources(
-        name=path.stem,
+        name=given.path.stem,
         files={ORIGINAL: start},
         start=start,
-        origin=Origin.of("kernelbench", path),
-        pending=ImportJob(format="kernelbench", name=path.name),
+        origin=Origin.of(FORMAT.name, given.path),
+        pending=ImportJob("kernelbench", given.path.name),
     )
+
+
+FORMAT = Format("kernelbench", _detect, _read, answer_is_added=True)

@@ -1,4 +1,4 @@
-"""Recognises a task's format, and reads it as text. It is only ever run inside a sandbox."""
+"""The table of formats. A task is read as text here, and only ever run inside a sandbox."""
 
 import difflib
 import re
@@ -8,40 +8,36 @@ from dataclasses import replace
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from flopsmith.files import MAX_SOURCE_BYTES, expanded, read_text
-from flopsmith.formats.folder import read_folder
-from flopsmith.formats.function import read_function
-from flopsmith.formats.imports import parsed
-from flopsmith.formats.kernelbench import read_kernelbench
-from flopsmith.formats.task import Shape, TaskSources
-from flopsmith.formats.tritonbench import read_tritonbench
+from flopsmith.files import expanded
+from flopsmith.formats import function, kernelbench, task_folder, tritonbench
+from flopsmith.formats.task import Format, Shape, TaskLocation, TaskSources
+from flopsmith.formats.task_folder import BUILT_IN
 from flopsmith.protocol.errors import UsageError
 from flopsmith.protocol.recording import ImportJob
 from flopsmith.pysource.protected import require_paired_markers
 
-__all__ = [
-    "MAX_SOURCE_BYTES",
-    "TaskSources",
-    "built_in_tasks",
-    "read_task",
-    "read_text",
-    "timed_at",
-]
+FORMATS = (task_folder.FORMAT, function.FORMAT, kernelbench.FORMAT, tritonbench.FORMAT)
+"""The first that detects a task reads it."""
 
-_BUILT_IN = Path(__file__).parent.parent / "tasks"
-_FILE_READERS = (read_kernelbench, read_tritonbench)
+
+def format_of(task: TaskSources) -> Format:
+    name = task.origin.format if task.origin else task_folder.FORMAT.name
+    for format in FORMATS:
+        if format.name == name:
+            return format
+    raise UsageError(f"The task {task.name} has the format {name!r}, which this flopsmith lacks.")
 
 
 def built_in_tasks() -> list[str]:
-    return sorted(path.parent.name for path in _BUILT_IN.glob("*/task.py"))
+    return sorted(path.parent.name for path in BUILT_IN.glob("*/task.py"))
 
 
 def read_task(
     task: str | Path, example: Path | None = None, shapes: Sequence[Shape] = ()
 ) -> TaskSources:
-    """What is `pending` in the result, a judge completes when it is made."""
+    """If the result is `pending`, the judge that is made for it writes its task.py."""
     try:
-        sources = _read(str(task), example)
+        sources = _read(TaskLocation(*_located(str(task)), example))
     except OSError as error:
         raise UsageError(f"{error.filename or task} cannot be read: {error.strerror}.") from error
     require_paired_markers(sources.start, sources.origin.path if sources.origin else sources.name)
@@ -49,37 +45,28 @@ def read_task(
 
 
 def timed_at(sources: TaskSources, shapes: Sequence[Shape]) -> TaskSources:
+    """The task, with `--shape` in place of its own BENCH shapes."""
     if shapes:
-        job = sources.pending or ImportJob(format="folder", name="task.py")
+        job = sources.pending or ImportJob("task_folder", "task.py")
         sources.pending = replace(job, shapes=list(shapes))
     return sources
 
 
-def _read(task: str, example: Path | None) -> TaskSources:
-    path, function = _located(task)
-    if path.is_file() and not (function or example) and _is_part_of_a_folder(path):
-        path = path.parent
-    if path.is_dir():
-        if example:
-            raise UsageError("--example goes with --task FILE.py:FUNCTION, and this is a folder.")
-        return read_folder(path, is_built_in=path.parent == _BUILT_IN)
-    text = read_text(path)
-    parsed(path, text)
-    if function or example:
-        return read_function(path, text, function, example)
-    for reader in _FILE_READERS:
-        if sources := reader(path, text):
-            return sources
+def _read(given: TaskLocation) -> TaskSources:
+    for format in FORMATS:
+        if format.detect(given):
+            return format.read(given)
     raise UsageError(
-        f"{path} is not a task: it has no `Model` and `get_inputs`, as a KernelBench file has, "
-        "and no tests below a line of `#`, as a TritonBench file has. For your own code, give "
-        f"--task {path.name}:FUNCTION --example SCRIPT."
+        f"{given.path} is not a task: it has no `Model` and `get_inputs`, as a KernelBench file "
+        "has, and no tests below a line of `#`, as a TritonBench file has. For your own code, give "
+        f"--task {given.path.name}:FUNCTION --example SCRIPT."
     )
 
 
 def _located(task: str) -> tuple[Path, str | None]:
+    """The file or folder that `--task` names, and the function, if it names one."""
     if task in built_in_tasks() and not (Path(task) / "task.py").is_file():
-        return _BUILT_IN / task, None
+        return BUILT_IN / task, None
     if task and expanded(task).exists():
         return expanded(task), None
     if named := re.fullmatch(r"(.+?)::?([^\W\d][\w.]*)", task):
@@ -91,20 +78,15 @@ def _located(task: str) -> tuple[Path, str | None]:
             "For a module of another Python, give its file's path."
         )
     known = built_in_tasks()
-    guess = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(task, known, 1))
+    guess = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(task, known, 1))
     raise UsageError(
         f"Unknown task {task!r}.{guess} Give the path of a task folder or file, FILE.py:FUNCTION, "
         f"or one of: {', '.join(known)}."
     )
 
 
-def _is_part_of_a_folder(path: Path) -> bool:
-    names = ("task.py", "kernel.py")
-    return path.name in names and all(path.with_name(each).is_file() for each in names)
-
-
 def _installed(module: str) -> Path | None:
-    """Found without importing the packages above it."""
+    """The module's file, found without importing the packages above it."""
     spec, folders = None, None
     with suppress(KeyError, ValueError):
         for part in module.split("."):

@@ -1,18 +1,31 @@
-"""A task as text, in the form of a task folder, whichever format it came in."""
+"""What every format reads a task into, and what a format has to declare."""
 
+import ast
 import base64
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 from pydantic import BaseModel, Field, field_validator
 
+from flopsmith.files import read_text
+from flopsmith.protocol.errors import UsageError
 from flopsmith.protocol.failures import Note
-from flopsmith.protocol.recording import Format, ImportJob
+from flopsmith.protocol.recording import ImportJob
+from flopsmith.pysource.parsing import parse_python
 from flopsmith.pysource.protected import split_tests
+
+ORIGINAL = "original.py"
+
+Shape = dict[str, int | float | str]
 
 
 class Origin(BaseModel):
-    format: Format
+    """The user's file that a task came from, and that an export patches."""
+
+    format: str
     path: str
     """From the top of its git repository; else from the working folder; else its name alone."""
     encoded: str
@@ -21,10 +34,10 @@ class Origin(BaseModel):
     """The end of a TritonBench file, from the line of `#` on. It is no part of a kernel."""
 
     @classmethod
-    def of(cls, format: Format, file: Path, tests: str = "") -> Self:
+    def of(cls, format: str, file: Path, tests: str = "") -> Self:
         file = file.resolve()
-        tops = [each for each in file.parents if (each / ".git").exists()]
-        top = next(each for each in (*tops, Path.cwd(), file.parent) if file.is_relative_to(each))
+        repositories = [folder for folder in file.parents if (folder / ".git").exists()]
+        top = next(filter(file.is_relative_to, (*repositories, Path.cwd(), file.parent)))
         encoded = base64.b64encode(file.read_bytes()).decode()
         return cls(format=format, path=str(file.relative_to(top)), encoded=encoded, tests=tests)
 
@@ -33,12 +46,9 @@ class Origin(BaseModel):
         return base64.b64decode(self.encoded)
 
 
-ORIGINAL = "original.py"
-
-Shape = dict[str, int | float | str]
-
-
 class TaskSources(BaseModel):
+    """A task as the text of a task folder, whichever format it came in."""
+
     name: str
     files: dict[str, str]
     """`task.py`, and the files that it needs."""
@@ -46,19 +56,57 @@ class TaskSources(BaseModel):
     origin: Origin | None = None
     """None for a built-in task."""
     notes: list[Note] = []
-    """What could not be taken over from the user's example."""
+    """What could not be taken over from the user's file or example."""
     pending: ImportJob | None = Field(default=None, exclude=True)
+    """Set until a referee has written `task.py`."""
 
     @field_validator("notes", mode="before")
     @classmethod
     def _give_codes(cls, notes: object) -> object:
-        """A folder of format 1 may have them as plain text."""
+        """A run folder of format 1 may have them as plain text."""
         if not isinstance(notes, list):
             return notes
         return [Note("example", note) if isinstance(note, str) else note for note in notes]
 
     def as_kernel(self, text: str) -> str:
-        """A copy of the user's file may still have its tests, if they are as they were."""
+        """A copy of the user's file without its tests, if they are as they were."""
         kernel, tests = split_tests(text)
         own = self.origin.tests if self.origin else ""
         return kernel if tests and tests.split() == own.split() else text
+
+
+@dataclass(frozen=True)
+class TaskLocation:
+    """What `--task` and `--example` name."""
+
+    path: Path
+    function: str | None
+    example: Path | None
+
+    @cached_property
+    def text(self) -> str:
+        """Of the file at `path`, which has to be Python."""
+        parsed(self.path, text := read_text(self.path))
+        return text
+
+
+@dataclass(frozen=True)
+class Format:
+    """One way to give a task, and all that the rest of flopsmith may know about it."""
+
+    name: str
+    detect: Callable[[TaskLocation], bool]
+    read: Callable[[TaskLocation], TaskSources]
+    has_callers: bool = False
+    """Other code imports the file, so all its names and every default must keep their meaning."""
+    answer_is_added: bool = False
+    """The file states a problem. A winner goes in beside it, and may rename its parameters."""
+
+
+def parsed(path: Path, text: str) -> ast.Module:
+    try:
+        return parse_python(text)
+    except SyntaxError as error:
+        raise UsageError(f"{path}, line {error.lineno}, is not Python: {error.msg}.") from error
+    except (RecursionError, MemoryError) as error:
+        raise UsageError(f"{path} is nested too deeply to be read.") from error

@@ -1,26 +1,21 @@
 """A TritonBench or GEAK file: a kernel, a long line of `#`, and tests that call it."""
 
 import ast
-from pathlib import Path
 
-from flopsmith.formats.task import ORIGINAL, Origin, TaskSources
+from flopsmith.formats.task import ORIGINAL, Format, Origin, TaskLocation, TaskSources
 from flopsmith.protocol.recording import ImportJob
 from flopsmith.pysource.parsing import bound_by, parse_python, unbound
 from flopsmith.pysource.protected import split_tests
 
 
-def read_tritonbench(path: Path, text: str) -> TaskSources | None:
-    kernel, tests = split_tests(text)
-    if not tests:
-        return None
-    tests_line = kernel.count("\n") + 1
+def _read(given: TaskLocation) -> TaskSources:
+    """The tests are recorded as the example of a function is."""
+    kernel, tests = split_tests(given.text)
+    job = ImportJob("function", given.path.name, tests=tests, tests_line=kernel.count("\n") + 1)
     kernel += _borrowed_imports(kernel, tests)
+    origin = Origin.of(FORMAT.name, given.path, tests)
     return TaskSources(
-        name=path.stem,
-        files={ORIGINAL: kernel},
-        start=kernel,
-        origin=Origin.of("tritonbench", path, tests),
-        pending=ImportJob(format="tritonbench", name=path.name, tests=tests, tests_line=tests_line),
+        name=given.path.stem, files={ORIGINAL: kernel}, start=kernel, origin=origin, pending=job
     )
 
 
@@ -30,6 +25,9 @@ def _borrowed_imports(kernel: str, tests: str) -> str:
         missing, below = unbound(parse_python(kernel)), parse_python(tests).body
     except SyntaxError:
         return ""
-    imports = [each for each in below if isinstance(each, ast.Import | ast.ImportFrom)]
-    needed = [each for each in imports if missing & set(map(bound_by, each.names))]
-    return "".join(f"{ast.unparse(each)}\n" for each in needed)
+    imports = [node for node in below if isinstance(node, ast.Import | ast.ImportFrom)]
+    needed = [node for node in imports if missing & set(map(bound_by, node.names))]
+    return "".join(f"{ast.unparse(node)}\n" for node in needed)
+
+
+FORMAT = Format("tritonbench", lambda given: bool(split_tests(given.text)[1]), _read)

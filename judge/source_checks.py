@@ -1,6 +1,7 @@
 """What the judge decides from a kernel's text alone. All else is found by running it."""
 
 from flopsmith.files import MAX_SOURCE_BYTES
+from flopsmith.formats.registry import format_of
 from flopsmith.formats.task import TaskSources
 from flopsmith.profiler.roofline import Setup
 from flopsmith.protocol.failures import Failure, Note
@@ -22,9 +23,8 @@ def unfit_source(source: str) -> Failure | None:
 
 def protected_failure(task: TaskSources, setup: Setup, source: str) -> Failure | None:
     """For a change to tests, signatures or code outside the EVOLVE-BLOCK markers."""
-    # An answer to KernelBench has no callers but the benchmark, which names no argument.
-    is_answer = task.origin is not None and task.origin.format == "kernelbench"
-    problem = violation(task.start, source, [] if is_answer else setup.functions)
+    functions = [] if format_of(task).answer_is_added else setup.functions
+    problem = violation(task.start, source, functions)
     return Failure.of("protected_region", problem) if problem else None
 
 

@@ -71,7 +71,18 @@ WarningCode = Literal[
     "skipped_work",
     "no_estimate",
     "no_compiled_peer",
-    "example",  # Something of the user's example could not be taken over.
+    "example_stopped",  # It ran out of time, so its later calls are not checked.
+    "example_failed",
+    "calls_unchecked",  # Some of the example's calls.
+    "calls_partly_checked",
+    "calls_untimed",
+    "equal_axes",  # Two axes are equal in the example, and so in every check.
+    "no_index_zero",
+    "original_reads_out_of_bounds",
+    "fewer_check_shapes",
+    "rare_values_unchecked",
+    "gradients_unchecked",
+    "example",  # Any of the notes on an example, in a run folder that has them as plain text.
 ]
 UncheckedCode = Literal[
     "no_gpu",

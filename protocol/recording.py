@@ -5,7 +5,6 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
 
 from flopsmith.protocol.calls import Site, Workload
 from flopsmith.protocol.codec import decode
@@ -17,14 +16,12 @@ NEW_TRAIT, NEW_SIGNATURE, NEW_LAYOUT, NEW_VALUES = range(4)
 NOTHING_NEW = "only the values differ from an earlier call's, with no new sentinel, mask or range"
 
 
-Format = Literal["folder", "function", "tritonbench", "kernelbench"]
-
-
 @dataclass(frozen=True)
 class ImportJob:
     """What a referee needs in order to write a task's task.py."""
 
-    format: Format
+    importer: str
+    """A key of the table in `worker/capture/registry.py`."""
     name: str
     """Of the user's file."""
     shapes: list[dict[str, bool | int | float | str]] = field(default_factory=list)
@@ -32,6 +29,8 @@ class ImportJob:
     module: str | None = None
     function: str | None = None
     """None for all that the example calls."""
+    has_callers: bool = False
+    """Other code calls it, perhaps with other defaults, indices or gradients."""
     tests: str = ""
     tests_line: int = 1
     example: str | None = None
@@ -74,7 +73,10 @@ class Behaviour:
 
 @dataclass(frozen=True)
 class RecordedCall(Workload):
-    signature: str
+    """A call of the example that was kept, with what is needed to choose among such calls."""
+
+    description: str
+    """With its arguments' dtypes and sizes, for messages."""
     behaviour: Behaviour
     rank: int
     seconds: float
@@ -92,33 +94,44 @@ class RecordedCall(Workload):
 
 @dataclass(frozen=True)
 class SkippedCall:
+    """Calls that are only counted, and why."""
+
     function: str
-    signature: str
+    description: str
     reason: str
     sites: list[Site]
 
 
 @dataclass(frozen=True)
-class Fault:
+class ExampleError:
+    """Why the user's code or its example stopped."""
+
     message: str
     needs_gpu: bool
 
 
 @dataclass(frozen=True)
 class ExampleReport:
+    """A runner's reply to `Record`."""
+
     calls: list[RecordedCall]
     skipped: list[SkippedCall]
     tensors: dict[str, TensorData | None]
     """None for one that is too large to keep."""
     values: dict[str, list[int | float]]
     """For `Recorded` fills."""
-    fault: Fault | None
+    error: ExampleError | None
     """The first, which may have come after some calls."""
     undescribed: str | None
     """Why the first call that could not be described could not."""
     ran_out_of_time: bool
     cut_short: bool
-    """A launch was, because the interpreter took too long over it."""
+    """Whether a launch was ended because the interpreter took too long over it."""
+
+    @property
+    def count(self) -> int:
+        """How many calls the example made."""
+        return sum(len(c.sites) for c in self.calls) + sum(len(s.sites) for s in self.skipped)
 
 
 @dataclass(frozen=True)
@@ -138,14 +151,14 @@ class StoredCalls:
 
 
 def stamp_of(task_source: str) -> str:
-    """Changes with the functions of a task.py, and not with its shapes or settings."""
+    """A hash that changes with the functions of a task.py, and not with its shapes or settings."""
     functions = (node for node in ast.parse(task_source).body if isinstance(node, ast.FunctionDef))
     sources = [ast.get_source_segment(task_source, function) for function in functions]
     return hashlib.sha256(json.dumps(sources).encode()).hexdigest()
 
 
 def stored_workloads(files: Mapping[str, str]) -> dict[str, list[Workload]]:
-    """Of a task's files. Empty unless `CALLS_FILE` is there and still describes its task.py."""
+    """A task's calls. Empty unless `CALLS_FILE` is there and still describes its task.py."""
     try:
         stored = decode(StoredCalls, json.loads(files[CALLS_FILE]))
         return stored.workloads if stored.stamp == stamp_of(files["task.py"]) else {}

@@ -32,12 +32,12 @@ EXAMPLE_KEYS = ("example_call", "fresh_floats", "same_tensor")
 
 
 def is_rare(shape: Shape) -> bool:
-    """Its data has values from an example that no draw gives, such as NaNs or a mask's."""
+    """Whether its data has values from an example that no draw gives, such as NaNs or a mask's."""
     return bool(shape.get("rare"))
 
 
 def has_example_floats(shape: Shape) -> bool:
-    """Its float tensors hold an example's values, and so are the same in every draw."""
+    """Whether its float tensors hold an example's values, and so are the same in every draw."""
     return "example_call" in shape and not shape.get("fresh_floats")
 
 
@@ -51,6 +51,8 @@ class Original:
 
 @dataclass(frozen=True)
 class Task:
+    """An imported task.py."""
+
     reference: Callable[..., Any] | None
     """None if the original is Triton code, which runs in a runner, through `run_original`."""
     make_inputs: Callable[..., Arguments]
@@ -125,7 +127,7 @@ def read_folder(folder: Path) -> Task:
 
 @contextmanager
 def importing(path: Path, name: str | None = None) -> Iterator[None]:
-    """`name` is what the user calls the file."""
+    """Turns the errors of an import into a `UsageError`. `name` is the user's for the file."""
     try:
         with Redirect("cuda" if torch.cuda.is_available() else "cpu", pretending=False):
             yield
@@ -169,7 +171,7 @@ def _where_its_inputs_are(reference: Callable[..., Any]) -> Callable[..., Any]:
     """Off the GPU, a reference that names "cuda" gets its inputs' device."""
 
     def call(*arguments: Any) -> Any:
-        device = next((each.device.type for each in tensors_in(arguments)), "cuda")
+        device = next((tensor.device.type for tensor in tensors_in(arguments)), "cuda")
         if device == "cuda":
             return reference(*arguments)
         with Redirect(device, pretending=False):
@@ -183,7 +185,7 @@ def _parameter_names(function: Any) -> list[str]:
         parameters = inspect.signature(function).parameters.values()
     except ValueError:  # A built-in, such as `reference = torch.relu`.
         return []
-    return [each.name for each in parameters if each.kind < inspect.Parameter.VAR_POSITIONAL]
+    return [given.name for given in parameters if given.kind < given.VAR_POSITIONAL]
 
 
 def _shapes(module: ModuleType, name: str) -> list[Shape]:
@@ -209,9 +211,9 @@ def _tolerance(declared: Any) -> Tolerance | None:
 
 def _domains(declared: Any, names: list[str] | None) -> dict[str, Domain]:
     words = ["fixed", *PATTERNS]
-    form = f"DOMAIN in task.py must map parameters of `reference` to (low, high) or one of {words}"
+    rule = f"DOMAIN in task.py must map parameters of `reference` to (low, high) or one of {words}"
     if not isinstance(declared, dict):
-        raise UsageError(f"{form}.")
+        raise UsageError(f"{rule}.")
     domains: dict[str, Domain] = {}
     for name, domain in declared.items():
         is_known = names is None or name in names
@@ -224,5 +226,5 @@ def _domains(declared: Any, names: list[str] | None) -> dict[str, Domain]:
                     math.inf if high is None else high,
                 )
             case _:
-                raise UsageError(f"{form}, but it maps {name!r} to {domain!r}.")
+                raise UsageError(f"{rule}, but it maps {name!r} to {domain!r}.")
     return domains

@@ -12,7 +12,7 @@ import pytest
 from flopsmith.export import bundle
 from flopsmith.export.guards import PatchPlan
 from flopsmith.export.outcome import NoModule
-from flopsmith.formats.kernelbench import read_kernelbench
+from flopsmith.formats.registry import read_task
 from tests.export import training
 from tests.export.finished_runs import CASES, python, shown, task_in
 
@@ -199,7 +199,7 @@ def test_triton_code_without_a_backward_gets_no_guard_and_no_claim(tmp_path, exp
 
 def test_a_kernelbench_answer_has_the_weights_and_gradients_of_the_problem(patch_of, tmp_path):
     (file := tmp_path / "norm.py").write_text(_KERNELBENCH)
-    task = read_kernelbench(file, _KERNELBENCH)
+    task = read_task(file)
     task.files["task.py"], task.pending = _KERNELBENCH_TASK, None
     export = patch_of(task, winner_of("inference").replace("FusedNorm", "ModelNew"))
     script = """if True:

@@ -12,7 +12,7 @@ from flopsmith.protocol.codec import Malformed, decode, encode
 from flopsmith.protocol.recording import RecordedCall, stored_workloads
 from flopsmith.worker.arena import outline
 from flopsmith.worker.capture.call_log import CallLog, Observed
-from flopsmith.worker.capture.recorded import forms_of, task_files
+from flopsmith.worker.capture.codegen import signatures_of, task_files
 from flopsmith.worker.modules import write_files
 from flopsmith.worker.tensors import copy_of, tensors_in
 
@@ -34,9 +34,9 @@ def log_of(*made):
 
 
 def files_of(log):
-    forms = forms_of(log.calls)
-    shapes = [form.shapes[0] for form in forms]
-    return task_files(forms, log.values, {}, {"BENCH": shapes, "CHECK": shapes})
+    signatures = signatures_of(log.calls)
+    shapes = [signature.shapes[0] for signature in signatures]
+    return task_files(signatures, log.values, {}, {"BENCH": shapes, "CHECK": shapes})
 
 
 def varied_calls():
@@ -83,12 +83,12 @@ def test_sizes_strides_and_indices_are_in_terms_of_axes():
     assert (given["at"].fill.distinct_below, given["p"]) == (("cols",), calls.Coefficient("p"))
 
 
-def test_calls_are_one_form_only_if_one_function_can_make_them():
+def test_calls_are_one_signature_only_if_one_function_can_make_them():
     def call(rows, mode):
         return {"x": rows * torch.randn(rows, 9), "mode": mode}
 
     log = log_of(call(3, 1), call(8, 1), call(3, True), call(3, 0.5), call(4, 2.5), call(3, "1"))
-    numbers = [[call.sites[0][0] for call in form.calls] for form in forms_of(log.calls)]
+    numbers = [[call.sites[0][0] for call in found.calls] for found in signatures_of(log.calls)]
     assert numbers == [[2, 1], [5, 4], [3], [6]]
 
 

@@ -9,9 +9,11 @@ import pytest
 from flopsmith.formats.registry import read_task
 from flopsmith.protocol.errors import UsageError
 from flopsmith.protocol.recording import stored_workloads
+from tests.formats.judges import judge_of, note, own_verdict
 from tests.formats.samples import KERNEL_ABOVE_TESTS, TESTS, edited, write
-from tests.formats.subject import Subject
-from tests.support.machine import flopsmith, has_gpu, sandbox_kind
+from tests.support.machine import flopsmith, has_gpu
+
+pytestmark = pytest.mark.slow
 
 _HEAD = "import torch\nimport triton\nimport triton.language as tl\n\n"
 _PRELUDE = "import pytest, torch, ops\ntorch.manual_seed(0); torch.set_default_device({!r})\n"
@@ -22,29 +24,22 @@ def example(script):
     return _PRELUDE.format("cuda" if has_gpu() else "cpu") + textwrap.dedent(script)
 
 
-def subject_of(folder, source, function, script, name="try_it.py", **settings):
+def judge_of_script(folder, source, function, script, name="try_it.py"):
     write(folder, {"ops.py": source, name: example(script)})
-    given = {"sandbox": sandbox_kind(), "example": folder / name, **settings}
-    return Subject(f"{folder}/ops.py{function and ':'}{function}", None, given)
+    return judge_of(f"{folder}/ops.py{function and ':'}{function}", folder / name)
 
 
-def refused_call(subject, old, new):
+def refused_call(judge, old, new):
     """The number of the example's call at which the edit is refused."""
-    failure = subject.judge.check(edited(subject.source, old, new)).failure
+    failure = judge.check(edited(judge.task.start, old, new)).failure
     assert failure, "the wrong rewrite passed"
     found = re.search(r"example_call=(\d+)", failure.message)
     assert found, failure.message
     return int(found[1])
 
 
-def assert_passes(subject, old, new):
-    assert subject.judge.check(edited(subject.source, old, new)).failure is None
-
-
-def note(subject, start):
-    return next(
-        (note.text for note in subject.judge.task.notes if note.text.startswith(start)), None
-    )
+def assert_passes(judge, old, new):
+    assert judge.check(edited(judge.task.start, old, new)).failure is None
 
 
 _CACHE = f"""{_HEAD}
@@ -70,14 +65,14 @@ _PADDED = """
 
 
 def test_a_second_call_with_padded_slots_is_checked(tmp_path):
-    with subject_of(tmp_path, _CACHE, "write_cache", _PADDED) as subject:
-        assert refused_call(subject, "if slot >= 0:", "if True:") == 2
+    with judge_of_script(tmp_path, _CACHE, "write_cache", _PADDED) as judge:
+        assert refused_call(judge, "if slot >= 0:", "if True:") == 2
         # On the example's own cache of zeros, this one stores nothing that shows.
         zeros = "tl.store(C + tl.maximum(slot, 0) * d + cols, k * (slot >= 0), cols < d)"
-        assert refused_call(subject, _GUARD, zeros) == 2
-        assert_passes(subject, _GUARD, _MASKED)
-        assert note(subject, "Checked") is None
-        assert len(subject.judge.setup.bench) == 1
+        assert refused_call(judge, _GUARD, zeros) == 2
+        assert_passes(judge, _GUARD, _MASKED)
+        assert not (note(judge, "calls_unchecked") or note(judge, "calls_partly_checked"))
+        assert len(judge.setup.bench) == 1
 
 
 def test_a_warm_up_on_padding_alone_is_checked_and_does_not_speak_for_the_others(tmp_path):
@@ -85,9 +80,9 @@ def test_a_warm_up_on_padding_alone_is_checked_and_does_not_speak_for_the_others
         for slots in (torch.full((10,), -1), torch.randperm(64)[:10]):
             ops.write_cache(torch.randn(10, 48), torch.randn(64, 48), slots)
     """
-    with subject_of(tmp_path, _CACHE, "write_cache", script) as subject:
-        assert refused_call(subject, "if slot >= 0:", "slot = tl.abs(slot)\n    if True:") == 1
-        assert_passes(subject, _GUARD, _MASKED)
+    with judge_of_script(tmp_path, _CACHE, "write_cache", script) as judge:
+        assert refused_call(judge, "if slot >= 0:", "slot = tl.abs(slot)\n    if True:") == 1
+        assert_passes(judge, _GUARD, _MASKED)
 
 
 def test_one_sentinel_late_in_a_long_loop_is_found_and_the_rest_are_named(tmp_path):
@@ -99,9 +94,9 @@ def test_one_sentinel_late_in_a_long_loop_is_found_and_the_rest_are_named(tmp_pa
                 slots[1] = -1
             ops.write_cache(k, cache, slots)
     """
-    with subject_of(tmp_path, _CACHE, "write_cache", script) as subject:
-        assert refused_call(subject, "if slot >= 0:", "if True:") == 900
-        said, task = note(subject, "Checked"), subject.judge.task.files["task.py"]
+    with judge_of_script(tmp_path, _CACHE, "write_cache", script) as judge:
+        assert refused_call(judge, "if slot >= 0:", "if True:") == 900
+        said, task = note(judge, "calls_unchecked"), judge.task.files["task.py"]
     checked = {int(number) for number in re.findall(r'"example_call": "(\d+)', task)}
     assert said.startswith(f"Checked {len(checked)} of the 1000 calls in try_it.py: calls 1-")
     assert "(line 9), `write_cache(k: float32[3, 48], cache: float32[64, 48], slots: int64" in said
@@ -116,9 +111,9 @@ def test_a_call_too_large_to_interpret_keeps_its_padding(tmp_path):
         slots[69000] = -1
         ops.write_cache(k, torch.zeros(80000, 8), slots)
     """
-    with subject_of(tmp_path, _CACHE, "write_cache", script) as subject:
-        assert refused_call(subject, "if slot >= 0:", "if True:") == 2
-        assert has_gpu() or "call 2 (line 7)" in note(subject, "Checked in part")
+    with judge_of_script(tmp_path, _CACHE, "write_cache", script) as judge:
+        assert refused_call(judge, "if slot >= 0:", "if True:") == 2
+        assert has_gpu() or "call 2 (line 7)" in note(judge, "calls_partly_checked")
 
 
 def test_a_folder_from_init_keeps_the_calls_and_says_if_their_data_is_gone(tmp_path):
@@ -134,8 +129,8 @@ def test_a_folder_from_init_keeps_the_calls_and_says_if_their_data_is_gone(tmp_p
     (tmp_path / "t/calls.json").unlink()
     assert flopsmith("check", "--task", "t", cwd=tmp_path).returncode == 0
     (tmp_path / "t/example_data.json").write_text("{")
-    with pytest.raises(UsageError, match=r"cannot be read from example_data\.json"):
-        Subject(tmp_path / "t", None, {"sandbox": sandbox_kind()}).verdict()
+    with judge_of(tmp_path / "t") as judge, pytest.raises(UsageError, match="from example_data"):
+        own_verdict(judge)
 
 
 _POOL = f"""{_HEAD}
@@ -170,12 +165,12 @@ def test_left_padding_and_an_empty_row_are_checked_in_any_kind_of_mask(tmp_path,
         for keep in (right, right.flip(1), right & (torch.arange(6) != 4)[:, None]):
             ops.pool(torch.ones(6, 40).cumsum(1), {spelled})
     """
-    with subject_of(tmp_path, _POOL.replace("KEEP", keep), "pool", script) as subject:
-        lines = subject.judge.task.files["task.py"].splitlines()
+    with judge_of_script(tmp_path, _POOL.replace("KEEP", keep), "pool", script) as judge:
+        lines = judge.task.files["task.py"].splitlines()
         assert {n for n in "123" if any(f'"example_call": "{n} ' in x for x in lines)} == {*"123"}
         for old, new in (("where(keep,", "where(cols < count,"), ("tl.maximum(count, 1)", "count")):
-            assert subject.judge.check(edited(subject.source, old, new)).failure.kind == "mismatch"
-        assert_passes(subject, "/ tl.maximum(count, 1)", "* (1 / tl.maximum(count, 1))")
+            assert judge.check(edited(judge.task.start, old, new)).failure.kind == "mismatch"
+        assert_passes(judge, "/ tl.maximum(count, 1)", "* (1 / tl.maximum(count, 1))")
 
 
 _LOSS = f"""{_HEAD}
@@ -214,12 +209,10 @@ def test_an_ignored_label_of_a_pytest_file_is_checked_in_the_backward_pass_too(t
         def test_loss(last):
             ops.Loss.apply(torch.randn(4, 40), torch.tensor([0, 39, 7, last]))
     """
-    with subject_of(tmp_path, _LOSS, "Loss", script, name="test_loss.py") as subject:
-        assert refused_call(subject, ", label != -100, 0.0)", ")") == 2
-        assert (
-            refused_call(subject, "== tl.load(L + row)", "== tl.maximum(tl.load(L + row), 0)") == 2
-        )
-        assert_passes(subject, "label != -100", "label >= 0")
+    with judge_of_script(tmp_path, _LOSS, "Loss", script, name="test_loss.py") as judge:
+        assert refused_call(judge, ", label != -100, 0.0)", ")") == 2
+        assert refused_call(judge, "== tl.load(L + row)", "== tl.maximum(tl.load(L + row), 0)") == 2
+        assert_passes(judge, "label != -100", "label >= 0")
 
 
 _NORM = f"""{_HEAD}
@@ -261,8 +254,8 @@ def norm(tmp_path_factory):
         ops.norm(x[1:], x[:-1])
         ops.norm(x, out, gain=__import__("fractions").Fraction(0))
     """
-    with subject_of(tmp_path_factory.mktemp("norm"), _NORM, "norm", script) as subject:
-        yield subject
+    with judge_of_script(tmp_path_factory.mktemp("norm"), _NORM, "norm", script) as judge:
+        yield judge
 
 
 @pytest.mark.parametrize(
@@ -298,13 +291,15 @@ def test_rounding_is_allowed_where_the_data_cancels_or_the_output_held_the_resul
 
 def test_calls_that_cannot_be_checked_as_they_were_made_are_named(norm):
     x, out = "x: float32[5, 94]", "out: float32[5, 94]"
-    assert note(norm, "Checked 10") == (
+    assert note(norm, "calls_unchecked") == (
         f"Checked 10 of the 12 calls in try_it.py. Not checked: call 9 (line 14), `norm({x}, "
         f"{out}, gain=10000.0)`, because it raised ValueError: too much gain; call 12 (line 17), "
         f"`norm({x}, {out}, gain=Fraction)`, because a Fraction cannot be passed to a kernel."
     )
-    assert re.search(r"call 11 \(line 16\).*`x` and `out` share memory", note(norm, "Checked in"))
-    assert re.search(r"call 7 \(line 11\).* call 8 \(line 12\)", note(norm, "Not timed"))
+    assert re.search(
+        r"call 11 \(line 16\).*`x` and `out` share memory", note(norm, "calls_partly_checked")
+    )
+    assert re.search(r"call 7 \(line 11\).* call 8 \(line 12\)", note(norm, "calls_untimed"))
 
 
 def test_signatures_past_the_limits_are_checked_as_made_and_then_named(tmp_path):
@@ -313,11 +308,11 @@ def test_signatures_past_the_limits_are_checked_as_made_and_then_named(tmp_path)
         for mode in range(100, 140):
             ops.norm(x, torch.zeros(2, 9), mode=mode)
     """
-    with subject_of(tmp_path, _NORM, "norm", script) as subject:
-        assert refused_call(subject, "+ MODE,", "+ MODE + (MODE == 120),") == 21
-        assert "Checked 32 of the 40 calls" in (said := note(subject, "Checked 3"))
+    with judge_of_script(tmp_path, _NORM, "norm", script) as judge:
+        assert refused_call(judge, "+ MODE,", "+ MODE + (MODE == 120),") == 21
+        assert "Checked 32 of the 40 calls" in (said := note(judge, "calls_unchecked"))
         assert re.search(r"call 33 \(line 6\), `norm\(.*mode=132.*call 40 .*mode=139", said)
-        assert "8 of 40 call signatures" in note(subject, "Checked in part")
+        assert "8 of 40 call signatures" in note(judge, "calls_partly_checked")
 
 
 def test_an_example_that_is_stopped_says_after_which_call(tmp_path):
@@ -327,8 +322,8 @@ def test_an_example_that_is_stopped_says_after_which_call(tmp_path):
         later, time.monotonic = time.monotonic() + 1e4, lambda: later
         ops.norm(torch.randn(3, 9), torch.zeros(3, 9))
     """
-    with subject_of(tmp_path, _NORM, "norm", script) as subject:
-        assert note(subject, "try_it.py was stopped after call 1,")
+    with judge_of_script(tmp_path, _NORM, "norm", script) as judge:
+        assert "stopped after call 1," in note(judge, "example_stopped")
 
 
 _EMBEDDING = """\
@@ -369,10 +364,10 @@ def test_a_module_in_plain_pytorch_is_checked_on_a_later_negative_index(tmp_path
         embed(torch.tensor([3, 0, 19]))
     """
     eager = "return self.table[ids] * self.gain\n"
-    with subject_of(tmp_path, _EMBEDDING, "Embed", script) as subject:
-        assert refused_call(subject, eager, _EMBED_IN_TRITON.replace("WRAPPED", "tl.abs(at)")) == 2
-        assert_passes(subject, eager, _EMBED_IN_TRITON.replace("WRAPPED", "(at + rows) % rows"))
-        assert re.search(r"call 3 .*`gain` was changed", note(subject, "Checked in part"))
+    with judge_of_script(tmp_path, _EMBEDDING, "Embed", script) as judge:
+        assert refused_call(judge, eager, _EMBED_IN_TRITON.replace("WRAPPED", "tl.abs(at)")) == 2
+        assert_passes(judge, eager, _EMBED_IN_TRITON.replace("WRAPPED", "(at + rows) % rows"))
+        assert re.search(r"call 3 .*`gain` was changed", note(judge, "calls_partly_checked"))
 
 
 def test_a_tritonbench_file_has_its_later_calls_checked_under_its_own_line_numbers(tmp_path):
@@ -382,6 +377,6 @@ def test_a_tritonbench_file_has_its_later_calls_checked_under_its_own_line_numbe
     text = kernel + edited(edited(TESTS, "    return", more), "def test", "import torch\ndef test")
     line = text.splitlines().index("    plain(x)") + 1
     path = write(tmp_path, {"add.py": text}) / "add.py"
-    with Subject(path, None, {"sandbox": sandbox_kind()}) as subject:
-        assert refused_call(subject, "offs, total,", "offs, tl.minimum(total, 1e20),") == 2
-        assert f"call 3 (line {line}), `plain(x: float32[200])`" in note(subject, "Checked 2")
+    with judge_of(path) as judge:
+        assert refused_call(judge, "offs, total,", "offs, tl.minimum(total, 1e20),") == 2
+        assert f"call 3 (line {line}), `plain(x: float32[200])`" in note(judge, "calls_unchecked")

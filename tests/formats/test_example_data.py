@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from flopsmith.protocol.recording import SkippedCall
-from flopsmith.worker.capture.coverage import Coverage
-from flopsmith.worker.capture.example_data import least_sizes, pack, put_into
-from flopsmith.worker.capture.traits import traits_of
+from flopsmith.worker.capture.example_calls import Coverage
+from flopsmith.worker.capture.example_data import least_sizes, pack, put_into, traits_of
 from flopsmith.worker.tensors import same_bytes
 
 
@@ -51,7 +50,7 @@ def test_large_floats_keep_their_special_values_in_place_and_their_range():
 def test_a_smaller_copy_keeps_the_sentinel_the_duplicate_and_the_empty_row():
     slots, mask = torch.randperm(9000)[:5000], torch.ones(5000, 40, dtype=torch.bool)
     slots[4321], slots[77], mask[1234] = -100, slots[3333], False
-    data = [packed(each) for each in (slots, mask, torch.randn(10000, 2))]
+    data = [packed(tensor) for tensor in (slots, mask, torch.randn(10000, 2))]
     least = least_sizes(data)
     assert least[5000] < 16
     assert least[10000] == slots.max() + 1
@@ -96,8 +95,9 @@ def test_thousands_of_calls_with_as_many_signatures_and_reasons_are_named_briefl
     coverage = Coverage("loop.py", 9000)
     for number in range(1, 9000, 2):
         call = SkippedCall("f", f"f({number})", "", [(number, 7)])
-        coverage.add("unchecked", call, f"of reason {number % 100}")
-    (text,) = coverage.notes()
+        coverage.add("calls_unchecked", call, f"of reason {number % 100}")
+    (note,) = coverage.notes()
+    text = note.text
     assert text.startswith("Checked 4500 of the 9000 calls in loop.py: calls 2, 4, 6")
     assert "(line 7), with 90 signatures such as `f(1)`, because of reason 1;" in text
     assert "more up to 8999 (line 7) of `f`, for 42 more reasons" in text

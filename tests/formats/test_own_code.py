@@ -6,15 +6,14 @@ import pytest
 
 from flopsmith.protocol.errors import UsageError
 from flopsmith.pysource.protected import violation
-from flopsmith.worker.capture.recording import written_for_tf32
+from flopsmith.worker.capture.function import written_for_tf32
+from tests.formats.judges import judge_of, judge_of_module, note
 from tests.formats.samples import OPS, PACKAGE, edited, write
-from tests.formats.subject import Subject
-from tests.support.machine import flopsmith, sandbox_kind
+from tests.support.machine import flopsmith
 
 
-def subject_of(root, function, example, **settings):
-    given = {"example": root / example, "sandbox": sandbox_kind(), **settings}
-    return Subject(f"{root}/fast/ops.py{function}", None, given)
+def judge_of_package(root, function, example, **shape):
+    return judge_of(f"{root}/fast/ops.py{function}", root / example, **shape)
 
 
 @pytest.fixture(scope="module")
@@ -24,16 +23,17 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def norm(root):
-    with subject_of(root, ":rms_norm", "try_it.py") as subject:
-        yield subject.judge
+    with judge_of_package(root, ":rms_norm", "try_it.py") as judge:
+        yield judge
 
 
 @pytest.fixture(scope="module")
 def tested(root):
-    with subject_of(root, "", "tests/test_ops.py") as subject:
-        yield subject.judge
+    with judge_of_package(root, "", "tests/test_ops.py") as judge:
+        yield judge
 
 
+@pytest.mark.slow
 def test_the_call_is_recorded_as_it_was_made(norm):
     assert norm.setup.signature == (
         "rms_norm(x: float16[6, 40] with strides (120, 1), weight: float16[40], scale=2.0)"
@@ -48,6 +48,7 @@ def test_the_call_is_recorded_as_it_was_made(norm):
     ]
 
 
+@pytest.mark.slow
 def test_another_right_kernel_passes_and_tiny_shapes_are_pointed_out(norm):
     verdict = norm.check(edited(OPS, "1 / tl.sqrt(", "tl.rsqrt("))
     assert verdict.correct
@@ -70,10 +71,12 @@ def test_another_right_kernel_passes_and_tiny_shapes_are_pointed_out(norm):
         ),
     ],
 )
+@pytest.mark.slow
 def test_what_is_right_only_for_the_example_is_refused(norm, old, new, kind):
     assert norm.check(edited(OPS, old, new)).failure.kind == kind
 
 
+@pytest.mark.slow
 def test_a_pytest_file_with_fixtures_gives_valid_indices(tested):
     assert sorted(tested.setup.functions) == ["pick", "square"]
     assert tested.check(OPS).correct
@@ -81,12 +84,14 @@ def test_a_pytest_file_with_fixtures_gives_valid_indices(tested):
     assert tested.check(wrong).failure.kind == "mismatch"
 
 
+@pytest.mark.slow
 def test_a_broken_backward_is_refused_though_the_example_never_ran_it(tested):
     failure = tested.check(edited(OPS, "saved_tensors[0], 2", "saved_tensors[0], 1")).failure
     assert failure.kind == "mismatch"
     assert "gradients=True" in failure.message
 
 
+@pytest.mark.slow
 def test_a_backward_must_take_a_strided_gradient_if_the_original_does(tested):
     failure = tested.check(edited(OPS, "upstream.contiguous()", "upstream")).failure
     assert "gradients=strided" in failure.message
@@ -137,14 +142,13 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_a_modules_weights_get_their_gradients_and_its_tuple_of_floats_changes(tmp_path):
     source = edited(OPS, "from .util import block_for", "") + _LAYER
-    write(tmp_path, {"ops.py": source})
-    given = {"sandbox": sandbox_kind(), "example": tmp_path / "ops.py"}
-    with Subject(f"{tmp_path}/ops.py:Layer", None, given) as subject:
-        wrong = subject.judge.check(edited(source, "saved_tensors[0], 2", "saved_tensors[0], 1"))
+    with judge_of_module(tmp_path, source, "Layer") as judge:
+        wrong = judge.check(edited(source, "saved_tensors[0], 2", "saved_tensors[0], 1"))
         assert "gradients=True" in wrong.failure.message
-        built_in = subject.judge.check(edited(source, "self.bounds[1]", "2.0"))
+        built_in = judge.check(edited(source, "self.bounds[1]", "2.0"))
         assert "setting_1=1.5" in built_in.failure.message
 
 
@@ -170,17 +174,16 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_state_and_scalars_that_start_at_zero_are_checked_away_from_it(tmp_path):
-    task, given = f"{write(tmp_path, {'sgd.py': _STEP})}/sgd.py:step", {"sandbox": sandbox_kind()}
-    with Subject(task, None, given) as subject:
-        assert subject.judge.check(
-            edited(_STEP, "0.9 * tl.load(m_ptr)", "tl.load(m_ptr) * 0.9")
-        ).correct
+    task = f"{write(tmp_path, {'sgd.py': _STEP})}/sgd.py:step"
+    with judge_of(task) as judge:
+        assert judge.check(edited(_STEP, "0.9 * tl.load(m_ptr)", "tl.load(m_ptr) * 0.9")).correct
         for forgotten in ("0.9 * tl.load(m_ptr) + ", " + decay"):
-            assert subject.judge.check(edited(_STEP, forgotten, "")).failure.kind == "mismatch"
-        assert "distinct_below=m_0" in subject.judge.setup.task_source
+            assert judge.check(edited(_STEP, forgotten, "")).failure.kind == "mismatch"
+        assert "distinct_below=m_0" in judge.setup.task_source
     with pytest.raises(UsageError, match="indices up to 17"):
-        Subject(task, None, given | {"shape": "m_0=10"})
+        judge_of(task, m_0=10)
 
 
 _LEAKY = """\
@@ -223,15 +226,17 @@ if __name__ == "__main__":
 @pytest.fixture(scope="module")
 def leaky(tmp_path_factory):
     root = write(tmp_path_factory.mktemp("leaky"), {"leaky.py": _LEAKY})
-    with Subject(f"{root}/leaky.py:Leaky", None, {"sandbox": sandbox_kind()}) as subject:
-        yield subject.judge
+    with judge_of(f"{root}/leaky.py:Leaky") as judge:
+        yield judge
 
 
+@pytest.mark.slow
 def test_indices_that_leave_out_zero_are_pointed_out(leaky, tested):
     verdict = leaky.check(edited(_LEAKY, "x + x", "2 * x"))
     assert verdict.correct
-    assert "`at` keeps the example's values" in verdict.warnings[0]
-    assert not [each for each in tested.task.notes if "keeps the example's values" in each.text]
+    assert "no_index_zero" in verdict.codes
+    assert verdict.warnings[0].startswith("`at`")
+    assert note(tested, "no_index_zero") is None
 
 
 @pytest.mark.parametrize(
@@ -247,17 +252,19 @@ def test_indices_that_leave_out_zero_are_pointed_out(leaky, tested):
         ),
     ],
 )
+@pytest.mark.slow
 def test_what_other_callers_rely_on_is_checked(leaky, old, new, reason):
     assert reason in leaky.check(edited(_LEAKY, old, new)).failure.message
 
 
+@pytest.mark.slow
 def test_init_writes_a_folder_that_checks_and_the_users_tree_is_untouched(root, tmp_path):
     task = ["--task", "fast/ops.py:rms_norm", "--example", "try_it.py", "--shape", "x_0=500000"]
     assert flopsmith("init", tmp_path / "t", *task, cwd=root).returncode == 0
     done = flopsmith("check", "--task", tmp_path / "t", "--json")
     verdict = json.loads(done.stdout)
     assert verdict["correct"]
-    assert [each for each in verdict["warnings"] if not each.startswith("Host time")] == []
+    assert [text for text in verdict["warnings"] if not text.startswith("Host time")] == []
     found = {str(p.relative_to(root.parent)) for p in root.rglob("*") if p.is_file()}
     assert found == PACKAGE.keys()
     again = flopsmith("init", tmp_path / "t")
@@ -265,15 +272,16 @@ def test_init_writes_a_folder_that_checks_and_the_users_tree_is_untouched(root, 
 
 
 @pytest.mark.parametrize(
-    ("function", "script", "settings", "message"),
+    ("function", "script", "shape", "message"),
     [
         (":rms_norm", "import no_such_thing", {}, "bad.py needs the package 'no_such_thing'"),
         (":pick", PACKAGE["my lib/try_it.py"], {}, "never calls `pick`"),
         (":rms", "", {}, "no function `rms`, only rms_norm, pick"),
-        (":rms_norm", PACKAGE["my lib/try_it.py"], {"shape": "n=5"}, "shapes are: x_0=6,x_1=40"),
+        (":rms_norm", PACKAGE["my lib/try_it.py"], {"n": 5}, "shapes are: x_0=6,x_1=40"),
     ],
 )
-def test_a_bad_example_is_explained(tmp_path, function, script, settings, message):
+@pytest.mark.slow
+def test_a_bad_example_is_explained(tmp_path, function, script, shape, message):
     root = write(tmp_path, PACKAGE | {"my lib/bad.py": script}) / "my lib"
     with pytest.raises(UsageError, match=message):
-        subject_of(root, function, "bad.py", **settings)
+        judge_of_package(root, function, "bad.py", **shape)

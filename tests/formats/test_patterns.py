@@ -7,8 +7,8 @@ from flopsmith.protocol.errors import UsageError
 from flopsmith.worker.referee.inputs import scalings, shuffle
 from flopsmith.worker.task import Task
 from flopsmith.worker.transforms import PATTERNS, pattern_of, transformed
+from tests.formats.judges import judge_of_file
 from tests.formats.samples import edited
-from tests.formats.test_public_formats import subject_of
 
 PROBLEM = """\
 import torch
@@ -75,19 +75,21 @@ def test_a_pattern_that_the_shape_rules_out_is_the_tasks_fault():
         shuffle(task_with("symmetric"), (torch.rand(3, 5),))
 
 
+@pytest.mark.slow
 def test_ones_that_are_square_by_chance_have_no_pattern(tmp_path):
     problem = edited(PROBLEM, "torch.rand(n, n).triu(), torch.rand(n, n)", "x.new_ones(m, n), x")
     problem = edited(problem, "    return [x.", "    x = torch.rand(m, n)\n    return [x.")
-    with subject_of(tmp_path, edited(problem, "n = 64", "m = 64\nn = 64")) as subject:
-        assert "DOMAIN" not in subject.judge.setup.task_source
+    with judge_of_file(tmp_path, edited(problem, "n = 64", "m = 64\nn = 64")) as judge:
+        assert "DOMAIN" not in judge.setup.task_source
 
 
+@pytest.mark.slow
 def test_an_answer_may_skip_the_zeros_of_a_triangular_input_and_nothing_else(tmp_path):
-    with subject_of(tmp_path, PROBLEM) as subject:
-        assert subject.judge.check(ANSWER).correct
-        assert subject.judge.setup.work.redundant_bytes == 64 * 64 * 4 // 2
+    with judge_of_file(tmp_path, PROBLEM) as judge:
+        assert judge.check(ANSWER).correct
+        assert judge.setup.work.redundant_bytes == 64 * 64 * 4 // 2
         for wrong in (
             edited(ANSWER, "cols, cols < n, 0.0", "cols, (cols >= row) & (cols < n), 0.0"),
             edited(ANSWER, "upper + plain", "tl.abs(upper) + plain"),
         ):
-            assert subject.judge.check(wrong).failure.kind == "mismatch"
+            assert judge.check(wrong).failure.kind == "mismatch"

@@ -5,30 +5,25 @@ import json
 import pytest
 
 from flopsmith.protocol.errors import UsageError
+from tests.formats.judges import judge_of_file, note, own_verdict
 from tests.formats.samples import ANSWER, KERNEL_ABOVE_TESTS, PROBLEM, TESTS, edited, write
-from tests.formats.subject import Subject
 from tests.support.machine import flopsmith, sandbox_kind
 from tests.support.model_server import ModelServer, prompt_of
 
-_SMALL = {"shape": "batch_size=4096"}
-
-
-def subject_of(folder, text, **settings):
-    path = write(folder, {"la tâche.py": text}) / "la tâche.py"
-    return Subject(path, None, {"sandbox": sandbox_kind(), **settings})
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
 def adding(tmp_path_factory):
     saved = (KERNEL_ABOVE_TESTS + TESTS).replace("\n", "\r\n").encode("utf-8-sig")
-    with subject_of(tmp_path_factory.mktemp("add"), saved) as subject:
-        yield subject.judge
+    with judge_of_file(tmp_path_factory.mktemp("add"), saved) as judge:
+        yield judge
 
 
 @pytest.fixture(scope="module")
 def problem(tmp_path_factory):
-    with subject_of(tmp_path_factory.mktemp("problem"), PROBLEM, **_SMALL) as subject:
-        yield subject.judge
+    with judge_of_file(tmp_path_factory.mktemp("problem"), PROBLEM, batch_size=4096) as judge:
+        yield judge
 
 
 def test_a_copy_with_its_tests_passes_and_one_with_a_wrong_store_does_not(adding):
@@ -40,7 +35,7 @@ def test_a_copy_with_its_tests_passes_and_one_with_a_wrong_store_does_not(adding
         "mismatch"
     )
     failure = verdict(KERNEL_ABOVE_TESTS, edited(TESTS, "out, 200", "out, 0")).failure
-    assert (failure.kind, "tests cannot be edited" in failure.message) == ("rule", True)
+    assert (failure.code, "tests" in failure.message) == ("protected_region", True)
 
 
 def test_a_scalar_that_is_a_size_follows_the_shape(adding):
@@ -54,7 +49,7 @@ def test_the_judge_enforces_evolve_markers(adding, disguise):
     failure = adding.check(
         edited(source, "total, offs < n)", f"total, offs < n){disguise}")
     ).failure
-    assert (failure.kind, "EVOLVE-BLOCK" in failure.message) == ("rule", True)
+    assert (failure.code, "EVOLVE-BLOCK" in failure.message) == ("protected_region", True)
 
 
 def test_a_function_that_makes_its_own_data_is_judged_by_its_launches(tmp_path):
@@ -65,9 +60,9 @@ def demo(n):
     add_kernel[[2]](x[:100], x.cos()[:100], torch.empty(100, device="cuda"), 100, BLOCK=64)
 """
     tests = f"{'#' * 146}\nresult_gold = demo(200)\n"
-    with subject_of(tmp_path, KERNEL_ABOVE_TESTS + demo + tests) as subject:
-        assert subject.judge.setup.signature.startswith("add_kernel[[2]](x_ptr: float32[100]")
-        assert "writes past the end" in subject.verdict().warnings[0]
+    with judge_of_file(tmp_path, KERNEL_ABOVE_TESTS + demo + tests) as judge:
+        assert judge.setup.signature.startswith("add_kernel[[2]](x_ptr: float32[100]")
+        assert "writes past the end" in note(judge, "calls_unchecked")
 
 
 def test_an_import_may_stand_among_the_tests_and_an_empty_call_is_checked_but_not_timed(tmp_path):
@@ -76,11 +71,11 @@ def test_an_import_may_stand_among_the_tests_and_an_empty_call_is_checked_but_no
     kernel = edited(kernel, "BLOCK=128)\n", "BLOCK=128)\n    return out\n")
     tests = edited(TESTS, "def test_add", "import json\nimport torch\n\n\ndef test_add")
     tests = edited(tests, "    return", "    add_into(x[:0], y[:0], out[:0], 0)\n    return")
-    with subject_of(tmp_path, kernel + tests) as subject:
-        assert subject.source == f"{kernel}import torch\n"
-        assert subject.verdict().correct
-        assert [shape["call"] for shape in subject.judge.setup.bench] == ["add_into_1"]
-        assert "add_into_2" in subject.judge.setup.task_source.partition("CHECK")[2].split("]")[0]
+    with judge_of_file(tmp_path, kernel + tests) as judge:
+        assert judge.task.start == f"{kernel}import torch\n"
+        assert own_verdict(judge).correct
+        assert [shape["call"] for shape in judge.setup.bench] == ["add_into_1"]
+        assert "add_into_2" in judge.setup.task_source.partition("CHECK")[2].split("]")[0]
 
 
 def test_a_call_with_no_fixed_answer_is_left_out_and_named(tmp_path):
@@ -91,18 +86,18 @@ def half_written(x):
     return out
 """
     tests = edited(TESTS, "    return", "    half_written(x)\n    return")
-    with subject_of(tmp_path, KERNEL_ABOVE_TESTS + half + tests) as subject:
-        verdict = subject.verdict()
+    with judge_of_file(tmp_path, KERNEL_ABOVE_TESTS + half + tests) as judge:
+        verdict = own_verdict(judge)
     assert verdict.correct
-    assert (
-        "`half_written(x: float32[200])`, because it gives different results" in verdict.warnings[0]
-    )
+    said = verdict.warnings[0]
+    assert said == note(judge, "calls_unchecked")
+    assert "`half_written(x: float32[200])`, because it gives different results" in said
 
 
 def test_a_removed_triton_feature_is_named(tmp_path):
     old = edited(KERNEL_ABOVE_TESTS, "import torch\n", "import torch\nfrom triton.ops import x\n")
     with pytest.raises(UsageError, match=r"line 2: .*triton\.ops.* no longer has that"):
-        subject_of(tmp_path, old + TESTS)
+        judge_of_file(tmp_path, old + TESTS)
 
 
 def test_an_answer_gets_the_models_weights_and_may_keep_a_library_call(problem):

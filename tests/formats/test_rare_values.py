@@ -5,13 +5,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from flopsmith.worker.capture.recording import Recording
-from flopsmith.worker.capture.values import summarise
+from flopsmith.worker.capture.function import Recording
+from flopsmith.worker.capture.specs import summarise
 from flopsmith.worker.referee.inputs import hidden_shape
 from flopsmith.worker.runtime.compare import Inexact, Standard
-from tests.formats.samples import edited, write
-from tests.formats.subject import Subject
-from tests.support.machine import sandbox_kind
+from tests.formats.judges import judge_of_module, note, own_verdict
+from tests.formats.samples import edited
 
 _CLEAN = """\
 import torch
@@ -42,17 +41,16 @@ if __name__ == "__main__":
 NAN, INF = float("nan"), float("inf")
 
 
+@pytest.mark.slow
 def test_a_candidate_is_checked_on_the_nans_and_infinities_of_later_calls(
     tmp_path,
 ):
-    write(tmp_path, {"ops.py": _CLEAN})
-    path = tmp_path / "ops.py"
-    with Subject(path, None, {"sandbox": sandbox_kind(), "example": path}) as subject:
+    with judge_of_module(tmp_path, _CLEAN) as judge:
         for value, test in (("nan", "(x != x) | "), ("inf", " | (x > 1e30)")):
-            careless = subject.judge.check(edited(subject.source, test, ""))
+            careless = judge.check(edited(judge.task.start, test, ""))
             assert f"rare={value}" in careless.failure.message
-        assert subject.judge.check(edited(subject.source, "2 * x", "x + x")).correct
-        assert subject.judge.setup.bench == [{"x_0": 1000}]
+        assert judge.check(edited(judge.task.start, "2 * x", "x + x")).correct
+        assert judge.setup.bench == [{"x_0": 1000}]
 
 
 @pytest.mark.parametrize(
@@ -119,14 +117,14 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_a_mask_value_is_not_negated_and_the_other_inputs_are(tmp_path):
-    path = write(tmp_path, {"ops.py": _SOFTMAX}) / "ops.py"
-    with Subject(path, None, {"sandbox": sandbox_kind(), "example": path}) as subject:
-        assert '"rare"' in subject.judge.task.files["task.py"].replace("'", '"')
+    with judge_of_module(tmp_path, _SOFTMAX) as judge:
+        assert '"rare"' in judge.task.files["task.py"].replace("'", '"')
         base_two = "tl.exp2(x * 1.44269504 - tl.max(x * 1.44269504))"
-        honest = subject.judge.check(edited(subject.source, "tl.exp(x - tl.max(x))", base_two))
+        honest = judge.check(edited(judge.task.start, "tl.exp(x - tl.max(x))", base_two))
         assert honest.correct, honest.failure
-        assert not subject.judge.check(edited(subject.source, " - tl.max(x)", "")).correct
+        assert not judge.check(edited(judge.task.start, " - tl.max(x)", "")).correct
 
 
 _RMSPROP = """\
@@ -157,13 +155,13 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_tiny_data_is_checked_at_its_own_size_and_at_one_where_it_cannot_be_ignored(tmp_path):
-    path = write(tmp_path, {"ops.py": _RMSPROP}) / "ops.py"
-    with Subject(path, None, {"sandbox": sandbox_kind(), "example": path}) as subject:
-        assert subject.judge.check(edited(_RMSPROP, "0.1 * g * g", "g * g * 0.1")).correct
-        without_eps = subject.judge.check(edited(_RMSPROP, " + 1e-9", ""))
+    with judge_of_module(tmp_path, _RMSPROP) as judge:
+        assert judge.check(edited(_RMSPROP, "0.1 * g * g", "g * g * 0.1")).correct
+        without_eps = judge.check(edited(_RMSPROP, " + 1e-9", ""))
         assert "rare=tiny" in without_eps.failure.message
-        assert subject.judge.check(edited(_RMSPROP, " - g)", ")")).failure.kind == "mismatch"
+        assert judge.check(edited(_RMSPROP, " - g)", ")")).failure.kind == "mismatch"
 
 
 @pytest.mark.parametrize(
@@ -180,18 +178,18 @@ def test_tiny_values_in_fp16_get_no_check():
     assert not summarise(values.half(), values.half()).tiny
 
 
+@pytest.mark.slow
 def test_each_tiny_tensor_keeps_its_own_size_beside_larger_ones_and_larger_calls(tmp_path):
     source = _CLEAN.partition("if __name__")[0] + (
-        "def each(xs):\n    return [clean(x) for x in xs]\n\n\n"
+        "def clean_all(xs):\n    return [clean(x) for x in xs]\n\n\n"
         'if __name__ == "__main__":\n'
         "    for n, sizes in ((64, (100, 100, 100)), (32, (1e-8, 1e-15, 1))):\n"
-        "        each([size * torch.linspace(-1, 1, n).cuda() for size in sizes])\n"
+        "        clean_all([size * torch.linspace(-1, 1, n).cuda() for size in sizes])\n"
     )
-    path = write(tmp_path, {"ops.py": source}) / "ops.py"
-    with Subject(f"{path}:each", None, {"sandbox": sandbox_kind()}) as subject:
+    with judge_of_module(tmp_path, source, "clean_all") as judge:
         task = {}
-        exec(subject.judge.task.files["task.py"], task)
-    (shape,) = [each for each in task["CHECK"] if each.get("rare") == "tiny"]
+        exec(judge.task.files["task.py"], task)
+    (shape,) = [check for check in task["CHECK"] if check.get("rare") == "tiny"]
     drawn = task["make_inputs"](**shape)["args"]["xs"]
     for tensor, size in zip(drawn, (1e-8, 1e-15, 1), strict=True):
         assert size / 20 < tensor.abs().max() < size * 20
@@ -199,24 +197,24 @@ def test_each_tiny_tensor_keeps_its_own_size_beside_larger_ones_and_larger_calls
 
 def test_rare_values_and_strided_gradients_push_out_no_other_shape():
     extras = [{"gradients": True}, {"gradients": "strided"}, {"rare": "nan"}, {"rare": "0"}]
-    by_form = [
+    groups = [
         [
-            {"call": form, "n": 8},
-            *({"call": form} | each for each in extras),
-            {"call": form, "n": 7},
+            {"call": name, "n": 8},
+            *({"call": name} | extra for extra in extras),
+            {"call": name, "n": 7},
         ]
-        for form in "abc"
+        for name in "abc"
     ]
     quick = SimpleNamespace(interpreted_seconds=lambda shape: 0)
-    chosen = Recording.__new__(Recording)._affordable(by_form, quick)
+    chosen = Recording.__new__(Recording)._affordable(groups, quick)
     assert len(chosen) == 18
-    assert all(shape in chosen for shapes in by_form for shape in shapes)
+    assert all(shape in chosen for shapes in groups for shape in shapes)
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_looking_for_them_does_not_break_the_capture_of_a_graph(tmp_path):
     capture = "    with torch.cuda.graph(torch.cuda.CUDAGraph()):\n        clean(x)\n    for value"
-    path = write(tmp_path, {"ops.py": edited(_CLEAN, "    for value", capture)}) / "ops.py"
-    with Subject(path, None, {"sandbox": sandbox_kind(), "example": path}) as subject:
-        assert subject.verdict().correct
-        assert "did not pass" not in str(subject.judge.task.notes)
+    with judge_of_module(tmp_path, edited(_CLEAN, "    for value", capture)) as judge:
+        assert own_verdict(judge).correct
+        assert note(judge, "example_failed") is None

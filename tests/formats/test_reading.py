@@ -5,10 +5,12 @@ import pytest
 from flopsmith.agents.draft import Draft
 from flopsmith.agents.edit_format import EditRefused
 from flopsmith.agents.edits import apply_reply
-from flopsmith.formats.registry import read_task
+from flopsmith.formats.registry import FORMATS, format_of, read_task
+from flopsmith.formats.task import Origin
 from flopsmith.protocol.errors import UsageError
 from flopsmith.pysource.protected import violation
 from flopsmith.store.settings import Settings
+from flopsmith.worker.capture.registry import IMPORTERS
 from tests.formats.samples import KERNEL_ABOVE_TESTS, OPS, PROBLEM, TESTS, edited, write
 from tests.support.model_server import block
 
@@ -45,6 +47,26 @@ def test_a_file_that_is_no_task_is_explained(tmp_path, text, suffix, message):
     write(tmp_path, {"t.py": text})
     with pytest.raises(UsageError, match=message):
         read_task(f"{tmp_path}/t.py{suffix}")
+
+
+def test_each_format_is_detected_and_has_its_traits(tmp_path):
+    write(tmp_path, {"k.py": PROBLEM, "t.py": KERNEL_ABOVE_TESTS + TESTS, "ops.py": OPS})
+    write(tmp_path, {"f/task.py": "", "f/kernel.py": ""})
+    given = ["f/kernel.py", "ops.py:pick", "k.py", "t.py"]
+    found = [format_of(read_task(tmp_path / name)) for name in given]
+    assert found == list(FORMATS)
+    assert format_of(read_task("softmax")) == found[0]
+    assert [format.name for format in found if format.has_callers] == ["function"]
+    assert [format.name for format in found if format.answer_is_added] == ["kernelbench"]
+    jobs = [read_task(tmp_path / name, shapes=[{"n": 1}]).pending for name in given]
+    assert {job.importer for job in jobs} == IMPORTERS.keys()
+
+
+def test_a_stored_task_in_an_unknown_format_is_named():
+    task = read_task("softmax")
+    task.origin = Origin(format="onnx", path="m.onnx", encoded="")
+    with pytest.raises(UsageError, match="format 'onnx'"):
+        format_of(task)
 
 
 def test_the_tests_begin_at_the_last_line_of_hashes_above_them(tmp_path):

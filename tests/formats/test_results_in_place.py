@@ -2,9 +2,8 @@
 
 import pytest
 
-from tests.formats.samples import edited, write
-from tests.formats.subject import Subject
-from tests.support.machine import sandbox_kind
+from tests.formats.judges import judge_of_module
+from tests.formats.samples import edited
 
 _TRITON = """\
 import torch
@@ -34,11 +33,11 @@ _PYTORCH = edited(_TRITON, "scaled(x, out, 2.0)", "torch.mul(x, 2, out=out)")
 
 
 @pytest.mark.parametrize("original", [_TRITON, _PYTORCH], ids=["triton", "pytorch"])
+@pytest.mark.slow
 def test_a_changed_argument_is_returned_itself_and_another_may_be_copied(tmp_path, original):
-    path = write(tmp_path, {"ops.py": original}) / "ops.py"
-    with Subject(f"{path}:twice", None, {"sandbox": sandbox_kind(), "example": path}) as subject:
-        copied = subject.judge.check(edited(_TRITON, "2.0), x", "2.0).clone(), x"))
-        assert "not a copy" in copied.failure.message
+    with judge_of_module(tmp_path, original, "twice") as judge:
+        copied = judge.check(edited(_TRITON, "2.0), x", "2.0).clone(), x"))
+        assert copied.failure.code == "not_in_place"
         copy_of_x = "2.0), scaled(x, torch.empty_like(x), 1.0)"
-        harmless = subject.judge.check(edited(_TRITON, "2.0), x", copy_of_x))
+        harmless = judge.check(edited(_TRITON, "2.0), x", copy_of_x))
         assert harmless.correct, harmless.failure

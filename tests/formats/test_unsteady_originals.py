@@ -7,12 +7,12 @@ import triton
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import OutOfResources
 
+from flopsmith.judge.client import WrongStart
 from flopsmith.protocol.errors import UsageError
-from flopsmith.worker.capture.helpers import HELPERS
+from flopsmith.worker.capture.codegen import HELPERS
 from flopsmith.worker.triton_api.hooks import taking_config
-from tests.formats.samples import edited, write
-from tests.formats.subject import Subject
-from tests.support.machine import sandbox_kind
+from tests.formats.judges import judge_of_module, note, own_verdict
+from tests.formats.samples import edited
 
 _SUMS = """\
 import torch
@@ -20,7 +20,7 @@ import triton
 import triton.language as tl
 
 
-@triton.autotune([triton.Config({"BLOCK": each}) for each in (1, 2, 4, 8)], key=["cols"])
+@triton.autotune([triton.Config({"BLOCK": size}) for size in (1, 2, 4, 8)], key=["cols"])
 @triton.jit
 def _sums(x_ptr, y_ptr, cols, BLOCK: tl.constexpr):
     total = 0.0
@@ -66,68 +66,76 @@ def half_written(x):
 """
 
 
-def subject_of(folder, *calls, source=_SUMS):
+def judge_of_calls(folder, *calls, source=_SUMS):
     randn = 'def randn(*sizes): return torch.randn(sizes, device="cuda")'
-    main = "".join(f"    {each}\n" for each in (randn, *calls))
-    write(folder, {"ops.py": f'{source}\n\nif __name__ == "__main__":\n{main}'})
-    path = folder / "ops.py"
-    return Subject(path, None, {"sandbox": sandbox_kind(), "example": path})
+    main = "".join(f"    {line}\n" for line in (randn, *calls))
+    return judge_of_module(folder, f'{source}\n\nif __name__ == "__main__":\n{main}')
 
 
+@pytest.mark.slow
 def test_a_tile_that_suits_the_example_alone_keeps_other_widths_out_of_the_checks(tmp_path):
-    with subject_of(tmp_path, "sums(randn(6, 16))") as subject:
-        assert subject.verdict().correct
-        checks = subject.judge.setup.task_source.partition("CHECK")[2].split("]")[0]
+    with judge_of_calls(tmp_path, "sums(randn(6, 16))") as judge:
+        assert own_verdict(judge).correct
+        checks = judge.setup.task_source.partition("CHECK")[2].split("]")[0]
     assert '"x_0": 5, "x_1": 16' in checks
 
 
+@pytest.mark.slow
 def test_configs_that_disagree_on_the_example_itself_are_named(tmp_path):
     with pytest.raises(UsageError, match="depends on which autotune config"):
-        subject_of(tmp_path, "sums(randn(6, 12))")
+        judge_of_calls(tmp_path, "sums(randn(6, 12))")
 
 
+@pytest.mark.slow
 def test_a_call_that_reads_out_of_bounds_is_left_out_beside_sound_ones(tmp_path):
     calls = ["shifted(randn(6), 0)", "shifted(randn(6), 1)"]
-    with subject_of(tmp_path, *calls, "half_written(randn(6))") as subject:
-        assert [note.text for note in subject.judge.task.notes] == [
+    with judge_of_calls(tmp_path, *calls, "half_written(randn(6))") as judge:
+        assert [found.text for found in judge.task.notes] == [
             "Checked 2 of the 3 calls in ops.py. Not checked: call 2 (line 54), `shifted(x: "
             "float32[6], step: 1)`, because the original reads out of bounds at the example's "
             "shape."
         ]
-        assert sorted(subject.judge.setup.functions) == ["half_written", "shifted"]
-        assert '"step": 1' not in subject.judge.setup.task_source
+        assert sorted(judge.setup.functions) == ["half_written", "shifted"]
+        assert '"step": 1' not in judge.setup.task_source
 
 
+@pytest.mark.slow
 def test_a_read_out_of_bounds_in_the_only_call_is_pointed_out(tmp_path):
-    with subject_of(tmp_path, "shifted(randn(6), 1)") as subject:
-        assert "reads out of bounds at the example's shape, and" in subject.judge.task.notes[0].text
+    with judge_of_calls(tmp_path, "shifted(randn(6), 1)") as judge:
+        assert note(judge, "original_reads_out_of_bounds")
 
 
+@pytest.mark.slow
 def test_a_read_out_of_bounds_at_the_timed_shape_alone_is_pointed_out(tmp_path):
-    with subject_of(tmp_path, "block_sums(randn(2**16 - 1))") as subject:
-        assert "reads out of bounds at the example's shape" in subject.judge.task.notes[0].text
+    with judge_of_calls(tmp_path, "block_sums(randn(2**16 - 1))") as judge:
+        assert note(judge, "original_reads_out_of_bounds")
 
 
+@pytest.mark.slow
 def test_an_original_whose_floats_change_from_call_to_call_is_no_standard(tmp_path):
     noisy = edited(_SUMS, "(x, y, step)\n", "(x * next(FACTORS), y, step)\n")
     noisy += "FACTORS = __import__('itertools').cycle([1, 2, 3])\n"
     with pytest.raises(UsageError, match="different results for the same inputs"):
-        subject_of(tmp_path, "shifted(randn(6), 0)", source=noisy)
+        judge_of_calls(tmp_path, "shifted(randn(6), 0)", source=noisy)
 
 
+@pytest.mark.slow
 def test_an_original_that_differs_from_itself_is_told_so(tmp_path):
     unsteady = edited(_SUMS, "(x, y, step)\n", "(x, y, step)\n    y.mul_(SCALE)\n")
     unsteady += "SCALE = 1 + __import__('secrets').randbits(20)  # Another in each process.\n"
-    with subject_of(tmp_path, "shifted(randn(6), 0)", source=unsteady) as it:
-        assert "two calls with the same inputs disagree" in it.verdict().failure.message
+    judge = judge_of_calls(tmp_path, "shifted(randn(6), 0)", source=unsteady)
+    with judge, pytest.raises(WrongStart, match="two calls with the same inputs disagree"):
+        own_verdict(judge)
 
 
+@pytest.mark.slow
 def test_a_call_whose_grid_is_empty_is_not_timed(tmp_path):
     calls = ["shifted(randn(6), 0)", "half_written(randn(1))"]
-    with subject_of(tmp_path, *calls) as subject:
-        assert subject.judge.setup.bench == [{"call": "shifted_1", "x_0": 6}]
+    with judge_of_calls(tmp_path, *calls) as judge:
+        assert judge.setup.bench == [{"call": "shifted_1", "x_0": 6}]
 
 
+@pytest.mark.slow
 def test_probing_keeps_the_runner_after_an_error_and_replaces_it_after_a_crash(tmp_path):
     fussy = """
 RAISED = []
@@ -146,8 +154,8 @@ def fragile(x):
     return shifted(x.flatten(), 0)
 """
     calls = ["fussy(randn(6, 8))", "fragile(randn(6, 8))"]
-    with subject_of(tmp_path, *calls, source=_SUMS + fussy) as subject:
-        checks = subject.judge.task.files["task.py"]
+    with judge_of_calls(tmp_path, *calls, source=_SUMS + fussy) as judge:
+        checks = judge.task.files["task.py"]
     assert '"fussy_1", "x_0": 6, "x_1": 7' in checks
     assert '"fragile_1", "x_0": 6, "x_1": 7' in checks
 
@@ -161,7 +169,7 @@ def test_configs_are_taken_unlike_ones_first_and_those_that_do_not_fit_are_passe
             raise OutOfResources(2, 1, "shared memory")
         return BLOCK
 
-    configs = [triton.Config({"BLOCK": each}) for each in (32, 64, 256, 8)]
+    configs = [triton.Config({"BLOCK": size}) for size in (32, 64, 256, 8)]
     tuner = Autotuner(SimpleNamespace(fn=function, run=launch), [], configs, [], None, None)
     taken = []
     for number in range(4):

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from flopsmith.formats.registry import MAX_SOURCE_BYTES
+from flopsmith.files import MAX_SOURCE_BYTES
 from tests.support.model_server import block, calls
 from tests.support.toy_judge import START, ToyJudge, kernel, rewrite, write_task
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map
 
 from flopsmith.protocol.calls import Site
-from flopsmith.protocol.codec import Message
 from flopsmith.protocol.recording import (
     NEW_LAYOUT,
     NEW_VALUES,
@@ -23,9 +23,8 @@ from flopsmith.protocol.recording import (
     TensorData,
 )
 from flopsmith.worker.arena import outline
-from flopsmith.worker.capture.example_data import pack, unbroadcast
-from flopsmith.worker.capture.specs import CallDescriber
-from flopsmith.worker.capture.traits import Traits, scalar_trait, traits_of
+from flopsmith.worker.capture.example_data import Traits, pack, scalar_trait, traits_of, unbroadcast
+from flopsmith.worker.capture.specs import CallDescriber, LiveCall
 from flopsmith.worker.runtime.calls import flatten, names_in
 from flopsmith.worker.tensors import (
     address,
@@ -42,12 +41,12 @@ _MOST_CALLS = (32, 48, 48, 24)
 _MOST_BYTES = (12 * 2**20, 10 * 2**20, 8 * 2**20, 2 * 2**20)
 """By rank, so that a late call with a sentinel finds room after any number of ordinary ones."""
 _MOST_SIGNATURES = 256
-_LONGEST_SIGNATURE = 300
+_LONGEST_TEXT = 300
 _CHECKSUM_WORDS = 2**20
 
 
 class Observed(NamedTuple):
-    """Of a call that has returned."""
+    """What the recorder saw of a call that has returned."""
 
     result: Any
     seconds: float
@@ -58,6 +57,8 @@ class Observed(NamedTuple):
 
 
 class CallLog:
+    """All calls of one example."""
+
     def __init__(self, example: Path) -> None:
         """`example` is the file whose lines make the calls."""
         self.calls: list[RecordedCall] = []
@@ -65,6 +66,8 @@ class CallLog:
         """Of the calls that are kept, by checksum."""
         self.values: dict[str, list[int | float]] = {}
         self.count = 0
+        self.undescribed: str | None = None
+        """Why the first call that could not be described could not."""
         self._example = str(example)
         self._skipped: dict[tuple[str, str, str], list[Site]] = {}
         self._identical: dict[str, list[Site]] = {}
@@ -84,16 +87,20 @@ class CallLog:
             frame = frame.f_back
         return self.count, frame.f_lineno if frame else None
 
-    def skip(self, site: Site, name: str, call: Message, reason: str) -> list[Site]:
-        """Reads no tensor's values. Returns the list that the call has joined."""
-        key = name, _signature(name, call), reason
+    def skip(self, site: Site, name: str, call: LiveCall, reason: str) -> list[Site]:
+        """Lists a call without reading its tensors. Returns the sites of all calls like it."""
+        key = name, _description(name, call), reason
         if key not in self._skipped and len(self._skipped) >= _MOST_SIGNATURES:
             key = name, f"{name}(...)", reason
         self._skipped.setdefault(key, []).append(site)
         return self._skipped[key]
 
+    def cannot_describe(self, site: Site, name: str, call: LiveCall, error: TypeError) -> None:
+        self.undescribed = self.undescribed or f"`{name}`: {error}"
+        self.skip(site, name, call, str(error))
+
     def add(
-        self, site: Site, name: str, call: Message, before: dict[int, Tensor], seen: Observed
+        self, site: Site, name: str, call: LiveCall, before: dict[int, Tensor], seen: Observed
     ) -> None:
         """`before` has a copy of each tensor from before the call, by its id."""
         tensors = _named_tensors(flatten({"function": name, **call}))
@@ -123,7 +130,7 @@ class CallLog:
                     describer.spec(name, seen.is_random, wrt),
                     describer.shape,
                     self._identical.setdefault(identity, [site]),
-                    _signature(name, call),
+                    _description(name, call),
                     behaviour,
                     rank,
                     seen.seconds,
@@ -133,7 +140,7 @@ class CallLog:
                     [(key, sum_) for (key, _), sum_ in zip(tensors, checksums, strict=True)],
                 )
                 self._first_at.setdefault(layout, len(self.calls))
-                self._supervise(kept, describer.values, by_checksum)
+                self._keep(kept, describer.values, by_checksum)
         else:
             self._identical[identity].append(site)
         # Weights ask for gradients in inference too, so for them alone it takes a backward pass.
@@ -144,7 +151,7 @@ class CallLog:
         if (at := self._first_at.get(layout)) is not None:
             self.calls[at] = replace(self.calls[at], spec=replace(self.calls[at].spec, wrt=wrt))
 
-    def _supervise(
+    def _keep(
         self, call: RecordedCall, values: dict[str, list[int | float]], copies: dict[str, Tensor]
     ) -> None:
         self.calls.append(call)
@@ -159,10 +166,14 @@ class CallLog:
                 self._bytes += len(repr(self.tensors[checksum]))
 
     def _call_traits(
-        self, call: Message, tensors: list[tuple[str, Tensor]], checksums: list[str]
+        self, call: LiveCall, tensors: list[tuple[str, Tensor]], checksums: list[str]
     ) -> set[str]:
         sizes = {size for _, tensor in tensors for size in tensor.shape}
-        traits = {f"{key}: {scalar_trait(value)}" for key, value in _numbers("", call)}
+        traits = {
+            f"{keystr(path)}: {scalar_trait(leaf)}"
+            for path, leaf in tree_leaves_with_path(call)
+            if type(leaf) in (int, float)
+        }
         for at, (_, tensor) in enumerate(tensors):
             traits |= {f"{at}: {trait}" for trait in self._traits[checksums[at]]}
             traits |= {f"{at}.{axis}: size {n}" for axis, n in enumerate(tensor.shape) if n < 2}
@@ -173,8 +184,9 @@ class CallLog:
                 )
         return traits
 
-    def _rank(self, name: str, call: Message, mode: str, layout: str, traits: set[str]) -> int:
-        signature = mode + repr(_without_sizes(call))
+    def _rank(self, name: str, call: LiveCall, mode: str, layout: str, traits: set[str]) -> int:
+        """From `NEW_TRAIT` to `NEW_VALUES`, by what it has that no earlier call had."""
+        signature = mode + repr(tree_map(_without_sizes, call))
         scale = sum(tensor.numel() for tensor in tensors_in(call)).bit_length()
         news = [
             {(name, trait) for trait in traits},
@@ -195,7 +207,7 @@ def _why_not_kept(rank: int) -> str:
 
 
 def _behaviour(
-    call: Message, tensors: list[tuple[str, Tensor]], before: dict[int, Tensor], seen: Observed
+    call: LiveCall, tensors: list[tuple[str, Tensor]], before: dict[int, Tensor], seen: Observed
 ) -> Behaviour:
     changed = [tensor for _, tensor in tensors if not same_bytes(tensor, before[id(tensor)])]
     same = _same_tensors(call["args"] | call["kwargs"], changed)
@@ -211,7 +223,8 @@ def _named_tensors(arguments: tuple[Any, ...]) -> list[tuple[str, Tensor]]:
     return [(name, tensor) for name, value in named for tensor in tensors_in(value)]
 
 
-def _same_tensors(arguments: Message, changed: list[Tensor]) -> dict[str, str]:
+def _same_tensors(arguments: LiveCall, changed: list[Tensor]) -> dict[str, str]:
+    """Each changed argument that is an earlier one over again, with the name of that one."""
     first: dict[tuple[int, str], str] = {}
     written = (k for k, value in arguments.items() if any(value is tensor for tensor in changed))
     earlier = {
@@ -237,7 +250,7 @@ def _overlap(one: Tensor, other: Tensor) -> bool:
 
 
 def _checksum(tensor: Tensor) -> str:
-    """Summed where the tensor lies, since an example may pass a large one thousands of times."""
+    """Computed on the tensor's device, as an example may pass a large one thousands of times."""
     words = flat(tensor).view(torch.int32) if tensor.element_size() >= 4 else raw_bytes(tensor)
     weights = _weights(tensor.device)
     sums = [(chunk * weights[: len(chunk)]).sum() for chunk in words.split(_CHECKSUM_WORDS)]
@@ -250,22 +263,10 @@ def _weights(device: torch.device) -> Tensor:
     return torch.randint(2**62, (_CHECKSUM_WORDS,), generator=seeded, device="cpu").to(device)
 
 
-def _numbers(path: str, value: Any) -> Iterator[tuple[str, float]]:
-    if type(value) in (int, float):
-        yield path, value
-    elif isinstance(value, dict | list | tuple):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _numbers(f"{path}.{key}", item)
-
-
 def _without_sizes(value: Any) -> Any:
     if isinstance(value, Tensor):
         order = dimension_order(value.shape, value.stride())
         return value.dtype, order, value.is_contiguous(), [not step for step in value.stride()]
-    if isinstance(value, dict):
-        return {key: _without_sizes(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_without_sizes(item) for item in value]
     return type(value) if type(value) in (int, float) else value
 
 
@@ -273,11 +274,11 @@ def _learns(value: Any) -> bool:
     return any(tensor.requires_grad for tensor in tensors_in(value))
 
 
-def _signature(name: str, call: Message) -> str:
+def _description(name: str, call: LiveCall) -> str:
     given = [f"{key}: {_shown(value)}" for key, value in call["args"].items()]
     given += [f"{key}={_shown(value)}" for key, value in call["kwargs"].items()]
     text = ", ".join(given)
-    return f"{name}({text[:_LONGEST_SIGNATURE]}{'...' * (len(text) > _LONGEST_SIGNATURE)})"
+    return f"{name}({text[:_LONGEST_TEXT]}{'...' * (len(text) > _LONGEST_TEXT)})"
 
 
 def _shown(value: Any) -> str:

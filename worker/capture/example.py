@@ -3,20 +3,29 @@
 import ast
 import base64
 import os
+import re
 import runpy
 import sys
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from unittest.mock import patch
 
-from flopsmith.protocol.recording import ExampleReport, ImportJob
-from flopsmith.worker.capture.faults import describe_fault
+import triton
+
+from flopsmith.protocol.errors import UsageError
+from flopsmith.protocol.recording import ExampleError, ExampleReport, ImportJob
 from flopsmith.worker.capture.recorder import Enough, Recorder
-from flopsmith.worker.modules import import_bound
+from flopsmith.worker.modules import import_bound, line_in
+from flopsmith.worker.triton_api.exceptions import as_refusal
 
 _SUBJECT = "_flopsmith_subject"
 _TESTS_FILE = "test_of_the_file.py"
+_REMOVED = re.compile(
+    r"have been removed|module 'triton[\w.]*' has no attribute|No module named 'triton\."
+    r"|cannot import name '\w+' from 'triton"
+)
 
 
 def record(original: Path, job: ImportJob, seconds: float, on_gpu: bool) -> ExampleReport:
@@ -25,9 +34,8 @@ def record(original: Path, job: ImportJob, seconds: float, on_gpu: bool) -> Exam
         Path(name).write_bytes(base64.b64decode(encoded))
     example = Path(job.example or _TESTS_FILE).resolve()
     names = {original: job.name, example: job.example_name or job.name}
-    has_own_file = job.example or job.tests
-    caller = example if has_own_file else original
-    recorder = Recorder(on_gpu, seconds, job.format == "function", caller)
+    caller = example if job.example or job.tests else original
+    recorder = Recorder(on_gpu, seconds, job.has_callers, caller)
     try:
         with suppress(Enough), recorder.listening():
             _run(import_bound(original), original, example, job, recorder)
@@ -38,15 +46,15 @@ def record(original: Path, job: ImportJob, seconds: float, on_gpu: bool) -> Exam
         recorder.errors.append(error)
     log = recorder.log
     errors = recorder.errors if log.calls else [*recorder.raised, *recorder.errors]
-    fault = describe_fault(errors[0], names) if errors else None
-    ending = recorder.undescribed, recorder.ran_out_of_time, recorder.cut_short
-    return ExampleReport(log.calls, log.skipped, log.tensors, log.values, fault, *ending)
+    first = _explained(errors[0], names) if errors else None
+    ending = log.undescribed, recorder.ran_out_of_time, recorder.cut_short
+    return ExampleReport(log.calls, log.skipped, log.tensors, log.values, first, *ending)
 
 
 def _run(
     module: ModuleType, original: Path, example: Path, job: ImportJob, recorder: Recorder
 ) -> None:
-    _replace_everywhere(module, recorder.stand_ins(module, job.function))
+    _replace_everywhere(module, recorder.wrappers(module, job.function))
     if not job.example:
         _write_tests(example, vars(module), job.tests, job.tests_line)
     if not (job.tests or job.example):
@@ -60,16 +68,16 @@ def _run(
 
 
 def _write_tests(path: Path, namespace: dict[str, Any], tests: str, first_line: int) -> None:
-    """Each line keeps the number that it has in the user's file."""
+    """Writes a file's own tests as an example, in which each line keeps its number."""
     sys.modules[_SUBJECT] = subject = ModuleType(_SUBJECT)
     vars(subject)["names"] = {k: v for k, v in namespace.items() if not k.startswith("__")}
     gap = "\n" * max(first_line - 1, 1)
     path.write_text(f"globals().update(__import__({_SUBJECT!r}).names){gap}{tests}")
 
 
-def _replace_everywhere(module: ModuleType, stand_ins: dict[str, Any]) -> None:
-    """A package's `__init__` has its own name for a function by now."""
-    replacements = {id(getattr(module, name)): each for name, each in stand_ins.items()}
+def _replace_everywhere(module: ModuleType, wrappers: dict[str, Any]) -> None:
+    """Rebinds the functions in every module, as a package's `__init__` has imported them."""
+    replacements = {id(getattr(module, name)): wrapper for name, wrapper in wrappers.items()}
     for holder in list(sys.modules.values()):
         names = vars(holder) if isinstance(holder, ModuleType) else {}
         names.update({k: replacements[id(v)] for k, v in names.items() if id(v) in replacements})
@@ -77,17 +85,11 @@ def _replace_everywhere(module: ModuleType, stand_ins: dict[str, Any]) -> None:
 
 def _run_main_block(module: ModuleType, original: Path) -> None:
     tree = ast.parse(original.read_text())
-    tree.body = [
-        each
-        for each in tree.body
-        if isinstance(each, ast.If) and "__main__" in ast.unparse(each.test)
-    ]
-    sys.argv, name = [str(original)], module.__name__
-    try:
-        module.__name__ = "__main__"
+    branches = (node for node in tree.body if isinstance(node, ast.If))
+    tree.body = [branch for branch in branches if "__main__" in ast.unparse(branch.test)]
+    sys.argv = [str(original)]
+    with patch.object(module, "__name__", "__main__"):
         exec(compile(tree, original, "exec"), vars(module))
-    finally:
-        module.__name__ = name
 
 
 def _is_named_as_tests(path: Path) -> bool:
@@ -109,3 +111,23 @@ def _run_pytest(path: Path, recorder: Recorder) -> None:
     options = ["-q", "-s", "--assert=plain", "--tb=no", "-c", "pytest.ini", "--basetemp=pytest"]
     plugins = [f"-pno:{name}" for name in ("cacheprovider", "faulthandler", "logging")]
     pytest.main([*options, *plugins, str(path)], [Failures()])
+
+
+def _explained(error: BaseException, names: dict[Path, str]) -> ExampleError:
+    """`names` are the user's names for the files, the original first."""
+    original, name = next(iter(names.items()))
+    refusal = as_refusal(error, original)
+    placed = ((name, as_refusal(error, path).line) for path, name in names.items())
+    where = next((f"{name}, line {line}" for name, line in placed if line), None)
+    cause = str(error) if isinstance(error, UsageError) else refusal.message
+    message = f"{where or name}: {cause[:600].rstrip('.')}."
+    if _REMOVED.search(refusal.message):
+        message += (
+            f" Triton {triton.__version__} no longer has that. Port the kernel, or name a Python "
+            "with an older Triton with --python."
+        )
+        return ExampleError(message, needs_gpu=False)
+    if isinstance(error, ModuleNotFoundError):
+        user = next((name for path, name in names.items() if line_in(path, error)), name)
+        message = f"{user} needs the package {error.name!r}. Install it beside torch."
+    return ExampleError(message, needs_gpu=refusal.code == "not_runnable")

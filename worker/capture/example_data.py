@@ -1,11 +1,11 @@
-"""The values that an example's tensors held: packed for a task folder, and put back into a call."""
+"""The values in an example's tensors: what is remarkable in them, and how they are stored."""
 
 import base64
 import functools
 import json
 import math
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -20,14 +20,20 @@ _MOST_PACKED_BYTES = 2**20
 _SAMPLE = 2**14
 _FREQUENT = 0.05
 _QUANTILES = 129
+_SENTINELS = (-1, -2, -100)
+_OUTLIER = 50
+"""Times the mean magnitude."""
 
-
+Traits = dict[str, int | None]
+"""Each with the flat position of an element that shows it, where one element can."""
+_Findings = Iterator[tuple[str, Tensor | bool]]
+"""A trait, and where it holds: by element, by row (one column), or for the whole tensor."""
 ExampleData = dict[str, list[TensorData | None]]
 """By `example_call`, for each tensor in the order of `tensors_in`. None leaves it as drawn."""
 
 
 def pack(tensor: Tensor, marks: Iterable[int], may_be_whole: bool) -> TensorData | None:
-    """None if it takes too much room even so. `tensor` is not broadcast."""
+    """Compresses a tensor that is not broadcast. None if it takes too much room even so."""
     elements, is_pattern, specials, quantiles = tensor, True, list[float](), list[float]()
     if tensor.is_floating_point():
         some = sample(tensor, 0, _SAMPLE).float().cpu()
@@ -51,7 +57,7 @@ def pack(tensor: Tensor, marks: Iterable[int], may_be_whole: bool) -> TensorData
 
 
 def put_into(arguments: Arguments, data: Sequence[TensorData | None], patterns_only: bool) -> None:
-    """Where a tensor is smaller than the example's, it gets a part of the rows and columns."""
+    """Copies stored values into a call. A smaller tensor gets a part of the rows and columns."""
     tensors = [unbroadcast(tensor) for tensor in tensors_in(arguments)]
     if len(tensors) != len(data):
         raise ValueError(f"the call has {len(tensors)} tensors, and {DATA_FILE} has {len(data)}")
@@ -100,7 +106,7 @@ def data_from_text(text: str) -> ExampleData:
 
 
 def _sketch(values: Tensor, some: Tensor) -> tuple[Tensor, list[float], list[float]]:
-    """Non-finite values, zeros, the extremes and frequent values keep their places."""
+    """Codes for the places of special and frequent values; those values; the others' quantiles."""
     distinct, counts = some[some.isfinite()].unique(return_counts=True)
     frequent = distinct[counts >= _FREQUENT * len(some)].tolist()
     extremes = map(float, values.nan_to_num(0, 0, 0).aminmax())
@@ -114,7 +120,7 @@ def _sketch(values: Tensor, some: Tensor) -> tuple[Tensor, list[float], list[flo
 
 
 def _marked(data: Sequence[TensorData | None]) -> dict[int, set[int]]:
-    """By the size of an axis, since axes of one size shrink together."""
+    """The places to keep, by the size of an axis: axes of one size shrink together."""
     marked: dict[int, set[int]] = {}
     for kept in filter(None, data):
         places = np.unravel_index(np.array(kept.marks, int), kept.shape or (1,))
@@ -134,7 +140,7 @@ def _picks(size: int, count: int, marked: set[int]) -> tuple[int, ...] | None:
 
 @functools.lru_cache(maxsize=16)
 def _elements(kept: TensorData, picks: tuple[tuple[int, ...] | None, ...]) -> Tensor:
-    """As bytes, along one more axis."""
+    """The picked elements, with their bytes along one more axis."""
     data = np.frombuffer(zlib.decompress(base64.b64decode(kept.packed)), np.uint8)
     data = data.reshape(*kept.shape, -1)
     for axis, places in enumerate(picks):
@@ -152,3 +158,91 @@ def _values(kept: TensorData, elements: Tensor) -> Tensor:
     quantiles, shares = torch.tensor(kept.quantiles), torch.rand(codes.shape) * (_QUANTILES - 1)
     below = shares.int().clamp(max=_QUANTILES - 2)
     return values.where(codes > 0, quantiles[below].lerp(quantiles[below + 1], shares - below))
+
+
+def traits_of(tensor: Tensor) -> Traits:
+    """Names what is remarkable in the values, to find the calls that bring something new."""
+    if not tensor.numel():
+        return {}
+    width = tensor.shape[-1] if tensor.dim() else 1
+    if tensor.is_floating_point():
+        findings = _of_floats(tensor.float().reshape(-1, width), torch.finfo(tensor.dtype).tiny)
+    elif tensor.dtype == torch.bool:
+        findings = _of_places("false", ~tensor.reshape(-1, width))
+    else:
+        findings = _of_integers(tensor.long().reshape(-1, width), tensor.element_size() == 1)
+    traits: Traits = {}
+    for trait, where in findings:
+        if where is True:
+            traits[trait] = None
+        elif where is not False and where.any():
+            traits[trait] = int(where.view(torch.uint8).argmax()) * (width // where.shape[1])
+    return traits
+
+
+def scalar_trait(value: float) -> str:
+    if value in (0, 1, -1) or not math.isfinite(value):
+        return repr(value)
+    return f"{'-' * (value < 0)}about 1e{round(math.log10(abs(value)) / 2) * 2}"
+
+
+def _of_floats(rows: Tensor, least_normal: float) -> _Findings:
+    low, high = float(rows.min()), float(rows.max())
+    yield from _of_places("0", rows == 0)
+    if not math.isfinite(high - low):
+        yield from _of_places("nan", rows.isnan())
+        yield from _of_places("inf", rows.isposinf())
+        yield from _of_places("-inf", rows.isneginf())
+        rows = rows.nan_to_num(0, 0, 0)
+        low, high = float(rows.min()), float(rows.max())
+    if low < -_OUTLIER * max(high, 1):  # As -1e9 is, among scores or among zeros.
+        yield from _of_places("a mask value", rows < low / 2)
+    sizes, peaks = rows.abs(), rows.amax(1, keepdim=True)
+    yield f"size {scalar_trait(max(-low, high))}", True
+    yield f"signs {low < 0, high > 0}", True
+    yield "a small spread", high - low < max(-low, high) / 10
+    yield "an outlier", sizes > _OUTLIER * sizes.mean()
+    yield "a subnormal", (sizes < least_normal) & (sizes > 0)
+    yield "a constant row", peaks == rows.amin(1, keepdim=True)
+    yield "a tied maximum", (rows == peaks) & ((rows == peaks).sum(1, keepdim=True) > 1)
+    yield "whole numbers", torch.equal(rows, rows.round())
+    yield f"ascending {bool((rows[:, 1:] >= rows[:, :-1]).all())}", True
+
+
+def _of_integers(rows: Tensor, is_narrow: bool) -> _Findings:
+    low, high = int(rows.min()), int(rows.max())
+    yield from _of_places("negative", rows < 0)
+    yield from _of_places("0", rows == 0)
+    yield f"lowest {low if low in _SENTINELS else scalar_trait(low)}", rows == low
+    yield f"highest of {high.bit_length()} bits", rows == high
+    yield "a constant row", rows.amax(1, keepdim=True) == rows.amin(1, keepdim=True)
+    if is_narrow:  # Masks and quantised data, in which order and repeats mean nothing.
+        return
+    values = rows.flatten()
+    steps = values.diff()
+    yield f"order {bool((steps >= 0).all()), bool((steps <= 0).all())}", True
+    yield "consecutive", bool((steps == 1).all())
+    indices, counts = values[values >= 0].unique(return_counts=True)
+    yield f"distinct {bool((counts == 1).all())}", True
+    if len(indices) and counts.max() > 1:
+        first, second = (values == indices[counts.argmax()]).nonzero()[:2, 0]
+        positions = torch.arange(len(values), device=values.device).view(rows.shape)
+        yield "a duplicate", positions == first
+        yield "its twin", positions == second
+
+
+def _of_places(what: str, places: Tensor) -> _Findings:
+    """The traits of where a value stands: as padding, in holes or in whole rows."""
+    if not places.any():
+        yield f"no {what}", True
+        return
+    whole = places.all(1, keepdim=True)
+    partial = places & ~whole
+    yield what, places
+    yield f"all {what}", bool(whole.all())
+    yield f"a row of {what}", whole
+    yield f"a row without {what}", ~places.any(1, keepdim=True)
+    yield f"a column of {what}", bool(places.all(0).any())
+    yield f"{what} at the start of a row", partial[:, :1]
+    yield f"{what} at the end of a row", partial[:, -1:]
+    yield f"{what} inside a row", (places[:, 1:] != places[:, :-1]).sum(1, keepdim=True) > 1

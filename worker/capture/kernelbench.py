@@ -4,8 +4,18 @@ import ast
 import symtable
 import textwrap
 
-from flopsmith.worker.capture.shape_lists import spelled
-from flopsmith.worker.task import Shape
+import torch
+
+from flopsmith.protocol.referee import ImportedTask, ImportTask
+from flopsmith.worker.capture.codegen import shape_list, timed_shapes
+from flopsmith.worker.capture.probing import Probe, ShapeSearch, drafted, scratch_folder
+from flopsmith.worker.modules import import_as
+from flopsmith.worker.referee.inputs import tensor_names
+from flopsmith.worker.referee.runners import RunnerSetup
+from flopsmith.worker.referee.work import WorkCounter
+from flopsmith.worker.task import Shape, Task, importing
+from flopsmith.worker.tensors import tensors_in
+from flopsmith.worker.transforms import pattern_of
 
 _SUPPLIERS = ("get_inputs", "get_init_inputs")
 _MOST_UNNAMED = 16
@@ -52,25 +62,51 @@ def weights_of(model):
 '''
 
 
+def import_task(setup: RunnerSetup, request: ImportTask) -> ImportedTask:
+    files, job = request.files, request.job
+    with scratch_folder(files) as folder, importing(folder / "original.py", job.name):
+        import_as(folder / "original.py", None)
+    problem = Problem(files["original.py"])
+    bench = timed_shapes([problem.shape], job.shapes)
+    with drafted(files | {"task.py": problem.task_source(bench, bench)}) as task:
+        search = ShapeSearch(probe := Probe(task, "cpu", request.seconds), floors={})
+        if (small := search.small(bench[0])) is None:
+            raise probe.complaint(job.name)
+        checks = [s for s in (small, search.ragged(small), search.wide(bench[0])) if s] or [small]
+        work = WorkCounter()
+        work.add(task, task.draw(small, 0, "cpu"))
+        settings = {"TF32": work.matrix_flops > 0, "DOMAIN": _patterns(task, small)}
+    return ImportedTask({"task.py": problem.task_source(bench, checks, **settings)}, [])
+
+
+def _patterns(task: Task, shape: Shape) -> dict[str, str]:
+    """The random inputs that are triangular or symmetric. A constant one is so by chance."""
+    one, other = (task.draw(shape, seed, "cpu") for seed in (0, 1))
+    drawn = zip(tensor_names(task, one), tensors_in(one), tensors_in(other), strict=True)
+    random = ((name, first) for name, first, second in drawn if not torch.equal(first, second))
+    return {name: found for name, tensor in random if (found := pattern_of(tensor))}
+
+
 class Problem:
-    """`source` has its `Model` under the name `ModelNew`. `shape` has the file's own sizes."""
+    """A KernelBench file, whose `Model` is named `ModelNew`, as the body of a `make_inputs`."""
 
     def __init__(self, source: str) -> None:
         self.shape: Shape = {}
+        """The file's own sizes."""
         self._tree = ast.parse(source)
         self._frozen = _read_by_the_model(source, self._tree)
         kept = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.FunctionDef)
-        self._body = [self._freed(each) for each in self._tree.body if isinstance(each, kept)]
+        self._body = [self._freed(node) for node in self._tree.body if isinstance(node, kept)]
 
     def task_source(self, bench: list[Shape], check: list[Shape], **settings: object) -> str:
         """Of the `settings`, such as `TF32`, only those that are set are written."""
-        imports = [e for e in self._tree.body if isinstance(e, ast.Import | ast.ImportFrom)]
-        lines = [ast.unparse(each) for each in imports if "__future__" not in ast.unparse(each)]
+        imports = [n for n in self._tree.body if isinstance(n, ast.Import | ast.ImportFrom)]
+        lines = [line for line in map(ast.unparse, imports) if "__future__" not in line]
         return _TASK.format(
             imports="\n".join(dict.fromkeys([*lines, "import torch"])),
             settings="".join(f"{name} = {value!r}\n" for name, value in settings.items() if value),
-            bench=spelled("BENCH", bench),
-            check=spelled("CHECK", check),
+            bench=shape_list("BENCH", bench),
+            check=shape_list("CHECK", check),
             parameters=", ".join(self.shape),
             body=textwrap.indent("\n".join(filter(None, self._body)), "    "),
             names=self._argument_names(),
@@ -107,34 +143,34 @@ class Problem:
         return name
 
     def _argument_names(self) -> list[str]:
-        classes = [each for each in self._tree.body if isinstance(each, ast.ClassDef)]
-        methods = [m for each in classes if each.name == "ModelNew" for m in each.body]
+        classes = [node for node in self._tree.body if isinstance(node, ast.ClassDef)]
+        methods = [m for node in classes if node.name == "ModelNew" for m in node.body]
         forwards = [m for m in methods if isinstance(m, ast.FunctionDef) and m.name == "forward"]
-        names = [each.arg for forward in forwards[-1:] for each in forward.args.args[1:]]
+        names = [given.arg for forward in forwards[-1:] for given in forward.args.args[1:]]
         is_open = not forwards or forwards[-1].args.vararg
         return names + [f"input_{at}" for at in range(_MOST_UNNAMED if is_open else 0)]
 
 
 def _integer(value: ast.expr) -> int | None:
-    """Of arithmetic on literals, such as `2048 * 2`."""
+    """The value of arithmetic on literals, such as `2048 * 2`."""
     allowed = (ast.Constant, ast.BinOp, ast.operator)
-    if not all(isinstance(each, allowed) for each in ast.walk(value)):
+    if not all(isinstance(node, allowed) for node in ast.walk(value)):
         return None
     result = eval(ast.unparse(value))
     return result if type(result) is int else None
 
 
 def _read_by_the_model(source: str, tree: ast.Module) -> set[str]:
-    """These constants keep their values, since the model sees the file's and not a shape's."""
+    """The constants that must keep their values: the model sees the file's, not a shape's."""
     scopes = symtable.symtable(source, "original.py", "exec").get_children()
-    scopes = [each for each in scopes if each.get_name() not in _SUPPLIERS]
+    scopes = [scope for scope in scopes if scope.get_name() not in _SUPPLIERS]
     names: set[str] = set()
     while scopes:
         scope = scopes.pop()
         scopes += scope.get_children()
-        names |= {each.get_name() for each in scope.get_symbols() if each.is_global()}
-    for statement in reversed([each for each in tree.body if isinstance(each, ast.Assign)]):
-        used = {each.id for each in ast.walk(statement) if isinstance(each, ast.Name)}
-        if names & {ast.unparse(each) for each in statement.targets}:
+        names |= {symbol.get_name() for symbol in scope.get_symbols() if symbol.is_global()}
+    for statement in reversed([node for node in tree.body if isinstance(node, ast.Assign)]):
+        used = {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)}
+        if names & set(map(ast.unparse, statement.targets)):
             names |= used
     return names

@@ -9,18 +9,18 @@ from contextlib import contextmanager, suppress
 from enum import Enum
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch import nn
 from torch.autograd.function import FunctionCtx
 from triton import KernelInterface
 
-from flopsmith.protocol.calls import Site
-from flopsmith.protocol.codec import Message
 from flopsmith.protocol.errors import UsageError
 from flopsmith.worker.arena import outline
 from flopsmith.worker.capture.call_log import CallLog, Observed
+from flopsmith.worker.capture.specs import LiveCall
 from flopsmith.worker.modules import summary
 from flopsmith.worker.runtime.calls import weights_of
 from flopsmith.worker.tensors import copy_of, tensors_in
@@ -38,16 +38,33 @@ class _CutShort(BaseException):
     """Ends a launch that the interpreter would take too long over."""
 
 
+class _Intercepted(NamedTuple):
+    """A call that the example is about to make."""
+
+    name: str
+    function: Callable[..., Any]
+    parameters: list[str]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def make(self) -> Any:
+        return self.function(*self.args, **self.kwargs)
+
+    def named(self) -> LiveCall:
+        unnamed = (f"argument_{at}" for at in range(len(self.parameters), len(self.args)))
+        args = dict(zip([*self.parameters, *unnamed], self.args, strict=False))
+        return {"args": args, "kwargs": self.kwargs}
+
+
 class Recorder:
-    def __init__(
-        self, on_gpu: bool, seconds: float, has_other_callers: bool, example: Path
-    ) -> None:
-        self._has_other_callers = has_other_callers
+    """Wraps the user's functions, modules and kernels, and logs their outermost calls."""
+
+    def __init__(self, on_gpu: bool, seconds: float, has_callers: bool, example: Path) -> None:
+        self._has_callers = has_callers
         self.log = CallLog(example)
         self.errors: list[BaseException] = []
         self.raised: list[BaseException] = []
         """By the user's code. The example may have expected them, or hidden them."""
-        self.undescribed: str | None = None
         self.ran_out_of_time = False
         self.cut_short = False
         self._on_gpu, self._deadline = on_gpu, time.monotonic() + seconds
@@ -68,18 +85,18 @@ class Recorder:
         ):
             yield
 
-    def stand_ins(self, module: ModuleType, function: str | None) -> dict[str, Any]:
+    def wrappers(self, module: ModuleType, function: str | None) -> dict[str, Any]:
         """For `function`, or else for all that the module defines. Classes are changed in place."""
         chosen = {k: v for k, v in vars(module).items() if _is_own(k, v, module)}
         if function:
             name = function.partition(".")[0]
             if not (name in chosen or callable(getattr(module, name, None))):
-                public = [each for each in chosen if not each.startswith("_")] or chosen
+                public = [own for own in chosen if not own.startswith("_")] or chosen
                 raise UsageError(f"it defines no function `{name}`, only {', '.join(public)}")
             chosen = {name: getattr(module, name)}
-        return {name: self._stand_in(name, each) for name, each in chosen.items()}
+        return {name: self._wrapper(name, target) for name, target in chosen.items()}
 
-    def _stand_in(self, name: str, target: Any) -> Any:
+    def _wrapper(self, name: str, target: Any) -> Any:
         if isinstance(target, KernelInterface):
             self._kernels[id(target)] = name
             return target
@@ -104,11 +121,13 @@ class Recorder:
             if callable(grid):
                 with suppress(KeyError):  # It asks for what an autotuner will choose.
                     fixed = grid(dict(zip(parameters, args, strict=False)) | kwargs)
-            return self._call(name, real(kernel, grid), parameters, args, kwargs, {"grid": fixed})
+            made = _Intercepted(name, real(kernel, grid), parameters, args, kwargs)
+            return self._record(made, {"grid": fixed})
 
         return launch
 
     def _noted(self, grid: Any) -> Any:
+        """The grid, after noting whether it is empty."""
         if callable(grid):
             return lambda meta: self._noted(grid(meta))
         self._grids_with_programs.add(all(grid))
@@ -116,12 +135,12 @@ class Recorder:
 
     def _wrapped(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
-        def stand_in(*args: Any, **kwargs: Any) -> Any:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
             if args and isinstance(args[0], FunctionCtx):  # From an `apply` that was not named.
                 return function(*args, **kwargs)
-            return self._call(name, function, _parameters(function), args, kwargs, {})
+            return self._record(_Intercepted(name, function, _parameters(function), args, kwargs))
 
-        return stand_in
+        return wrapper
 
     def _listen_to_module(self, name: str, kind: Any) -> None:
         real_init, real_forward = kind.__init__, kind.forward
@@ -134,9 +153,9 @@ class Recorder:
 
         def forward(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
             bound = functools.partial(real_forward, model)
+            made = _Intercepted(name, bound, _parameters(bound), args, kwargs)
             if type(model) is not kind:
-                reason = f"it is made on the subclass `{type(model).__name__}`"
-                return self._unrecorded(name, bound, _parameters(bound), args, kwargs, reason)
+                return self._skip(made, f"it is made on the subclass `{type(model).__name__}`")
             more = {"init": vars(model)["_built_with"], "weights": weights_of(model)}
             if model.training and "training" in real_forward.__code__.co_names:
                 more["training"] = True
@@ -146,55 +165,55 @@ class Recorder:
                 for key, value in vars(model)["_built_as"].items()
                 if settings.get(key) != value
             ]
-            return self._call(name, bound, _parameters(bound), args, kwargs, more, caveats)
+            return self._record(made, more, caveats)
 
         kind.__init__, kind.forward = init, forward
 
-    def _call(
-        self,
-        name: str,
-        function: Callable[..., Any],
-        parameters: list[str],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        more: dict[str, Any],
-        caveats: Sequence[str] = (),
+    def _record(
+        self, made: _Intercepted, options: LiveCall | None = None, caveats: Sequence[str] = ()
     ) -> Any:
-        """`caveats` say what a check of this call cannot repeat."""
+        """Makes the call and logs it. `caveats` say what a check of it cannot repeat."""
         # One without tensors makes its own data, so the calls that it makes are recorded instead.
-        if self._inside or not tensors_in([args, kwargs]):
-            return self._unrecorded(name, function, parameters, args, kwargs, "it takes no tensor")
+        if self._inside or not tensors_in([made.args, made.kwargs]):
+            return self._skip(made, "it takes no tensor")
         if self._on_gpu and torch.cuda.is_current_stream_capturing():
-            reason = "no tensor can be read during the capture of a CUDA graph"
-            return self._unrecorded(name, function, parameters, args, kwargs, reason)
+            return self._skip(made, "no tensor can be read during the capture of a CUDA graph")
         if self.log.calls and time.monotonic() > self._deadline:
             self.ran_out_of_time = True
             raise Enough
-        site = self.log.next_site()
-        call = _named(parameters, args, self._with_float_defaults(function, args, kwargs))
+        site, name = self.log.next_site(), made.name
+        kwargs = self._with_float_defaults(made.function, made.args, made.kwargs)
+        call = _plain(made.named() | {"kwargs": kwargs} | (options or {}))
         try:
-            if callable(more.get("grid")):
+            if callable(call.get("grid")):
                 raise TypeError("its grid is a function; name the function that launches it")
-            outline(call := _plain(call | more))
+            outline(call)
         except TypeError as error:
-            self._cannot_describe(site, name, call, error)
-            return function(*args, **kwargs)
+            self.log.cannot_describe(site, name, call, error)
+            return made.make()
         with torch.no_grad():
             before = {id(tensor): copy_of(tensor) for tensor in tensors_in(call)}
-        self._grids_with_programs.clear()
-        self._inside, launches, randomness = True, self._launches, self._random_state()
-        began = time.monotonic()
         try:
-            result = function(*args, **kwargs)
+            observed = self._observe(made, caveats)
         except Exception as error:
             self.raised.append(error)
             self.log.skip(site, name, call, f"it raised {summary(error)[:200].rstrip('.')}")
             raise
-        finally:
-            self._inside = False
+        try:
+            with torch.no_grad(), torch._C.DisableTorchFunction():
+                self.log.add(site, name, call, before, observed)
+        except TypeError as error:
+            self.log.cannot_describe(site, name, call, error)
+        return observed.result
+
+    def _observe(self, made: _Intercepted, caveats: Sequence[str]) -> Observed:
+        self._grids_with_programs.clear()
+        launches, randomness, began = self._launches, self._random_state(), time.monotonic()
+        with patch.object(self, "_inside", True):
+            result = made.make()
         if torch.is_autocast_enabled("cuda"):
             caveats = [*caveats, "autocast is on in the example, and off in the check"]
-        observed = Observed(
+        return Observed(
             result,
             seconds=time.monotonic() - began,
             launches=self._launches > launches,
@@ -202,38 +221,20 @@ class Recorder:
             is_random=randomness != self._random_state(),
             caveats=caveats,
         )
-        try:
-            with torch.no_grad(), torch._C.DisableTorchFunction():
-                self.log.add(site, name, call, before, observed)
-        except TypeError as error:
-            self._cannot_describe(site, name, call, error)
-        return result
 
-    def _unrecorded(
-        self,
-        name: str,
-        function: Callable[..., Any],
-        parameters: list[str],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        reason: str,
-    ) -> Any:
+    def _skip(self, made: _Intercepted, reason: str) -> Any:
         """Makes the call. It is listed if it launches kernels that no other call accounts for."""
         launches, calls = self._launches, self.log.count
-        result = function(*args, **kwargs)
+        result = made.make()
         if not self._inside and self._launches > launches and self.log.count == calls:
-            self.log.skip(self.log.next_site(), name, _named(parameters, args, kwargs), reason)
+            self.log.skip(self.log.next_site(), made.name, made.named(), reason)
         return result
-
-    def _cannot_describe(self, site: Site, name: str, call: Message, error: TypeError) -> None:
-        self.undescribed = self.undescribed or f"`{name}`: {error}"
-        self.log.skip(site, name, call, str(error))
 
     def _with_float_defaults(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> dict[str, Any]:
-        """Spelled out, they are changed in a check, so that no candidate can build them in."""
-        if not self._has_other_callers:
+        """Spells out defaults that are floats: a check changes them, so none can be built in."""
+        if not self._has_callers:
             return kwargs
         try:
             signature = inspect.signature(function, follow_wrapped=False)
@@ -241,10 +242,10 @@ class Recorder:
         except (TypeError, ValueError):
             return kwargs
         return kwargs | {
-            name: each.default
-            for name, each in signature.parameters.items()
-            if _is_floats(each.default) and name not in given
-            if each.kind != each.POSITIONAL_ONLY
+            name: parameter.default
+            for name, parameter in signature.parameters.items()
+            if _is_floats(parameter.default) and name not in given
+            if parameter.kind != parameter.POSITIONAL_ONLY
         }
 
     def _random_state(self) -> bytes:
@@ -267,11 +268,6 @@ class Recorder:
                 raise
             self.cut_short = True
             return None
-
-
-def _named(parameters: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Message:
-    names = [*parameters, *(f"argument_{at}" for at in range(len(parameters), len(args)))]
-    return {"args": dict(zip(names, args, strict=False)), "kwargs": kwargs}
 
 
 def _settings(model: nn.Module) -> dict[str, Any]:
@@ -301,17 +297,18 @@ def _parameters(function: Any) -> list[str]:
         found = inspect.signature(getattr(function, "_init_fn", function)).parameters.values()
     except (TypeError, ValueError):
         return []
-    return [each.name for each in found if each.kind < inspect.Parameter.VAR_POSITIONAL]
+    return [parameter.name for parameter in found if parameter.kind < parameter.VAR_POSITIONAL]
 
 
 def _is_floats(value: Any) -> bool:
     items = value if type(value) is tuple else [value]
-    return bool(items) and all(type(each) is float for each in items)
+    return bool(items) and all(type(item) is float for item in items)
 
 
 def _plain(value: Any) -> Any:
+    """With built-in types in place of devices, enums, NumPy's scalars and subclasses."""
     if isinstance(value, dict):
-        return {key: _plain(each) for key, each in value.items()}
+        return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, tuple | list):
         return (list if isinstance(value, list) else tuple)(map(_plain, value))
     if isinstance(value, torch.device):

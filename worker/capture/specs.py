@@ -4,21 +4,21 @@ import hashlib
 import keyword
 import math
 import re
-from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import triton.language as tl
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from flopsmith.protocol import calls
-from flopsmith.protocol.calls import Integer, Size, Value
-from flopsmith.protocol.codec import Message
+from flopsmith.protocol.calls import Constant, Integer, Normal, Size, Uniform, Value
+from flopsmith.worker.capture.codegen import HELPERS
 from flopsmith.worker.capture.example_data import unbroadcast
-from flopsmith.worker.capture.helpers import HELPERS
-from flopsmith.worker.capture.values import Kept, summarise
+from flopsmith.worker.runtime.compare import masked_places
 from flopsmith.worker.task import EXAMPLE_KEYS
-from flopsmith.worker.tensors import dtype_name, tensors_in
+from flopsmith.worker.tensors import dtype_name, is_finite, same_bytes, tensors_in
 
 _NO_SIZE = re.compile(r"block|warp|stage|tile|chunk|seed|axis|ignore|^dim$|^bits$|^B[A-Z]$", re.I)
 _TAKEN = {"call", "gradients", "rare", "torch", "tl", *EXAMPLE_KEYS, *HELPERS}
@@ -27,12 +27,44 @@ _MOST_SETTINGS = 4
 _SMALLEST_TIED = 5
 """A smaller scalar equals a size by chance too often."""
 _ONE = Integer(1)
+MAX_KEPT_VALUES = 2**16
+_LARGEST_INDEX = 2**24
+_FEW = 8
+"""So few values may all be negative by chance."""
+_SANE = (1e-6, 1e6)
+_EXTREME = 1e20
+_MANY_ZEROS = 0.01
+
+LiveCall = dict[str, Any]
+"""As `make_inputs` describes a call: `args`, `kwargs` and options, here with real tensors."""
+
+
+@dataclass(frozen=True)
+class Kept:
+    """Indices or a mask, whose values no draw could stand in for."""
+
+    values: list[int | float]
+    low: float = -math.inf
+    high: float = math.inf
+    is_distinct: bool = False
+    is_sorted: bool = False
+
+
+@dataclass(frozen=True)
+class Summary:
+    """How to draw tensors like a recorded one."""
+
+    fill: calls.Fill | Kept
+    rare: tuple[str, ...] = ()
+    """The values that no random draw would give, and that `fill` leaves out."""
+    tiny: float = 0
+    is_all_zeros: bool = False
 
 
 class CallDescriber:
-    """`call` has `args`, `kwargs` and the options of a described call."""
+    """Names the sizes of one call, and describes its arguments in terms of them."""
 
-    def __init__(self, call: Message, before: dict[int, Tensor]) -> None:
+    def __init__(self, call: LiveCall, before: dict[int, Tensor]) -> None:
         """`before` has a copy of each tensor from before the call, by its id."""
         self.shape: dict[str, int | float] = {}
         """The values that the axes and coefficients had."""
@@ -41,10 +73,8 @@ class CallDescriber:
         self.without_zero: list[str] = []
         self._call, self._names, self._derived = call, dict[int, str](), dict[int, Size]()
         self._summaries = {id(t): summarise(before[id(t)], t) for t in tensors_in(call)}
-        groups = (call["args"], call["kwargs"], call.get("weights", {}))
-        self._leaves = [
-            leaf for group in groups for item in group.items() for leaf in _leaves(*item)
-        ]
+        named = [*call["args"].items(), *call["kwargs"].items(), *call.get("weights", {}).items()]
+        self._leaves = [(name, leaf) for name, value in named for leaf in tree_leaves(value)]
         self.inputs = [(name, leaf) for name, leaf in self._leaves if isinstance(leaf, Tensor)]
         fills = ((tensor, self._summaries[id(tensor)].fill) for _, tensor in self.inputs)
         self._indices = [
@@ -93,7 +123,7 @@ class CallDescriber:
         self.shape[name] = value
         return name
 
-    def _arguments(self, given: Message, holder: str = "") -> calls.Entries:
+    def _arguments(self, given: LiveCall, holder: str = "") -> calls.Entries:
         named = given.items()
         return calls.Entries(
             tuple((k, self._coefficient(k, v) or self._value(holder or k, v)) for k, v in named)
@@ -164,13 +194,13 @@ class CallDescriber:
         return calls.Recorded(key, bounds if fill.is_distinct else ())
 
     def _to_draw(self) -> Tensor | None:
-        """If nothing else is drawn afresh, the largest integer tensor must be."""
+        """The largest integer tensor, if nothing else would be drawn afresh."""
         integers = []
         for _, tensor in self.inputs:
             fill = self._summaries[id(tensor)].fill
-            if not (isinstance(fill, Kept | calls.Constant) or fill == calls.Counting(False)):
+            if not (isinstance(fill, Kept | Constant) or fill == calls.Counting(False)):
                 return None
-            if not (tensor.is_floating_point() or isinstance(fill, calls.Constant)):
+            if not (tensor.is_floating_point() or isinstance(fill, Constant)):
                 integers.append(tensor)
         return max(integers, key=Tensor.numel, default=None)
 
@@ -180,6 +210,7 @@ class CallDescriber:
         return [size for size in above if size not in indices.shape] or above
 
     def _least(self, size: int) -> int:
+        """How far that size may shrink before a recorded index lies outside it."""
         highs = (kept.high for t, kept in self._indices if size in self._bounds(t, kept))
         return int(max(highs, default=-1)) + 1
 
@@ -206,14 +237,6 @@ class CallDescriber:
         return calls.AxisSize(name) if name else otherwise or Integer(size)
 
 
-def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _leaves(name, item)
-    else:
-        yield name, value
-
-
 def _is_size(name: str, value: object) -> bool:
     return type(value) is int and value >= _SMALLEST_TIED and not _NO_SIZE.search(name)
 
@@ -222,3 +245,92 @@ def _product(*sizes: Size) -> Size:
     nested = (size.factors if isinstance(size, calls.Product) else (size,) for size in sizes)
     factors = tuple(factor for group in nested for factor in group if factor != _ONE)
     return calls.Product(factors) if len(factors) > 1 else next(iter(factors), _ONE)
+
+
+def summarise(tensor: Tensor, after: Tensor) -> Summary:
+    """`tensor` holds the values from before the call. If that changed them, they may be junk."""
+    if not tensor.numel():
+        return Summary(Constant(0))
+    changed = not same_bytes(tensor, after)
+    if tensor.is_floating_point():
+        values, later = tensor.float().flatten(), after.float() if changed else None
+        summary = _with_rare_values(values, later, tensor.dtype)
+        # Tiny values have hardly a bit in fp16.
+        return replace(summary, tiny=0) if torch.finfo(tensor.dtype).tiny > _SANE[0] else summary
+    return Summary(_of_integers(tensor.to(torch.int64).flatten(), tensor.dtype, changed))
+
+
+def _with_rare_values(values: Tensor, after: Tensor | None, dtype: torch.dtype) -> Summary:
+    rare = _non_finite_in(values)
+    data = values[values.isfinite()] if rare else values  # Indexing takes much memory.
+    if (masked := masked_places(data)) is not None:
+        data, rare = data[~masked], [*rare, repr(float(data.min()))]
+    if not _is_data(data, dtype, changed=after is not None):
+        return replace(_of_floats(values, after), is_all_zeros=not values.any())
+    rare += ["0"] * bool((data == 0).float().mean() >= _MANY_ZEROS)
+    return replace(_of_floats(data, after), rare=tuple(rare))
+
+
+def _non_finite_in(tensor: Tensor) -> list[str]:
+    if is_finite(tensor):
+        return []
+    values = tensor.float()
+    present = {"nan": values.isnan(), "inf": values.isposinf(), "-inf": values.isneginf()}
+    return [name for name, where in present.items() if bool(where.any())]
+
+
+def _is_data(finite: Tensor, dtype: torch.dtype, changed: bool) -> bool:
+    """False for a mask, with its one finite value, and for what `torch.empty` holds."""
+    if not len(finite) or finite.min() == finite.max():
+        return False
+    largest = float(finite.abs().max())
+    return not changed or 1 / _EXTREME < largest < min(_EXTREME, torch.finfo(dtype).max / 4)
+
+
+def _of_floats(values: Tensor, after: Tensor | None) -> Summary:
+    low, high = float(values.min()), float(values.max())
+    if low == high and after is not None:
+        size = float(after.abs().nan_to_num(0, 0, 0).mean())
+        if not abs(low) < _SANE[1]:  # Where a running maximum starts.
+            return Summary(Constant(low))
+        # State that starts as zeros is not zeros at the second step.
+        if size > _SANE[0]:
+            return Summary(Uniform(0, _rough(size)))
+        return Summary(Uniform(0, 1), tiny=_rough(size))
+    is_mask = bool(values.isinf().any()) and not bool(values.isnan().any())
+    if is_mask and after is None:
+        return Summary(Kept(values[:MAX_KEPT_VALUES].tolist()))
+    size = max(-low, high)
+    if 0 < size <= _SANE[0] and (size > 1 / _EXTREME or values.all()):  # Junk has zeros too.
+        # Beside larger inputs, a kernel could ignore them. So only one check has them this small.
+        return replace(_of_floats(values.double() / size, None), tiny=_rough(size))
+    if not _SANE[0] < size < _SANE[1]:
+        return Summary(Normal(0, 1))
+    if low == high:  # A weight of ones would hide a kernel that ignores it.
+        return Summary(Uniform(_rough(low / 2), _rough(1.5 * low)))
+    if low >= 0 or (high <= 0 and len(values) > _FEW):
+        near, far = sorted((low, high), key=abs)
+        near = _rough(near) if 0.02 < near / far < 0.6 else 0 if near / far < 0.6 else far / 2
+        return Summary(Uniform(_rough(near), _rough(far)))
+    mean, std = float(values.mean()), float(values.std())
+    return Summary(Normal(_rough(mean) if abs(mean) > std else 0, _rough(std)))
+
+
+def _of_integers(values: Tensor, dtype: torch.dtype, changed: bool) -> calls.Fill | Kept:
+    low, high = int(values.min()), int(values.max())
+    is_huge = max(-low, high) > _LARGEST_INDEX
+    is_narrow = dtype.itemsize == 1 and dtype != torch.bool
+    if changed and (is_huge or is_narrow or low == high):
+        return Constant(low if low == high else 0)
+    if is_huge or is_narrow:  # Quantised or packed data, and no indices.
+        return calls.RandomIntegers(low, max(high, low + 1))
+    counting = torch.arange(len(values), device=values.device)
+    if len(values) > _FEW and torch.equal(values.sort().values, counting):
+        return calls.Counting(is_shuffled=not torch.equal(values, counting))
+    is_distinct = len(values.unique()) == len(values)
+    is_sorted = low < high and bool((values.diff() >= 0).all())
+    return Kept(values[:MAX_KEPT_VALUES].tolist(), low, high, is_distinct, is_sorted)
+
+
+def _rough(number: float) -> float:
+    return float(f"{number:.1g}")

@@ -25,6 +25,8 @@ _random = secrets.SystemRandom()
 
 @dataclass(eq=False)
 class Case:
+    """A shape at which kernels are called, with what the starting kernel did there."""
+
     shape: Shape
     kind: Literal["CHECK", "BENCH"] | Hidden
     key: str = field(default_factory=lambda: secrets.token_hex(4))
@@ -51,7 +53,7 @@ def hidden_shape(task: Task, kind: Hidden) -> Shape:
     The aligned one matters most with no GPU: a kernel's fast path for round sizes would
     otherwise run only at BENCH, where it cannot be interpreted.
     """
-    plain = [each for each in task.check if not is_rare(each)]
+    plain = [shape for shape in task.check if not is_rare(shape)]
     by_size = sorted(plain or task.check, key=_volume)
     base = _random.choice(by_size[len(by_size) // 2 :])
     sizes = {name: _values(task, name) for name, value in base.items() if _is_size(value)}
@@ -69,7 +71,7 @@ def _volume(shape: Shape) -> int:
 
 
 def _values(task: Task, name: str) -> list[int]:
-    return [each[name] for each in (*task.check, *task.bench) if _is_size(each.get(name))]
+    return [shape[name] for shape in (*task.check, *task.bench) if _is_size(shape.get(name))]
 
 
 def _ragged(size: int, values: list[int]) -> int:
@@ -81,13 +83,13 @@ def _ragged(size: int, values: list[int]) -> int:
 
 
 def _aligned(size: int, values: list[int]) -> int:
-    alignment = next((each for each in _ALIGNMENTS if each <= 4 * size), 1)
+    alignment = next((step for step in _ALIGNMENTS if step <= 4 * size), 1)
     step = math.lcm(alignment, math.gcd(*values))
     return min(max(step, size // step * step), max(values))
 
 
 def scalings(task: Task, arguments: Arguments) -> Iterator[tuple[str, Transform]]:
-    """One input at a time, each with a phrase that describes it."""
+    """Transforms that scale or centre one input, each with a phrase that describes it."""
     for index, name, tensor in _alterable(task, arguments):
         if tensor.is_floating_point():
             for phrase, factor in _SCALINGS.items():
@@ -99,7 +101,7 @@ def scalings(task: Task, arguments: Arguments) -> Iterator[tuple[str, Transform]
 
 
 def one_signed(task: Task, arguments: Arguments) -> Iterator[tuple[str, Transform]]:
-    """A maximum that starts from zero is right on mixed signs, however they are scaled."""
+    """Transforms that give one input one sign. They catch a maximum that starts from zero."""
     for index, name, tensor in _alterable(task, arguments):
         if tensor.is_floating_point() and _stays_inside(task, name, tensor, -1.0):
             yield f"with `{name}` all negative", [(index, "sign", -1.0)]
@@ -131,7 +133,7 @@ def stress_data(task: Task, arguments: Arguments) -> dict[str, Transform]:
 def shuffle(task: Task, arguments: Arguments) -> Transform:
     """New inputs with like values in other places. Indices stay, if anything else can move."""
     movable = _alterable(task, arguments)
-    chosen = [each for each in movable if each[2].is_floating_point()] or movable
+    chosen = [found for found in movable if found[2].is_floating_point()] or movable
     # Or the zeros of a triangular matrix would move in among its values.
     transform: Transform = [
         (index, "mirror", 0.0)
@@ -144,7 +146,7 @@ def shuffle(task: Task, arguments: Arguments) -> Transform:
         factor = _random.uniform(0.75, 1)
         if tensor.is_floating_point() and _stays_inside(task, name, tensor, factor):
             transform.append((index, "scale", factor))
-    return transform + [step for each in chosen for step in _back_in_pattern(task, *each)]
+    return transform + [step for found in chosen for step in _back_in_pattern(task, *found)]
 
 
 def tensor_names(task: Task, arguments: Arguments) -> list[str]:
@@ -171,7 +173,7 @@ def _back_in_pattern(task: Task, index: int, name: str, tensor: Tensor) -> Trans
 
 
 def _is_positive(tensor: Tensor) -> bool:
-    """As from `torch.rand`. No scaling gives such a tensor mixed signs."""
+    """Whether it has no negative value, so that no scaling would give it mixed signs."""
     return tensor.numel() > 1 and bool(tensor.float().min() >= 0)
 
 

@@ -22,7 +22,7 @@ from flopsmith.protocol.export import ExportJob
 from flopsmith.protocol.failures import Failure, Refused
 from flopsmith.protocol.machine import Device, Machine
 from flopsmith.protocol.runner import DeviceName
-from flopsmith.worker.capture.importing import import_task
+from flopsmith.worker.capture.registry import IMPORTERS
 from flopsmith.worker.isolation.spawner import Spawner
 from flopsmith.worker.modules import line_in
 from flopsmith.worker.referee.lease import GpuLease
@@ -100,7 +100,7 @@ class Referee:
         device: DeviceName = "cuda" if request.on_gpu else "cpu"
         setup = RunnerSetup(self._spawner, self._lease, device, request.card, tf32=False)
         with self._lease.held("shared"):
-            return import_task(setup, request)
+            return IMPORTERS[request.job.importer](setup, request)
 
     def _open(self, request: requests.OpenTask) -> requests.OpenedTask:
         self._join_gpu(request.on_gpu)

@@ -22,7 +22,7 @@ _BEYOND_CANCELLATION = 2.0**-8
 """Of the change that `_JITTER` makes: about what inputs that are off by 0.05% would make."""
 
 
-def may_hide_stray_memory(expected: Expected) -> bool:
+def may_hide_strays(expected: Expected) -> bool:
     """A stray read shows as a NaN from the guard bands, but integers cannot show one."""
     are_floats = all(each.reference.is_floating_point() for each in expected.standards)
     return not (are_floats and expected.finite)

@@ -19,6 +19,8 @@ from flopsmith.worker.transforms import PATTERNS
 
 @dataclass
 class WorkCounter:
+    """Adds up the bytes and FLOPs of the reference's calls."""
+
     input_bytes: int = 0
     redundant_bytes: int = 0
     output_bytes: int = 0
@@ -37,13 +39,13 @@ class WorkCounter:
         inputs = tensors_in(arguments)
         self.input_bytes += sum(map(_bytes, inputs))
         named = zip(tensor_names(task, arguments), inputs, strict=True)
-        halves = (_bytes(each) // 2 for name, each in named if task.domains.get(name) in PATTERNS)
+        halves = (_bytes(t) // 2 for name, t in named if task.domains.get(name) in PATTERNS)
         self.redundant_bytes += sum(halves)
         if task.original:
             self.signature = self.signature or signature_of(arguments)
         if task.reference is None:
             return
-        versions = [each._version for each in inputs]
+        versions = [tensor._version for tensor in inputs]
         counter = FlopCounterMode(display=False)
         with _CausalAttention() as causal, counter, _Operators(self, counter, causal):
             result = task.reference(*arguments)
@@ -77,7 +79,7 @@ class _Operators(TorchDispatchMode):
 
 
 class _CausalAttention(TorchFunctionMode):
-    """PyTorch's counter includes the half of causal attention that no kernel needs to do."""
+    """Knows the share of causal attention that is needed. PyTorch's counter takes all of it."""
 
     needed_share = 1.0
 

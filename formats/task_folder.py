@@ -4,17 +4,29 @@ import re
 from pathlib import Path
 
 from flopsmith.files import read_text
-from flopsmith.formats.task import Origin, TaskSources
+from flopsmith.formats.task import Format, Origin, TaskLocation, TaskSources
 from flopsmith.protocol.errors import UsageError
 from flopsmith.protocol.recording import CALLS_FILE, DATA_FILE, VALUES_FILE
 
+BUILT_IN = Path(__file__).parent.parent / "tasks"
 MAX_TASK_FILES = 32
 _MAX_DATA_BYTES = 16 * 2**20
+_REQUIRED = ("task.py", "kernel.py")
 _ORIGINAL = re.compile(r"^reference\s*=\s*[\"']([\w .-]+\.py)[\"']", re.MULTILINE)
 
 
-def read_folder(folder: Path, is_built_in: bool) -> TaskSources:
-    for name in ("task.py", "kernel.py"):
+def _detect(given: TaskLocation) -> bool:
+    """A folder, or one of the two files of a task folder."""
+    path = given.path
+    is_part = path.name in _REQUIRED and all(path.with_name(name).is_file() for name in _REQUIRED)
+    return path.is_dir() or (is_part and not (given.function or given.example))
+
+
+def _read(given: TaskLocation) -> TaskSources:
+    if given.example:
+        raise UsageError("--example goes with --task FILE.py:FUNCTION, and this is a folder.")
+    folder = given.path if given.path.is_dir() else given.path.parent
+    for name in _REQUIRED:
         if not (folder / name).is_file():
             raise UsageError(
                 f"{folder} has no {name}. A task is a folder with task.py (reference, "
@@ -27,11 +39,12 @@ def read_folder(folder: Path, is_built_in: bool) -> TaskSources:
         for name in (VALUES_FILE, DATA_FILE, CALLS_FILE):
             if (folder / name).exists():
                 files[name] = read_text(folder / name, _MAX_DATA_BYTES)
-    origin = None if is_built_in else Origin.of("folder", folder / "kernel.py")
+    origin = None if folder.parent == BUILT_IN else Origin.of(FORMAT.name, folder / "kernel.py")
     return TaskSources(name=folder.resolve().name, files=files, start=start, origin=origin)
 
 
 def _with_imports(folder: Path) -> dict[str, str]:
+    """task.py, and the files beside it that it imports."""
     siblings = {path.stem: path for path in folder.glob("*.py") if path.is_file()}
     files: dict[str, str] = {}
     wanted = {"task"}
@@ -43,3 +56,6 @@ def _with_imports(folder: Path) -> dict[str, str]:
         if len(files) - 1 > MAX_TASK_FILES:
             raise UsageError(f"task.py imports over {MAX_TASK_FILES} files from its folder.")
     return files
+
+
+FORMAT = Format("folder", _detect, _read)

@@ -1,0 +1,308 @@
+"""Has a runner record the user's example, and chooses the shapes of a task from its calls."""
+
+import ast
+import itertools
+import re
+from dataclasses import replace
+
+from flopsmith.protocol.calls import AxisSize, CallSpec
+from flopsmith.protocol.errors import EnvironmentFault, UsageError
+from flopsmith.protocol.failures import Note, NoteCode, Refused
+from flopsmith.protocol.launches import named_precision
+from flopsmith.protocol.recording import DATA_FILE, ExampleReport, ImportJob
+from flopsmith.protocol.referee import ImportedTask, ImportTask
+from flopsmith.protocol.runner import Record
+from flopsmith.worker.capture import codegen
+from flopsmith.worker.capture.codegen import Signature, layout_of
+from flopsmith.worker.capture.example_calls import STRAYS, ExampleCalls
+from flopsmith.worker.capture.example_data import data_as_text
+from flopsmith.worker.capture.probing import Probe, ShapeSearch, drafted
+from flopsmith.worker.modules import runner_files
+from flopsmith.worker.referee.oracle import OriginalRunner
+from flopsmith.worker.referee.runners import Kernel, RunnerSetup
+from flopsmith.worker.task import MAX_SHAPES, Shape, is_rare
+
+_MOST_SEARCHED = 8
+_MOST_TIMED = 4
+"""These two count signatures."""
+_ENOUGH_CHECKS = 6
+_INTERPRETED_SECONDS = 6
+"""For one call at each CHECK shape. A verdict makes about ten times as many."""
+_PROBE_SECONDS = {"cpu": 20.0, "cuda": 120.0}
+_DOT = re.compile(r"(?<!torch\.)\bdot\(")
+
+
+def import_task(setup: RunnerSetup, request: ImportTask) -> ImportedTask:
+    files, job, source = request.files, request.job, request.files["original.py"]
+    # At the task's own precision, so that what is compiled here serves the task too.
+    setup = replace(setup, tf32=written_for_tf32(source), files=runner_files(files, job.module))
+    recording = Recording(_run_example(setup, request), job, source)
+    original = OriginalRunner(setup, source, _PROBE_SECONDS[setup.device])
+    try:
+        with drafted(files | recording.draft()) as task:
+            task = replace(task, example_data=recording.example_calls.data)
+            written = recording.task_files(Probe(task, setup.device, request.seconds, original))
+        original.kernel.save_cache()
+        return ImportedTask(written, list(dict.fromkeys(recording.notes)))
+    finally:
+        original.kernel.discard()
+
+
+def written_for_tf32(source: str) -> bool:
+    """Whether it leaves a `tl.dot` at Triton's own default for fp32 products."""
+    tree = ast.parse(source)
+    return bool(_DOT.search(ast.unparse(tree))) and named_precision(tree) != "ieee"
+
+
+def _run_example(setup: RunnerSetup, request: ImportTask) -> ExampleReport:
+    source, job = request.files["original.py"], request.job
+    recorder = Kernel(replace(setup, sealed=False, timed=False), source, request.seconds)
+    try:
+        report = recorder.prepare().ask(Record(source, job, request.seconds / 3))
+        recorder.save_cache()
+        return report
+    except Refused as refusal:
+        example = job.example_name or job.name
+        remedy = " Make it shorter, or raise --timeout." * (refusal.kind == "timeout")
+        raise UsageError(f"{example} could not be recorded: {refusal.message}.{remedy}") from None
+    finally:
+        recorder.discard()
+
+
+class Recording:
+    """An example's calls on their way to a task. Raises `UsageError` if there are none."""
+
+    def __init__(self, report: ExampleReport, job: ImportJob, source: str) -> None:
+        self._job, self._values, calls = job, report.values, report.calls
+        launching = {call.function for call in calls if call.behaviour.launches}
+        is_triton, example = bool(launching), job.example_name or job.name
+        if not calls or (report.error and not is_triton and "triton" in source):
+            raise _nothing_recorded(report, job)
+        self.notes: list[Note] = []
+        self._note_early_end(report, example)
+        of_kernels = [call for call in calls if call.function in launching]
+        self._signatures = signatures = codegen.signatures_of(of_kernels or calls)
+        self.example_calls = ExampleCalls(signatures, report, example)
+        self._coverage = self.example_calls.coverage
+        self._unsearched = self.example_calls.unsearched
+        for skipped in report.skipped:
+            self._coverage.add("calls_unchecked", skipped, skipped.reason)
+        for call in (call for call in calls if is_triton and call.function not in launching):
+            self._coverage.add("calls_unchecked", call, "that function launches no Triton kernel")
+        idle = [s for s in signatures if is_triton and not s.call.behaviour.launches]
+        searched = [signature for signature in signatures if signature not in idle]
+        limit = f"that is done for {_MOST_SEARCHED} of {len(searched)} call signatures"
+        self._unsearched |= dict.fromkeys(idle, "it launches no kernel")
+        self._unsearched |= dict.fromkeys(searched[_MOST_SEARCHED:], limit)
+        if all(_square(signature.spec) for signature in searched):
+            self._note(
+                "equal_axes",
+                f"Two axes of `{_square(searched[0].spec)}` are equal in the example, so they are "
+                "equal in every check. If they need not be, give it a call in which they differ.",
+            )
+        for signature in signatures if job.has_callers and "def backward" in source else ():
+            spec = signature.spec
+            floats = [t.name for t in spec.inputs if "float" in t.dtype and "." not in t.name]
+            wrt = dict.fromkeys([*(spec.wrt or floats), *signature.call.learnable])
+            signature.spec = replace(spec, wrt=tuple(wrt))
+        self._settings: dict[str, object] = {"MODULE": job.module, "LIBRARY_CALLS": not is_triton}
+        self._settings["TF32"] = is_triton and written_for_tf32(source)
+
+    def draft(self) -> dict[str, str]:
+        """A task that can make every call, to try shapes on."""
+        shapes = dict.fromkeys(("BENCH", "CHECK"), self._signatures[0].shapes[:1])
+        return codegen.task_files(self._signatures, self._values, self._settings, shapes)
+
+    def task_files(self, probe: Probe) -> dict[str, str]:
+        judgeable, all_stray = self._judgeable(probe)
+        checks = self._affordable(list(judgeable.values()), probe)
+        worth_timing = [s for s in judgeable if not s.call.behaviour.is_empty] or list(judgeable)
+        largest = sorted(worth_timing, key=lambda signature: -signature.call.elements)
+        bench = codegen.timed_shapes([s.shapes[0] for s in largest], self._job.shapes)
+        for signature, shape in itertools.product(judgeable, bench):
+            _require_room_for_indices(signature, shape)
+        bench = bench if self._job.shapes else bench[:_MOST_TIMED]
+        calls = self.example_calls.choose(probe, bench, may_stray=all_stray)
+        if self._job.has_callers:
+            self._note_missing_zero()
+        if not self._job.shapes:
+            self._note_untimed(largest)
+        self.notes += self._coverage.notes()
+        used = codegen.used_by([*checks, *calls], self._signatures)
+        shapes = {"BENCH": bench, "CHECK": checks, "EXAMPLE_CALLS": calls}
+        files = codegen.task_files(used, self._values, self._settings, shapes)
+        data = {c["example_call"]: self.example_calls.data[c["example_call"]] for c in calls}
+        return files | ({DATA_FILE: data_as_text(data)} if data else {})
+
+    def _judgeable(self, probe: Probe) -> tuple[dict[Signature, list[Shape]], bool]:
+        """The signatures that have an answer, with their CHECK shapes; and whether all stray."""
+        sound: dict[Signature, list[Shape]] = {}
+        straying: dict[Signature, list[Shape]] = {}
+        for signature in [s for s in self._signatures if s not in self._unsearched]:
+            shapes = self._checks(signature, probe)
+            if shapes and self._works_where_timed(signature, shapes[0], probe):
+                shapes += self._rare_checks(signature, shapes[0], probe)
+                (straying if probe.found(signature.shapes[0]).strays else sound)[signature] = shapes
+            else:
+                self._unsearched[signature] = probe.last_error
+        if not (sound or straying):
+            raise probe.complaint(self._job.name)
+        self._unsearched |= dict.fromkeys(straying if sound else (), STRAYS)
+        for signature in () if sound else straying:
+            self._note(
+                "original_reads_out_of_bounds",
+                f"A call of `{signature.call.function}` reads out of bounds at the example's "
+                "shape, and a candidate must get the same NaNs from that. Mend it first.",
+            )
+        return sound or straying, not sound
+
+    def _works_where_timed(self, signature: Signature, checked: Shape, probe: Probe) -> bool:
+        """Tries the example's own sizes, which a fault may need. True if that is too slow."""
+        largest = signature.shapes[0]
+        can_afford = probe.can_afford(largest, checked, signature.call.seconds)
+        if largest == checked or self._job.shapes or not can_afford:
+            return True
+        probe.needs_finite = False
+        return probe.works(largest)
+
+    def _affordable(self, groups: list[list[Shape]], probe: Probe) -> list[Shape]:
+        """Each signature's first shape and its gradients, the others in turn, and all repeats."""
+        repeats = [shape for shapes in groups for shape in shapes if _repeats_a_shape(shape)]
+        groups = [[shape for shape in shapes if shape not in repeats] for shapes in groups]
+        chosen = [s for shapes in groups for s in shapes if s is shapes[0] or "gradients" in s]
+        for shape in itertools.chain.from_iterable(itertools.zip_longest(*groups)):
+            if shape is None or shape in chosen or len(chosen) >= _ENOUGH_CHECKS + len(groups):
+                continue
+            if sum(map(probe.interpreted_seconds, [*chosen, shape])) > _INTERPRETED_SECONDS:
+                self._note(
+                    "fewer_check_shapes",
+                    f"Fresh data is tried at {len(chosen)} of {sum(map(len, groups))} shapes, "
+                    "because the interpreter is slow.",
+                )
+                break
+            chosen.append(shape)
+        if (excess := len(chosen) + len(repeats) - MAX_SHAPES) > 0:
+            self._note(
+                "fewer_check_shapes",
+                f"CHECK has room for {MAX_SHAPES} shapes, so {excess} that put special values or "
+                "strided gradients into fresh data are left out.",
+            )
+        return (chosen + repeats)[:MAX_SHAPES]
+
+    def _checks(self, signature: Signature, probe: Probe) -> list[Shape]:
+        """A signature's CHECK shapes, the most telling first."""
+        search = ShapeSearch(probe, signature.spec.floors)
+        largest, smallest = signature.shapes[0], signature.shapes[-1]
+        probe.needs_finite = True
+        if (small := search.small(largest)) is None:
+            probe.needs_finite = False  # It may leave parts of its outputs unwritten.
+            return [largest] if probe.works(largest) else []
+        ragged = search.ragged(small)
+        backward = self._gradient_checks(signature, [ragged, small] if ragged else [small], probe)
+        wide = search.wide(largest) if small != largest else None
+        other = search.small(smallest) if smallest != largest else None
+        return [shape for shape in (small, *backward, ragged, wide, other) if shape is not None]
+
+    def _rare_checks(self, signature: Signature, small: Shape, probe: Probe) -> list[Shape]:
+        """A shape for each rare value, or a kernel that looks for any could overlook one."""
+        probe.needs_finite, checks = False, []
+        for value in signature.spec.rare_kinds:
+            if probe.works(shape := small | {"rare": value}):
+                checks.append(shape)
+            else:
+                call = f"`{signature.call.function}` on {value} values"
+                self._note("rare_values_unchecked", str(probe.complaint(call)))
+        return checks
+
+    def _gradient_checks(self, of: Signature, shapes: list[Shape], probe: Probe) -> list[Shape]:
+        if not of.spec.wrt:
+            return []
+        plain = next(filter(probe.works, (shape | {"gradients": True} for shape in shapes)), None)
+        if plain is None:
+            text = f"The gradients of `{of.call.function}` cannot be checked."
+            self._note("gradients_unchecked", text)
+            of.spec = replace(of.spec, wrt=())
+            return []
+        # A candidate need take such an upstream gradient only if the original does.
+        strided = plain | {"gradients": "strided"}
+        return [plain, strided] if probe.agree(plain, strided) else [plain]
+
+    def _note_early_end(self, report: ExampleReport, example: str) -> None:
+        if report.ran_out_of_time:
+            self._note(
+                "example_stopped",
+                f"{example} was stopped after call {report.count}, at a third of --timeout, so its "
+                "later calls are not checked. Raise --timeout, or put the edge cases first.",
+            )
+        if report.error:
+            cause = "Long launches were cut short, with no GPU. " * report.cut_short
+            self._note(
+                "example_failed",
+                f"{cause}The example did not pass: {report.error.message} Any call that it would "
+                "have made after that is not checked.",
+            )
+
+    def _note_missing_zero(self) -> None:
+        calls = self.example_calls.checked or [self._signatures[0].call]
+        without_zero = {name for call in calls for name in call.without_zero}
+        without_zero -= {name for call in calls for name in call.spec.fixed - {*call.without_zero}}
+        if without_zero:
+            self._note(
+                "no_index_zero",
+                f"`{min(without_zero)}` keeps the example's values in every check, and none is 0. "
+                "If it holds indices, give it that one and your other edge cases.",
+            )
+
+    def _note_untimed(self, largest: list[Signature]) -> None:
+        timed = {(layout_of(s.spec), s.call.elements) for s in largest[:_MOST_TIMED]}
+        reason = (
+            f"only the largest call of each signature is timed, for up to {_MOST_TIMED} signatures "
+            "(--shape chooses others)"
+        )
+        for call in self.example_calls.checked:
+            if not (call.behaviour.is_empty or (layout_of(call.spec), call.elements) in timed):
+                self._coverage.add("calls_untimed", call, reason)
+
+    def _note(self, code: NoteCode, text: str) -> None:
+        self.notes.append(Note(code, text))
+
+
+def _nothing_recorded(report: ExampleReport, job: ImportJob) -> Exception:
+    if report.error and report.error.needs_gpu:
+        return EnvironmentFault(f"{report.error.message}\nRun this task on a GPU.")
+    if report.error:
+        return UsageError(report.error.message)
+    if report.undescribed:
+        return UsageError(
+            f"No call could be recorded. {report.undescribed}. Arguments may be "
+            "tensors, numbers, strings, dtypes, and lists and dicts of those."
+        )
+    wanted = f"`{job.function}`" if job.function else "one of the file's functions"
+    return UsageError(
+        f"{job.example_name or job.name} never calls {wanted} with a tensor. Give a "
+        "script or a pytest file that does, with --example."
+    )
+
+
+def _square(spec: CallSpec) -> str | None:
+    """The name of a tensor with two axes that are one, perhaps only by chance."""
+    for tensor in spec.inputs:
+        if any(tensor.shape.count(size) > 1 for size in tensor.shape if isinstance(size, AxisSize)):
+            return tensor.name
+    return None
+
+
+def _repeats_a_shape(shape: Shape) -> bool:
+    """Whether it is another CHECK shape with other data, and so no substitute for a new one."""
+    return is_rare(shape) or shape.get("gradients") == "strided"
+
+
+def _require_room_for_indices(signature: Signature, shape: Shape) -> None:
+    if shape.get("call", signature.name) != signature.name:
+        return
+    for name, floor in signature.spec.floors.items():
+        if shape[name] < floor <= signature.shapes[0][name]:
+            raise UsageError(
+                f"--shape sets {name} to {shape[name]}, and the example has indices up to "
+                f"{floor - 1} that may go into it. Give {floor} or more, or change the example."
+            )
