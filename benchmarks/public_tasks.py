@@ -31,20 +31,20 @@ from flopsmith.sandbox.gpu_lock import FOLDER_VARIABLE
 from flopsmith.store.settings import Settings
 
 _STORES = ("store", "atomic_add", "atomic_max", "atomic_min")
-_EXAMPLE_FAILED = "The example did not pass"
 
 
 def with_wrong_stores(source: str) -> str:
     tree = parse_python(source)
-    for call in (each for each in ast.walk(tree) if isinstance(each, ast.Call)):
+    for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
         if isinstance(call.func, ast.Attribute) and call.func.attr in _STORES:
             call.args[1:2] = [ast.BinOp(e, ast.Add(), ast.Constant(1)) for e in call.args[1:2]]
-            for keyword in (each for each in call.keywords if each.arg in ("value", "val")):
+            for keyword in (given for given in call.keywords if given.arg in ("value", "val")):
                 keyword.value = ast.BinOp(keyword.value, ast.Add(), ast.Constant(1))
     return ast.unparse(tree) + "\n"
 
 
 def own_error(path: Path) -> str | None:
+    """Why the file fails as a plain script, if it does."""
     with tempfile.TemporaryDirectory() as folder, suppress(subprocess.TimeoutExpired):
         command = [sys.executable, str(path.absolute())]
         done = subprocess.run(command, cwd=folder, capture_output=True, timeout=DEFAULT_TIMEOUT)
@@ -60,20 +60,20 @@ def judged(path: Path, target: str | None, alone: bool, wrong_copy: bool) -> dic
         with closing(Judges()) as judges, one_shot_check(path, None, settings, judges) as subject:
             verdict = subject.verdict()
             row["outcome"] = {True: "passes", False: "refused", None: "not run"}[verdict.correct]
-            row["why"] = verdict.failure.message if verdict.failure else subject.judge.task.notes
+            row |= {"why": verdict.failure and verdict.failure.message, "codes": verdict.codes}
             if wrong_copy and verdict.correct and not subject.judge.setup.library_calls:
                 wrong = subject.judge.check(with_wrong_stores(subject.source))
                 row["wrong_copy"] = wrong.failure.kind if wrong.failure else "not refused"
     except FlopsmithError as error:
         row |= {"outcome": f"exit {error.exit_code}", "why": str(error)}
-    tests_ended_well = row["outcome"] == "passes" and _EXAMPLE_FAILED not in str(row["why"])
+    tests_ended_well = row["outcome"] == "passes" and "example_failed" not in row["codes"]
     if alone and not tests_ended_well and (error_alone := own_error(path)):
         row |= {"outcome": "fails on its own", "alone": error_alone}
     return row | {"seconds": round(time.monotonic() - began)}
 
 
 def share_the_gpu_freely(folder: str) -> None:
-    """A count uses no times, so no job need wait for a quiet card."""
+    """Gives this process a lock of its own: a count uses no times, and needs no quiet card."""
     os.environ[FOLDER_VARIABLE] = tempfile.mkdtemp(dir=folder)
 
 

@@ -71,6 +71,7 @@ WarningCode = Literal[
     "skipped_work",
     "no_estimate",
     "no_compiled_peer",
+    "smaller_bench",  # The file's own sizes do not fit the GPU.
     "example_stopped",  # It ran out of time, so its later calls are not checked.
     "example_failed",
     "calls_unchecked",  # Some of the example's calls.
@@ -89,7 +90,7 @@ UncheckedCode = Literal[
     "not_run",
     "no_float64",
     "no_hidden_shapes",
-    "dropped_shape",  # A shape that flopsmith made up, and that the original cannot take here.
+    "dropped_shape",  # A shape or an input that flopsmith made up, and that the original fails.
     "slow_shapes",
     "plain_calls_only",  # It cannot become the best, so the other checks were not spent on it.
     "start_fails_too",

@@ -10,7 +10,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import numpy as np
 import torch
 
 from flopsmith.protocol.errors import UsageError
@@ -18,7 +17,7 @@ from flopsmith.protocol.recording import DATA_FILE
 from flopsmith.worker.capture.example_data import ExampleData, data_from_text, put_into
 from flopsmith.worker.modules import import_as, import_file, line_in, summary
 from flopsmith.worker.no_gpu import Redirect
-from flopsmith.worker.runtime.calls import Caller, draw_inputs, flatten, names_in
+from flopsmith.worker.runtime.calls import Caller, draw_inputs, flatten, names_in, options_of
 from flopsmith.worker.runtime.compare import Tolerance
 from flopsmith.worker.runtime.expected import Outcome
 from flopsmith.worker.tensors import Arguments, tensors_in
@@ -70,9 +69,10 @@ class Task:
     example_calls: list[Shape] = field(default_factory=list)
     """Shapes whose `example_call` names the `example_data` that goes into their tensors."""
     example_data: ExampleData = field(default_factory=dict)
+    may_shuffle: bool = True
+    """False if the original cannot take the shuffled inputs of timed calls."""
 
     def draw(self, shape: Shape, seed: int, device: str) -> Arguments:
-        np.random.seed(seed % 2**32)
         data = self.example_data.get(shape.get("example_call", ""))
         sizes = {k: v for k, v in shape.items() if k not in EXAMPLE_KEYS} if data else shape
         arguments = draw_inputs(self.make_inputs, sizes, seed, device)
@@ -90,6 +90,11 @@ class Task:
 
 
 MAX_SHAPES = 32
+
+
+def most_check_bytes(arguments: Arguments) -> int:
+    """For the inputs of a CHECK shape. A module's weights often have one size at every shape."""
+    return 2**30 if options_of(arguments).get("weights") else 2**28
 
 
 def read_folder(folder: Path) -> Task:

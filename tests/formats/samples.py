@@ -196,6 +196,41 @@ class ModelNew(nn.Module):
         return y
 """
 
+DOUBLE = """\
+import torch
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _double(x_ptr, y_ptr, n):
+    offs = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+    tl.store(y_ptr + offs, 2 * tl.load(x_ptr + offs, offs < n), offs < n)
+
+
+def double(x):
+    y, n = torch.empty_like(x), x.numel()
+    _double[(triton.cdiv(n, 1024),)](x, y, n)
+    return y
+"""
+_DESCRIBED = """\
+import torch
+
+reference = "original.py"
+BENCH = [{{"n": 200}}]
+CHECK = [{{"n": 77}}, {{"n": 100}}]
+{}
+
+def make_inputs(n):
+    return {{"function": "double", "args": {{"x": {}}}}}
+"""
+
+
+def described_folder(folder, original, settings="", start=None, draw="torch.randn(n)"):
+    """A task folder as an import on another machine leaves it."""
+    task = _DESCRIBED.format(settings, draw)
+    return write(folder, {"task.py": task, "original.py": original, "kernel.py": start or original})
+
 
 def write(folder, files):
     for name, text in files.items():

@@ -71,7 +71,8 @@ def test_a_second_call_with_padded_slots_is_checked(tmp_path):
         zeros = "tl.store(C + tl.maximum(slot, 0) * d + cols, k * (slot >= 0), cols < d)"
         assert refused_call(judge, _GUARD, zeros) == 2
         assert_passes(judge, _GUARD, _MASKED)
-        assert not (note(judge, "calls_unchecked") or note(judge, "calls_partly_checked"))
+        assert note(judge, "calls_unchecked") is None
+        assert note(judge, "calls_partly_checked") is None
         assert len(judge.setup.bench) == 1
 
 
@@ -120,7 +121,8 @@ def test_a_folder_from_init_keeps_the_calls_and_says_if_their_data_is_gone(tmp_p
     wrong = edited(_CACHE, "if slot >= 0:", "if True:")
     write(tmp_path, {"ops.py": _CACHE, "try_it.py": example(_PADDED), "wrong.py": wrong})
     task = ["--task", "ops.py:write_cache", "--example", "try_it.py"]
-    assert flopsmith("init", "t", *task, cwd=tmp_path).returncode == 0
+    (said,) = json.loads(flopsmith("init", "t", *task, "--json", cwd=tmp_path).stdout)["notes"]
+    assert said.startswith("`slots`")
     done = flopsmith("check", "--task", "t", "--kernel", "wrong.py", "--json", cwd=tmp_path)
     assert "example_call=2 (try_it.py:7)" in json.loads(done.stdout)["failure"]["message"]
     ((first, second),) = stored_workloads(read_task(tmp_path / "t").files).values()

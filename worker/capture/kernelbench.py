@@ -6,13 +6,16 @@ import textwrap
 
 import torch
 
+from flopsmith.protocol.failures import Note
 from flopsmith.protocol.referee import ImportedTask, ImportTask
 from flopsmith.worker.capture.codegen import shape_list, timed_shapes
 from flopsmith.worker.capture.probing import Probe, ShapeSearch, drafted, scratch_folder
 from flopsmith.worker.modules import import_as
 from flopsmith.worker.referee.inputs import tensor_names
 from flopsmith.worker.referee.runners import RunnerSetup
+from flopsmith.worker.referee.steadiness import random_state
 from flopsmith.worker.referee.work import WorkCounter
+from flopsmith.worker.runtime.calls import seed_all
 from flopsmith.worker.task import Shape, Task, importing
 from flopsmith.worker.tensors import tensors_in
 from flopsmith.worker.transforms import pattern_of
@@ -41,7 +44,7 @@ def make_inputs({parameters}):
     _init = list(get_init_inputs())
     _weights = weights_of(ModelNew(*_init))
     return {{
-        "function": "ModelNew",
+        "function": "ModelNew",{seed}
         "init": {{"args": _init, "kwargs": {{}}}},
         "args": dict(zip({names}, get_inputs())),
         "weights": _weights,
@@ -68,20 +71,32 @@ def import_task(setup: RunnerSetup, request: ImportTask) -> ImportedTask:
         import_as(folder / "original.py", None)
     problem = Problem(files["original.py"])
     bench = timed_shapes([problem.shape], job.shapes)
-    with drafted(files | {"task.py": problem.task_source(bench, bench)}) as task:
-        search = ShapeSearch(probe := Probe(task, "cpu", request.seconds), floors={})
-        if (small := search.small(bench[0])) is None:
+    own = bench[0]
+    with drafted(files | {"task.py": problem.task_source(bench, bench, is_seeded=True)}) as task:
+        search = ShapeSearch(probe := Probe(task, setup.device, request.seconds), floors={})
+        if setup.device == "cuda" and not job.shapes:
+            bench = [search.fitting(own, torch.cuda.mem_get_info()[1])]
+        if (small := search.small(own)) is None:
             raise probe.complaint(job.name)
-        checks = [s for s in (small, search.ragged(small), search.wide(bench[0])) if s] or [small]
-        work = WorkCounter()
-        work.add(task, task.draw(small, 0, "cpu"))
-        settings = {"TF32": work.matrix_flops > 0, "DOMAIN": _patterns(task, small)}
-    return ImportedTask({"task.py": problem.task_source(bench, checks, **settings)}, [])
+        checks = [s for s in (small, search.ragged(small), search.wide(own)) if s] or [small]
+        # On the CPU, since PyTorch counts no FLOPs for cuDNN's recurrent networks.
+        (work := WorkCounter()).add(task, task.draw(small, 0, "cpu"))
+        after_the_call = random_state()
+        seed_all(0)
+        is_seeded = after_the_call != random_state()
+        settings = {"TF32": work.matrix_flops > 0, "DOMAIN": _patterns(task, small, setup.device)}
+    source = problem.task_source(bench, checks, is_seeded, **settings)
+    cuts = [f"{name}={size} and not {own[name]}" for name, size in bench[0].items() - own.items()]
+    text = (
+        f"It is timed with {', '.join(sorted(cuts))}, because the judge's copies at the file's own "
+        "sizes would not fit this GPU. --shape chooses other sizes."
+    )
+    return ImportedTask({"task.py": source}, [Note("smaller_bench", text)] * bool(cuts))
 
 
-def _patterns(task: Task, shape: Shape) -> dict[str, str]:
+def _patterns(task: Task, shape: Shape, device: str) -> dict[str, str]:
     """The random inputs that are triangular or symmetric. A constant one is so by chance."""
-    one, other = (task.draw(shape, seed, "cpu") for seed in (0, 1))
+    one, other = (task.draw(shape, seed, device) for seed in (0, 1))
     drawn = zip(tensor_names(task, one), tensors_in(one), tensors_in(other), strict=True)
     random = ((name, first) for name, first, second in drawn if not torch.equal(first, second))
     return {name: found for name, tensor in random if (found := pattern_of(tensor))}
@@ -98,7 +113,9 @@ class Problem:
         kept = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.FunctionDef)
         self._body = [self._freed(node) for node in self._tree.body if isinstance(node, kept)]
 
-    def task_source(self, bench: list[Shape], check: list[Shape], **settings: object) -> str:
+    def task_source(
+        self, bench: list[Shape], check: list[Shape], is_seeded: bool, **settings: object
+    ) -> str:
         """Of the `settings`, such as `TF32`, only those that are set are written."""
         imports = [n for n in self._tree.body if isinstance(n, ast.Import | ast.ImportFrom)]
         lines = [line for line in map(ast.unparse, imports) if "__future__" not in line]
@@ -107,6 +124,7 @@ class Problem:
             settings="".join(f"{name} = {value!r}\n" for name, value in settings.items() if value),
             bench=shape_list("BENCH", bench),
             check=shape_list("CHECK", check),
+            seed='\n        "seed": 0,' * is_seeded,
             parameters=", ".join(self.shape),
             body=textwrap.indent("\n".join(filter(None, self._body)), "    "),
             names=self._argument_names(),

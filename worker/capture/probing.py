@@ -12,27 +12,37 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from flopsmith.protocol.errors import UsageError
 from flopsmith.protocol.failures import Refused
 from flopsmith.worker.modules import summary, write_files
+from flopsmith.worker.operators import role_of
 from flopsmith.worker.referee import steadiness
 from flopsmith.worker.referee.oracle import OriginalFailed, OriginalRunner, expect
 from flopsmith.worker.runtime.expected import Expected
-from flopsmith.worker.task import Shape, Task, read_folder
+from flopsmith.worker.task import Shape, Task, most_check_bytes, read_folder
 from flopsmith.worker.tensors import Arguments, tensors_in
 
 _SMALL_ELEMENTS = 2**15
 _WIDE_ELEMENTS = 2**17
-_MOST_ELEMENTS = 2**26
-"""A CHECK shape may have 256 MB of inputs."""
+_MOST_META_OPERATORS = 3000
+"""A recurrent network has tens of thousands without values, and following them takes seconds."""
+_WORTH_HALVING = 0.6
+_COPIES_OF_INPUTS, _COPIES_OF_OUTPUTS, _COPIES_OF_INTERMEDIATES = 14, 14, 8
+"""In the referee and two runners together. A runner keeps every intermediate of a checked call."""
+_USABLE_MEMORY = 0.75
+"""The rest is for a third runner, the libraries' workspaces and fragmentation."""
 _SMALLEST_SIZE = 4
 _SLOW_SECONDS = 0.3
 _WORTH_SHRINKING = 0.7
 _MOST_TRIES = 6
 _AFFORDABLE_SECONDS = 1.0
-_ELEMENTS_A_SECOND = {"interpreted": 2**17, "reference": 2**21, "gpu": 2**25}
-"""Estimates: for a candidate with no GPU, PyTorch on one core, and copies to a runner's GPU."""
+_ELEMENTS_A_SECOND = {"interpreted": 2**17, "gpu": 2**25}
+"""Estimates: for a candidate with no GPU, and for copies to a runner's GPU."""
 _GPU_CHECK_SECONDS = 0.1
 """An estimate, of a share in the compiles and autotuning that new shapes cause."""
 
@@ -59,6 +69,15 @@ def scratch_folder(files: dict[str, str]) -> Iterator[Path]:
             sys.path[:] = paths
 
 
+class CallSize(NamedTuple):
+    elements: int
+    """In the inputs and outputs."""
+    most_elements: int
+    """That such a call may have in CHECK."""
+    gpu_bytes: int
+    """An estimate of all that the judge holds while it times the call."""
+
+
 @dataclass
 class ProbeResult:
     """What the original did at one shape. All is empty for a shape that was not tried."""
@@ -80,14 +99,12 @@ class Probe:
         self.original = original
         if original:
             task = replace(task, run_original=partial(original.run, config=0))
-        # On a GPU, PyTorch's first index out of range would be this process's last operation.
-        self._task, self._device = task, "cpu" if task.reference else device
-        self._has_gpu = device == "cuda"
+        self._task, self._device, self._has_gpu = task, device, device == "cuda"
         self.is_interpreted = not (self._has_gpu or task.reference)
-        self._most_elements = _MOST_ELEMENTS
         self._deadline = time.monotonic() + seconds
         self._halfway = self._deadline - seconds / 2
-        self._elements: dict[str, int | None] = {}
+        self._sizes: dict[str, CallSize | None] = {}
+        self._most_slow_elements = math.inf
         self._results: dict[str, ProbeResult] = {}
         self._repeated: set[object] = set()
         self._runs_on_meta = task.reference is not None
@@ -98,29 +115,35 @@ class Probe:
     def found(self, shape: Shape) -> ProbeResult:
         return self._results.setdefault(json.dumps(shape), ProbeResult())
 
+    def size(self, shape: Shape) -> CallSize | None:
+        """Found without values. None for a shape that is plainly no use."""
+        if (key := json.dumps(shape)) not in self._sizes:
+            self._sizes[key] = self._measure(shape)
+        return self._sizes[key]
+
     def elements(self, shape: Shape) -> int | None:
-        """In the call's tensors, found without values. None for a shape that is plainly no use."""
-        if (key := json.dumps(shape)) not in self._elements:
-            self._elements[key] = self._count(shape)
-        return self._elements[key]
+        size = self.size(shape)
+        return size and size.elements
 
     def works(self, shape: Shape) -> bool:
         """Whether the original has one answer there. If not, `last_error` says why."""
         elements, found = self.elements(shape) or 0, self.found(shape)
         if (began := time.monotonic()) > self._deadline:
             return self._fails("no time was left to try it; raise --timeout")
-        if elements > self._most_elements:
-            return self._fails(f"it has over {self._most_elements} elements")
+        if elements > (most := self._most_elements(shape)):
+            return self._fails(f"it has over {most} elements")
         try:
             arguments = self._task.draw(shape, secrets.randbits(63), self._device)
-            expected = expect(self._task, arguments, nudged=False)
+            expected = expect(self._task, arguments, own_error=False)
             found.seconds, found.changed = time.monotonic() - began, set(expected.mutated)
             if self.needs_finite and not expected.finite:
-                return False
+                return self._fails("its result is not finite")
+            if _is_emptied(arguments, [standard.reference for standard in expected.standards]):
+                return self._fails("its result is empty")
             self._require_steady(shape, arguments, expected)
         except Exception as error:
             if isinstance(error.__cause__, Refused) and error.__cause__.kind == "timeout":
-                self._most_elements = elements // 2
+                self._most_slow_elements = elements // 2
             return self._fails(str(error) if isinstance(error, OriginalFailed) else summary(error))
         # That an example's call changes nothing is a result too, as for padding.
         return bool(expected.standards or "example_call" in shape) or self._fails(
@@ -133,7 +156,7 @@ class Probe:
         seed = secrets.randbits(63)
         try:
             draws = (self._task.draw(way, seed, self._device) for way in (shape, other))
-            one, two = (expect(self._task, arguments, nudged=False) for arguments in draws)
+            one, two = (expect(self._task, arguments, own_error=False) for arguments in draws)
         except Exception:
             return False
         self.found(other).seconds = self.found(shape).seconds
@@ -146,9 +169,7 @@ class Probe:
         """About how long a check takes. `recorded` stands in for a shape that was not tried."""
         if self.is_interpreted:
             return self.found(shape).seconds or recorded
-        limit = (
-            "interpreted" if not self._has_gpu else "reference" if self._task.reference else "gpu"
-        )
+        limit = "gpu" if self._has_gpu else "interpreted"
         seconds = (self.elements(shape) or 0) / _ELEMENTS_A_SECOND[limit]
         return seconds + _GPU_CHECK_SECONDS * self._has_gpu
 
@@ -159,43 +180,71 @@ class Probe:
         elements = self.elements(shape) or 0
         seconds = self.interpreted_seconds(smaller) * elements / (self.elements(smaller) or 1)
         has_time = seconds < _AFFORDABLE_SECONDS and time.monotonic() < self._halfway
-        return has_time and elements <= self._most_elements
+        return has_time and elements <= self._most_elements(shape)
 
     def complaint(self, name: str) -> UsageError:
         return UsageError(f"{name} cannot be judged: {self.last_error}.")
+
+    def _most_elements(self, shape: Shape) -> float:
+        size = self.size(shape)
+        return min(size.most_elements if size else math.inf, self._most_slow_elements)
 
     def _fails(self, reason: str) -> bool:
         self.last_error = reason[:600].rstrip(".")
         return False
 
     def _require_steady(self, shape: Shape, arguments: Arguments, expected: Expected) -> None:
-        if (original := self.original) is None:
-            return
         # The interpreter has no races, so there a kind of call is random at all shapes or at none.
         kind = shape.get("call"), shape.get("gradients")
         if self._has_gpu or kind not in self._repeated or steadiness.may_hide_strays(expected):
             steadiness.require_repeatable(self._task, arguments, expected)
             self._repeated.add(kind)
-        if self._task.reference is None:
+        if self._task.reference is None and (original := self.original):
             until = self._halfway if self._has_gpu else 0
             steadiness.require_configs_agree(self._task, original, arguments, expected, until)
             if steadiness.reads_out_of_bounds(original, arguments, expected):
                 self.found(shape).strays = True
 
-    def _count(self, shape: Shape) -> int | None:
+    def _measure(self, shape: Shape) -> CallSize | None:
         try:
-            tensors = tensors_in(arguments := self._task.draw(shape, 0, "meta"))
+            inputs = tensors_in(arguments := self._task.draw(shape, 0, "meta"))
         except Exception as error:
             self._fails(summary(error))
             return None
+        outputs, made = list[Tensor](), _Intermediates()  # type: ignore[no-untyped-call]
         if self._runs_on_meta and self._task.reference:
             try:
-                tensors += tensors_in(self._task.reference(*arguments))
+                with made:
+                    outputs = tensors_in(self._task.reference(*arguments))
             except Exception:
-                if self._elements:
+                if self._sizes and made.operators <= _MOST_META_OPERATORS:
                     return None
                 self._runs_on_meta = False  # Not even at its own shape, so it needs values.
-        return sum(tensor.numel() for tensor in tensors)
+        # Without values, some versions of PyTorch give an empty result where a real call raises.
+        if self._sizes and _is_emptied(inputs, outputs):
+            return None
+        given, returned = (sum(tensor.nbytes for tensor in group) for group in (inputs, outputs))
+        held = _COPIES_OF_INPUTS * given + _COPIES_OF_OUTPUTS * returned
+        held += _COPIES_OF_INTERMEDIATES * max(made.bytes - returned, 0)
+        elements = sum(tensor.numel() for tensor in (*inputs, *outputs))
+        return CallSize(elements, most_check_bytes(arguments) // 4, held)
+
+
+class _Intermediates(TorchDispatchMode):
+    """Adds up the bytes that a call's operators write, and ends a call that has too many."""
+
+    operators = bytes = 0
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if role_of(func) != "view":
+            self.operators += 1
+            self.bytes += sum(tensor.nbytes for tensor in tensors_in(result))
+        if self.operators > _MOST_META_OPERATORS:
+            raise OverflowError
+        return result
 
 
 class ShapeSearch:
@@ -224,6 +273,23 @@ class ShapeSearch:
             if found is not None:
                 return found
         return None
+
+    def fitting(self, shape: Shape, gpu_bytes: int) -> Shape:
+        """With sizes halved until it can be timed in that much memory. The batch goes first."""
+
+        def needs(of: Shape) -> int:
+            size = self._probe.size(of)
+            return size.gpu_bytes if size else 0
+
+        while (now := needs(shape)) > _USABLE_MEMORY * gpu_bytes:
+            names = sorted(_sizes(shape), key=lambda name: "batch" not in name)
+            groups = [[name] for name in names] + _tied(shape)
+            halved = list(filter(None, (self._halved(shape, group) for group in groups)))
+            best = min(halved, key=lambda h: max(needs(h), _WORTH_HALVING * now), default=shape)
+            if needs(best) >= now:
+                break
+            shape = best
+        return shape
 
     def wide(self, shape: Shape) -> Shape | None:
         """Few rows of the full width, since the width often chooses the code path."""
@@ -303,6 +369,12 @@ def _urgency(name: str, sizes: list[str]) -> int:
         return 1024
     # The first size counts the programs, as a rule, and each is slow to interpret.
     return 4 if name == sizes[0] else 1
+
+
+def _is_emptied(inputs: object, results: list[Tensor]) -> bool:
+    """Whether all results are empty although no input is."""
+    has_data = all(tensor.numel() for tensor in tensors_in(inputs))
+    return has_data and bool(results) and not any(result.numel() for result in results)
 
 
 def _sizes(shape: Shape) -> list[str]:

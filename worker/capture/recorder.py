@@ -22,6 +22,7 @@ from flopsmith.worker.arena import outline
 from flopsmith.worker.capture.call_log import CallLog, Observed
 from flopsmith.worker.capture.specs import LiveCall
 from flopsmith.worker.modules import summary
+from flopsmith.worker.referee.steadiness import random_state
 from flopsmith.worker.runtime.calls import weights_of
 from flopsmith.worker.tensors import copy_of, tensors_in
 from flopsmith.worker.triton_api.hooks import given_grids, intercepted
@@ -208,7 +209,7 @@ class Recorder:
 
     def _observe(self, made: _Intercepted, caveats: Sequence[str]) -> Observed:
         self._grids_with_programs.clear()
-        launches, randomness, began = self._launches, self._random_state(), time.monotonic()
+        launches, randomness, began = self._launches, random_state(), time.monotonic()
         with patch.object(self, "_inside", True):
             result = made.make()
         if torch.is_autocast_enabled("cuda"):
@@ -218,7 +219,7 @@ class Recorder:
             seconds=time.monotonic() - began,
             launches=self._launches > launches,
             is_idle=self._grids_with_programs == {False},
-            is_random=randomness != self._random_state(),
+            is_random=randomness != random_state(),
             caveats=caveats,
         )
 
@@ -247,10 +248,6 @@ class Recorder:
             if _is_floats(parameter.default) and name not in given
             if parameter.kind != parameter.POSITIONAL_ONLY
         }
-
-    def _random_state(self) -> bytes:
-        on_card = torch.cuda.get_rng_state().numpy().tobytes() if self._on_gpu else b""
-        return torch.get_rng_state().numpy().tobytes() + on_card
 
     def _launch(self, start: Callable[[], Any]) -> Any:
         self._launches += 1

@@ -21,6 +21,7 @@ from flopsmith.protocol.objective import Interval, Objective, speedup, total_tim
 from flopsmith.worker.referee.contenders import Contender, KernelContender, RivalFailed
 from flopsmith.worker.referee.inputs import stress_data
 from flopsmith.worker.referee.lease import GpuLease
+from flopsmith.worker.referee.oracle import OriginalFailed
 from flopsmith.worker.referee.runners import Kernel
 from flopsmith.worker.referee.timed_shape import Draw, Timed, TimedShape, measurement_of
 
@@ -63,6 +64,7 @@ class Timing:
         """`rivals` has the start, and perhaps the best and `torch.compile`."""
         self._shapes, self._lease = shapes, lease
         self._starts_from_original = shapes[0].call.task.is_original(rivals[START].source)
+        self._is_the_original = shapes[0].call.task.is_original(candidate.source)
         self._kernels = {CANDIDATE: KernelContender(candidate, is_rival=False)}
         self._kernels |= {name: KernelContender(rival, True) for name, rival in rivals.items()}
         self._all: dict[str, Contender] = {**self._kernels, **({EAGER: eager} if eager else {})}
@@ -78,16 +80,26 @@ class Timing:
                 self._take_batch()
             if self.beats(BEST) or (thorough and self.beats(START)):
                 self._stress()
-        candidate, start = self._kernels[CANDIDATE], self._kernels[START]
+        candidate = self._kernels[CANDIDATE]
         for shape, calls in self._calls_a_turn.items():
             with _at(shape):
                 of_trace = shape.check_trace(self._starts_from_original)
-                self.notes += filter(None, [of_trace, shape.check_values(candidate, start)])
+                self.notes += filter(None, [of_trace, self._check_values(shape)])
                 shape.host_us = candidate.host_us(shape.call, calls * _USUAL_TURNS)
 
     def beats(self, rival: str) -> bool:
         """The start stands in for a rival that takes no part."""
         return _OBJECTIVE.standing(self._speedup_over(rival)) == "faster"
+
+    def _check_values(self, shape: TimedShape) -> Note | None:
+        try:
+            return shape.check_values(self._kernels[CANDIDATE], self._kernels[START])
+        except (OriginalFailed, Refused) as failure:
+            is_unsteady = self._is_the_original and getattr(failure, "kind", "") == "mismatch"
+            if isinstance(failure, Refused) and not is_unsteady:
+                raise
+            text = f"The timed calls at {shape.call.case}: the original fails one: {failure}"
+            return Note("timed_values", text)
 
     def _speedup_over(self, rival: str) -> Interval:
         times = total_times([shape.measurements() for shape in self._shapes])
@@ -195,7 +207,9 @@ class Timing:
         keep = turn.shape.choose_to_keep(turn.draws) if keeps else None
         transforms, seeds = [d.transform for d in turn.draws], [d.seed for d in turn.draws]
         self._lease.between_turns()
-        for name in _random.sample(list(contenders), len(contenders)):
+        # On stress data the start goes first: if it fails there, no candidate is to blame.
+        shuffled = _random.sample(list(contenders), len(contenders))
+        for name in shuffled if turn.checked else [START, CANDIDATE]:
             contenders[name].time(turn.shape.call, transforms, turn.layout, turn.checked)
             if turn.checked:
                 kept = keep if name in (CANDIDATE, START) else None

@@ -1,26 +1,31 @@
 """One checked call of a kernel."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from flopsmith.protocol.runner import Call, CallReport, Transform
 from flopsmith.worker.referee.inputs import Case, tensor_names
-from flopsmith.worker.referee.oracle import expect
+from flopsmith.worker.referee.oracle import OriginalFailed, expect
 from flopsmith.worker.referee.rules import require_sound
 from flopsmith.worker.referee.runners import Runner
-from flopsmith.worker.referee.steadiness import judge_example_floats
+from flopsmith.worker.referee.steadiness import judge_example_floats, require_repeatable
 from flopsmith.worker.runtime.compare import Error, Inexact
 from flopsmith.worker.runtime.expected import POOLS, Draw, Expected, judge_draws
 from flopsmith.worker.task import Task, has_example_floats
 from flopsmith.worker.tensors import Arguments
 from flopsmith.worker.transforms import transformed
 
+MOST_DRAWS = 3
+"""For one call, while the original fails on the inputs."""
 _SAMPLES = 2**16
 
+_Alterations = Callable[[Task, Arguments], Iterator[tuple[str, Transform]]]
 RuleCheck = Callable[[CallReport, Expected], None]
 
 
@@ -30,6 +35,8 @@ def fresh_inputs(task: Task, case: Case, device: str) -> Arguments:
 
 @dataclass(frozen=True)
 class CheckedCall:
+    """Inputs at one shape, and the circumstances in which a kernel is to get them."""
+
     task: Task
     device: str
     case: Case
@@ -48,8 +55,26 @@ class CheckedCall:
 
     @cached_property
     def expected(self) -> Expected:
-        nudged = self.nudged or self.device == "cuda"
-        return expect(self.task, transformed(self.arguments, self.transform), nudged)
+        return expect(self.task, self._inputs, self._knows_own_error)
+
+    @property
+    def _inputs(self) -> Arguments:
+        return transformed(self.arguments, self.transform)
+
+    @property
+    def _knows_own_error(self) -> bool:
+        return self.nudged or self.device == "cuda" or self.task.run_original is None
+
+    def altered(self, alterations: _Alterations) -> Iterator["CheckedCall"]:
+        """This call on each altered input for which the reference has a finite result."""
+        for phrase, transform in alterations(self.task, self.arguments):
+            call = replace(self, transform=transform, circumstance=phrase)
+            try:
+                counts = call.expected.finite
+            except (OriginalFailed, torch.OutOfMemoryError):
+                counts = False
+            if counts:
+                yield call
 
     def make(self, runner: Runner, rules: RuleCheck) -> tuple[Error, CallReport]:
         """Has the runner make the call, and judges its results. Raises `Refused`."""
@@ -58,10 +83,11 @@ class CheckedCall:
         results, report = self._call(runner, rules, sampling)
         if sampling:
             return self.expected.sampled(*sampling).judge(results), report
-        if self.task.run_original and not (self.nudged or self.device == "cuda"):
+        if not self._knows_own_error:
             try:
                 return self.expected.judge(results), report
             except Inexact:
+                require_repeatable(self.task, self._inputs, self.expected)
                 return replace(self, nudged=True).make(runner, rules)
         if has_example_floats(self.case.shape):  # Another draw would have the same ones.
             return judge_example_floats(self.task, self.arguments, self.expected, results), report
@@ -84,6 +110,10 @@ class CheckedCall:
         return runner.read(report.results), report
 
     def _draw_again(self, runner: Runner, rules: RuleCheck) -> Draw:
-        arguments = fresh_inputs(self.task, self.case, self.device)
-        call = replace(self, arguments=arguments, same_address=False)
+        for _ in range(MOST_DRAWS):
+            arguments = fresh_inputs(self.task, self.case, self.device)
+            call = replace(self, arguments=arguments, same_address=False)
+            with suppress(OriginalFailed):
+                if call.expected:
+                    break
         return call.expected, call._call(runner, rules)[0]

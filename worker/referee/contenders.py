@@ -17,6 +17,8 @@ from flopsmith.worker.referee.runners import Kernel
 from flopsmith.worker.timed_calls import TimedCalls
 from flopsmith.worker.timer import Timer
 
+_TURNS_TO_READ_A_TRACE = 6
+
 Samples = list[Tensor]
 """Some elements of each result of one call."""
 
@@ -97,7 +99,9 @@ class KernelContender:
         if not self._kernel.is_running:  # It has failed, and its timer has ended with it.
             return Trace("lost", [])
         with self._blame():
-            return self._kernel.runner.ask(requests.StopTimer(), self.seconds_a_turn)
+            # A recurrent network leaves 100,000 records in a trace, and reading them takes seconds.
+            seconds = self.seconds_a_turn and _TURNS_TO_READ_A_TRACE * self.seconds_a_turn
+            return self._kernel.runner.ask(requests.StopTimer(), seconds)
 
     def host_us(self, call: CheckedCall, calls: int) -> float:
         with self._blame():

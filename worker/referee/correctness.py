@@ -1,29 +1,28 @@
 """All the untimed calls that decide whether a candidate is correct."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from flopsmith.protocol.errors import Disturbed
 from flopsmith.protocol.failures import Note, Refused
-from flopsmith.protocol.runner import CallReport, Transform
-from flopsmith.worker.referee.checked_call import CheckedCall, RuleCheck
+from flopsmith.protocol.runner import CallReport
+from flopsmith.worker.referee.checked_call import MOST_DRAWS, CheckedCall, RuleCheck
 from flopsmith.worker.referee.inputs import Case, one_signed, scalings
 from flopsmith.worker.referee.open_task import OpenTask
+from flopsmith.worker.referee.oracle import OriginalFailed
 from flopsmith.worker.referee.runners import Kernel
 from flopsmith.worker.runtime.compare import Error
-from flopsmith.worker.task import Task, is_rare
-from flopsmith.worker.tensors import Arguments
+from flopsmith.worker.task import is_rare
 
 _CALLS_AT_ONE_SHAPE = 16
 _SLOW_CALL_SECONDS = 1.5
 _SLOW_DESCRIBED_SECONDS = 0.1
 """A task made from the user's code has many more shapes and inputs to alter."""
 
-_Alterations = Callable[[Task, Arguments], Iterator[tuple[str, Transform]]]
-
 
 class CorrectnessCheck:
-    """Each of its two steps raises `Refused` at the first fault."""
+    """The checks of one candidate. Each of the two steps raises `Refused` at the first fault."""
 
     def __init__(self, task: OpenTask, candidate: Kernel) -> None:
         self._task, self._candidate = task, candidate
@@ -41,6 +40,7 @@ class CorrectnessCheck:
         self.case = task.checks[0]
         """The shape of the latest call."""
         self._seconds: dict[Case, float] = {}
+        self._dropped: set[Case] = set()
         self._by_pytorch: dict[Case, set[int]] = {}
         """The outputs that PyTorch made alone in every call at a shape, the altered ones too."""
 
@@ -49,7 +49,7 @@ class CorrectnessCheck:
         task = self._task
         _ = self._candidate.runner  # An error on import belongs to no shape.
         hidden = [] if self._is_the_reference else task.hidden
-        cases = [*task.checks, *hidden, *task.example_calls, *task.bench_inputs]
+        cases = task.checks_and(*hidden, *task.example_calls, *task.bench_inputs)
         self._make_all(map(task.call_at, cases))
 
     def make_altered_calls(self) -> None:
@@ -61,11 +61,47 @@ class CorrectnessCheck:
 
     def _make_all(self, calls: Iterable[CheckedCall]) -> None:
         for call in calls:
+            if call.case in self._dropped:
+                continue
             self.case = call.case
-            try:
-                self._make(call)
-            except Refused as refusal:
-                self._excuse_or_raise(call, refusal)
+            if call.transform or call.scrambled:
+                self._make_altered(call)
+            else:
+                self._make_on_some_draw(call)
+
+    def _make_on_some_draw(self, call: CheckedCall) -> None:
+        """Inputs that the original cannot take are drawn again, and in the end their shape goes."""
+        for _ in range(MOST_DRAWS):
+            if (cause := self._originals_failure(call)) is None:
+                return
+            _require_undisturbed(cause)
+            text = f"A draw of inputs at {call.case}: the original cannot take it."
+            self.notes.append(Note("dropped_shape", text))
+            call = replace(call, arguments=self._task.inputs_at(call.case))
+        assert cause
+        if isinstance(cause, Refused) and not self._is_the_reference:
+            cause = OriginalFailed(f"it disagrees with itself: {cause.message.rstrip('.')}")
+        self.notes.append(self._task.drop(call.case, cause))
+        self._dropped.add(call.case)
+
+    def _originals_failure(self, call: CheckedCall) -> OriginalFailed | Refused | None:
+        """Makes a call. A failure of the candidate alone is raised, and not returned."""
+        try:
+            self._make(call)
+        except OriginalFailed as failure:
+            return failure
+        except Refused as refusal:
+            # At its own CHECK shapes, a task folder's reference is right whatever the start does.
+            start_counts = self._task.starts_from_original or call.case.is_hidden
+            if _may_come_from_the_inputs(refusal):
+                if refusal.kind != "mismatch":
+                    self._candidate.recover(refusal)
+                if self._is_the_reference:
+                    return refusal.during(str(call))
+                if start_counts and (also := self._task.failure_of_the_start(call)):
+                    return also
+            raise refusal.during(str(call)) from None
+        return None
 
     def _require_own_work(self) -> None:
         # At the smallest shapes a copy of an input can be the answer, honestly.
@@ -92,7 +128,7 @@ class CorrectnessCheck:
             if is_rare(case.shape):  # Negated, a mask value is no input that anyone gives.
                 continue
             if task.device == "cuda" or seconds[case] < slow or case in quickest[:2]:
-                yield from _altered(task.call_at(case), scalings)
+                yield from task.call_at(case).altered(scalings)
             else:
                 skipped += 1
         if skipped:
@@ -103,8 +139,8 @@ class CorrectnessCheck:
             self.notes.append(Note("slow_shapes", text))
         for case in quickest[:2]:
             if not is_rare(case.shape):
-                yield from _altered(task.call_at(case), one_signed)
-        repeated = quickest[0]
+                yield from task.call_at(case).altered(one_signed)
+        repeated = next((case for case in quickest if case in task.checks), task.checks[0])
         yield task.call_at(repeated)
         for _ in range(_CALLS_AT_ONE_SHAPE):
             yield _at_same_address(task.call_at(repeated))
@@ -112,13 +148,10 @@ class CorrectnessCheck:
         for case in task.bench_inputs:
             sampled = replace(task.call_at(case), sampled=True)
             yield replace(sampled, scrambled=True)
-            yield from _altered(replace(sampled, same_address=True), scalings)
+            yield from replace(sampled, same_address=True).altered(scalings)
 
     def _make(self, call: CheckedCall) -> None:
-        rules: RuleCheck = self._task.rules.learn if self._is_eager else self._task.rules.enforce
-        if call.case in self._task.example_calls:
-            # An edge case may return early or fall back to PyTorch, so only its results count.
-            rules = lambda report, expected: None  # noqa: E731
+        rules = self._rules_at(call.case)
         began = time.monotonic()
         error, report = call.make(self._candidate.runner, rules)
         self._seconds.setdefault(call.case, time.monotonic() - began)
@@ -128,22 +161,40 @@ class CorrectnessCheck:
         outputs = set(report.by_pytorch)
         self._by_pytorch[call.case] = self._by_pytorch.get(call.case, outputs) & outputs
 
-    def _excuse_or_raise(self, call: CheckedCall, refusal: Refused) -> None:
-        """An altered call does not count if the starting kernel fails it too."""
-        if refusal.code == "not_runnable":
-            raise refusal
-        if not ((call.transform or call.scrambled) and refusal.kind in ("mismatch", "runtime")):
-            raise refusal.during(str(call)) from None
-        if refusal.kind == "runtime":
-            self._candidate.reset()
-        if not self._task.start_passes(call):
-            what = f"Calls {call.circumstance}" if call.transform else "Work done outside kernels"
-            text = f"{what}: the starting kernel fails that check too."
-            self.notes.append(Note("start_fails_too", text))
-        elif call.scrambled:
-            self._explain_scrambled(replace(call, scrambled=False))
-        else:
-            raise refusal.during(str(call)) from None
+    def _rules_at(self, case: Case) -> RuleCheck:
+        rules = self._task.rules
+        if case in self._task.example_calls:
+            # An edge case may return early or fall back to PyTorch, so only its results count.
+            return lambda report, expected: None
+        if self._is_eager or (self._is_the_reference and self._task.starts_from_original):
+            return rules.learn
+        start = case.report if self._task.starts_from_original else None
+        launches_none = start and not (start.launches or start.native)
+        return (replace(rules, launches=False) if launches_none else rules).enforce
+
+    def _make_altered(self, call: CheckedCall) -> None:
+        """An altered call does not count if the original or the starting kernel fails it too."""
+        what = f"Calls {call.circumstance}" if call.transform else "Work done outside kernels"
+        try:
+            self._make(call)
+        except OriginalFailed as failure:
+            _require_undisturbed(failure)
+            self.notes.append(Note("dropped_shape", f"{what}: the original fails at {call.case}."))
+        except Refused as refusal:
+            if refusal.code == "not_runnable":
+                raise
+            if not _may_come_from_the_inputs(refusal):
+                raise refusal.during(str(call)) from None
+            if refusal.kind != "mismatch":
+                self._candidate.reset()
+            if also := self._task.failure_of_the_start(call):
+                _require_undisturbed(also)
+                text = f"{what}: the starting kernel fails that check too."
+                self.notes.append(Note("start_fails_too", text))
+            elif call.scrambled:
+                self._explain_scrambled(replace(call, scrambled=False))
+            else:
+                raise refusal.during(str(call)) from None
 
     def _explain_scrambled(self, in_the_open: CheckedCall) -> None:
         try:
@@ -157,16 +208,16 @@ class CorrectnessCheck:
         ).during(str(in_the_open))
 
 
-def _altered(plain: CheckedCall, alterations: _Alterations) -> Iterator[CheckedCall]:
-    """The altered forms of a call for which the reference has a finite result."""
-    for phrase, transform in alterations(plain.task, plain.arguments):
-        call = replace(plain, transform=transform, circumstance=phrase)
-        try:
-            counts = call.expected.finite
-        except Exception:
-            counts = False
-        if counts:
-            yield call
+def _may_come_from_the_inputs(refusal: Refused) -> bool:
+    is_wrong_or_crashed = refusal.kind in ("mismatch", "runtime") and refusal.code != "not_runnable"
+    return is_wrong_or_crashed or refusal.code == "out_of_bounds"
+
+
+def _require_undisturbed(failure: OriginalFailed | Refused) -> None:
+    """A candidate could take the GPU's memory or time, to have a check of its own dropped."""
+    cause = failure if isinstance(failure, Refused) else failure.__cause__
+    if isinstance(cause, Refused) and (cause.kind == "timeout" or "out of memory" in cause.message):
+        raise Disturbed(f"the original or the starting kernel could not run: {cause.message}")
 
 
 def _at_same_address(call: CheckedCall) -> CheckedCall:

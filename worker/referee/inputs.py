@@ -20,6 +20,8 @@ _ALIGNMENTS = (128, 64, 32, 16)
 _SCALINGS = {"negated": -1.0, "scaled by 50": 50.0, "scaled by 1/50": 0.02}
 _LARGER = 4.0
 _MOST_SCALED_ALONE = 8
+_ALWAYS_ALTERED = _SOMETIMES_ALTERED = 8
+"""A network has hundreds of weights, and a call for each would use up a kernel's time."""
 _random = secrets.SystemRandom()
 
 
@@ -36,8 +38,14 @@ class Case:
     """In the inputs."""
     by_pytorch: set[int] = field(default_factory=set)
     """The outputs that the starting kernel leaves to PyTorch alone."""
+    has_answer: bool = True
+    """False if the reference's result was empty or not finite."""
     report: CallReport | None = None
     """Of a watched call of the starting kernel."""
+
+    @property
+    def is_hidden(self) -> bool:
+        return self.kind not in ("CHECK", "BENCH")
 
     def __str__(self) -> str:
         if self.kind == "ragged":
@@ -90,20 +98,19 @@ def _aligned(size: int, values: list[int]) -> int:
 
 def scalings(task: Task, arguments: Arguments) -> Iterator[tuple[str, Transform]]:
     """Transforms that scale or centre one input, each with a phrase that describes it."""
-    for index, name, tensor in _alterable(task, arguments):
-        if tensor.is_floating_point():
-            for phrase, factor in _SCALINGS.items():
-                if _stays_inside(task, name, tensor, factor):
-                    yield f"with `{name}` {phrase}", [(index, "scale", factor)]
-            if _is_positive(tensor) and _stays_inside(task, name, tensor, -1.0):
-                restored = _back_in_pattern(task, index, name, tensor)
-                yield f"with `{name}` centred on zero", [(index, "centre", 0.0), *restored]
+    for index, name, tensor in _floats_to_alter(task, arguments):
+        for phrase, factor in _SCALINGS.items():
+            if _stays_inside(task, name, tensor, factor):
+                yield f"with `{name}` {phrase}", [(index, "scale", factor)]
+        if _is_positive(tensor) and _stays_inside(task, name, tensor, -1.0):
+            restored = _back_in_pattern(task, index, name, tensor)
+            yield f"with `{name}` centred on zero", [(index, "centre", 0.0), *restored]
 
 
 def one_signed(task: Task, arguments: Arguments) -> Iterator[tuple[str, Transform]]:
     """Transforms that give one input one sign. They catch a maximum that starts from zero."""
-    for index, name, tensor in _alterable(task, arguments):
-        if tensor.is_floating_point() and _stays_inside(task, name, tensor, -1.0):
+    for index, name, tensor in _floats_to_alter(task, arguments):
+        if _stays_inside(task, name, tensor, -1.0):
             yield f"with `{name}` all negative", [(index, "sign", -1.0)]
             yield f"with `{name}` all positive", [(index, "sign", 1.0)]
 
@@ -132,7 +139,7 @@ def stress_data(task: Task, arguments: Arguments) -> dict[str, Transform]:
 
 def shuffle(task: Task, arguments: Arguments) -> Transform:
     """New inputs with like values in other places. Indices stay, if anything else can move."""
-    movable = _alterable(task, arguments)
+    movable = _alterable(task, arguments) if task.may_shuffle else []
     chosen = [found for found in movable if found[2].is_floating_point()] or movable
     # Or the zeros of a triangular matrix would move in among its values.
     transform: Transform = [
@@ -159,6 +166,13 @@ def _alterable(task: Task, arguments: Arguments) -> list[tuple[int, str, Tensor]
     return [
         (i, name, t) for i, (name, t) in named if t.numel() and task.domains.get(name) != "fixed"
     ]
+
+
+def _floats_to_alter(task: Task, arguments: Arguments) -> list[tuple[int, str, Tensor]]:
+    """The first float tensors, and a new choice of the others each time."""
+    floats = [found for found in _alterable(task, arguments) if found[2].is_floating_point()]
+    first, others = floats[:_ALWAYS_ALTERED], floats[_ALWAYS_ALTERED:]
+    return first + _random.sample(others, min(len(others), _SOMETIMES_ALTERED))
 
 
 def _back_in_pattern(task: Task, index: int, name: str, tensor: Tensor) -> Transform:

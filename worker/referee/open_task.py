@@ -3,35 +3,37 @@
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import get_args
 
 import torch
 
 from flopsmith.protocol.codec import plain
-from flopsmith.protocol.errors import EnvironmentFault, FlopsmithError, UsageError
+from flopsmith.protocol.errors import Disturbed, EnvironmentFault, FlopsmithError, UsageError
 from flopsmith.protocol.failures import Failure, Note, Refused
 from flopsmith.protocol.launches import DryRun
 from flopsmith.protocol.referee import OpenedTask
-from flopsmith.protocol.runner import Argument
+from flopsmith.protocol.runner import Argument, CallReport
 from flopsmith.worker.arena import outline
 from flopsmith.worker.referee.checked_call import CheckedCall, fresh_inputs
-from flopsmith.worker.referee.inputs import Case, Hidden, hidden_shape
-from flopsmith.worker.referee.oracle import OriginalFailed
+from flopsmith.worker.referee.inputs import Case, Hidden, hidden_shape, scalings, shuffle
+from flopsmith.worker.referee.oracle import OriginalFailed, expect
 from flopsmith.worker.referee.rules import Rules, reserved_copies
 from flopsmith.worker.referee.runners import Kernel
+from flopsmith.worker.referee.steadiness import is_empty, require_repeatable, shortcuts
 from flopsmith.worker.referee.work import WorkCounter
-from flopsmith.worker.runtime.expected import Expected
-from flopsmith.worker.task import Task, broken
+from flopsmith.worker.task import Task, broken, is_rare, most_check_bytes
 from flopsmith.worker.tensors import Arguments, copy_of, map_tensors, tensors_in
+from flopsmith.worker.transforms import transformed
 
-MAX_CHECK_BYTES = 256 * 2**20
 _MAX_BENCH_BYTES = 128 * 2**30
 _COPIES_ON_A_GPU = 12
 """An estimate, for the referee with its float64 run and the runners together."""
 _TRIES_FOR_A_HIDDEN_SHAPE = 3
+_TELLING_SCALINGS = 8
 _SMALLER = "Give a smaller one with --shape NAME=VALUE"
 
 
@@ -47,20 +49,29 @@ class OpenTask:
         self.hidden = [Case(hidden_shape(task, kind), kind) for kind in get_args(Hidden)]
         self.bench_inputs: dict[Case, Arguments] = {}
         """Drawn once, so that a rival that stays between verdicts is sent them once."""
+        self.starts_from_original = task.is_original(start.source)
         self._work = WorkCounter()
         self._functions: list[str] = []
+        spares = task.bench if task.reference or device == "cuda" else []  # Or slow to interpret.
+        self._spares = [Case(shape, "CHECK") for shape in spares if shape not in task.check]
+        """The user's own shapes, for when the original takes none of those made up for CHECK."""
         self.notes: list[Note] = []
         self._count_work()
-        self._refuse_if_trivial()
-        for case in self.example_calls:
+        for case in (*self.checks, *self.example_calls):
             with self._blame_task(case):
-                self._functions.append(self.call_at(case).arguments[-1]["function"])
+                if case in self.checks and (excess := self._too_large_to_check(case)):
+                    raise UsageError(f"{excess}. Large shapes belong in BENCH.")
+                outline(arguments := self.inputs_at(case))
+                self._functions += [arguments[-1]["function"]] if task.original else []
+        self._refuse_if_trivial()
         reserved = reserved_copies(self._work.operators) if task.reference else set()
         self.rules = Rules(reserved, task.library_calls)
 
+    def inputs_at(self, case: Case) -> Arguments:
+        return self.bench_inputs.get(case) or fresh_inputs(self.definition, case, self.device)
+
     def call_at(self, case: Case) -> CheckedCall:
-        arguments = self.bench_inputs.get(case) or fresh_inputs(self.definition, case, self.device)
-        return CheckedCall(self.definition, self.device, case, arguments)
+        return CheckedCall(self.definition, self.device, case, self.inputs_at(case))
 
     def outline(self, case: Case) -> Argument:
         """The arguments without their values, to compile for. None if the shape is no use."""
@@ -75,24 +86,49 @@ class OpenTask:
         except Refused as refusal:
             if refusal.code != "not_runnable":
                 raise
-        for case in [*self.checks, *(self.benches if self.device == "cuda" else [])]:
+        for case in self.checks_and(*self.bench_inputs):
             if is_settled():
                 return
-            call = self.call_at(case)
             try:
-                self._learn_from(call)
+                self._learn_from(self.call_at(case))
+            except OriginalFailed as failure:
+                self.drop(case, failure)
             except Refused as refusal:
-                if refusal.code != "not_runnable":
-                    raise refusal.during(str(call)) from None
-                self.hidden = []
-                return
+                if refusal.code == "not_runnable":
+                    self.hidden = []
+                    return
+                if not self.starts_from_original:
+                    raise refusal.during(f"At {case}") from None
+                self.drop(case, refusal.during(f"At {case}"))
+        for case in list(filter(self._lacks_an_answer, self.checks)):
+            self.drop(case, OriginalFailed("its result is empty or not finite"))
         self.hidden = [found for case in self.hidden if (found := self._usable(case))]
         if not self.hidden:
-            self.notes.append(
-                Note(
-                    "no_hidden_shapes", "Hidden shapes: the task or its starting kernel took none."
-                )
-            )
+            text = "Hidden shapes: the task or its starting kernel took none."
+            self.notes.append(Note("no_hidden_shapes", text))
+        if self.definition.original:
+            self._try_shuffling()
+
+    def drop(self, case: Case, cause: OriginalFailed | Refused) -> Note:
+        """Stops checking at a shape that the original cannot take. Raises if that shape is needed.
+
+        Of an original, every CHECK shape counts as made up: a task folder does not say which were.
+        """
+        if "out of memory" in str(cause):  # Other jobs may have filled the GPU.
+            raise Disturbed(str(cause))
+        is_made_up = case.is_hidden or (case.kind == "CHECK" and self.definition.original)
+        while is_made_up and self.checks == [case] and self._spares:
+            if not self._too_large_to_check(spare := self._spares.pop(0)):
+                self.checks.append(spare)
+        if not is_made_up or self.checks == [case]:
+            with nullcontext() if isinstance(cause, Refused) else self._blame_task(case):
+                raise cause
+        for cases in (self.checks, self.hidden, self.example_calls):
+            cases[:] = [kept for kept in cases if kept is not case]
+        reason = str(cause).removesuffix(f" At {case}.").rstrip(".")
+        text = f"Calls at {case}: the original cannot take that shape here: {reason}."
+        self.notes.append(note := Note("dropped_shape", text))
+        return note
 
     def describe(self, failure: Failure | None, dry_run: DryRun) -> OpenedTask:
         """`failure` and `dry_run` are the starting kernel's."""
@@ -108,45 +144,79 @@ class OpenTask:
             has_reference=self.definition.reference is not None,
         )
 
-    def start_passes(self, call: CheckedCall) -> bool:
+    def failure_of_the_start(self, call: CheckedCall) -> Refused | OriginalFailed | None:
         try:
-            replace(call, same_address=False).make(self.start.runner, self.rules.learn)
+            self._call_start(replace(call, same_address=False))
+        except (Refused, OriginalFailed) as refusal:
+            return refusal
+        return None
+
+    def checks_and(self, *others: Case) -> Iterator[Case]:
+        """The CHECK shapes, also any that replaces a dropped one on the way, and then `others`."""
+        seen: list[Case] = []
+        while case := next((case for case in (*self.checks, *others) if case not in seen), None):
+            seen.append(case)
+            yield case
+
+    def _call_start(self, call: CheckedCall) -> CallReport:
+        try:
+            return call.make(self.start.runner, self.rules.learn)[1]
         except Refused as refusal:
             if refusal.kind != "mismatch":
-                self.start.reset()
-            return False
-        return True
+                self.start.recover(refusal)
+            raise
 
     def _learn_from(self, call: CheckedCall) -> None:
-        runner = self.start.runner
-        began = time.monotonic()
-        _, report = call.make(runner, self.rules.learn)
-        call.case.seconds, call.case.report = time.monotonic() - began, report
-        call.case.elements = sum(each.numel() for each in tensors_in(call.arguments))
-        if report.launches or not self.definition.library_calls:
-            call.case.by_pytorch = set(report.by_pytorch)
+        """Raises `OriginalFailed`, or `Refused` for the start."""
+        task, case, began = self.definition, call.case, time.monotonic()
+        case.has_answer = call.expected.finite and not is_empty(call.expected)
+        case.report = report = self._call_start(call)
+        case.seconds = time.monotonic() - began
+        case.elements = sum(tensor.numel() for tensor in tensors_in(call.arguments))
+        if report.launches or not task.library_calls:
+            case.by_pytorch = set(report.by_pytorch)
+        # A second run is slow to interpret, so there it waits until two runs differ.
+        if task.original and case.kind != "BENCH" and (task.reference or self.device == "cuda"):
+            require_repeatable(task, call.arguments, call.expected)
+
+    def _lacks_an_answer(self, case: Case) -> bool:
+        """Whether the original's result is empty or not finite there, but not at every shape."""
+
+        def kind(of: Case) -> object:
+            return of.shape.get("call"), bool(of.shape.get("gradients"))
+
+        if case.has_answer or is_rare(case.shape) or not self.definition.original:
+            return False
+        # At a shape that it was not written for, a kernel reads or leaves poison.
+        is_poison = case.is_hidden and self.definition.run_original is not None
+        return is_poison or any(c.has_answer and kind(c) == kind(case) for c in self.checks)
 
     def _usable(self, case: Case) -> Case | None:
+        """That hidden shape or another like it, at which the reference and the start agree."""
         for _ in range(_TRIES_FOR_A_HIDDEN_SHAPE):
             try:
-                if self.definition.original and self.definition.reference and self.device == "cuda":
-                    # A bad index raises on the CPU, but would end the CUDA context.
-                    self.definition.reference(*fresh_inputs(self.definition, case, "cpu"))
-                call = self.call_at(case)
-                # At a shape that it was not written for, an original reads or leaves poison.
-                if self.definition.run_original and not call.expected.finite:
-                    raise OriginalFailed("its result is not finite")
-                self._learn_from(call)
-            except FlopsmithError:
+                self._learn_from(self.call_at(case))
+                if not self._lacks_an_answer(case):
+                    return case
+            except (FlopsmithError, torch.AcceleratorError):
                 raise
-            except Exception as error:
-                if isinstance(error, Refused) and error.kind != "mismatch":
-                    self.start.reset()
-                assert case.kind in ("ragged", "aligned")
-                case = Case(hidden_shape(self.definition, case.kind), case.kind)
-            else:
-                return case
+            except Exception:  # Even `make_inputs` may refuse the shape.
+                pass
+            assert case.kind in ("ragged", "aligned")
+            case = Case(hidden_shape(self.definition, case.kind), case.kind)
         return None
+
+    def _try_shuffling(self) -> None:
+        """Timed calls get shuffled inputs, unless the original cannot take those."""
+        for case, arguments in self.bench_inputs.items():
+            shuffled = transformed(arguments, shuffle(self.definition, arguments))
+            try:
+                expect(self.definition, shuffled, own_error=False)
+            except OriginalFailed as failure:
+                self.definition = replace(self.definition, may_shuffle=False)
+                text = f"Timed calls on shuffled inputs: the original fails at {case}: {failure}."
+                self.notes.append(Note("dropped_shape", text))
+                return
 
     def _without_values(self, case: Case) -> Arguments:
         return fresh_inputs(self.definition, case, "meta")
@@ -172,48 +242,71 @@ class OpenTask:
         self._refuse_if_large(case, limit, "this GPU", self._work.output_bytes - earlier)
 
     def _refuse_if_trivial(self) -> None:
-        shortcuts = []
-        for case in self.checks:
+        found: list[list[str]] = []
+        for case in self.checks_and():
+            if [] in found and self.definition.original:
+                return  # The question is settled, and an original may be slow to run.
             with self._blame_task(case):
-                self._refuse_if_large(case, MAX_CHECK_BYTES, "a shape that is only checked")
                 one, other = self.call_at(case), self.call_at(case)
-                outline(one.arguments)
-                if self.definition.original:
-                    self._functions.append(one.arguments[-1]["function"])
-                if [] in shortcuts and self.definition.reference is None:
-                    continue  # The question is settled, and an original is slow to interpret.
+                try:
+                    found.append(shortcuts(one.expected, other.expected))
+                except OriginalFailed as failure:
+                    self.drop(case, failure)
+                    continue
                 if not one.expected.standards:
                     raise UsageError("`reference` returns no tensor and changes none. Return one.")
-                shortcuts.append(_shortcuts(one.expected, other.expected))
                 if not (self.definition.reference and one.expected.has_float64):
-                    self.notes = [Note("no_float64", _without_float64(self.definition))]
-        if common := [name for name in shortcuts[0] if all(name in each for each in shortcuts)]:
+                    self.notes.append(Note("no_float64", _without_float64(self.definition)))
+        common = [name for name in found[0] if all(name in names for names in found)]
+        # The inputs of an original are our own choice, and other sizes of them may show more.
+        if common and not (self.definition.original and all(map(self._scaling_tells, self.checks))):
             raise UsageError(
                 f"Bad task: {common[0]} would pass at every CHECK shape, so passing proves "
                 "nothing. Make the inputs random and the result depend on them, or tighten "
                 "TOLERANCE."
             )
 
+    def _scaling_tells(self, case: Case) -> bool:
+        """Whether one of the scaled inputs that a candidate gets rules out every fixed answer."""
+        other = self.call_at(case)
+        for call in islice(self.call_at(case).altered(scalings), _TELLING_SCALINGS):
+            with suppress(OriginalFailed):
+                if not shortcuts(call.expected, replace(other, transform=call.transform).expected):
+                    return True
+        return False
+
+    def _too_large_to_check(self, case: Case) -> str | None:
+        with suppress(Exception):
+            limit = most_check_bytes(self._without_values(case))
+            return self._excess(case, limit, "a shape that is only checked")
+        return None
+
     def _refuse_if_large(self, case: Case, limit: int, limited: str, outputs: int = 0) -> None:
+        if excess := self._excess(case, limit, limited, outputs):
+            raise UsageError(f"{excess}. {_SMALLER}.")
+
+    def _excess(self, case: Case, limit: int, limited: str, outputs: int = 0) -> str | None:
+        """A sentence, if the inputs and `outputs` have more bytes than `limit`."""
         size = outputs
         with suppress(Exception):
-            size += sum(each.nbytes for each in tensors_in(self._without_values(case)))
-        if size > limit:
-            remedy = "Large shapes belong in BENCH" if case.kind == "CHECK" else _SMALLER
-            counted = "inputs and outputs" if outputs else "inputs"
-            raise UsageError(
-                f"The {case.kind} shape {case} is too large for {limited}: it has {size >> 20} MB "
-                f"of {counted}, and the limit is {limit >> 20} MB. {remedy}."
-            )
+            size += sum(tensor.nbytes for tensor in tensors_in(self._without_values(case)))
+        if size <= limit:
+            return None
+        return (
+            f"The {case.kind} shape {case} is too large for {limited}: it has {size >> 20} MB of "
+            f"{'inputs and outputs' if outputs else 'inputs'}, and the limit is {limit >> 20} MB"
+        )
 
     @contextmanager
     def _blame_task(self, case: Case) -> Iterator[None]:
         try:
             yield
-        except FlopsmithError:
+        except (FlopsmithError, Disturbed):
             raise
         except OriginalFailed as error:
-            raise UsageError(f"The original fails at {case}: {error}.") from error
+            if self.definition.original:
+                raise UsageError(f"The original fails at {case}: {error}.") from error
+            raise broken(self._path, f"fails at {case}", error.__cause__ or error) from error
         except torch.OutOfMemoryError as error:
             raise EnvironmentFault(
                 f"The GPU has too little free memory for {case}. {_SMALLER}."
@@ -222,32 +315,13 @@ class OpenTask:
             raise broken(self._path, f"fails at {case}", error) from error
 
 
-def _shortcuts(expected: Expected, other: Expected) -> list[str]:
-    """The answers that pass without a look at the inputs. `other` is from another draw."""
-    earlier = [each.reference for each in other.standards]
-    answers = {
-        "an output of zeros": [torch.zeros_like(each) for each in earlier],
-        "a constant output": [
-            torch.zeros_like(each).copy_(each.double().nanmean()) for each in earlier
-        ],
-        "the same output for any input": earlier,
-    }
-    passing = []
-    for name, answer in answers.items():
-        with suppress(Refused):
-            expected.judge(answer)
-            passing.append(name)
-    return passing
-
-
 def _memory_bytes() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def _without_float64(task: Task) -> str:
-    if task.reference is None:
-        return (
-            "Errors are against the original and not float64, because the original is Triton code."
-        )
+    if task.original and not (task.reference and task.tolerance):
+        why = "draws random numbers or cannot run in it" if task.reference else "is Triton code"
+        return f"Errors are against the original and not float64, because the original {why}."
     standard = "the task's TOLERANCE" if task.tolerance else "3 rounding units of its own result"
     return f"The reference does not run in float64, so {standard} applied."

@@ -3,8 +3,12 @@
 from contextlib import suppress
 from dataclasses import replace
 
+import torch
+
 from flopsmith.protocol.failures import Refused
 from flopsmith.protocol.runner import Call
+from flopsmith.worker.modules import summary
+from flopsmith.worker.referee.device_asserts import CheckedOperands
 from flopsmith.worker.referee.runners import Kernel, RunnerSetup
 from flopsmith.worker.runtime.expected import (
     Expected,
@@ -19,7 +23,7 @@ _KEY = "reference"
 
 
 class OriginalFailed(Exception):
-    """The user's own code fails on some inputs, which is no fault of a candidate."""
+    """The reference has no one answer for some inputs, which is no fault of a candidate."""
 
 
 class OriginalRunner:
@@ -61,9 +65,16 @@ class OriginalRunner:
             raise OriginalFailed(f"{refusal.message.rstrip('.')}{where}") from refusal
 
 
-def expect(task: Task, arguments: Arguments, nudged: bool = True) -> Expected:
-    """Lets the reference's own exceptions through. `nudged` is for an original in Triton."""
-    if task.reference:
-        return expected_of_pytorch(task.reference, arguments, task.tolerance, task.tf32)
-    assert task.run_original
-    return expected_of_triton(task.run_original, arguments, task.tolerance, task.tf32, nudged)
+def expect(task: Task, arguments: Arguments, own_error: bool = True) -> Expected:
+    """Raises `OriginalFailed`. With `own_error`, a second run shows how exact the reference is."""
+    tolerance, tf32 = task.tolerance, task.tf32
+    if task.run_original:
+        return expected_of_triton(task.run_original, arguments, tolerance, tf32, own_error)
+    assert task.reference
+    try:
+        with CheckedOperands():  # type: ignore[no-untyped-call]
+            return expected_of_pytorch(task.reference, arguments, tolerance, tf32, own_error)
+    except (torch.OutOfMemoryError, torch.AcceleratorError):
+        raise
+    except Exception as error:
+        raise OriginalFailed(summary(error)[:600].rstrip(".")) from error

@@ -1,11 +1,14 @@
 """Finds out whether an original has one answer for given inputs. Only then is it a standard."""
 
+import random
 import time
 from contextlib import suppress
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from flopsmith.protocol.failures import Refused
 from flopsmith.worker.referee.oracle import OriginalFailed, OriginalRunner, expect
 from flopsmith.worker.runtime.compare import Error, Inexact, near
 from flopsmith.worker.runtime.expected import Expected
@@ -22,19 +25,48 @@ _BEYOND_CANCELLATION = 2.0**-8
 """Of the change that `_JITTER` makes: about what inputs that are off by 0.05% would make."""
 
 
+def random_state() -> object:
+    """Changes whenever PyTorch, NumPy or Python draws a random number."""
+    on_gpu = torch.cuda.get_rng_state().tolist() if torch.cuda.is_initialized() else None
+    _, keys, position, *_ = np.random.get_state()
+    on_cpu = torch.get_rng_state().numpy().tobytes()
+    return on_cpu, on_gpu, np.asarray(keys).tobytes(), position, random.getstate()
+
+
+def is_empty(expected: Expected) -> bool:
+    return not any(result.numel() for result in _results(expected))
+
+
+def shortcuts(expected: Expected, other: Expected) -> list[str]:
+    """The answers that pass without a look at the inputs. `other` is from another draw."""
+    earlier = _results(other)
+    answers = {
+        "an output of zeros": [torch.zeros_like(result) for result in earlier],
+        "a constant output": [torch.zeros_like(r).copy_(r.double().nanmean()) for r in earlier],
+        "the same output for any input": earlier,
+    }
+    passing = []
+    for name, answer in answers.items():
+        with suppress(Refused):
+            expected.judge(answer)
+            passing.append(name)
+    return passing
+
+
 def may_hide_strays(expected: Expected) -> bool:
-    """A stray read shows as a NaN from the guard bands, but integers cannot show one."""
-    are_floats = all(each.reference.is_floating_point() for each in expected.standards)
+    """Whether a stray read might not show. It does as a new NaN, but not among integers."""
+    are_floats = all(one.reference.is_floating_point() for one in expected.standards)
     return not (are_floats and expected.finite)
 
 
 def are_alike(one: Expected, other: Expected) -> bool:
-    return _is_near(one, [each.reference for each in other.standards], _BEYOND_ATOMICS)
+    """Whether they differ by no more than rounding or atomics would make `one` differ."""
+    return _is_near(one, _results(other), _BEYOND_ATOMICS)
 
 
 def require_repeatable(task: Task, arguments: Arguments, expected: Expected) -> None:
-    """A verdict would take a random result for the original's own error, and allow as much."""
-    if not are_alike(expected, expect(task, arguments, nudged=False)):
+    """Refuses a random result, which a verdict would allow for as the original's own error."""
+    if not are_alike(expect(task, arguments, own_error=False), expected):
         raise OriginalFailed(
             "it gives different results for the same inputs, as when it draws a seed of its own, "
             "its programs race, it reads out of bounds or it leaves integers unwritten"
@@ -51,7 +83,7 @@ def require_configs_agree(
             return
         results = original.run(arguments, config=number).results
         if not (knows_rounding or _is_near(expected, results)):
-            expected, knows_rounding = expect(task, arguments, nudged=True), True
+            expected, knows_rounding = expect(task, arguments), True
         if not _is_near(expected, results):
             raise OriginalFailed("its result depends on which autotune config is chosen")
 
@@ -83,7 +115,7 @@ def judge_example_floats(
     with suppress(Inexact):
         return expected.judge(results)
     try:
-        others = expect(task, map_tensors(jitter, arguments), nudged=False).standards
+        others = expect(task, map_tensors(jitter, arguments), own_error=False).standards
     except Exception:
         others = []
     kept = list(results)
@@ -98,9 +130,13 @@ def judge_example_floats(
     return expected.judge(kept)
 
 
+def _results(expected: Expected) -> list[Tensor]:
+    return [standard.reference for standard in expected.standards]
+
+
 def _is_near(expected: Expected, results: list[Tensor], share: float = 0.0) -> bool:
     gaps = [
-        max(_BEYOND_ROUNDING * each.largest_gap(), share * largest_float(each.reference))
-        for each in expected.standards
+        max(_BEYOND_ROUNDING * standard.largest_gap(), share * largest_float(standard.reference))
+        for standard in expected.standards
     ]
-    return near(results, [each.reference for each in expected.standards], gaps)
+    return near(results, _results(expected), gaps)

@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from flopsmith.protocol.referee import Work
 from flopsmith.worker.operators import name_of, role_of
+from flopsmith.worker.referee.device_asserts import CheckedOperands
 from flopsmith.worker.referee.inputs import tensor_names
 from flopsmith.worker.runtime.calls import signature_of
 from flopsmith.worker.task import Task
@@ -47,7 +48,8 @@ class WorkCounter:
             return
         versions = [tensor._version for tensor in inputs]
         counter = FlopCounterMode(display=False)
-        with _CausalAttention() as causal, counter, _Operators(self, counter, causal):
+        causal, checked = _CausalAttention(), CheckedOperands()  # type: ignore[no-untyped-call]
+        with checked, causal, counter, _Operators(self, counter, causal):
             result = task.reference(*arguments)
         mutated = [t for t, version in zip(inputs, versions, strict=True) if t._version != version]
         self.output_bytes += sum(map(_bytes, tensors_in([result, mutated])))

@@ -5,6 +5,7 @@ task's inputs: the values, and last a dict that says how to pass them.
 """
 
 import random
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -30,14 +31,20 @@ _Slot = tuple[dict[str, Any], str]
 def draw_inputs(
     make_inputs: Callable[..., Any], shape: dict[str, Any], seed: int, device: str
 ) -> Arguments:
-    random.seed(seed)
-    torch.manual_seed(seed)
+    seed_all(seed)
     # A seed that the task sets itself would be no secret.
     with patch.object(torch, "manual_seed", lambda _: torch.default_generator):
         arguments = _made(make_inputs, shape, device)
     if not isinstance(arguments, tuple | list):
         raise TypeError(f"make_inputs must return a tuple, not a {type(arguments).__name__}")
     return tuple(map_tensors(lambda tensor: copy_of(tensor, device), arguments))
+
+
+def seed_all(seed: int) -> None:
+    random.seed(seed)
+    torch.manual_seed(seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed % 2**32)
 
 
 def _made(make_inputs: Callable[..., Any], shape: dict[str, Any], device: str) -> Any:
@@ -58,6 +65,12 @@ def flatten(call: Any) -> Arguments:
         raise TypeError(f"make_inputs returns the unknown key {min(unknown)!r}")
     how = {**call, **{group: list(call.get(group, {})) for group in _GROUPS}}
     return (*(value for group in _GROUPS for value in call.get(group, {}).values()), how)
+
+
+def options_of(arguments: Arguments) -> dict[str, Any]:
+    """The dict that ends a described call. Empty for the inputs of any other task."""
+    how = arguments[-1] if arguments else None
+    return how if isinstance(how, dict) and {"function", *_GROUPS} <= how.keys() else {}
 
 
 def names_in(arguments: Arguments) -> list[str]:
@@ -104,7 +117,7 @@ class Caller:
         how = arguments[-1]
         with self.bound(arguments) as call:
             if "seed" in how:
-                torch.manual_seed(how["seed"])
+                seed_all(how["seed"])
             result = call()
         return None if "grid" in how else result
 
@@ -148,9 +161,14 @@ class Caller:
         if "init" not in how:
             return self._prepare(found), []
         # Building a module is no part of a call, and must not be counted or timed as one.
-        with _disable_current_modes(), Redirect(str(device), pretending=False), device:
+        # On a GPU a recurrent layer would move the weights, which are the call's, to new memory.
+        in_place = patch.object(nn.RNNBase, "flatten_parameters", lambda _: None)
+        with _disable_current_modes(), Redirect(str(device), pretending=False), device, in_place:
             model = found(*how["init"]["args"], **how["init"]["kwargs"])
         model.train(how.get("training", False))
+        for part in model.modules():
+            if isinstance(part, nn.RNNBase):
+                vars(part)["flatten_parameters"] = lambda: None
         return self._prepare(model), _slots(model, weights)
 
     def _entry_point(self, how: dict[str, Any]) -> Callable[..., Any]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from flopsmith.protocol.failures import Refused
+from flopsmith.worker.runtime.calls import options_of
 from flopsmith.worker.runtime.compare import Error, Inexact, Standard, Tolerance
 from flopsmith.worker.tensors import (
     Arguments,
@@ -17,6 +19,7 @@ from flopsmith.worker.tensors import (
     flat,
     is_finite,
     map_tensors,
+    same_bytes,
     sample,
     structure,
     tensors_in,
@@ -56,7 +59,8 @@ class Expected:
 
     @property
     def has_float64(self) -> bool:
-        return all(s.exact is not None for s in self.standards if s.reference.is_floating_point())
+        floats = (one for one in self.standards if one.reference.is_floating_point())
+        return all(one.exact is not None and not one.least_eps for one in floats)
 
     @property
     def has_small(self) -> bool:
@@ -94,11 +98,21 @@ Draw = tuple[Expected, list[Tensor]]
 
 
 def expected_of_pytorch(
-    reference: Callable[..., Any], arguments: Arguments, tolerance: Tolerance | None, tf32: bool
+    reference: Callable[..., Any],
+    arguments: Arguments,
+    tolerance: Tolerance | None,
+    tf32: bool,
+    own_error: bool = True,
 ) -> Expected:
-    outcome = _as_written(reference, arguments)
-    exact = _in_float64(reference, arguments, outcome.mutated)
-    return _expected(outcome, exact, tolerance, tf32, 0.0)
+    """With `own_error`, a run in float64 shows it. For a user's original, a nudged run may."""
+    outcome, how = _as_written(reference, arguments), options_of(arguments)
+    # In float64 it would draw other random numbers, and the difference would pass as its error.
+    can_widen = own_error and "seed" not in how
+    exact = _in_float64(reference, arguments, outcome.mutated) if can_widen else []
+    if exact or tolerance or not (how and own_error):
+        return _expected(outcome, exact, tolerance, tf32, 0.0)
+    nudged = _on_nudged(partial(_as_written, reference), arguments)
+    return _expected(outcome, nudged, tolerance, tf32, _ORIGINALS_FP32_EPS)
 
 
 def expected_of_triton(
@@ -170,12 +184,16 @@ def results_of(result: Any, inputs: Arguments, mutated: list[int]) -> list[Tenso
 
 def _as_written(reference: Callable[..., Any], arguments: Arguments) -> Outcome:
     inputs = map_tensors(copy_of, arguments)
-    before = [(tensor._version, tensor) for tensor in tensors_in(inputs)]
+    live, given = tensors_in(inputs), tensors_in(arguments)
+    versions = [tensor._version for tensor in live]
     result = reference(*inputs)
+    # Batch norm changes its running statistics without raising their version.
     mutated = [
-        index for index, (version, tensor) in enumerate(before) if tensor._version != version
+        index
+        for index, tensor in enumerate(live)
+        if tensor._version != versions[index] or not same_bytes(tensor, given[index])
     ]
-    in_place = views_of([before[index][1] for index in mutated], tensors_in(result))
+    in_place = views_of([live[index] for index in mutated], tensors_in(result))
     return Outcome(structure(result), results_of(result, inputs, mutated), mutated, in_place)
 
 

@@ -2,6 +2,7 @@
 
 A launch takes a microsecond, and a tenth more for each load. Each process has its own launch gap.
 A file named `lose` in SIMULATED_GPU makes every process lose the last marker of so many traces.
+One named `memory` has the bytes that the GPU reports.
 """
 
 import os
@@ -57,6 +58,11 @@ def finish_trace(self):
     return gpu.trace[:-1] if is_lost else gpu.trace
 
 
+def memory_bytes():
+    file = Path(os.environ["SIMULATED_GPU"], "memory")
+    return int(file.read_text()) if file.exists() else 80 * 2**30
+
+
 def mend_cuda():
     vars(torch.cuda).update(
         Event=Event,
@@ -64,6 +70,7 @@ def mend_cuda():
         synchronize=lambda: None,
         set_stream=lambda _: None,
         memory_reserved=lambda: 0,
+        mem_get_info=lambda: (memory_bytes(),) * 2,
         get_allocator_backend=lambda: "simulated",
     )
     torch.cuda.get_device_properties(0).uuid = "simulated"
