@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flopsmith.protocol import referee, runner
+from flopsmith.protocol import export, referee, runner
 from flopsmith.protocol.channel import Channel, ChannelClosed, Fault, Request
 from flopsmith.protocol.codec import Malformed, decode, encode
 from flopsmith.protocol.errors import Disturbed, EnvironmentFault, InternalError, UsageError
@@ -41,8 +41,8 @@ def test_arguments_keep_their_exact_types():
 def test_every_request_can_be_served(module):
     declared = {
         kind
-        for kind in vars(module).values()
-        if isinstance(kind, type) and issubclass(kind, Request) and kind is not Request
+        for kind in (vars(module) | vars(export)).values()
+        if isinstance(kind, type) and issubclass(kind, Request) and not kind.__subclasses__()
     }
     served = module.RefereeRequest if module is referee else module.RunnerRequest
     assert declared == set(get_args(served))
