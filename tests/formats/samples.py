@@ -217,8 +217,8 @@ _DESCRIBED = """\
 import torch
 
 reference = "original.py"
-BENCH = [{{"n": 200}}]
-CHECK = [{{"n": 77}}, {{"n": 100}}]
+BENCH = [{{"n": 400}}]
+CHECK = [{{"n": 77}}, {{"n": 300}}]  # No hidden shape comes near the first.
 {}
 
 def make_inputs(n):

@@ -40,8 +40,8 @@ def test_a_check_shape_that_fails_is_dropped_and_the_others_still_count(tmp_path
 
 
 def test_the_last_check_shape_is_never_dropped(tmp_path):
-    judge = judge_of(described_folder(tmp_path, failing(DOUBLE, "n != 200")))
-    with judge, pytest.raises(UsageError, match="original fails at n=100: ValueError"):
+    judge = judge_of(described_folder(tmp_path, failing(DOUBLE, "n != 400")))
+    with judge, pytest.raises(UsageError, match="original fails at n=300: ValueError"):
         own_verdict(judge)
 
 
@@ -52,10 +52,10 @@ def test_a_start_that_is_not_the_original_must_take_every_check_shape(tmp_path):
 
 
 def test_the_timed_shape_stands_in_if_a_pytorch_original_takes_no_other(tmp_path):
-    eager = "def double(x):\n    assert len(x) == 200\n    return 2 * x\n"
+    eager = "def double(x):\n    assert len(x) == 400\n    return 2 * x\n"
     with judge_of(described_folder(tmp_path, eager, "LIBRARY_CALLS = True")) as judge:
-        assert "Calls at n=100:" in dropped(judge.check(DOUBLE))
-        assert "At n=200" in judge.check(WRONG).failure.message
+        assert "Calls at n=300:" in dropped(judge.check(DOUBLE))
+        assert "At n=400" in judge.check(WRONG).failure.message
 
 
 def test_an_original_that_fails_only_in_an_evaluation_loses_that_shape(tmp_path):
@@ -94,4 +94,4 @@ def test_a_shape_at_which_the_original_launches_nothing_needs_no_launch(tmp_path
     with judge_of(described_folder(tmp_path, lazy)) as judge:
         assert own_verdict(judge).correct
         assert judge.check(edited(lazy, "2 * tl.load", "4 * 0.5 * tl.load")).correct
-        assert judge.check(edited(lazy, "n == 77", "n <= 100")).failure.code == "no_launch"
+        assert judge.check(edited(lazy, "n == 77", "n <= 300")).failure.code == "no_launch"
