@@ -63,6 +63,11 @@ class Pool:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @property
+    def workers_in_use(self) -> int:
+        with self._lock:
+            return len(self._connections) - len(self._idle)
+
     def start_one(self) -> None:
         """Lets a worker import torch while the caller does something else."""
         connection = self.take(Place())

@@ -346,6 +346,9 @@ class Referees:
         if not self.on_gpu:
             return self._pool.sandbox.places(None)
         fit = int(1 / max(_GROWTH_ON_A_CARD * self._memory_share, 1 / _MOST_A_CARD))
+        # Tasks that run side by side fill the same cards.
+        others = max(self._pool.workers_in_use - len(self._referees), 0)
+        fit -= others // max(len(self.machine.same_model), 1)
         cards = Cards(self.machine.same_model, self.card.vendor == "amd", max(fit, 1))
         return self._pool.sandbox.places(cards)
 

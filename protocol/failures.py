@@ -72,6 +72,7 @@ WarningCode = Literal[
     "no_estimate",
     "no_compiled_peer",
     "smaller_bench",  # The file's own sizes do not fit the GPU.
+    "constant_result",
     "example_stopped",  # It ran out of time, so its later calls are not checked.
     "example_failed",
     "calls_unchecked",  # Some of the example's calls.

@@ -69,6 +69,8 @@ class Task:
     example_calls: list[Shape] = field(default_factory=list)
     """Shapes whose `example_call` names the `example_data` that goes into their tensors."""
     example_data: ExampleData = field(default_factory=dict)
+    may_be_constant: bool = False
+    """The original has no callers but the task, so one result for all inputs is no flaw."""
     may_shuffle: bool = True
     """False if the original cannot take the shuffled inputs of timed calls."""
 
@@ -125,6 +127,7 @@ def read_folder(folder: Path) -> Task:
         domains=_domains(getattr(module, "DOMAIN", {}), None if original else names),
         library_calls=library_calls,
         original=original,
+        may_be_constant=bool(original and getattr(module, "MAY_BE_CONSTANT", False)),
         example_calls=example_calls,
         example_data=_example_data(folder, example_calls),
     )

@@ -161,9 +161,15 @@ def test_a_result_that_is_zero_only_on_its_own_inputs_is_checked_on_scaled_ones(
         assert own_verdict(judge).correct
         assert judge.check(answer("double((x - 2).relu())")).correct
         assert judge.check(answer("double(0 * x)")).failure.kind == "mismatch"
-    always_zero = judge_of_file(tmp_path, problem("x - x"))
-    with always_zero, pytest.raises(UsageError, match="zeros would pass"):
-        own_verdict(always_zero)
+
+
+@pytest.mark.slow
+def test_a_problem_whose_result_is_always_zero_passes_with_a_warning(tmp_path):
+    with judge_of_file(tmp_path, problem("x - x")) as judge:
+        verdict = own_verdict(judge)
+        assert verdict.correct
+        assert "constant_result" in verdict.codes
+        assert judge.check(answer("double(x)")).failure.kind == "mismatch"
 
 
 @pytest.fixture(scope="module")

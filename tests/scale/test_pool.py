@@ -10,7 +10,7 @@ from flopsmith.formats.registry import read_task
 from flopsmith.judge.referees import Referees
 from flopsmith.protocol.errors import Disturbed, EnvironmentFault
 from flopsmith.protocol.referee import DryRunKernels, TimeQuickly
-from flopsmith.sandbox.interface import Cards, PlaceLost
+from flopsmith.sandbox.interface import Cards, Place, PlaceLost
 from flopsmith.sandbox.local import share_out
 from flopsmith.worker.isolation.limits import GB
 from tests.sandbox.strings import eventually
@@ -49,6 +49,15 @@ def test_a_card_gets_as_many_as_its_memory_holds(machine, open_referees, threads
     occupy(machine, referees, threads, *"ab"[:count])
     assert not wait([threads.submit(check, referees, "late")], 0.5).done
     assert len(machine.events("DescribeMachine")) == count
+
+
+@pytest.mark.slow
+def test_another_tasks_referee_takes_room_on_the_card(machine, open_referees, threads):
+    referees = open_referees(cards=["A"], use=0.15)
+    machine.pools[0].take(Place())
+    occupy(machine, referees, threads, "a")
+    assert not wait([threads.submit(check, referees, "late")], 0.5).done
+    assert len(machine.events("DescribeMachine")) == 1
 
 
 def test_a_small_machine_has_room_for_one():

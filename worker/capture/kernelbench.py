@@ -33,6 +33,7 @@ from original import ModelNew
 
 reference = "original.py"
 LIBRARY_CALLS = True
+MAY_BE_CONSTANT = True
 {settings}
 {bench}
 {check}

@@ -259,12 +259,24 @@ class OpenTask:
                     self.notes.append(Note("no_float64", _without_float64(self.definition)))
         common = [name for name in found[0] if all(name in names for names in found)]
         # The inputs of an original are our own choice, and other sizes of them may show more.
-        if common and not (self.definition.original and all(map(self._scaling_tells, self.checks))):
+        if not common or (self.definition.original and all(map(self._scaling_tells, self.checks))):
+            return
+        if not (self.definition.may_be_constant and all(map(self._is_constant, self.checks))):
             raise UsageError(
                 f"Bad task: {common[0]} would pass at every CHECK shape, so passing proves "
                 "nothing. Make the inputs random and the result depend on them, or tighten "
                 "TOLERANCE."
             )
+        text = (
+            "The original gives the same result for any input, so a kernel that only writes that "
+            "result is correct, and its speedup says nothing about the arithmetic."
+        )
+        self.notes.append(Note("constant_result", text))
+
+    def _is_constant(self, case: Case) -> bool:
+        """Whether two draws give the same bits. A result that is merely small does not."""
+        one, other = (self.call_at(case).expected.standards for _ in range(2))
+        return all(torch.equal(a.reference, b.reference) for a, b in zip(one, other, strict=True))
 
     def _scaling_tells(self, case: Case) -> bool:
         """Whether one of the scaled inputs that a candidate gets rules out every fixed answer."""
