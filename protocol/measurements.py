@@ -16,9 +16,14 @@ class Sample:
     """From the start of its first piece of device work to the end of its last."""
     gaps_us: list[float]
     """The stretches within the span in which the GPU was idle."""
+    copies: int = 0
+    """How many of its pieces are memcpys or memsets."""
 
     def __post_init__(self) -> None:
-        if min(self.gaps_us, default=0) < 0 or not sum(self.gaps_us) <= self.span_us < math.inf:
+        if (
+            min([self.copies, *self.gaps_us]) < 0
+            or not sum(self.gaps_us) <= self.span_us < math.inf
+        ):
             raise ValueError("no call takes such a time")
 
 

@@ -27,6 +27,8 @@ _IDLE_BIAS = 0.12
 _BUSY_BIAS = 0.005
 _BUSY_BIAS_US = 0.02
 """How far it can shift the kernels' own time, through where their code and buffers lie."""
+_COPY_BIAS_US = 0.3
+"""A traced memcpy includes a launch gap, which differs from process to process like the others."""
 _TIMER_RESOLUTION_US = 0.01
 _TAIL = 0.025
 
@@ -39,6 +41,7 @@ class DeviceTime:
     launch_gaps_us: float
     other_idle_us: float
     """Such as the wait for the host after an `.item()`."""
+    copies: float
 
     @property
     def median_us(self) -> float:
@@ -102,6 +105,7 @@ def _sum(times: Sequence[DeviceTime]) -> DeviceTime:
         [sum(turn) for turn in zip(*(time.turns_us for time in times), strict=True)],
         sum(time.launch_gaps_us for time in times),
         sum(time.other_idle_us for time in times),
+        sum(time.copies for time in times),
     )
 
 
@@ -116,7 +120,8 @@ def _with_common_gap(measurement: Measurement, common_gap: float) -> DeviceTime:
             times.append(sample.span_us - sum(own) + launch_gaps_us[-1])
         # Disturbances only add time, so of two middle samples the lower is the steadier.
         turns_us.append(max(statistics.median_low(times), _TIMER_RESOLUTION_US))
-    return DeviceTime(turns_us, statistics.median(launch_gaps_us), statistics.median(other_idle_us))
+    copies = [sample.copies for turn in measurement.turns for sample in turn]
+    return DeviceTime(turns_us, *map(statistics.median, (launch_gaps_us, other_idle_us, copies)))
 
 
 def _bias(one: DeviceTime, other: DeviceTime) -> float:
@@ -124,7 +129,8 @@ def _bias(one: DeviceTime, other: DeviceTime) -> float:
     launch_gaps = abs(one.launch_gaps_us / one.median_us - other.launch_gaps_us / other.median_us)
     other_idle = one.other_idle_us / one.median_us + other.other_idle_us / other.median_us
     busy = _BUSY_BIAS + _BUSY_BIAS_US / min(one.median_us, other.median_us)
-    return busy + _IDLE_BIAS * (launch_gaps + other_idle)
+    copies = _COPY_BIAS_US * max(one.copies / one.median_us, other.copies / other.median_us)
+    return busy + copies + _IDLE_BIAS * (launch_gaps + other_idle)
 
 
 def _lowest_rank(turns: int) -> int:

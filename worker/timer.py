@@ -154,4 +154,5 @@ def _timed_call(window: list[Activity], numbers: dict[str, int]) -> TimedCall:
     idle = (after.start_ns - end for end, after in zip(busy_until, window[1:], strict=False))
     span_ns = busy_until[-1] - window[0].start_ns if window else 0
     kernels = [(numbers[one.name], (one.end_ns - one.start_ns) / 1e3) for one in window]
-    return TimedCall(Sample(span_ns / 1e3, [gap / 1e3 for gap in idle if gap > 0]), kernels)
+    copies = sum(one.name.startswith(("Memcpy", "Memset")) for one in window)
+    return TimedCall(Sample(span_ns / 1e3, [gap / 1e3 for gap in idle if gap > 0], copies), kernels)

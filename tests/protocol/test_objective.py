@@ -49,6 +49,14 @@ def test_a_true_gain_of_five_percent_is_found_in_the_slower_process(launches):
     assert sum(found.low > 1.01 for found in ratios) >= 95
 
 
+def test_a_slower_process_that_lengthens_its_memcpys_too_promotes_nothing():
+    def norms(busy_us, gap_us):
+        return Measurement([[Sample(busy_us + 9 * gap_us, [gap_us] * 9, copies=3)]] * 12)
+
+    found = ratio(norms(24.74, 0.96), norms(25.41, 1.22))
+    assert found.low < 1 < 1.015 < found.median
+
+
 def test_a_launch_that_is_saved_counts_with_its_gap():
     noise = random.Random(3)
     found = ratio(process(noise, 4, 1), process(noise, 4, 3, gap_us=0.96))
