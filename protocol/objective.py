@@ -121,7 +121,8 @@ def _with_common_gap(measurement: Measurement, common_gap: float) -> DeviceTime:
         # Disturbances only add time, so of two middle samples the lower is the steadier.
         turns_us.append(max(statistics.median_low(times), _TIMER_RESOLUTION_US))
     copies = [sample.copies for turn in measurement.turns for sample in turn]
-    return DeviceTime(turns_us, *map(statistics.median, (launch_gaps_us, other_idle_us, copies)))
+    median = statistics.median
+    return DeviceTime(turns_us, median(launch_gaps_us), median(other_idle_us), median(copies))
 
 
 def _bias(one: DeviceTime, other: DeviceTime) -> float:
