@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from flopsmith.protocol.channel import Request
+from flopsmith.protocol.domain import Domain
 from flopsmith.protocol.export import ExportRequest
 from flopsmith.protocol.failures import Failure, Note
 from flopsmith.protocol.launches import CounterReport, DryRun
@@ -112,6 +113,7 @@ class Evaluation:
     language: Language = "triton"
     sanitized: bool = False
     notes: list[Note] = field(default_factory=list)
+    domain: Domain = field(default_factory=Domain)
 
 
 @dataclass(frozen=True)
