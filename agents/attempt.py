@@ -155,12 +155,16 @@ def leader_of(siblings: Sequence[Attempt]) -> Attempt:
 def lags_behind_triton(verdict: Verdict) -> bool:
     """Whether a translation is slower than the kernel it was timed against, beyond the noise."""
     speed = verdict.speed
-    return verdict.language == "native" and speed is not None and speed.gain.standing == "slower"
+    if verdict.language != "native" or speed is None:
+        return False
+    return "slower" in (speed.gain.standing, *(at.gain.standing for at in speed.losses))
 
 
 def route_of(verdict: Verdict) -> Route:
     if verdict.failure is not None:
         return "failed"
-    if lags_behind_triton(verdict) or (verdict.speed and verdict.speed.depends_on_the_data):
+    speed = verdict.speed
+    if speed is None or speed.depends_on_the_data or lags_behind_triton(verdict):
         return "slow"
-    return "good" if verdict.speed and verdict.speed.speedup > GOOD_SPEEDUP else "slow"
+    has_a_loss = any(at.standing == "slower" for at in speed.losses)
+    return "good" if speed.speedup > GOOD_SPEEDUP and not has_a_loss else "slow"

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from flopsmith.agents.attempt import TUNING_MARK, Attempt
-from flopsmith.judge.verdict import Verdict
+from flopsmith.judge.verdict import Verdict, WorkloadSpeed
 from flopsmith.profiler.profile import Profile
 from flopsmith.profiler.units import shortened
 from flopsmith.protocol.failures import Failure
@@ -14,7 +14,7 @@ _EARLIER_WINS = 3
 
 
 def describe_verdict(verdict: Verdict) -> str:
-    """The outcome and the speedups, in one line."""
+    """The outcome and the speedups, in one line, and a line for each of several workloads."""
     if verdict.failure is not None:
         return f"Failed ({verdict.failure.kind})."
     state = "Correct" if verdict.correct else "Compiled, but could not be run here"
@@ -31,7 +31,17 @@ def describe_verdict(verdict: Verdict) -> str:
     for name, ratio in (("the best before it", speed.over_best), ("PyTorch", speed.over_torch)):
         if ratio is not None:
             text += f", {ratio.speedup:.2f}x over {name} ({speed.basis})"
-    return f"{text}."
+    if len(speed.workloads) < 2:
+        return f"{text}."
+    head = f"{text}. Speedups are weighted geomeans, and times are sums, over these shapes:"
+    return "\n".join([head, *map(_describe_workload, speed.workloads)])
+
+
+def _describe_workload(at: WorkloadSpeed) -> str:
+    text = f"- {at.label}: {at.speedup:.2f}x ({at.time_us:.1f} us against {at.start_us:.1f} us)"
+    if at.over_best:
+        text += f", {at.over_best.speedup:.2f}x over the best before it"
+    return text + ", a loss" * at.is_a_loss
 
 
 def describe_failure(failure: Failure) -> str:
@@ -60,6 +70,8 @@ def _describe_attempt(attempt: Attempt) -> str:
         result = f"{speed.speedup:.2f}x over the start ({speed.basis})" if speed else "not timed"
         if speed and speed.stress and speed.depends_on_the_data:
             result += f", not kept: only {speed.stress.speedup:.2f}x {speed.stress.data}"
+        elif speed and speed.losses and speed.gain.standing == "faster":
+            result += f", not kept: slower at {speed.losses[0].label}"
         else:
             result += ", kept" if attempt.promoted else ", no gain on the best"
     idea = attempt.summary.partition(TUNING_MARK)[0]

@@ -40,7 +40,7 @@ def measured_and_estimated(path: Path) -> list[tuple[float, float]]:
     return [
         (variant.time_us, estimate)
         for variant, dry_run in zip(run.variants, dry_runs, strict=True)
-        if (estimate := estimated_us(setup, dry_run, start))
+        if (estimate := sum(estimated_us(setup, dry_run, start) or []))
     ]
 
 

@@ -264,4 +264,6 @@ def _why_not(verdict: Verdict) -> str:
         return verdict.failure.message
     if verdict.speed and verdict.speed.depends_on_the_data:
         return verdict.warnings[0]
+    if verdict.speed and (losses := verdict.speed.losses):
+        return f"it is {losses[0].speedup:.2f}x over the start at {losses[0].label}."
     return "its gain did not clear the noise."

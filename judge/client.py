@@ -181,18 +181,21 @@ class SandboxedJudge:
         if failure := self._failure_of_the_start(opened):
             raise WrongStart(self.task.name, failure)
         self._dry_runs[self.task.start] = _after_real_calls(opened.dry_run)
+        workloads = opened.workloads
+        if not opened.has_reference:
+            workloads = [
+                replace(workload, work=work_of_the_start(workload.work, opened.dry_run.at(index)))
+                for index, workload in enumerate(workloads)
+            ]
         return Setup(
             task=self.task.name,
             task_source=self.task.files["task.py"],
             start_source=self.task.start,
-            bench=opened.bench,
+            workloads=workloads,
             signature=opened.signature,
             tf32=opened.tf32,
             functions=opened.functions,
             library_calls=opened.library_calls,
-            work=opened.work
-            if opened.has_reference
-            else work_of_the_start(opened.work, opened.dry_run),
             card=self.card,
             ceilings=self._ceilings() if self.has_gpu else datasheet_ceilings(self.card),
             has_gpu=self.has_gpu,
@@ -274,10 +277,10 @@ class SandboxedJudge:
         )
         if spills > max(_BAD_SPILLS, allowed):
             return QuickTime(dropped=f"spills {spills} registers")
-        time_us = speeds.estimated_us(self.setup, dry_run, start)
-        if time_us is None and not self.has_gpu:
+        times = speeds.estimated_us(self.setup, dry_run, start)
+        if times is None and not self.has_gpu:
             return QuickTime(dropped=dry_run.gap or "it launches nothing")
-        return QuickTime(time_us)
+        return QuickTime((times and sum(times)) or None)
 
     def _dry_run_all(self, sources: Sequence[str], seconds: float) -> list[DryRun]:
         found = {s: DryRun(failure=failure) for s in sources if (failure := unfit_source(s))}

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from flopsmith.judge.verdict import Ratio, Speed, Stress, Verdict
+from flopsmith.judge.verdict import Ratio, Speed, Stress, Verdict, WorkloadSpeed
 from flopsmith.profiler.cards import peaks_of
 from flopsmith.profiler.cost import LAUNCH_US, operator_us
 from flopsmith.profiler.roofline import (
@@ -27,7 +27,8 @@ from flopsmith.protocol.measurements import (
     Measurement,
     TracedKernel,
 )
-from flopsmith.protocol.objective import DeviceTime, device_times, speedup, total_times
+from flopsmith.protocol.objective import device_times, geomean, overall_speedup, speedup
+from flopsmith.protocol.referee import BenchWorkload, shape_text
 
 _SAMPLING_SLACK = 0.75
 _SKIPPING = 0.9
@@ -38,14 +39,18 @@ _SHORTEST_TIMED_US = 2.0
 def with_measured_speed(
     verdict: Verdict, setup: Setup, benchmarks: Sequence[Benchmark], start: DryRun, mine: DryRun
 ) -> Verdict:
-    speed = _measured_speed(benchmarks, setup.library_calls)
-    flops = usual = flops_needed(setup.work, start)
+    speed = _measured_speed(setup, benchmarks)
     # PyTorch multiplies zeros too, so only a start that is a kernel shows what a task needs.
-    if setup.starts_from_eager(start):
-        flops = flops_done(setup.work, mine)
-    if failure := _impossible_time(setup, speed, start, flops):
-        return Verdict.refusal(failure)
-    notes = [_too_small(setup), _fewer_flops(flops, usual), _host_bound(speed)]
+    counts_its_own, flops, usual = setup.starts_from_eager(start), 0.0, 0.0
+    for at, (alone, (own, starts)) in zip(
+        speed.workloads, setup.by_workload(mine, start), strict=True
+    ):
+        needed = flops_needed(alone.work, starts)
+        done = flops_done(alone.work, own) if counts_its_own else needed
+        if failure := _impossible_time(alone, at, starts, done):
+            return Verdict.refusal(failure)
+        flops, usual = flops + done, usual + needed
+    notes = [_losses(speed), _too_small(setup), _fewer_flops(flops, usual), _host_bound(speed)]
     verdict = _completed(verdict, speed, *notes)
     if speed.stress and speed.depends_on_the_data:
         verdict = verdict.noting(_data_dependent(speed, speed.stress))
@@ -59,28 +64,34 @@ def with_estimated_speed(
     verdict = _completed(verdict, None, _too_small(setup))
     if not verdict.correct:
         return verdict
-    must_launch = start.launches or (setup.library_calls and mine != start)
-    if must_launch and not (mine.launches or mine.gap):
-        message = "at the BENCH shapes it returns without launching a kernel of its own"
-        return Verdict.refusal(Failure.of("no_launch", message))
+    for _, (own, starts) in setup.by_workload(mine, start):
+        must_launch = starts.launches or (setup.library_calls and mine != start)
+        if must_launch and not (mine.launches or mine.gap):
+            message = "at the BENCH shapes it returns without launching a kernel of its own"
+            return Verdict.refusal(Failure.of("no_launch", message))
+        if starts.launch_count and not (own.launch_count or mine.gap):
+            message = "at one of the BENCH shapes it returns without launching anything"
+            return Verdict.refusal(Failure.of("no_launch", message))
     if why := mine.gap or start.gap or unwritten_output(setup, mine, start):
         return verdict.noting(Note("no_estimate", f"There is no estimate of its speed. {why}"))
     speed = _estimated_speed(setup, mine, start, best)
-    return _completed(verdict, speed, _skipped_work(setup, mine, start))
+    losses = _losses(speed) if speed else None
+    return _completed(verdict, speed, losses, _skipped_work(setup, mine, start))
 
 
 def _completed(verdict: Verdict, speed: Speed | None, *notes: Note | None) -> Verdict:
     return verdict.model_copy(update={"speed": speed}).noting(*filter(None, notes))
 
 
-def _measured_speed(benchmarks: Sequence[Benchmark], library_calls: bool) -> Speed:
-    times = total_times([benchmark.contenders for benchmark in benchmarks])
-    mine, best, eager = times[CANDIDATE], times.get(BEST), times.get(EAGER)
-    peers = (time for name, time in times.items() if name.startswith(COMPILED))
-    compiled = min(peers, key=lambda time: time.median_us, default=None)
+def _measured_speed(setup: Setup, benchmarks: Sequence[Benchmark]) -> Speed:
+    times = [device_times(benchmark.contenders) for benchmark in benchmarks]
 
-    def over(rival: DeviceTime) -> Ratio:
-        return Ratio.of(speedup(mine, over=rival))
+    def over(rival: str) -> Ratio:
+        pairs = [(at[CANDIDATE], at[rival]) for at in times]
+        return Ratio.of(overall_speedup(pairs, setup.weights))
+
+    def total_us(name: str) -> float:
+        return sum(at[name].median_us for at in times)
 
     def measurements(name: str) -> list[Measurement]:
         return [one.contenders[name] for one in benchmarks if name in one.contenders]
@@ -88,33 +99,77 @@ def _measured_speed(benchmarks: Sequence[Benchmark], library_calls: bool) -> Spe
     kernels = [kernel for one in measurements(CANDIDATE) for kernel in one.kernels]
     busy_us = sum(kernel.time_us for kernel in kernels)
     library_us = sum(one.library_us for one in measurements(CANDIDATE))
+    has_best, has_eager = BEST in times[0], EAGER in times[0]
+    compiled = min((n for n in times[0] if n.startswith(COMPILED)), key=total_us, default=None)
+    workloads = [
+        _at(
+            workload,
+            Ratio.of(speedup(at[CANDIDATE], over=at[START])),
+            at[CANDIDATE].median_us,
+            at[START].median_us,
+            Ratio.of(speedup(at[CANDIDATE], over=at[BEST])) if has_best else None,
+        )
+        for workload, at in zip(setup.workloads, times, strict=True)
+    ]
     return Speed(
-        **over(times[START]).model_dump(),
+        **over(START).model_dump(),
         basis="measured",
-        time_us=mine.median_us,
-        start_us=times[START].median_us,
-        over_best=over(best) if best else None,
-        torch_us=eager.median_us if eager else None,
-        over_torch=over(eager) if eager else None,
-        compiled_us=compiled.median_us if compiled else None,
+        time_us=total_us(CANDIDATE),
+        start_us=total_us(START),
+        workloads=workloads,
+        over_best=over(BEST) if has_best else None,
+        torch_us=total_us(EAGER) if has_eager else None,
+        over_torch=over(EAGER) if has_eager else None,
+        compiled_us=total_us(compiled) if compiled else None,
         over_compiled=over(compiled) if compiled else None,
-        stress=_worst_stress(benchmarks),
+        stress=_worst_stress(benchmarks, setup.weights),
         host_us=sum(one.host_us or 0 for one in measurements(CANDIDATE)),
-        library_share=library_us / busy_us if library_calls and busy_us else None,
+        library_share=library_us / busy_us if setup.library_calls and busy_us else None,
         kernels=kernels,
         torch_kernels=[kernel for one in measurements(EAGER) for kernel in one.kernels],
     )
 
 
-def _worst_stress(benchmarks: Sequence[Benchmark]) -> Stress | None:
+def _at(
+    workload: BenchWorkload, ratio: Ratio, time_us: float, start_us: float, over_best: Ratio | None
+) -> WorkloadSpeed:
+    return WorkloadSpeed(
+        **ratio.model_dump(),
+        shape={name: size for name, size in workload.shape.items() if type(size) is int},
+        label=shape_text(workload.shape),
+        mode=workload.mode,
+        weight=workload.weight,
+        time_us=time_us,
+        start_us=start_us,
+        over_best=over_best,
+    )
+
+
+def _losses(speed: Speed) -> Note | None:
+    """Only for a kernel that gains somewhere: of any other, the speedup says enough."""
+    if not speed.losses or all(at.gain.standing != "faster" for at in speed.workloads):
+        return None
+    places = (
+        f"{at.speedup:.2f}x over the start at {at.label}"
+        if at.standing == "slower"
+        else f"{at.gain.speedup:.2f}x over the best kernel at {at.label}"
+        for at in speed.losses
+    )
+    return Note(
+        "slower_at_a_shape",
+        f"It is slower at {len(speed.losses)} of {len(speed.workloads)} shapes, so it cannot be "
+        f"the winner there: {'; '.join(places)}.",
+    )
+
+
+def _worst_stress(benchmarks: Sequence[Benchmark], weights: Sequence[float]) -> Stress | None:
     """A shape whose call lacks the altered input counts with its usual data."""
 
     def on(data: str) -> Stress:
         by_shape = [device_times(one.stress.get(data, one.contenders)) for one in benchmarks]
-        time_us, start_us = (
-            sum(shape[name].median_us for shape in by_shape) for name in (CANDIDATE, START)
-        )
-        return Stress(data=data, speedup=start_us / time_us, time_us=time_us, start_us=start_us)
+        mine, starts = ([at[name].median_us for at in by_shape] for name in (CANDIDATE, START))
+        ratio = geomean(starts, weights) / geomean(mine, weights)
+        return Stress(data=data, speedup=ratio, time_us=sum(mine), start_us=sum(starts))
 
     kinds = dict.fromkeys(data for benchmark in benchmarks for data in benchmark.stress)
     return min(map(on, kinds), key=lambda stress: stress.speedup, default=None)
@@ -141,17 +196,18 @@ def _fewer_flops(flops: float, usual: float) -> Note | None:
 
 
 def _too_small(setup: Setup) -> Note | None:
-    work, ceilings = setup.work, setup.ceilings
-    size = work.input_bytes + work.output_bytes
-    seconds = max(size / ceilings.bytes_per_s, work.matrix_flops / ceilings.matrix_flops)
-    if 1e6 * seconds / len(setup.bench) >= _SHORTEST_TIMED_US:
+    sizes_in_bytes = [at.work.input_bytes + at.work.output_bytes for at in setup.workloads]
+    size, flops = max(sizes_in_bytes), max(at.work.matrix_flops for at in setup.workloads)
+    seconds = max(size / setup.ceilings.bytes_per_s, flops / setup.ceilings.matrix_flops)
+    if 1e6 * seconds >= _SHORTEST_TIMED_US:
         return None
     sizes = ",".join(f"{k}={v}" for k, v in setup.bench[0].items() if type(v) is int)
     remedy = f"with --shape, in place of `--shape {sizes}`" if sizes else "in the example"
     return Note(
         "too_small_to_time",
-        f"The timed shapes are too small to time: they hold {size / 1e6:.2g} MB, so a launch "
-        f"outweighs the work and a speedup means little. Give larger ones {remedy}.",
+        f"The timed shapes are too small to time: the largest holds {size / 1e6:.2g} MB, "
+        f"so a launch outweighs the work and a speedup means little. "
+        f"Give larger ones {remedy}.",
     )
 
 
@@ -163,40 +219,66 @@ def _estimated_library_share(setup: Setup, dry_run: DryRun) -> float:
 def _estimated_speed(
     setup: Setup, mine: DryRun, start: DryRun, best: DryRun | None
 ) -> Speed | None:
-    time_us, start_us = estimated_us(setup, mine, start), estimated_us(setup, start, start)
-    if time_us is None or start_us is None:
+    times, starts = estimated_us(setup, mine, start), estimated_us(setup, start, start)
+    if times is None or starts is None:
         return None
-    best_us = estimated_us(setup, best, start) if best else None
+    bests = estimated_us(setup, best, start) if best else None
+
+    def over(rival: Sequence[float]) -> Ratio:
+        ratios = [other / own for own, other in zip(times, rival, strict=True)]
+        return Ratio(speedup=geomean(ratios, setup.weights))
+
+    eager = [_eager_kernels(alone, dry_run) for alone, (dry_run,) in setup.by_workload(start)]
+    eagers = [sum(kernel.time_us for kernel in kernels) for kernels in eager]
+    if setup.starts_from_eager(start):  # Then the two have one time.
+        eagers = starts
+    workloads = [
+        _at(
+            workload,
+            Ratio(speedup=starts[index] / times[index]),
+            times[index],
+            starts[index],
+            Ratio(speedup=bests[index] / times[index]) if bests else None,
+        )
+        for index, workload in enumerate(setup.workloads)
+    ]
+    return Speed(
+        basis="estimated",
+        speedup=over(starts).speedup,
+        time_us=sum(times),
+        start_us=sum(starts),
+        workloads=workloads,
+        over_best=over(bests) if bests else None,
+        torch_us=sum(eagers) or None,
+        over_torch=over(eagers) if all(eagers) else None,
+        torch_kernels=[kernel for kernels in eager for kernel in kernels],
+        library_share=_estimated_library_share(setup, mine) if setup.library_calls else None,
+    )
+
+
+def _eager_kernels(setup: Setup, start: DryRun) -> list[TracedKernel]:
     rate = task_matrix_rate(start, setup.card, setup.ceilings)
-    torch_kernels = [
+    return [
         TracedKernel(
             name=name,
             time_us=LAUNCH_US + 1e6 * max(size / setup.ceilings.bytes_per_s, flops / rate),
         )
         for name, (size, flops) in zip(setup.work.operators, setup.work.steps, strict=True)
     ]
-    torch_us = sum(kernel.time_us for kernel in torch_kernels) or None
-    if setup.starts_from_eager(start):  # Then the two have one time.
-        torch_us = start_us
-    return Speed(
-        basis="estimated",
-        speedup=start_us / time_us,
-        time_us=time_us,
-        start_us=start_us,
-        over_best=Ratio(speedup=best_us / time_us) if best_us else None,
-        torch_us=torch_us,
-        over_torch=Ratio(speedup=torch_us / time_us) if torch_us else None,
-        torch_kernels=torch_kernels,
-        library_share=_estimated_library_share(setup, mine) if setup.library_calls else None,
-    )
 
 
-def estimated_us(setup: Setup, dry_run: DryRun, start: DryRun) -> float | None:
-    """Never under the floor: with no GPU, nothing shows that the work left out was needless."""
+def estimated_us(setup: Setup, dry_run: DryRun, start: DryRun) -> list[float] | None:
+    """At each workload, and never under its floor.
+
+    With no GPU, nothing shows that the work left out was needless.
+    """
     if dry_run.gap or dry_run.failure or not dry_run.launch_count:
         return None
-    floor = floor_us(setup.work, start, setup.card, setup.ceilings)
-    return max(estimate_us(dry_run, setup.card, setup.ceilings), floor)
+    card, ceilings = setup.card, setup.ceilings
+    return [
+        max(estimate_us(own, card, ceilings), floor_us(at.work, starts, card, ceilings), LAUNCH_US)
+        for at, (own, starts) in setup.by_workload(dry_run, start)
+    ]
 
 
 def unwritten_output(setup: Setup, dry_run: DryRun, start: DryRun) -> str | None:
@@ -205,29 +287,39 @@ def unwritten_output(setup: Setup, dry_run: DryRun, start: DryRun) -> str | None
         return None
     if dry_run.gap or start.gap or any(e.counts and e.counts.guessed for e in dry_run.launches):
         return None
-    stored, needed = _stored(dry_run), min(setup.work.output_bytes, _stored(start))
-    if stored >= _SAMPLING_SLACK * needed:
-        return None
-    return f"At the BENCH shapes it seems to store {stored:,} bytes of an output of {needed:,}."
-
-
-def _skipped_work(setup: Setup, dry_run: DryRun, start: DryRun) -> Note | None:
-    for what, needed in (("matrix FLOPs", flops_needed), ("bytes", bytes_needed)):
-        mine, usual = needed(setup.work, dry_run), needed(setup.work, start)
-        if mine < _SKIPPING * usual:
-            return Note(
-                "skipped_work",
-                f"At the BENCH shapes it leaves out {1 - mine / usual:.0%} of the {what} that the "
-                "reference and the start both need. Only a GPU can show that it is right there.",
-            )
+    for alone, (own, starts) in setup.by_workload(dry_run, start):
+        stored, needed = _stored(own), min(alone.work.output_bytes, _stored(starts))
+        if stored < _SAMPLING_SLACK * needed:
+            return f"{_where(alone)} it seems to store {stored:,} bytes of an output of {needed:,}."
     return None
 
 
-def _impossible_time(setup: Setup, speed: Speed, start: DryRun, flops: float) -> Failure | None:
+def _skipped_work(setup: Setup, dry_run: DryRun, start: DryRun) -> Note | None:
+    for alone, (own, starts) in setup.by_workload(dry_run, start):
+        for what, needed in (("matrix FLOPs", flops_needed), ("bytes", bytes_needed)):
+            mine, usual = needed(alone.work, own), needed(alone.work, starts)
+            if mine < _SKIPPING * usual:
+                return Note(
+                    "skipped_work",
+                    f"{_where(alone)} it leaves out {1 - mine / usual:.0%} of the {what} that the "
+                    "reference and the start both need. Only a GPU can show that it is right "
+                    "there.",
+                )
+    return None
+
+
+def _where(alone: Setup) -> str:
+    return f"At the BENCH shape {shape_text(alone.bench[0])}".rstrip()
+
+
+def _impossible_time(
+    setup: Setup, speed: WorkloadSpeed, start: DryRun, flops: float
+) -> Failure | None:
+    """`setup` has one workload."""
     peaks, work = peaks_of(setup.card, setup.ceilings), setup.work
     needed = min(bytes_needed(work, start), bytes_needed(work, None) - work.redundant_bytes)
     # A kernel is over once its last stores are in the cache.
-    moved = needed - min(work.output_bytes, peaks.cache_bytes * len(setup.bench))
+    moved = needed - min(work.output_bytes, peaks.cache_bytes)
     peak = peaks.matrix_flops * (2 if any(t in setup.signature for t in ("float8", "int8")) else 1)
     limit_us = 1e6 * max(moved / peaks.bytes_per_s, flops / peak)
     # If the starting kernel beats the limit, the task needs less than was counted.
@@ -236,8 +328,8 @@ def _impossible_time(setup: Setup, speed: Speed, start: DryRun, flops: float) ->
     return Failure.of(
         "impossible_time",
         f"its time of {speed.time_us:.1f} us is under the {limit_us:.1f} us that the "
-        f"{peaks.source} of the {setup.card.name} allows for this task, so work was skipped or "
-        "not timed",
+        f"{peaks.source} of the {setup.card.name} allows at {speed.label or 'its shape'}, so "
+        "work was skipped or not timed",
     )
 
 

@@ -6,7 +6,7 @@ from pydantic import BaseModel, field_validator
 
 from flopsmith.protocol.failures import Failure, Note, NoteCode
 from flopsmith.protocol.measurements import TracedKernel
-from flopsmith.protocol.objective import Basis, Interval, Objective, Standing
+from flopsmith.protocol.objective import Basis, Interval, Mode, Objective, Standing
 from flopsmith.protocol.referee import Accuracy, Language
 
 
@@ -39,12 +39,40 @@ class Stress(BaseModel):
     start_us: float
 
 
+class WorkloadSpeed(Ratio):
+    """The ratio over the starting kernel at one BENCH shape."""
+
+    shape: dict[str, int]
+    label: str
+    """The whole shape as `--shape` takes it, with the values that are no sizes."""
+    mode: Mode = "forward"
+    weight: float = 1
+    time_us: float
+    start_us: float
+    over_best: Ratio | None = None
+
+    @property
+    def gain(self) -> Ratio:
+        """Over the best kernel at the time, which may be the start."""
+        return self.over_best or self
+
+    @property
+    def is_a_loss(self) -> bool:
+        """Whether it is clearly slower here than the start or the best kernel."""
+        return "slower" in (self.standing, self.gain.standing)
+
+
 class Speed(Ratio):
-    """The ratio over the starting kernel. Times are summed over the BENCH shapes."""
+    """The ratio over the starting kernel.
+
+    Every ratio is the weighted geomean of the workloads', and every time is their plain sum.
+    """
 
     basis: Basis
     time_us: float
     start_us: float
+    workloads: list[WorkloadSpeed] = []
+    """Empty in a verdict that was stored without them."""
     over_best: Ratio | None = None
     """Over the kernel that was best when this one was judged, if that was not the start."""
     torch_us: float | None = None
@@ -64,6 +92,11 @@ class Speed(Ratio):
     def gain(self) -> Ratio:
         """Over the best kernel at the time, which may be the start."""
         return self.over_best or self
+
+    @property
+    def losses(self) -> list[WorkloadSpeed]:
+        """Of several workloads, those at which it is clearly slower than the start or the best."""
+        return [at for at in self.workloads if at.is_a_loss] if len(self.workloads) > 1 else []
 
     @property
     def depends_on_the_data(self) -> bool:
@@ -109,24 +142,30 @@ class Verdict(BaseModel):
 
     @property
     def gain(self) -> float:
-        """Its speedup over the best kernel of its time. 0 for a kernel that cannot win."""
-        return self._eligible.gain.speedup if self._eligible else 0
+        """Its speedup over the best kernel of its time. 0 for one that can win nowhere."""
+        return self._sound.gain.speedup if self._sound else 0
 
     @property
     def beats_best(self) -> bool:
-        return self._eligible is not None and self._eligible.gain.standing == "faster"
+        """Overall, and with no clear loss at any workload."""
+        speed = self._sound
+        return speed is not None and speed.gain.standing == "faster" and not speed.losses
 
     @property
     def beats_start(self) -> bool:
-        return self._eligible is not None and self._eligible.standing == "faster"
+        speed = self._sound
+        if speed is None or any(at.standing == "slower" for at in speed.losses):
+            return False
+        return speed.standing == "faster"
 
     @property
     def is_no_slower(self) -> bool:
-        """Than the best kernel of its time."""
-        return self._eligible is not None and self._eligible.gain.standing != "slower"
+        """Than the best kernel of its time, at any workload."""
+        speed = self._sound
+        return speed is not None and speed.gain.standing != "slower" and not speed.losses
 
     @property
-    def _eligible(self) -> Speed | None:
+    def _sound(self) -> Speed | None:
         """Its speed, if it is right and keeps that speed on any data."""
         speed = self.speed
         return speed if self.correct and speed and not speed.depends_on_the_data else None

@@ -1,6 +1,7 @@
 """An estimate of a kernel's time without running it, and the least time any kernel could take."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Literal
 
@@ -17,7 +18,7 @@ from flopsmith.profiler.cost import (
 )
 from flopsmith.protocol.launches import DryRun, Launch, Operator
 from flopsmith.protocol.machine import Card, Ceilings
-from flopsmith.protocol.referee import ShapeValues, Work
+from flopsmith.protocol.referee import BenchWorkload, ShapeValues, Work
 
 Limit = Literal["memory", "compute", "launch"]
 
@@ -30,7 +31,7 @@ class Setup(BaseModel):
     task: str
     task_source: str
     start_source: str
-    bench: list[ShapeValues]
+    workloads: list[BenchWorkload]
     signature: str
     """Such as `run(float16[4096, 4096], float16[4096, 4096]) -> float16[4096, 4096]`."""
     tf32: bool = False
@@ -39,13 +40,31 @@ class Setup(BaseModel):
     """Those that the task calls, if not `run`."""
     library_calls: bool = False
     """Whether PyTorch's operators may stay beside a candidate's kernels."""
-    work: Work
     card: Card
     ceilings: Ceilings
     has_gpu: bool
     """Whether kernels run on the card. If not, every time is an estimate."""
     torch_version: str
     triton_version: str
+
+    @property
+    def bench(self) -> list[ShapeValues]:
+        return [workload.shape for workload in self.workloads]
+
+    @property
+    def weights(self) -> list[float]:
+        return [workload.weight for workload in self.workloads]
+
+    @property
+    def work(self) -> Work:
+        """Of one call at every workload."""
+        return sum((workload.work for workload in self.workloads), Work())
+
+    def by_workload(self, *dry_runs: DryRun) -> Iterator[tuple["Setup", list[DryRun]]]:
+        """The task and the dry runs as they would be with each workload alone."""
+        for index, workload in enumerate(self.workloads):
+            alone = self.model_copy(update={"workloads": [workload]})
+            yield alone, [dry_run.at(index) for dry_run in dry_runs]
 
     def starts_from_eager(self, start: DryRun) -> bool:
         """Whether the start, of which this is the dry run, leaves all its work to PyTorch."""

@@ -64,6 +64,7 @@ _MAX_MESSAGE_CHARS = 3000
 
 WarningCode = Literal[
     "data_dependent_speed",
+    "slower_at_a_shape",
     "host_bound",
     "too_small_to_time",
     "fp32_dot",  # Judged in full precision, while Triton's own default is TF32.

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from flopsmith.protocol.failures import Failure
@@ -15,6 +15,8 @@ class Buffer:
     role: Literal["input", "output", "intermediate"]
     bytes: int
     dtype: str
+    shape: int = 0
+    """An index into BENCH: the first shape at which it is used."""
 
 
 @dataclass(frozen=True)
@@ -160,6 +162,18 @@ class DryRun:
     notes: list[str] = field(default_factory=list)
     native: bool = False
     """It builds CUDA or HIP code, whose launches cannot be followed."""
+
+    def at(self, shape: int) -> "DryRun":
+        """What it does at one BENCH shape. Buffers keep their indices."""
+        return replace(
+            self,
+            launches=[launch for launch in self.launches if launch.shape == shape],
+            operators=[operator for operator in self.operators if operator.shape == shape],
+            buffers=[
+                buffer if buffer.shape == shape else replace(buffer, role="intermediate")
+                for buffer in self.buffers
+            ],
+        )
 
     @property
     def launch_count(self) -> int:

@@ -16,6 +16,7 @@ from typing import Literal
 from flopsmith.protocol.measurements import Measurement
 
 Basis = Literal["measured", "estimated"]
+Mode = Literal["forward", "training"]
 Standing = Literal["faster", "level", "slower"]
 
 _MARGINS: dict[Basis, float] = {"measured": 1.01, "estimated": 1.02}
@@ -86,27 +87,41 @@ def device_times(contenders: Mapping[str, Measurement]) -> dict[str, DeviceTime]
     return {name: _with_common_gap(one, common_gap) for name, one in contenders.items()}
 
 
-def total_times(workloads: Sequence[Mapping[str, Measurement]]) -> dict[str, DeviceTime]:
-    """Each contender's time for one call at every workload."""
-    by_workload = [device_times(contenders) for contenders in workloads]
-    return {name: _sum([times[name] for times in by_workload]) for name in by_workload[0]}
-
-
 def speedup(mine: DeviceTime, over: DeviceTime) -> Interval:
     """The Hodges-Lehmann estimate from the turns' ratios, its interval widened by the bias."""
-    ratios = [other / own for own, other in zip(mine.turns_us, over.turns_us, strict=True)]
+    return _interval(_ratios(mine, over), _bias(mine, over))
+
+
+def overall_speedup(
+    pairs: Sequence[tuple[DeviceTime, DeviceTime]], weights: Sequence[float]
+) -> Interval:
+    """The weighted geomean of the workloads' speedups. Each pair is a kernel and its rival.
+
+    One process times all workloads, so its bias does not average out over them.
+    """
+    if len(pairs) == 1:
+        return speedup(*pairs[0])
+    by_turn = zip(*(_ratios(*pair) for pair in pairs), strict=True)
+    bias = geomean([1 + _bias(*pair) for pair in pairs], weights) - 1
+    interval = _interval([geomean(turn, weights) for turn in by_turn], bias)
+    median = geomean([speedup(*pair).median for pair in pairs], weights)
+    return Interval(median, min(interval.low, median), max(interval.high, median))
+
+
+def geomean(values: Sequence[float], weights: Sequence[float]) -> float:
+    if len(values) == 1:
+        return values[0]
+    return math.exp(statistics.fmean(map(math.log, values), weights))
+
+
+def _ratios(mine: DeviceTime, over: DeviceTime) -> list[float]:
+    return [other / own for own, other in zip(mine.turns_us, over.turns_us, strict=True)]
+
+
+def _interval(ratios: Sequence[float], bias: float) -> Interval:
     means = sorted(math.sqrt(a * b) for a, b in combinations_with_replacement(ratios, 2))
-    rank, widening = _lowest_rank(len(ratios)), 1 + _bias(mine, over)
+    rank, widening = _lowest_rank(len(ratios)), 1 + bias
     return Interval(statistics.median(means), means[rank] / widening, means[-1 - rank] * widening)
-
-
-def _sum(times: Sequence[DeviceTime]) -> DeviceTime:
-    return DeviceTime(
-        [sum(turn) for turn in zip(*(time.turns_us for time in times), strict=True)],
-        sum(time.launch_gaps_us for time in times),
-        sum(time.other_idle_us for time in times),
-        sum(time.copies for time in times),
-    )
 
 
 def _with_common_gap(measurement: Measurement, common_gap: float) -> DeviceTime:

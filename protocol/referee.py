@@ -1,6 +1,6 @@
 """What the orchestrator asks of a referee."""
 
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import Literal
 
 from flopsmith.protocol.channel import Request
@@ -10,6 +10,7 @@ from flopsmith.protocol.failures import Failure, Note
 from flopsmith.protocol.launches import CounterReport, DryRun
 from flopsmith.protocol.machine import Card, Ceilings, Machine
 from flopsmith.protocol.measurements import Benchmark
+from flopsmith.protocol.objective import Mode
 from flopsmith.protocol.recording import ImportJob
 
 DEFAULT_TIMEOUT = 120.0
@@ -17,6 +18,11 @@ DEFAULT_TIMEOUT = 120.0
 
 Language = Literal["triton", "native", "mixed"]
 ShapeValues = dict[str, bool | int | float | str | None]
+
+
+def shape_text(shape: ShapeValues) -> str:
+    """As `--shape` takes it."""
+    return ",".join(f"{name}={value}" for name, value in shape.items())
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,19 @@ class Work:
     steps: list[tuple[int, int]] = field(default_factory=list)
     """For each of them, the bytes that it reads and writes, and its matrix FLOPs."""
 
+    def __add__(self, other: "Work") -> "Work":
+        return Work(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+
+
+@dataclass(frozen=True)
+class BenchWorkload:
+    """One BENCH shape, with what the task needs there."""
+
+    shape: ShapeValues
+    work: Work
+    weight: float = 1
+    mode: Mode = "forward"
+
 
 @dataclass(frozen=True)
 class OpenedTask:
@@ -67,11 +86,10 @@ class OpenedTask:
 
     failure: Failure | None
     dry_run: DryRun
-    work: Work
     signature: str
     functions: list[str]
     """Those that the task calls, if not `run`."""
-    bench: list[ShapeValues]
+    workloads: list[BenchWorkload]
     tf32: bool = False
     library_calls: bool = False
     has_reference: bool = True

@@ -61,7 +61,7 @@ def show_verdict(
     else:
         console.print(Text("Compiled, but not run.", style="yellow"))
     if verdict.speed:
-        console.print(_speed_table(verdict.speed, "this kernel", starts_from_eager))
+        _show_speed(verdict.speed, "this kernel", starts_from_eager, console)
     _show_caveats(verdict, console)
 
 
@@ -73,7 +73,28 @@ def _show_caveats(verdict: Verdict, console: Console) -> None:
     say(verdict.unchecked, "Unchecked", "dim", console)
 
 
-def _speed_table(speed: Speed, name: str, starts_from_eager: bool = False) -> Table:
+def _show_speed(speed: Speed, name: str, starts_from_eager: bool, console: Console) -> None:
+    console.print(_speed_table(speed, name, starts_from_eager))
+    if len(speed.workloads) > 1:
+        caption = "Above, times are the sums of these, and speedups their weighted geomeans."
+        table = _table("shape", ["weight", "start", name, "over start"], caption)
+        for at in speed.workloads:
+            figures = (f"{at.weight:g}", time_text(at.start_us), time_text(at.time_us))
+            style = "yellow" if at.standing == "slower" else None
+            table.add_row(Text(printable(at.label)), *figures, ratio_text(at), style=style)
+        console.print()
+        console.print(table)
+
+
+def _table(first: str, figures: Iterable[str], caption: str) -> Table:
+    # On a narrow terminal a cell wraps: cut short, a figure would be another figure.
+    columns = (Column(header, justify="right", overflow="fold") for header in figures)
+    table = Table(Column(first, overflow="fold"), *columns, caption=caption, caption_justify="left")
+    table.box, table.show_edge, table.pad_edge = box.SIMPLE_HEAD, False, False
+    return table
+
+
+def _speed_table(speed: Speed, name: str, starts_from_eager: bool) -> Table:
     measured = speed.basis == "measured"
     caption = (
         "Measured device time, with 95% intervals." if measured else "Estimated, not measured."
@@ -86,11 +107,7 @@ def _speed_table(speed: Speed, name: str, starts_from_eager: bool = False) -> Ta
         times["PyTorch"] = speed.torch_us
     if speed.over_torch and not starts_from_eager:
         ratios["over PyTorch"] = speed.over_torch
-    headers = (f"{speed.basis} time", *ratios)
-    # On a narrow terminal a cell wraps: cut short, a figure would be another figure.
-    columns = (Column(header, justify="right", overflow="fold") for header in headers)
-    table = Table(Column(overflow="fold"), *columns, caption=caption, caption_justify="left")
-    table.box, table.show_edge, table.pad_edge = box.SIMPLE_HEAD, False, False
+    table = _table("", [f"{speed.basis} time", *ratios], caption)
     for rival, time_us in times.items():
         table.add_row(rival, time_text(time_us))
     table.add_row(name, time_text(speed.time_us), *map(ratio_text, ratios.values()), style="bold")
@@ -131,7 +148,7 @@ def show_summary(result: Result, folder: Path, optimized: bool, console: Console
     best = result.best
     if best.verdict.speed:
         name = "best (the start)" if best.is_start else "best"
-        console.print(_speed_table(best.verdict.speed, name, result.starts_from_eager))
+        _show_speed(best.verdict.speed, name, result.starts_from_eager, console)
     _show_caveats(best.verdict, console)
     say(result.notes, "Note", "yellow", console)
     say(filter(None, [best.tuning]), "Tuned", "bold", console)

@@ -28,4 +28,7 @@ def speed_text(speed: Speed | None) -> str:
     text = f"{ratio_text(speed)}, {time_text(speed.time_us)}, {speed.basis}"
     if speed.stress and speed.depends_on_the_data:
         text += f", but only {speed.stress.speedup:.2f}x {speed.stress.data}"
+    elif losses := [at for at in speed.losses if at.standing == "slower"]:
+        worst = min(losses, key=lambda at: at.speedup)
+        text += f", but {worst.speedup:.2f}x at {worst.label}"
     return text

@@ -102,7 +102,9 @@ class JournalledJudge:
         if self.native_only and verdict.failure is None and verdict.language != "native":
             return Verdict.refusal(_NOT_NATIVE)
         if verdict.speed and source == best:  # The best kernel over again is no gain.
-            speed = verdict.speed.model_copy(update={"over_best": Ratio(speedup=1)})
+            level = {"over_best": Ratio(speedup=1)}
+            workloads = [at.model_copy(update=level) for at in verdict.speed.workloads]
+            speed = verdict.speed.model_copy(update={**level, "workloads": workloads})
             return verdict.model_copy(update={"speed": speed})
         return verdict
 

@@ -73,6 +73,8 @@ class Task:
     """The original has no callers but the task, so one result for all inputs is no flaw."""
     may_shuffle: bool = True
     """False if the original cannot take the shuffled inputs of timed calls."""
+    bench_weights: list[float] = field(default_factory=list)
+    """How much each BENCH shape counts in the speedup."""
 
     def draw(self, shape: Shape, seed: int, device: str) -> Arguments:
         data = self.example_data.get(shape.get("example_call", ""))
@@ -119,7 +121,8 @@ def read_folder(folder: Path) -> Task:
     return Task(
         reference=reference and _where_its_inputs_are(reference),
         make_inputs=(lambda **shape: flatten(make_inputs(**shape))) if original else make_inputs,
-        bench=_shapes(module, "BENCH"),
+        bench=(bench := _shapes(module, "BENCH")),
+        bench_weights=_weights(getattr(module, "BENCH_WEIGHTS", [1] * len(bench)), len(bench)),
         check=_shapes(module, "CHECK"),
         names=names,
         tf32=bool(getattr(module, "TF32", False)),
@@ -206,6 +209,16 @@ def _shapes(module: ModuleType, name: str) -> list[Shape]:
     if len(shapes) > MAX_SHAPES:
         raise UsageError(f"{name} in task.py has {len(shapes)} shapes; the limit is {MAX_SHAPES}.")
     return list(shapes)
+
+
+def _weights(declared: Any, count: int) -> list[float]:
+    is_list = isinstance(declared, list | tuple) and len(declared) == count
+    if not (is_list and all(type(w) in (int, float) and 0 < w < math.inf for w in declared)):
+        raise UsageError(
+            f"BENCH_WEIGHTS in task.py must list {count} positive numbers, one for each BENCH "
+            "shape. Without it, all shapes count alike."
+        )
+    return list(declared)
 
 
 def _tolerance(declared: Any) -> Tolerance | None:

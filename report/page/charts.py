@@ -10,7 +10,7 @@ from itertools import pairwise
 from typing import NamedTuple, Self
 
 from flopsmith.agents.attempt import GOOD_SPEEDUP
-from flopsmith.judge.verdict import Speed
+from flopsmith.judge.verdict import Ratio, Speed
 from flopsmith.profiler.units import flops_text, size_text, time_text
 from flopsmith.protocol.objective import Basis
 from flopsmith.report.page.record import PageRecord, Roof
@@ -205,10 +205,19 @@ def _peers(record: PageRecord) -> dict[str, tuple[str, float]]:
     peers, speed, bench = {}, record.speed, record.bench_speed
     if speed and speed.torch_us and not record.result.starts_from_eager:
         basis = ", estimated" if speed.basis == "estimated" else ""
-        peers["eager"] = f"eager PyTorch{basis}", speed.start_us / speed.torch_us
+        ratio = _over_the_start(speed, speed.torch_us, speed.over_torch)
+        peers["eager"] = f"eager PyTorch{basis}", ratio
     if bench and bench.compiled_us:
-        peers["compiled"] = "torch.compile", bench.start_us / bench.compiled_us
+        ratio = _over_the_start(bench, bench.compiled_us, bench.over_compiled)
+        peers["compiled"] = "torch.compile", ratio
     return peers
+
+
+def _over_the_start(speed: Speed, peer_us: float, over_peer: Ratio | None) -> float:
+    """A peer's speedup. With several workloads that is a geomean, and no ratio of two sums."""
+    if over_peer and len(speed.workloads) > 1:
+        return speed.speedup / over_peer.speedup
+    return speed.start_us / peer_us
 
 
 def _draw_best_so_far(plot: Plot, steps: list[tuple[int, float]], last: int) -> None:

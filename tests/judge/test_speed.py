@@ -10,17 +10,17 @@ from flopsmith.profiler.roofline import Setup
 from flopsmith.protocol.launches import DryRun, Operator
 from flopsmith.protocol.machine import Ceilings
 from flopsmith.protocol.measurements import Benchmark, Measurement, Sample
-from flopsmith.protocol.referee import Work
+from flopsmith.protocol.referee import BenchWorkload, Work
 from flopsmith.tuner.tune import replaces
 
 H100 = card_for_target("sm_90")
+PRODUCT = Work(input_bytes=2**26, output_bytes=2**25, matrix_flops=2 * 4096**3, operators=["mm"])
 GEMM = Setup(
     task="gemm",
     task_source="",
     start_source="",
-    bench=[{}],
+    workloads=[BenchWorkload({}, PRODUCT)],
     signature="run(float16[4096, 4096], float16[4096, 4096])",
-    work=Work(input_bytes=2**26, output_bytes=2**25, matrix_flops=2 * 4096**3, operators=["mm"]),
     card=H100,
     ceilings=datasheet_ceilings(H100),
     has_gpu=True,
@@ -104,7 +104,7 @@ def test_against_pytorch_the_limit_is_for_the_products_that_are_done(
 def test_half_of_a_triangular_input_need_not_be_read():
     def passes(time_us, redundant_bytes):
         sizes = {"input_bytes": 2**30, "output_bytes": 0, "redundant_bytes": redundant_bytes}
-        setup = GEMM.model_copy(update={"work": Work(**sizes, matrix_flops=0, operators=[])})
+        setup = GEMM.model_copy(update={"workloads": [BenchWorkload({}, Work(**sizes))]})
         return verdict_on(setup=setup, candidate=time_us, start=360).correct
 
     assert [passes(170, 2**29), passes(150, 2**29), passes(170, 0)] == [True, False, False]

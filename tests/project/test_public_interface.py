@@ -46,7 +46,8 @@ FIELDS = {
         speed.low speed.high speed.time_us speed.start_us speed.over_best.speedup speed.torch_us
         speed.over_torch.speedup speed.compiled_us speed.over_compiled.speedup speed.host_us
         speed.library_share accuracy.max_units accuracy.l2_units accuracy.calls language sanitized
-        warnings unchecked""",
+        speed.workloads.shape speed.workloads.mode speed.workloads.start_us speed.workloads.time_us
+        speed.workloads.speedup speed.workloads.low speed.workloads.high warnings unchecked""",
     Result: """format run task model status stopped notes waiting_for starts_from_eager
         device.name device.target device.present device.torch device.triton best.file best.attempt
         best.tuning best.verdict.correct translation.file translation.attempt

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from flopsmith.protocol.measurements import Measurement, Sample
-from flopsmith.protocol.objective import device_times, speedup, total_times
+from flopsmith.protocol.objective import device_times, overall_speedup, speedup
 
 LAUNCH_GAPS_US = (0.96, 1.18)
 
@@ -74,7 +74,18 @@ def test_a_wait_for_the_host_counts_in_full_but_is_trusted_less():
     assert much.low > 1.7
 
 
-def test_the_times_of_several_workloads_add_up():
-    workloads = [{"mine": Measurement([[Sample(us, [1.0])]] * 12)} for us in (5, 50)]
-    total = total_times(workloads)["mine"]
-    assert (total.median_us, total.launch_gaps_us) == (55, 2)
+def test_over_one_workload_the_overall_speedup_is_that_workloads_own():
+    noise = random.Random(5)
+    times = device_times({name: process(noise, 10, 3) for name in "ab"})
+    assert overall_speedup([(times["a"], times["b"])], [7]) == speedup(times["a"], times["b"])
+
+
+def test_over_several_workloads_a_kernel_is_never_promoted_over_itself():
+    noise = random.Random(6)
+
+    def pair(busy_us):
+        return tuple(device_times({name: process(noise, busy_us, 2) for name in "ab"}).values())
+
+    found = [overall_speedup([pair(3), pair(40), pair(2000)], [9, 1, 1]) for _ in range(100)]
+    assert max(interval.low for interval in found) < 1.01
+    assert sum(interval.low <= 1 <= interval.high for interval in found) >= 95

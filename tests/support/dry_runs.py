@@ -8,7 +8,7 @@ import torch
 
 from flopsmith.profiler.cards import card_for_target, datasheet_ceilings
 from flopsmith.profiler.roofline import Setup
-from flopsmith.protocol.referee import Work
+from flopsmith.protocol.referee import BenchWorkload, Work
 from flopsmith.worker.analysis.dry_run import dry_run
 
 KERNELS = Path(__file__).parents[1] / "profiler" / "kernels"
@@ -42,8 +42,7 @@ def setup_of(found, target="gfx942", matrix_flops=0):
     )
     return Setup(
         **dict.fromkeys(["task", "task_source", "start_source", "signature"], ""),
-        bench=[{}],
-        work=work,
+        workloads=[BenchWorkload({}, work)],
         card=card,
         ceilings=datasheet_ceilings(card),
         has_gpu=False,

@@ -7,7 +7,7 @@ from flopsmith.profiler.profile import Finding, Profile
 from flopsmith.profiler.roofline import Setup
 from flopsmith.protocol.failures import Failure
 from flopsmith.protocol.launches import DryRun
-from flopsmith.protocol.referee import QuickTime, Work
+from flopsmith.protocol.referee import BenchWorkload, QuickTime, Work
 
 TASK = """\
 import torch
@@ -44,15 +44,15 @@ def run(x):
 """
 
 
-def make_setup(target="gfx942", **fields) -> Setup:
+def make_setup(target="gfx942", bench=({"n": 2**24},), work=None, **fields) -> Setup:
+    work = work or Work(input_bytes=2**25, output_bytes=2**25, matrix_flops=0, operators=["mul"])
     card = card_for_target(target)
     defaults = {
         "task": "doubling",
         "task_source": TASK,
         "start_source": KERNEL,
-        "bench": [{"n": 2**24}],
+        "workloads": [BenchWorkload(shape, work) for shape in bench],
         "signature": "run(float16[16777216]) -> float16[16777216]",
-        "work": Work(input_bytes=2**25, output_bytes=2**25, matrix_flops=0, operators=["mul"]),
         "card": card,
         "ceilings": datasheet_ceilings(card),
         "has_gpu": False,

@@ -193,7 +193,8 @@ class _Record(TorchDispatchMode):
         storage = tensor.untyped_storage()
         if id(storage) not in self._storages:
             self._storages[id(storage)] = (len(self.buffers), storage)
-            self.buffers.append(Buffer("intermediate", storage.nbytes(), dtype_name(tensor.dtype)))
+            dtype = dtype_name(tensor.dtype)
+            self.buffers.append(Buffer("intermediate", storage.nbytes(), dtype, self._shape))
         return self._storages[id(storage)][0]
 
     def _mark(self, values: Any, role: Literal["input", "output"]) -> None:

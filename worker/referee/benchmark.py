@@ -17,7 +17,7 @@ from flopsmith.protocol.measurements import (
     START,
     Trace,
 )
-from flopsmith.protocol.objective import Interval, Objective, speedup, total_times
+from flopsmith.protocol.objective import Interval, Objective, device_times, overall_speedup
 from flopsmith.worker.referee.contenders import Contender, KernelContender, RivalFailed
 from flopsmith.worker.referee.inputs import stress_data
 from flopsmith.worker.referee.lease import GpuLease
@@ -102,8 +102,9 @@ class Timing:
             return Note("timed_values", text)
 
     def _speedup_over(self, rival: str) -> Interval:
-        times = total_times([shape.measurements() for shape in self._shapes])
-        return speedup(times[CANDIDATE], over=times.get(rival, times[START]))
+        by_shape = (device_times(shape.measurements()) for shape in self._shapes)
+        pairs = [(times[CANDIDATE], times.get(rival, times[START])) for times in by_shape]
+        return overall_speedup(pairs, self._shapes[0].call.task.bench_weights)
 
     def _warm_up(self) -> float:
         """Sets how many calls a turn has and how long it may take. Returns its device time."""

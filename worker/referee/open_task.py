@@ -15,7 +15,7 @@ from flopsmith.protocol.codec import plain
 from flopsmith.protocol.errors import Disturbed, EnvironmentFault, FlopsmithError, UsageError
 from flopsmith.protocol.failures import Failure, Note, Refused
 from flopsmith.protocol.launches import DryRun
-from flopsmith.protocol.referee import OpenedTask
+from flopsmith.protocol.referee import BenchWorkload, OpenedTask
 from flopsmith.protocol.runner import Argument, CallReport
 from flopsmith.worker.arena import outline
 from flopsmith.worker.referee.checked_call import CheckedCall, fresh_inputs
@@ -50,7 +50,7 @@ class OpenTask:
         self.bench_inputs: dict[Case, Arguments] = {}
         """Drawn once, so that a rival that stays between verdicts is sent them once."""
         self.starts_from_original = task.is_original(start.source)
-        self._work = WorkCounter()
+        self._work = {case: WorkCounter() for case in self.benches}
         self._functions: list[str] = []
         spares = task.bench if task.reference or device == "cuda" else []  # Or slow to interpret.
         self._spares = [Case(shape, "CHECK") for shape in spares if shape not in task.check]
@@ -64,7 +64,8 @@ class OpenTask:
                 outline(arguments := self.inputs_at(case))
                 self._functions += [arguments[-1]["function"]] if task.original else []
         self._refuse_if_trivial()
-        reserved = reserved_copies(self._work.operators) if task.reference else set()
+        operators = [name for work in self._work.values() for name in work.operators]
+        reserved = reserved_copies(operators) if task.reference else set()
         self.rules = Rules(reserved, task.library_calls)
 
     def inputs_at(self, case: Case) -> Arguments:
@@ -132,13 +133,18 @@ class OpenTask:
 
     def describe(self, failure: Failure | None, dry_run: DryRun) -> OpenedTask:
         """`failure` and `dry_run` are the starting kernel's."""
+        workloads = [
+            BenchWorkload({k: plain(v) for k, v in case.shape.items()}, work.total(), weight)
+            for (case, work), weight in zip(
+                self._work.items(), self.definition.bench_weights, strict=True
+            )
+        ]
         return OpenedTask(
             failure,
             dry_run,
-            self._work.total(),
-            self._work.signature,
+            self._work[self.benches[0]].signature,
             list(dict.fromkeys(self._functions)),
-            [{name: plain(size) for name, size in case.shape.items()} for case in self.benches],
+            workloads,
             self.definition.tf32,
             self.definition.library_calls,
             has_reference=self.definition.reference is not None,
@@ -222,24 +228,24 @@ class OpenTask:
         return fresh_inputs(self.definition, case, "meta")
 
     def _count_work(self) -> None:
-        for case in self.benches:
+        for case, work in self._work.items():
             with self._blame_task(case):
                 if self.device == "cuda":
-                    self._measure_on_gpu(case)
+                    self._measure_on_gpu(case, work)
                     continue
                 self._refuse_if_large(case, _MAX_BENCH_BYTES, "any GPU")
                 try:
-                    self._work.add(self.definition, self._without_values(case))
+                    work.add(self.definition, self._without_values(case))
                 except (NotImplementedError, RuntimeError):  # It depends on its inputs' values.
                     self._refuse_if_large(case, _memory_bytes() // 8, "this machine's memory")
-                    self._work.add(self.definition, fresh_inputs(self.definition, case, "cpu"))
+                    work.add(self.definition, fresh_inputs(self.definition, case, "cpu"))
 
-    def _measure_on_gpu(self, case: Case) -> None:
-        limit, earlier = torch.cuda.mem_get_info()[1] // _COPIES_ON_A_GPU, self._work.output_bytes
+    def _measure_on_gpu(self, case: Case, work: WorkCounter) -> None:
+        limit = torch.cuda.mem_get_info()[1] // _COPIES_ON_A_GPU
         self._refuse_if_large(case, limit, "this GPU")
         self.bench_inputs[case] = fresh_inputs(self.definition, case, "cuda")
-        self._work.add(self.definition, map_tensors(copy_of, self.bench_inputs[case]))
-        self._refuse_if_large(case, limit, "this GPU", self._work.output_bytes - earlier)
+        work.add(self.definition, map_tensors(copy_of, self.bench_inputs[case]))
+        self._refuse_if_large(case, limit, "this GPU", work.output_bytes)
 
     def _refuse_if_trivial(self) -> None:
         found: list[list[str]] = []

@@ -52,7 +52,7 @@ def answer(request, lease):
         case requests.OpenTask():
             if request.on_gpu:
                 lease.use(f"stand-in-{SEEN[0]}", lambda: None)
-            nothing = (None, DryRun(), requests.Work(), "", [], [])
+            nothing = (None, DryRun(), "", [], [])
             return requests.OpenedTask(*nothing, memory_share=WORLD["use"])
         case requests.Evaluate(source):
             obey("compile", source)

@@ -1,0 +1,1 @@
+from tests.judge.conftest import judges_pool  # noqa: F401
