@@ -95,6 +95,23 @@ def test_what_the_interpreter_cannot_run_is_neither_right_nor_wrong(judge_of):
     assert verdict.codes == ["not_run"]
 
 
+@pytest.mark.skipif(has_gpu(), reason="only the dry run is tested")
+@pytest.mark.parametrize(
+    ("target", "instruction", "register"),
+    [("gfx942", "mov.b32 $0, $1;", "f"), ("sm_90", "v_mov_b32 $0, $1", "v")],
+)
+def test_the_other_vendors_assembly_fails_where_no_check_reaches_it(
+    target, instruction, register, judge_of
+):
+    arguments = f'"{instruction}", "={register},{register}", [x], tl.float32, True, 1'
+    when_large = f"    if n > 2**22:\n        x = tl.inline_asm_elementwise({arguments})\n"
+    failure = (
+        judge_of("relu", target=target).check(KERNEL.replace(STORE, when_large + STORE)).failure
+    )
+    assert failure.code == "compile"
+    assert f"`={register}`" in failure.message
+
+
 @pytest.mark.skipif(has_gpu(), reason="a GPU checks the values there")
 def test_a_grid_that_is_too_small_at_the_timed_shape_gets_no_estimate(judge_of):
     source = KERNEL.replace("triton.cdiv(n, 1024)", "min(triton.cdiv(n, 1024), 4096)")

@@ -25,6 +25,7 @@ from flopsmith.worker.triton_api.hooks import tensor_behind
 from flopsmith.worker.triton_api.offline import (
     AMD_OPTIONS,
     CapturedLaunch,
+    ForeignAssembly,
     LaunchError,
     OfflineTriton,
     exhausted_resource,
@@ -271,6 +272,9 @@ def _refused_by_the_card(failed: LaunchError, card: Card) -> Failure | None:
             resource = "bytes of shared memory" + (" (LDS)" if card.vendor == "amd" else "")
         message = f"needs {needed} {resource}, and the limit on {where} is {limit}. {remedy}"
         return Failure.of("does_not_fit", f"{failed.kernel} {message}", failed.line)
+    if isinstance(error, ForeignAssembly):
+        message = f"has inline assembly for another GPU: {where} has no register for `{error}`"
+        return Failure.of("compile", f"{failed.kernel} {message}", failed.line)
     for option in AMD_OPTIONS:
         if isinstance(error, KeyError) and "unrecognised" in str(error) and option in str(error):
             message = f"is launched with {option}, an AMD option that {where} refuses"

@@ -32,6 +32,12 @@ AMD_OPTIONS = ("waves_per_eu", "matrix_instr_nonkdim", "kpack")
 _MAX_THREADS = 1024
 # The stream, the function, two kinds of metadata and two hooks come before a kernel's arguments.
 _LAUNCHER_PREAMBLE = 6
+_ASM_CONSTRAINTS = re.compile(r' asm [a-z ]*"[^"]*", "([^"]*)"')
+_PTX_REGISTERS, _AMDGCN_REGISTERS = frozenset("bcdfhlq"), frozenset("asv")
+
+
+class ForeignAssembly(Exception):
+    """Inline assembly names a kind of register that only the other vendor's cards have."""
 
 
 @dataclass(frozen=True)
@@ -130,6 +136,7 @@ class OfflineTriton:
         threads = metadata.num_warps * metadata.warp_size
         if threads > _MAX_THREADS:
             raise OutOfResources(threads, _MAX_THREADS, "threads")
+        _require_own_assembly(kernel.asm["llir"], self._card)
         names = ("num_warps", "num_stages", *AMD_OPTIONS)
         binary = Binary(
             key=kernel.hash,
@@ -162,6 +169,15 @@ class OfflineTriton:
             for leaf in _run_time_leaves(kernel.src.signature[param.name], value)
         ]
         self._on_launch(CapturedLaunch(binary, grid, constants, arguments))
+
+
+def _require_own_assembly(llir: str, card: Card) -> None:
+    """LLVM leaves such a statement out, and Triton returns the kernel as if it had compiled."""
+    foreign = _PTX_REGISTERS if card.vendor == "amd" else _AMDGCN_REGISTERS
+    for constraints in _ASM_CONSTRAINTS.findall(llir):
+        for constraint in constraints.split(","):
+            if constraint.lstrip("=+&") in foreign:
+                raise ForeignAssembly(constraint)
 
 
 def _build_launcher(kernel: Any, card: Card) -> None:
