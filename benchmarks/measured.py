@@ -10,6 +10,7 @@ from flopsmith.agents.edit_format import EditRefused
 from flopsmith.agents.edits import apply_reply
 from flopsmith.formats.task import TaskSources
 from flopsmith.judge.client import SandboxedJudge
+from flopsmith.pysource.dataflow import Unreadable
 from flopsmith.report.result import RunDevice
 from flopsmith.sandbox.choose import choose_sandbox
 from flopsmith.store.journal import Journal
@@ -29,6 +30,8 @@ class MeasuredRun(NamedTuple):
     device: RunDevice
     variants: list[Variant]
     """The fastest first."""
+    unreadable: list[str]
+    """Why, for each search whose kernel this Triton cannot read. Its variants are missing."""
 
 
 def judge_for(task: TaskSources, target: str) -> SandboxedJudge:
@@ -49,11 +52,16 @@ def read_run(path: Path) -> MeasuredRun:
         assert device
         journal = Journal(folder, device)
         variants: dict[str, Variant] = {}
+        unreadable = []
         with judge_for(task, device.target) as judge:
             for source in dict.fromkeys(_kernels(folder, journal)):
                 for search in _searches(journal, source):
-                    variants |= {found.source: found for found in _variants(judge, source, search)}
-    return MeasuredRun(task, device, sorted(variants.values(), key=lambda e: e.time_us))
+                    try:
+                        variants |= {one.source: one for one in _variants(judge, source, search)}
+                    except Unreadable as reason:
+                        unreadable.append(str(reason))
+    ranked = sorted(variants.values(), key=lambda variant: variant.time_us)
+    return MeasuredRun(task, device, ranked, unreadable)
 
 
 def _kernels(folder: RunFolder, journal: Journal) -> Iterator[str]:

@@ -8,8 +8,10 @@ BENCH shapes, and right in the interpreter.
 
 import sys
 from pathlib import Path
+from textwrap import shorten
 
-from benchmarks.measured import judge_for, read_run, runs_among
+from benchmarks.measured import Variant, judge_for, read_run, runs_among
+from flopsmith.judge.client import SandboxedJudge
 from flopsmith.store.run_folder import BEST, read_manifest
 
 
@@ -19,16 +21,19 @@ def portable(path: Path, target: str) -> str:
         if verdict.correct:
             return "the winner fits"
         why = verdict.failure.message if verdict.failure else verdict.unchecked[-1]
-        variants = read_run(path).variants
-        for variant in variants:
-            if (
-                judge.time_quickly([variant.source])[0].time_us
-                and judge.check(variant.source).correct
-            ):
-                share = variants[0].time_us / variant.time_us
-                return (
-                    f"{variant.config} fits, at {share:.2f} of the winner's speed. It: {why[:150]}"
-                )
+        run = read_run(path)
+        row = f"{_fastest_that_fits(judge, run.variants)}. The winner: {shorten(why, 200)}"
+    if run.unreadable:
+        reason = shorten(run.unreadable[0], 200)
+        row += f". Searches that cannot be read: {len(run.unreadable)} ({reason})"
+    return row
+
+
+def _fastest_that_fits(judge: SandboxedJudge, variants: list[Variant]) -> str:
+    for variant in variants:
+        if judge.time_quickly([variant.source])[0].time_us and judge.check(variant.source).correct:
+            share = variants[0].time_us / variant.time_us
+            return f"{variant.config} fits, at {share:.2f} of the fastest variant's speed"
     return "nothing fits"
 
 
