@@ -12,8 +12,6 @@ ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / "bin" / "python"
 TORCH = "torch==2.13.0"
-TRITON = "triton>=3.6,<3.9"
-"""Beside a CPU build of torch: one that GPU builds ship. Triton 3.9 refuses block pointers."""
 
 _FIND_GPU_TORCH = """
 import site, torch
@@ -52,7 +50,6 @@ def borrow(folders: list[str]) -> None:
 def main(extras: list[str]) -> None:
     if not (PYTHON.exists() and output_of(PYTHON, "import pip; print(pip)")):
         venv.create(VENV, with_pip=True, symlinks=True)
-    triton = []
     if folders := output_of(sys.executable, _FIND_GPU_TORCH):
         borrow(folders)
         print(f"Using the GPU build of torch in {folders[0]}.", flush=True)
@@ -60,8 +57,9 @@ def main(extras: list[str]) -> None:
         print(f"Installing {TORCH} and Triton into .venv.", flush=True)
         # By itself and first, so that it is torch that chooses the version of Triton.
         install(TORCH)
-        triton = [] if output_of(PYTHON, _FIND_GPU_TORCH) else [TRITON]
-    install("--editable", f".[{','.join(extras)}]" if extras else ".", *triton)
+        if not output_of(PYTHON, _FIND_GPU_TORCH):
+            extras = [*extras, "cpu"]
+    install("--editable", f".[{','.join(extras)}]" if extras else ".")
 
 
 if __name__ == "__main__":

@@ -5,10 +5,12 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import venv
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from flopsmith.report.terminal import resume_command
 from tests.support.machine import ROOT
@@ -54,12 +56,15 @@ def test_triton_is_chosen_only_beside_a_cpu_torch(tmp_path, hip, chooses_triton)
         "import sys; print(*sys.argv)"
     )
     asked = run(environment(tmp_path / "bare"), "-E", tmp_path / "scripts/make_venv.py").stdout
-    assert "--editable ." in asked
-    assert (
-        ("triton>=3.6,<3.9" in asked)
-        is ("triton" in asked.split("--editable")[1])
-        is chooses_triton
-    )
+    assert asked.split("--editable")[1].split() == [".[cpu]" if chooses_triton else "."]
+
+
+def test_the_cpu_extra_takes_a_triton_with_block_pointers():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    versions = {wanted.name: wanted.specifier for wanted in map(Requirement, extras["cpu"])}
+    assert list(versions["triton"].filter(["3.6.0", "3.8.1", "3.9.0"])) == ["3.6.0", "3.8.1"]
 
 
 @pytest.mark.slow
