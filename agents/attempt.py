@@ -31,12 +31,6 @@ class Usage(BaseModel):
     input_tokens: int = 0
     output_tokens: int = 0
 
-    def __add__(self, other: "Usage") -> "Usage":
-        return Usage(
-            input_tokens=self.input_tokens + other.input_tokens,
-            output_tokens=self.output_tokens + other.output_tokens,
-        )
-
 
 class Proposal(BaseModel):
     """An optimizer's answer: a new kernel, or the reason why its edit was refused."""

@@ -37,10 +37,14 @@ def with_wrong_stores(source: str) -> str:
     tree = parse_python(source)
     for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
         if isinstance(call.func, ast.Attribute) and call.func.attr in _STORES:
-            call.args[1:2] = [ast.BinOp(e, ast.Add(), ast.Constant(1)) for e in call.args[1:2]]
+            call.args[1:2] = map(_plus_one, call.args[1:2])
             for keyword in (given for given in call.keywords if given.arg in ("value", "val")):
-                keyword.value = ast.BinOp(keyword.value, ast.Add(), ast.Constant(1))
+                keyword.value = _plus_one(keyword.value)
     return ast.unparse(tree) + "\n"
+
+
+def _plus_one(value: ast.expr) -> ast.expr:
+    return ast.BinOp(value, ast.Add(), ast.Constant(1))
 
 
 def own_error(path: Path) -> str | None:

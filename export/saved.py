@@ -22,7 +22,7 @@ class Saved:
 
     def edited(self, text: str) -> bytes:
         """Lines that stay keep their bytes. New ones end as the line above them does."""
-        before, after = (each.removesuffix("\n").split("\n") for each in (self.text, text))
+        before, after = (file.removesuffix("\n").split("\n") for file in (self.text, text))
         ends = Counter(end for _, end in self._lines if end)
         usual = ends.most_common(1)[0][0] if ends else "\n"
         lines: list[tuple[str, str]] = []

@@ -106,9 +106,6 @@ def _require(data: Json, *kinds: type) -> Any:
     return data
 
 
-Message = dict[str, Any]
-
-
 def plain(value: object) -> bool | int | float | str | None:
     """A scalar as it is, and anything else as text."""
     return value if isinstance(value, int | float | str | None) else str(value)

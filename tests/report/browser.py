@@ -1,6 +1,5 @@
 """Headless Chromium, driven over its DevTools pipe. It is given no network."""
 
-import base64
 import json
 import os
 import select
@@ -70,13 +69,6 @@ class Browser:
 
     def unfold(self):
         self.values("details", "e.open = true")
-
-    def screenshot(self) -> bytes:
-        size = self._ask("Page.getLayoutMetrics")["cssContentSize"]
-        shot = self._ask(
-            "Page.captureScreenshot", clip=size | {"scale": 1}, captureBeyondViewport=True
-        )
-        return base64.b64decode(shot["data"])
 
     @property
     def requests(self):

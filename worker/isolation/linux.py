@@ -91,7 +91,9 @@ class Descendants:
     def pids(self) -> set[int]:
         self._newest = _newest_pid()
         with os.scandir("/proc") as entries:
-            present = [(int(e.name), e.inode()) for e in entries if e.name.isdigit()]
+            present = [
+                (int(entry.name), entry.inode()) for entry in entries if entry.name.isdigit()
+            ]
         sides = {key[0]: self._is_ours[key] for key in present if key in self._is_ours}
         sides |= {0: False, os.getpid(): True}
         parents = {pid: parent_of(pid) for pid, _ in present if pid not in sides}

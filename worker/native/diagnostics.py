@@ -79,7 +79,7 @@ def refusal(output: str, folder: Path) -> Refused:
         shown.append(f"and {len(errors) - _MAX_ERRORS} more")
     shown = shown or [line[:_MAX_LINE_CHARS] for line in lines[-_LAST_LINES:]]
     message = "\n".join(["the native code does not build:", *shown]).replace(f"{folder}/", "")
-    return Refused("compile", message, next((e.line for e in errors if e.line), None))
+    return Refused("compile", message, next((error.line for error in errors if error.line), None))
 
 
 def _errors(lines: list[str], folder: Path) -> Iterator[_Error]:

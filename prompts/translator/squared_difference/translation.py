@@ -94,15 +94,15 @@ DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
 def launch(name, *arguments):
     """Passes a tensor as void*, an int as int64_t, a float as double, and then the stream."""
-    devices = {each.device for each in arguments if torch.is_tensor(each)}
+    devices = {argument.device for argument in arguments if torch.is_tensor(argument)}
     device = devices.pop()
     if devices or device.type != "cuda":
         raise ValueError(f"{name}: all tensors must be on one GPU")
     values = [
-        ctypes.c_void_p(each.data_ptr())
-        if torch.is_tensor(each)
-        else (ctypes.c_double if isinstance(each, float) else ctypes.c_int64)(each)
-        for each in arguments
+        ctypes.c_void_p(argument.data_ptr())
+        if torch.is_tensor(argument)
+        else (ctypes.c_double if isinstance(argument, float) else ctypes.c_int64)(argument)
+        for argument in arguments
     ]
     launcher = getattr(LIBRARY, name)
     launcher.restype = ctypes.c_char_p
