@@ -16,6 +16,8 @@ Route = Literal["failed", "slow", "good"]
 Rating = Literal["Excellent", "Good", "Fair", "Poor"]
 
 GOOD_SPEEDUP = 1.3
+GIVEN_ROUND = 0
+"""The round of the user's own kernel, which no budget counts."""
 TUNING_MARK = " [tuned: "
 """In a summary, it parts the author's words from what the tuner changed."""
 HEADINGS: dict[Route, tuple[str, str, str]] = {
@@ -73,6 +75,8 @@ class Attempt(BaseModel):
     """How many failures in a row it follows up."""
     promoted: bool = False
     """Whether it became the best kernel."""
+    hints: list[str] = []
+    """The user's, as its author was given them."""
 
 
 class AttemptOutcome(BaseModel):

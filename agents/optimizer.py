@@ -28,6 +28,7 @@ class Brief(BaseModel):
     repairing: bool = False
     technique: str | None = None
     """What to try, where attempts run side by side and should differ."""
+    hints: list[str] = []
 
 
 def propose(model: Model, judge: Judge, brief: Brief) -> Proposal:

@@ -23,6 +23,7 @@ class TranslationBrief(BaseModel):
     feedback: str = ""
     attempts: list[Attempt] = []
     repairing: bool = False
+    hints: list[str] = []
 
 
 def translate(model: Model, judge: Judge, brief: TranslationBrief) -> Proposal:

@@ -11,7 +11,7 @@ _NO_EXTRA = "flopsmith mcp needs the mcp package, 2.4 or later: pip install 'flo
 
 @command(*OF_THE_JUDGE, has_json=False)
 def mcp(cli: Command) -> None:
-    """Serve check, profile and tune to a coding agent, over MCP on stdio."""
+    """Serve check, profile, tune and export to a coding agent, over MCP on stdio."""
     if not (find_spec("mcp") and find_spec("mcp.server.mcpserver")):
         raise EnvironmentFault(_NO_EXTRA)
     from flopsmith.cli.mcp_server import serve

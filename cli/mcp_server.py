@@ -5,7 +5,6 @@ import itertools
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from functools import partial
 from inspect import getdoc
 from pathlib import Path
 from queue import SimpleQueue
@@ -13,13 +12,16 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 
 from mcp.server.mcpserver import Context, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
-from mcp.types import ToolAnnotations
+from mcp.types import Tool, ToolAnnotations
 from pydantic import BaseModel, Field
 
+from flopsmith.agents.wording import describe_failure, describe_verdict
 from flopsmith.cli.command import TASK_HELP
+from flopsmith.export.outcome import Export
 from flopsmith.files import expanded, read_text
 from flopsmith.formats.registry import built_in_tasks, read_task
 from flopsmith.formats.task import TaskSources
+from flopsmith.graph.exporting import export_run
 from flopsmith.graph.judges import Judges, OneShotCheck
 from flopsmith.judge.interface import TaskJudge
 from flopsmith.judge.verdict import Verdict
@@ -27,7 +29,7 @@ from flopsmith.profiler.profile import Profile
 from flopsmith.protocol.errors import FlopsmithError, UsageError
 from flopsmith.protocol.failures import Failure
 from flopsmith.report.result import RunDevice
-from flopsmith.store.settings import Settings
+from flopsmith.store.settings import BUILTIN, OF_THE_JUDGE, Settings
 from flopsmith.tuner.search import TriedConfig
 from flopsmith.tuner.tune import Effort, replaces, tune
 from flopsmith.version import __version__
@@ -38,13 +40,18 @@ _INSTRUCTIONS = """\
 A judge for Triton GPU kernels. A task is a folder with task.py (reference(*inputs) in PyTorch, \
 make_inputs(**shape), and the lists of shape dicts BENCH and CHECK) and kernel.py (run(*inputs), \
 the starting kernel). A kernel is one Python file that exposes run(*inputs) and does its \
-arithmetic in Triton. Profile first, change the algorithm, check, then tune the parameters. Keep \
-your kernel apart from the task's kernel.py, since speedups are over that file. Where `basis` is \
+arithmetic in Triton. Profile first, change the algorithm, check, tune, then export. Keep your \
+kernel apart from the task's kernel.py, since speedups are over that file. Where `basis` is \
 "estimated", no GPU ran the kernel: never report such a figure as measured. Built-in tasks: """
 
 _Task = Annotated[str, Field(description=TASK_HELP)]
 _Example = Annotated[
     str | None, Field(description="For FILE.py:FUNCTION, a script or pytest file that calls it.")
+]
+_Shape = str | dict[str, int | float | str]
+_Shapes = Annotated[
+    _Shape | list[_Shape] | None,
+    Field(description='Shapes to time, in place of the task\'s: "rows=4096,cols=1024", or a list.'),
 ]
 _Kernel = Annotated[
     str | None,
@@ -83,17 +90,41 @@ class _Question(NamedTuple):
     kernel: str | None
     source: str | None
     example: str | None
+    shape: _Shape | list[_Shape] | None
+
+
+class _StrictServer(MCPServer[Any]):
+    """Refuses unknown arguments. The library drops them, and so would answer another question."""
+
+    async def list_tools(self) -> list[Tool]:
+        tools = await super().list_tools()
+        for tool in tools:
+            tool.input_schema = tool.input_schema | {"additionalProperties": False}
+        return tools
+
+    async def call_tool(self, name: str, arguments: dict[str, Any], context: Any = None) -> Any:
+        for tool in await self.list_tools():
+            known = tool.input_schema["properties"]
+            if tool.name == name and (unknown := [key for key in arguments if key not in known]):
+                raise ToolError(
+                    f"{name} has no argument {unknown[0]!r}. It takes: {', '.join(known)}."
+                )
+        return await super().call_tool(name, arguments, context)
 
 
 def serve(settings: Settings, judges: Judges) -> None:
     instructions = f"{_INSTRUCTIONS}{', '.join(built_in_tasks())}."
-    server: MCPServer[Any] = MCPServer(
+    server = _StrictServer(
         "flopsmith", instructions=instructions, version=__version__, log_level="WARNING"
     )
     harmless = ToolAnnotations(read_only_hint=True, open_world_hint=False)
     tools = Tools(settings, judges)
     for tool in (tools.check, tools.profile, tools.tune):
         server.add_tool(tool, description=getdoc(tool), annotations=harmless)
+    adds_files = ToolAnnotations(
+        read_only_hint=False, destructive_hint=False, open_world_hint=False
+    )
+    server.add_tool(tools.export, description=getdoc(tools.export), annotations=adds_files)
     server.run("stdio")
 
 
@@ -112,6 +143,7 @@ class Tools:
         kernel: _Kernel = None,
         source: _Source = None,
         example: _Example = None,
+        shape: _Shapes = None,
     ) -> Checked:
         """Judge a Triton kernel in a sandbox: is it right, and how fast is it?
 
@@ -121,7 +153,8 @@ class Tools:
         cannot run on this machine. `speed.basis` is "measured" (with a 95% interval from `low`
         to `high`) or, with no GPU, "estimated".
         """
-        return await self._answer(context, _Question(task, kernel, source, example), _check)
+        question = _Question(task, kernel, source, example, shape)
+        return await self._answer(context, lambda say: _check(self._open(question, say), say))
 
     async def profile(
         self,
@@ -130,6 +163,7 @@ class Tools:
         kernel: _Kernel = None,
         source: _Source = None,
         example: _Example = None,
+        shape: _Shapes = None,
     ) -> Profiled:
         """Say where a Triton kernel's time goes, and what would make it faster.
 
@@ -137,7 +171,8 @@ class Tools:
         floor, and findings ranked by expected gain, each with a line and a technique. `at_floor`
         means that little is left to gain. A profile is no proof of correctness: use check.
         """
-        return await self._answer(context, _Question(task, kernel, source, example), _profile)
+        question = _Question(task, kernel, source, example, shape)
+        return await self._answer(context, lambda say: _profile(self._open(question, say), say))
 
     async def tune(
         self,
@@ -147,6 +182,7 @@ class Tools:
         source: _Source = None,
         search: _Search = "brief",
         example: _Example = None,
+        shape: _Shapes = None,
     ) -> Tuned:
         """Search a correct Triton kernel's block sizes, warps and stages.
 
@@ -154,12 +190,67 @@ class Tools:
         save `source` yourself if `changed` is true. Tune a new algorithm before you compare it
         with another. It can take a minute or more.
         """
-        question = _Question(task, kernel, source, example)
-        return await self._answer(context, question, partial(_tune, search))
+        asked = _Question(task, kernel, source, example, shape)
+        return await self._answer(context, lambda say: _tune(search, self._open(asked, say), say))
 
-    async def _answer(
-        self, context: Context, question: _Question, work: Callable[[OneShotCheck, _Say], _Answer]
-    ) -> _Answer:
+    async def export(
+        self,
+        context: Context,
+        run: Annotated[str | None, Field(description="The folder of a finished run.")] = None,
+        out: Annotated[
+            str | None, Field(description="Where to write. Default: RUN/export.")
+        ] = None,
+        task: Annotated[str | None, Field(description=f"In place of `run`. {TASK_HELP}")] = None,
+        kernel: _Kernel = None,
+        source: _Source = None,
+        example: _Example = None,
+        shape: _Shapes = None,
+    ) -> Export:
+        """Write a winner as a patch for `git apply`, a PyTorch op, and a test that checks it again.
+
+        Give `run`. Or give `task` with your `kernel` or `source`: that is judged in a new folder in
+        runs/, and exported only if it is right and faster than the start. Paths in the answer are
+        relative to `folder`. The patch is not applied, and no file of the user's is overwritten.
+        """
+        question = _Question(task or "", kernel, source, example, shape)
+        if not (task if run is None else not any(question)):
+            raise ToolError("Give `run` alone, or `task` with `kernel` or `source`.")
+
+        def work(say: _Say) -> Export:
+            self._close_warm_judge()  # The export needs its worker.
+            self._judges.require_isolation(self._settings)
+            folder = self._judged_run(question, say) if run is None else Path(run)
+            given = self._settings.model_dump(include=set(OF_THE_JUDGE), exclude_defaults=True)
+            return export_run(folder, Path(out) if out else None, given, say, self._judges)
+
+        return await self._answer(context, work)
+
+    def _judged_run(self, question: _Question, say: _Say) -> Path:
+        """The folder of a run whose one attempt is the agent's kernel, which has to win."""
+        from flopsmith.graph.standalone import begin, drive
+
+        if question.kernel is None and question.source is None:
+            raise UsageError("Give the kernel to export, as `kernel` (a path) or `source`.")
+        given = self._settings.model_dump(include=set(OF_THE_JUDGE))
+        given |= {"model": BUILTIN, "rounds": 0, "tune": False}
+        # With a line break, it is taken as source and not as a path.
+        source = _source_of(question, _task_of(question)).removesuffix("\n") + "\n"
+        given |= {"kernel": source, "example": question.example or None, "shape": question.shape}
+        say("checking and timing the kernel")
+        with begin(question.task, given, self._judges) as run:
+            result = drive(run)
+        if result.best.is_start:
+            verdict = result.attempts[0].verdict
+            why = (
+                describe_failure(verdict.failure) if verdict.failure else describe_verdict(verdict)
+            )
+            raise UsageError(
+                "Nothing was exported, as the kernel is not both right and faster than the start. "
+                + " ".join([why, *result.notes])
+            )
+        return run.folder.path
+
+    async def _answer(self, context: Context, work: Callable[[_Say], _Answer]) -> _Answer:
         """Does the work on a thread, and reports its progress until the call is withdrawn."""
         news: SimpleQueue[str] = SimpleQueue()
         answer: Future[_Answer] = Future()
@@ -174,7 +265,7 @@ class Tools:
             with self._serving:
                 try:
                     say("reading the task")
-                    answer.set_result(work(self._open(question, say), say))
+                    answer.set_result(work(say))
                 except BaseException as error:
                     answer.set_exception(error)
 
@@ -189,17 +280,25 @@ class Tools:
             withdrawn.set()
 
     def _open(self, question: _Question, say: _Say) -> OneShotCheck:
-        task = read_task(question.task, Path(question.example) if question.example else None)
+        task = _task_of(question)
         source = task.as_kernel(_source_of(question, task))
         if self._warm is None or self._warm[0] != task:
             say(f"opening {task.name}")
-            if last := self._warm:
-                self._warm = None
-                last[1].close()
+            self._close_warm_judge()
             # For the task's own files too: the agent that names them may have written them.
             self._judges.require_isolation(self._settings)
             self._warm = task, self._judges.open(task, self._settings)
         return OneShotCheck(self._warm[1], source)
+
+    def _close_warm_judge(self) -> None:
+        if last := self._warm:
+            self._warm = None
+            last[1].close()
+
+
+def _task_of(question: _Question) -> TaskSources:
+    settings = Settings.of({"example": question.example or None, "shape": question.shape})
+    return read_task(question.task, settings.example, settings.shapes)
 
 
 def _check(asked: OneShotCheck, say: _Say) -> Checked:

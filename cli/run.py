@@ -12,23 +12,18 @@ from flopsmith.store.settings import Given, Settings
 
 OF_ANY_RUN = (
     *(*settings.OF_THE_TASK, *settings.OF_THE_MODELS),
-    *(*settings.OF_THE_BUDGET, *settings.OF_THE_JUDGE, "out"),
+    *(*settings.OF_THE_BUDGET, *settings.OF_THE_JUDGE, "hint", "out"),
 )
 
 
-@command(*OF_ANY_RUN, *settings.OF_THE_SEARCH, "translate")
+@command(*OF_ANY_RUN, *settings.OF_THE_SEARCH, "kernel", "translate")
 def run(cli: Command, task: RunTask = None, resume: Resume = None, reply: Replies = None) -> int:
     """Make a task's kernel faster, and prove it."""
     return begin_or_resume(cli, cli.given, task, resume, reply or [])
 
 
 def begin_or_resume(
-    cli: Command,
-    given: Given,
-    task: str | None,
-    resume: Path | None,
-    reply_files: list[Path],
-    kernel: Path | None = None,
+    cli: Command, given: Given, task: str | None, resume: Path | None, reply_files: list[Path]
 ) -> int:
     """Shows a run from its start to its summary, and returns the exit code."""
     from flopsmith.store import trust
@@ -54,9 +49,7 @@ def begin_or_resume(
             )
             run = stack.enter_context(opening)
         else:
-            run = stack.enter_context(
-                standalone.begin(task, given, cli.judges, progress.show, kernel)
-            )
+            run = stack.enter_context(standalone.begin(task, given, cli.judges, progress.show))
         go_on = f"Go on with: {resume_command(run.folder.path)}"
         try:
             with ending_at_once(f"Interrupted. {go_on}", cli.as_json):
@@ -81,6 +74,10 @@ def _require_same_run(run: Path, task: str | None, given: Given) -> None:
         raise UsageError("A resumed run stays in its folder. Leave out --out.")
     if given["shape"] or (given["example"] and task is None):
         raise UsageError("A resumed run keeps its shapes. Leave out --example and --shape.")
+    if given["kernel"]:
+        raise UsageError(
+            "--kernel is the first attempt of a new run. Give --task, and no --resume."
+        )
     if task is not None:
         named, own = read_task(task, given["example"]), read_plain_run(run).task
         if named.start != own.start or not named.files.items() <= own.files.items():

@@ -16,5 +16,5 @@ def translate(
     """Turn a Triton kernel into one file of CUDA that also builds as HIP."""
     if kernel and (resume or task is None):
         raise UsageError("--kernel starts a new translation. Give --task with it, and no --resume.")
-    given = cli.given | {"optimize": False, "translate": True}
-    return begin_or_resume(cli, given, task, resume, reply or [], kernel)
+    given = cli.given | {"optimize": False, "translate": True, "kernel": kernel}
+    return begin_or_resume(cli, given, task, resume, reply or [])

@@ -4,6 +4,7 @@ Importing this is quick: everything loads on first use, and torch never does.
 """
 
 from contextlib import closing
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,12 +16,16 @@ if TYPE_CHECKING:
 
     from flopsmith.graph.wiring import Graph
 
-__all__ = ["EnvironmentFault", "FlopsmithError", "UsageError", "build_graph", "check", "optimize"]
+__all__ = ["EnvironmentFault", "FlopsmithError", "UsageError", "build_graph", "check", "export", "optimize"]
+
+# Python binds a subpackage's name when it first loads it, which would replace the function below.
+import_module("flopsmith.export")
 
 
 def build_graph(model: "str | BaseChatModel | None" = None, **settings: Any) -> "Graph":
     """A compiled graph from `{"task": name_or_path}` to `{"result": {...}}`.
 
+    The input may also hold `example`, `shape` and `hint`.
     `settings` are the flags of `flopsmith run`, by name: `rounds=2, tune=False, out="runs/a"`.
     """
     from flopsmith.graph.embedded import embedded
@@ -55,6 +60,18 @@ def check(task: str | Path, kernel: str | Path | None = None, **settings: Any) -
         one_shot_check(task, kernel, Settings.of(settings), judges) as asked,
     ):
         return asked.verdict().model_dump(mode="json")
+
+
+def export(run: str | Path, out: str | Path | None = None, **settings: Any) -> dict[str, Any]:
+    """Writes the winner of the finished run in the folder `run` as a patch, an op and a test.
+
+    Returns what `flopsmith export --json` prints. `settings` are `sandbox`, `python` and `timeout`.
+    """
+    from flopsmith.graph.exporting import export_run
+
+    _require_known(settings, ("sandbox", "python", "timeout"))
+    done = export_run(Path(run), Path(out) if out else None, settings, lambda step: None)
+    return done.model_dump(mode="json")
 
 
 def _require_known(settings: dict[str, Any], known: tuple[str, ...] | None = None) -> None:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from flopsmith.files import expanded
+from flopsmith.files import expanded, read_text
 from flopsmith.formats import function, kernelbench, task_folder, tritonbench
 from flopsmith.formats.task import Format, Shape, TaskLocation, TaskSources
 from flopsmith.formats.task_folder import BUILT_IN
@@ -42,6 +42,12 @@ def read_task(
         raise UsageError(f"{error.filename or task} cannot be read: {error.strerror}.") from error
     require_paired_markers(sources.start, sources.origin.path if sources.origin else sources.name)
     return timed_at(sources, shapes)
+
+
+def read_kernel(task: TaskSources, kernel: str | Path) -> str:
+    """A kernel for the task, given as a path or as source of several lines."""
+    is_source = isinstance(kernel, str) and "\n" in kernel
+    return task.as_kernel(str(kernel) if is_source else read_text(expanded(kernel)))
 
 
 def timed_at(sources: TaskSources, shapes: Sequence[Shape]) -> TaskSources:

@@ -22,7 +22,7 @@ from flopsmith.store.events import Events, Listener, traced
 from flopsmith.store.journal import Journal, JournalledJudge, Key
 from flopsmith.store.page import PageWriter
 from flopsmith.store.replies import Transcript, involves_model_code
-from flopsmith.store.run_folder import ATTEMPTS, BEST, REPLIES, RunFolder, damaged
+from flopsmith.store.run_folder import ATTEMPTS, BEST, REPLIES, RunFolder, damaged, given_kernel
 from flopsmith.store.settings import storable_url
 from flopsmith.tuner.tune import Effort, Tuning, replaces, tune
 
@@ -48,6 +48,7 @@ class Run:
     ) -> None:
         self.models, self.settings, self.folder = models, models.settings, folder
         self.manifest, self.task_judge, self.device = folder.manifest, judge, RunDevice.of(judge)
+        self.hints, self.given_kernel = self.settings.hints, given_kernel(folder.path)
         self.events = Events(folder.path, listener)
         self.budget = RunBudget(self.settings, self.events, self.manifest.seconds)
         self.page = PageWriter(folder.path, self.events.notice)
@@ -230,6 +231,8 @@ def _in_progress(run: Run, isolation: Isolation) -> Iterator[None]:
         gaps=list(isolation.gaps),
         attempts=len(run.all_attempts()),
     )
+    if run.hints and (run.models.is_builtin or run.models.replayed):
+        run.events.notice(f"No model reads the hints, because --model is {run.models.name}.")
     url, calls_model = run.settings.base_url, run.models.author or run.models.evaluator
     if url and calls_model and default_base_url() and not trust.is_default_url(url):
         run.events.notice(

@@ -23,7 +23,7 @@ from flopsmith.graph.run_models import Models
 from flopsmith.graph.wiring import Graph, wire
 from flopsmith.protocol.errors import UsageError
 from flopsmith.store.run_folder import MANIFEST, RunFolder, read_manifest, require_room_for_run
-from flopsmith.store.settings import Given
+from flopsmith.store.settings import OF_THE_TASK, Given, Settings, joined_hints
 
 
 def embedded(given: Given, new_judges: Callable[[], Judges] = Judges) -> Graph:
@@ -83,7 +83,7 @@ class _Runs:
     @contextmanager
     def open(self, state: Mapping[str, Any]) -> Iterator[Run]:
         """Begins a run, or goes on with the one that a checkpoint points to."""
-        metadata, settings = get_config()["metadata"], self._models.settings
+        metadata, models = get_config()["metadata"], self._models
         # The same when this node is resumed, and different for every other run.
         owner = metadata["langgraph_checkpoint_ns"]
         with closing(self._new_judges()) as judges:
@@ -92,18 +92,28 @@ class _Runs:
             else:
                 if not isinstance(name := state.get("task"), str | Path):
                     raise UsageError('The input must be {"task": name_or_path}.')
-                task = read_task(name, settings.example, settings.shapes)
+                task = self._read(name, state)
                 if (begun := self._begun_by(owner, task)) is None:
-                    with new_run(task, self._models, judges, partial(self._create, owner)) as run:
+                    models = models.with_hints(models.settings.hint, state.get("hint"))
+                    create = partial(self._create, owner, models, models.first_attempt(task))
+                    with new_run(task, models, judges, create) as run:
                         yield run
                     return
                 path = begun
             wait_until_left(path)
-            with (
-                closing(RunFolder.open(path)) as folder,
-                stored_run(folder, self._models, judges) as run,
-            ):
-                yield run
+            with closing(RunFolder.open(path)) as folder:
+                # Only the folder still has the hints that came in the input.
+                stored = joined_hints(folder.manifest.settings.get("hint"))
+                new = [hint for hint in models.settings.hints if hint not in stored]
+                with stored_run(folder, models.with_hints(stored, new), judges) as run:
+                    yield run
+
+    def _read(self, name: str | Path, state: Mapping[str, Any]) -> TaskSources:
+        """The task, with the input's example and shapes in place of the graph's."""
+        own = self._models.settings.model_dump(include=set(OF_THE_TASK))
+        of_input = {key: state[key] for key in OF_THE_TASK if state.get(key) not in (None, "")}
+        settings = Settings.of(own | of_input)
+        return read_task(name, settings.example, settings.shapes)
 
     def _begun_by(self, owner: str, task: TaskSources) -> Path | None:
         """The folder that this very node has made, before it was cancelled or killed."""
@@ -116,9 +126,12 @@ class _Runs:
                 require_room_for_run(place)
         return None
 
-    def _create(self, owner: str, task: TaskSources) -> RunFolder:
+    def _create(
+        self, owner: str, models: Models, kernel: str | None, task: TaskSources
+    ) -> RunFolder:
         with self._claiming:
-            folder = RunFolder.create(self._place(owner, task), task, self._models.stored(), owner)
+            place = self._place(owner, task)
+            folder = RunFolder.create(place, task, models.stored(), owner, kernel)
             self._out_is_ours = True
         return folder
 

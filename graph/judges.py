@@ -7,8 +7,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from flopsmith.files import expanded, read_text
-from flopsmith.formats.registry import built_in_tasks, read_task
+from flopsmith.formats.registry import built_in_tasks, read_kernel, read_task
 from flopsmith.formats.task import TaskSources
 from flopsmith.judge.client import SandboxedJudge, WrongStart
 from flopsmith.judge.interface import Judge, TaskJudge
@@ -128,10 +127,6 @@ def one_shot_check(
 ) -> Iterator[OneShotCheck]:
     """`kernel` is a path, source of several lines, or None for the task's own."""
     sources = read_task(task, settings.example, settings.shapes)
-    if kernel is None:
-        source = sources.start
-    else:
-        is_source = isinstance(kernel, str) and "\n" in kernel
-        source = sources.as_kernel(str(kernel) if is_source else read_text(expanded(kernel)))
+    source = sources.start if kernel is None else read_kernel(sources, kernel)
     with closing(judges.open(sources, settings)) as judge:
         yield OneShotCheck(judge, source)

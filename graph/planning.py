@@ -7,7 +7,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from itertools import combinations, count, takewhile
 
-from flopsmith.agents.attempt import Agent, Attempt, in_rounds, lags_behind_triton, leader_of
+from flopsmith.agents.attempt import (
+    GIVEN_ROUND,
+    Agent,
+    Attempt,
+    in_rounds,
+    lags_behind_triton,
+    leader_of,
+)
 from flopsmith.graph.context import JudgedKernel, Run
 from flopsmith.graph.state import Branch, Update
 from flopsmith.judge.verdict import Verdict
@@ -28,11 +35,18 @@ class Rounds(ABC):
 
     def __init__(self, run: Run) -> None:
         self.run, self.attempts = run, run.attempts(self.agent)
-        self.rounds = in_rounds(self.attempts)
+        self.rounds = in_rounds([one for one in self.attempts if one.round != GIVEN_ROUND])
+        since = takewhile(lambda siblings: siblings[-1].hints == run.hints, reversed(self.rounds))
+        self.rounds_with_hints = len(list(since))
+        """How many of the last rounds had today's hints. New ones get their patience anew."""
+        reads_hints = not (run.models.is_builtin or run.models.replayed)
+        self.has_unread_hints = reads_hints and bool(run.hints) and not self.rounds_with_hints
 
     def plan(self, folder: str) -> Update:
         """The branches of the next round, or why there is none."""
         stopped = self._reason_to_stop()
+        if stopped and self._leaves_hints_unread():
+            self.run.events.notice(f"No round has had the latest hints, because {stopped}.")
         return {"stopped": stopped, "branches": [] if stopped else self._next_branches(folder)}
 
     def confirm(self, finalists: list[JudgedKernel]) -> tuple[JudgedKernel | None, list[str]]:
@@ -75,6 +89,13 @@ class Rounds(ABC):
     def _holds(self, kernel: JudgedKernel, afresh: Verdict) -> bool:
         """Whether a finalist may be reported, given its verdict from a fresh process."""
 
+    def _leaves_hints_unread(self) -> bool:
+        """Whether the run would end here, and a model has yet to see the hints."""
+        run = self.run
+        is_last = (self.agent == "translator") == run.settings.translate
+        is_read = any(attempt.hints == run.hints for attempt in run.all_attempts())
+        return self.has_unread_hints and is_last and not is_read
+
     def _reason_to_stop(self) -> str | None:
         # Time comes last, so that a finished run that is resumed gives the same reason.
         budget, models = self.run.budget, self.run.models
@@ -86,25 +107,28 @@ class Rounds(ABC):
             return budget.out_of_time()
         return budget.out_of_credit() or self._stopped_paying() or budget.out_of_time()
 
-    def _next_branches(self, folder: str) -> list[Branch]:
-        last = self.rounds[-1] if self.rounds else []
-        leader = leader_of(last) if last else None
-        fresh = Branch(
+    def _fresh_branch(self, folder: str) -> Branch:
+        """A new idea for the next round, on the best kernel."""
+        last = in_rounds(self.attempts)[-1] if self.attempts else []
+        return Branch(
             folder=folder,
             agent=self.agent,
             id=self._next_id(),
             round=last[-1].round + 1 if last else 1,
             parent=self._parent(),
-            answers=leader.id if leader else None,
+            answers=leader_of(last).id if last else None,
             repairs=0,
             technique=None,
         )
+
+    def _next_branches(self, folder: str) -> list[Branch]:
+        fresh, last = self._fresh_branch(folder), self.rounds[-1] if self.rounds else []
         if self.run.models.is_builtin:
             return [fresh]
         if self.run.models.replayed:
             return [fresh | {"id": assignment.id} for assignment in self._recorded_round()]
         # Once a round has gained, its failures are edits of a kernel that is no longer the best.
-        failures = [] if leader and leader.promoted else list(filter(_is_worth_repair, last))
+        failures = [] if any(one.promoted for one in last) else list(filter(_is_worth_repair, last))
         techniques = self._techniques()
         branches = [_repair_of(fresh, failure) for failure in failures]
         branches += [fresh | {"technique": technique} for technique in techniques]
@@ -129,6 +153,12 @@ class Rounds(ABC):
 
 class OptimizerRounds(Rounds):
     agent = "optimizer"
+
+    def plan(self, folder: str) -> Update:
+        """The user's own kernel comes first, whatever the budget."""
+        if self.attempts or self.run.given_kernel is None:
+            return super().plan(folder)
+        return {"stopped": None, "branches": [self._fresh_branch(folder) | {"round": GIVEN_ROUND}]}
 
     def finalists(self, polished: dict[str, str] | None) -> list[JudgedKernel]:
         """The best kernel after and before the closing search, then all that beat the start."""
@@ -165,10 +195,12 @@ class OptimizerRounds(Rounds):
     def _stopped_paying(self) -> str | None:
         run, leaders = self.run, map(leader_of, reversed(self.rounds))
         idle = list(takewhile(lambda leader: not leader.promoted, leaders))
+        idle = idle[: self.rounds_with_hints]
         # A round with nothing but failures counts half, as its idea has not had its chance.
         if sum(0.5 if leader.route == "failed" else 1 for leader in idle) >= run.settings.patience:
             return f"{len(idle)} round{'s in a row' * (len(idle) > 1)} brought no gain"
-        profile = run.profile(run.best()) if self.rounds and run.device.present else None
+        may_be_done = self.attempts and run.device.present and not self.has_unread_hints
+        profile = run.profile(run.best()) if may_be_done else None
         if profile and profile.at_floor:
             return "the best kernel is within 5% of the card's floor, and no slower than PyTorch"
         return "its winner has been translated" if run.attempts("translator") else None
@@ -214,6 +246,8 @@ class TranslatorRounds(Rounds):
         return sorted(passed, key=lambda attempt: (attempt.verdict.gain, attempt.id), reverse=True)
 
     def _nothing_to_do(self) -> str | None:
+        if self.has_unread_hints:
+            return None
         for best in self._ranking()[:1]:
             if best.verdict.correct is None:
                 return "the translation compiles, and only a GPU can say more"
@@ -223,7 +257,8 @@ class TranslatorRounds(Rounds):
 
     def _stopped_paying(self) -> str | None:
         ranking = self._ranking()
-        if ranking and len(self.rounds) - ranking[0].round >= self.run.settings.patience:
+        idle = min(len(self.rounds) - ranking[0].round, self.rounds_with_hints) if ranking else 0
+        if idle >= self.run.settings.patience:
             return "the translation has stopped getting faster"
         return None
 

@@ -14,10 +14,11 @@ from flopsmith.agents.access.faults import CallFailed
 from flopsmith.agents.access.reply import Reply
 from flopsmith.agents.models import Model, default_base_url, default_model_name, open_model
 from flopsmith.files import expanded
+from flopsmith.formats.registry import read_kernel
 from flopsmith.formats.task import TaskSources
 from flopsmith.protocol.errors import EnvironmentFault, UsageError
 from flopsmith.store import replies
-from flopsmith.store.run_folder import PROMPTS, read_plain_run
+from flopsmith.store.run_folder import PROMPTS, given_kernel, read_plain_run, require_plain_run
 from flopsmith.store.settings import (
     BUILTIN,
     DEFAULT_URL,
@@ -26,6 +27,7 @@ from flopsmith.store.settings import (
     REPLAY,
     Given,
     Settings,
+    joined_hints,
     needs_no_endpoint,
     storable_url,
 )
@@ -116,12 +118,28 @@ class Models:
     def stored(self) -> Given:
         """The settings as the run folder keeps them: nothing secret, and not its own path."""
         stored = self.settings.model_dump(mode="json", exclude=NEVER_STORED)
+        stored["hint"] = self.settings.hints
         if url := self.settings.base_url or default_base_url():
             stored["base_url" if self.settings.base_url else DEFAULT_URL] = storable_url(url)
         # A bare name is looked up in PATH, and stays as it is.
         if self.settings.python and (python := expanded(self.settings.python)).exists():
             stored["python"] = str(python.absolute())
         return stored | ({"model": None, "evaluator": None} if self.has_objects else {})
+
+    def with_hints(self, *given: object) -> Self:
+        """With these values of `hint`, in turn, in place of its own."""
+        settings = self.settings.model_copy(update={"hint": joined_hints(*given)})
+        return replace(self, settings=settings)
+
+    def first_attempt(self, task: TaskSources) -> str | None:
+        """The kernel that a new run judges before it asks for one."""
+        kernel = self.settings.kernel
+        if self.replayed and kernel is not None and self.settings.optimize:
+            raise UsageError("A replay makes the earlier run's attempts. Leave out --kernel.")
+        if self.replayed:
+            require_plain_run(self.replayed)
+            return given_kernel(self.replayed)
+        return None if kernel is None or not self.settings.optimize else read_kernel(task, kernel)
 
     def require_replies_for(self, task: TaskSources) -> None:
         """Raises `UsageError` for a replay of a run that has no replies for this task."""

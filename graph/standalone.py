@@ -12,8 +12,8 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.checkpoint.sqlite import SqliteSaver
 
-from flopsmith.files import expanded, read_text
-from flopsmith.formats.registry import built_in_tasks, read_task, timed_at
+from flopsmith.files import expanded
+from flopsmith.formats.registry import built_in_tasks, read_kernel, read_task, timed_at
 from flopsmith.formats.task import TaskSources
 from flopsmith.graph.context import Run, new_run, stored_run
 from flopsmith.graph.invocation import Invocation
@@ -45,13 +45,12 @@ def begin(
     given: Given,
     judges: Judges,
     listener: Listener | None = None,
-    kernel: Path | None = None,
 ) -> AbstractContextManager[Run]:
-    """Opens a new run. `kernel` replaces the task's own. A replay needs no task: it has a copy."""
+    """Opens a new run. A replay needs no task: it has a copy."""
     settings = Settings.without_models(given)
     sources = None if task is None else read_task(task, settings.example, settings.shapes)
-    if sources and kernel:
-        sources.start = sources.as_kernel(read_text(expanded(kernel)))
+    if sources and settings.kernel and not settings.optimize:  # It is the one to translate.
+        sources.start = read_kernel(sources, settings.kernel)
     models = Models.of(given)
     if sources is None:
         if models.replayed is None:
@@ -65,9 +64,10 @@ def begin(
     if settings.out:  # Before the task is imported, which takes seconds.
         with writing(out := expanded(settings.out).absolute()):
             require_room_for_run(out)
+    stored, kernel = models.stored(), models.first_attempt(sources)
 
     def make_folder(imported: TaskSources) -> RunFolder:
-        return RunFolder.create(settings.out, imported, models.stored(), uuid.uuid4().hex)
+        return RunFolder.create(settings.out, imported, stored, uuid.uuid4().hex, kernel)
 
     return new_run(sources, models, judges, make_folder, listener)
 

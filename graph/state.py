@@ -5,6 +5,8 @@ Attempts live in the run folder, so a checkpoint stays small however long the ru
 
 from typing import Annotated, Any, NotRequired
 
+from langgraph.channels import EphemeralValue
+
 # Before Python 3.12, pydantic makes a schema only from this one, and LangGraph's server needs it.
 from typing_extensions import TypedDict
 
@@ -14,8 +16,16 @@ Update = dict[str, Any]
 """What a node changes in the state."""
 
 
+_Shape = str | dict[str, int | float | str]
+
+
 class Input(TypedDict):
+    """The optional keys last for one step, or a thread's next task would inherit them."""
+
     task: str
+    example: NotRequired[Annotated[str | None, EphemeralValue]]
+    shape: NotRequired[Annotated[_Shape | list[_Shape] | None, EphemeralValue]]
+    hint: NotRequired[Annotated[str | list[str] | None, EphemeralValue]]
 
 
 class Output(TypedDict):
@@ -34,6 +44,7 @@ class Branch(TypedDict):
     """The attempt whose feedback it gets."""
     repairs: int
     technique: str | None
+    hints: NotRequired[list[str]]
     source: NotRequired[str | None]
     summary: NotRequired[str]
     refusal: NotRequired[str]

@@ -34,6 +34,7 @@ class Assignment(BaseModel):
     repairs: int
     source: str
     """Empty for a first translation, which edits nothing."""
+    hints: list[str] = []
 
 
 class StoredReply(BaseModel):

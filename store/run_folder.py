@@ -19,7 +19,7 @@ from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, ValidationError, field_validator
 
-from flopsmith.files import DRAFT_SUFFIX, expanded, write_atomically
+from flopsmith.files import DRAFT_SUFFIX, MAX_SOURCE_BYTES, expanded, read_text, write_atomically
 from flopsmith.formats.task import TaskSources
 from flopsmith.protocol.errors import EnvironmentFault, UsageError
 from flopsmith.report.result import PAGE, RunDevice
@@ -32,6 +32,8 @@ START, BEST, DIFF, TRANSLATION = "start.py", "best.py", "best.diff", "translatio
 CHECKPOINTS = "checkpoints.sqlite"
 CHECKPOINT_FILES = (CHECKPOINTS, *(f"{CHECKPOINTS}-{part}" for part in ("wal", "shm", "journal")))
 ATTEMPTS, REPLIES, PROMPTS, JOURNAL = "attempts", "replies", "prompts", "journal"
+GIVEN = f"{ATTEMPTS}/given.py"
+"""The kernel of `--kernel`, as it was before any tuning."""
 _WITH_CODE = (ATTEMPTS, REPLIES, JOURNAL)
 _SUBFOLDERS = (*_WITH_CODE, PROMPTS)
 _FILES = (RESULT, START, BEST, DIFF, TRANSLATION, PAGE, BACKGROUND, LOG, *CHECKPOINT_FILES)
@@ -129,7 +131,12 @@ class RunFolder(LockedFolder):
 
     @classmethod
     def create(
-        cls, out: Path | None, task: TaskSources, settings: dict[str, Any], owner: str
+        cls,
+        out: Path | None,
+        task: TaskSources,
+        settings: dict[str, Any],
+        owner: str,
+        kernel: str | None = None,
     ) -> Self:
         stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
         path = expanded(out or Path("runs", f"{task.name}-{stamp}")).absolute()
@@ -144,6 +151,8 @@ class RunFolder(LockedFolder):
         try:
             require_room_for_run(path)  # Another process may have had the lock in between.
             folder._made = missing
+            if kernel is not None:  # First, so that no run can be resumed without it.
+                LockedFolder.write(folder, GIVEN, kernel)
             folder.store(MANIFEST, manifest)
             folder.ownership.adopt()
         except BaseException:
@@ -211,6 +220,11 @@ def read_plain_run(run: Path) -> Manifest:
     """The manifest of a folder that is read for the first time, and so is checked for links."""
     require_plain_run(run)
     return read_manifest(run)
+
+
+def given_kernel(run: Path) -> str | None:
+    """What the run was given with `--kernel`."""
+    return read_text(run / GIVEN, 4 * MAX_SOURCE_BYTES) if (run / GIVEN).exists() else None
 
 
 def ownership_of(run: Path) -> Ownership:

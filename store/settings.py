@@ -18,6 +18,7 @@ MANUAL = "manual"
 REPLAY = "replay:"
 MAX_ROUNDS = 10_000
 MAX_WIDTH = 32
+MAX_HINT_CHARS = 8_000
 
 # The groups in which commands offer the settings.
 OF_THE_TASK = ("example", "shape")
@@ -26,7 +27,7 @@ OF_THE_BUDGET = ("rounds", "patience", "max_minutes", "max_tokens", "max_dollars
 OF_THE_SEARCH = ("width", "tune", "effort")
 OF_THE_JUDGE = ("target", "sandbox", "python", "timeout")
 
-NEVER_STORED = {"out", *OF_THE_TASK}
+NEVER_STORED = {"out", "kernel", *OF_THE_TASK}
 DEFAULT_URL = "default_base_url"
 """The name under which a folder keeps a URL that came from the environment."""
 
@@ -51,6 +52,12 @@ class Settings(BaseModel):
     )
     evaluator: str | None = _flag(None, "NAME", "Default: --model. builtin is the rules alone.")
     base_url: str | None = _flag(None, "URL", "The model's endpoint.")
+    hint: str | list[str] = _flag(
+        [], "TEXT", "Advice for the model that writes the kernels. May repeat, also on --resume."
+    )
+    kernel: str | Path | None = _flag(
+        None, "FILE", "Judge this as the first attempt, and go on from it if it is the best."
+    )
     rounds: int = _flag(8, None, "A repair is a round.", ge=0, le=MAX_ROUNDS)
     width: int = _flag(1, None, "Attempts side by side.", ge=1, le=MAX_WIDTH)
     patience: int = _flag(4, None, "Rounds without a gain that end a run.", ge=1)
@@ -99,6 +106,26 @@ class Settings(BaseModel):
     def shapes(self) -> list[_Shape]:
         given = self.shape if isinstance(self.shape, list) else [self.shape]
         return [_parse_shape(shape) if isinstance(shape, str) else shape for shape in given]
+
+    @property
+    def hints(self) -> list[str]:
+        """The oldest first. An empty one withdraws those before it."""
+        hints: list[str] = []
+        for hint in map(str.strip, self.hint if isinstance(self.hint, list) else [self.hint]):
+            hints = [*(earlier for earlier in hints if earlier != hint), hint] if hint else []
+        if (length := sum(map(len, hints))) > MAX_HINT_CHARS:
+            raise UsageError(
+                f"The hints have {length:,} characters, and may have {MAX_HINT_CHARS:,} in all. "
+                'Shorten them. --hint "" withdraws the earlier ones.'
+            )
+        return hints
+
+
+def joined_hints(*given: object) -> list[str]:
+    """The hints that hold after each of these values of `hint` has been given, in turn."""
+    values = (Settings.of({"hint": value}).hint for value in given)
+    every = [hint for value in values for hint in (value if isinstance(value, list) else [value])]
+    return Settings(hint=every).hints
 
 
 def needs_no_endpoint(model: object) -> bool:

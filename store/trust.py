@@ -19,6 +19,7 @@ from flopsmith.store.settings import (
     NEVER_STORED,
     REPLAY,
     Given,
+    joined_hints,
     needs_no_endpoint,
     storable_url,
 )
@@ -96,9 +97,11 @@ def accepts_any_code(flags: Given) -> bool:
 
 
 def updated(stored: Given, given: Given) -> Given:
-    """Stored settings, with those that are given anew in their place."""
+    """Stored settings, with those that are given anew in their place. Hints add up."""
     settings = {name: value for name, value in stored.items() if name not in NEVER_STORED}
     settings |= {name: value for name, value in given.items() if value is not None}
+    if given.get("hint") is not None:
+        settings["hint"] = joined_hints(stored.get("hint"), given["hint"])
     earlier_url = settings.pop(DEFAULT_URL, None)
     # In a new shell, the run must not stray from a private endpoint to OpenAI.
     if earlier_url and not (settings.get("base_url") or default_base_url()):

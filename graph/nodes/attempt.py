@@ -10,6 +10,7 @@ from langgraph.types import Command, Send
 
 from flopsmith.agents import evaluator, optimizer, translator
 from flopsmith.agents.attempt import (
+    GIVEN_ROUND,
     TUNING_MARK,
     Attempt,
     AttemptOutcome,
@@ -39,6 +40,9 @@ NODE_OF_ROUTE: dict[Route, str] = {
 
 def optimize(run: Run, branch: Branch) -> Command[Any]:
     """Asks the model for an edit. With no model, searches the best kernel's parameters."""
+    if branch["round"] == GIVEN_ROUND:
+        given = branch | {"source": run.given_kernel, "summary": "The kernel given with --kernel"}
+        return Command(goto=Send("tune", given))
     number, best = branch["id"], run.best(branch["round"])
     if run.models.is_builtin and not answered(run.folder.path, number):
         tuning = run.search(best.source, "thorough", best.source)
@@ -59,6 +63,7 @@ def optimize(run: Run, branch: Branch) -> Command[Any]:
         configs_tried=search.table(_TABLE_ROWS) if search else "",
         repairing=branch["repairs"] > 0,
         technique=branch["technique"],
+        hints=branch["hints"],
     )
     proposal = optimizer.propose(author, run.judge.against(best.source), brief)
     if proposal.source is not None and run.settings.width > 1:
@@ -78,6 +83,7 @@ def translate(run: Run, branch: Branch) -> Command[Any]:
         feedback=run.attempt(branch["answers"]).feedback if branch["answers"] else "",
         attempts=run.attempts("translator", branch["round"]),
         repairing=branch["repairs"] > 0,
+        hints=branch["hints"],
     )
     proposal = translator.translate(author, run.judge_for("translator"), brief)
     return Command(goto=Send("judge", _with_proposal(branch, proposal)))
@@ -86,7 +92,8 @@ def translate(run: Run, branch: Branch) -> Command[Any]:
 def tune(run: Run, branch: Branch) -> Command[Any]:
     """A brief search, so that a new algorithm is not judged by its first parameters."""
     source = branch["source"]
-    if source is None or not run.settings.tune or run.models.is_builtin:
+    is_tuned = run.models.is_builtin and branch["round"] != GIVEN_ROUND
+    if source is None or is_tuned or not run.settings.tune:
         return Command(goto=Send("judge", branch))
     run.events.working(f"attempt {branch['id']}: checking")
     untuned, best = _before_tuning(run, source), run.best(branch["round"]).source
@@ -131,6 +138,7 @@ def give_feedback(run: Run, branch: Branch) -> Update:
         file=None if source is None else file,
         verdict=verdict,
         feedback="",
+        hints=branch.get("hints", []),
     )
     model = run.models.evaluator and RecordedModel(run.models.evaluator, run, number, "evaluator")
     review = _review(run, model, attempt, source)
@@ -157,13 +165,14 @@ def _assign(run: Run, branch: Branch, parent_source: str) -> tuple[Branch, str, 
     """The branch as its author is asked it, the kernel to edit, and the author."""
     # In a replay the tuner may have chosen otherwise, so the stored reply names the kernel to edit.
     assignment = answered(run.folder.path, branch["id"]) or Assignment.model_validate(
-        {**branch, "source": parent_source}
+        {**branch, "source": parent_source, "hints": run.hints}
     )
     author = RecordedModel(run.models.author, run, branch["id"], "author")
     author.assign(assignment)
     kernels = {0, *(attempt.id for attempt in run.attempts(branch["agent"]) if attempt.file)}
     parent = assignment.parent if assignment.parent in kernels else branch["parent"]
-    return branch | {"parent": parent, "repairs": assignment.repairs}, assignment.source, author
+    branch = branch | {"parent": parent, "repairs": assignment.repairs, "hints": assignment.hints}
+    return branch, assignment.source, author
 
 
 def _with_proposal(branch: Branch, proposal: Proposal) -> Branch:

@@ -111,8 +111,9 @@ def retime_if_moved(run: Run) -> None:
 
 
 def _tune_start(run: Run) -> None:
-    """Gives the model a tuned kernel to beat, so that it gets no credit for parameters."""
-    if run.settings.tune and run.settings.optimize and not run.models.is_builtin:
+    """Gives new kernels a tuned one to beat, so that they get no credit for parameters."""
+    has_rivals = not run.models.is_builtin or run.given_kernel is not None
+    if run.settings.tune and run.settings.optimize and has_rivals:
         start = run.start()
         if start.verdict.correct:
             run.search(start.source, "brief", start.source)

@@ -6,12 +6,14 @@ import shutil
 import subprocess
 import sys
 from contextlib import asynccontextmanager
+from pathlib import Path
 from unittest.mock import AsyncMock
 
 import pytest
 from mcp import Client, StdioServerParameters
 from mcp.server.mcpserver.exceptions import ToolError
 
+import flopsmith as package
 from flopsmith.cli.mcp_server import Tools
 from flopsmith.protocol.sandbox import Isolation
 from flopsmith.store.settings import Settings
@@ -70,7 +72,7 @@ def test_an_agent_checks_profiles_and_tunes(tmp_path, caplog):
             withdrawn = asyncio.create_task(ask("tune", search="thorough"))
             while not withdrawn.done() and not any("searching" in text for text in news):
                 await asyncio.sleep(0.05)
-            assert len((await client.list_tools()).tools) == 3
+            assert len((await client.list_tools()).tools) == 4
             assert withdrawn.cancel()  # So the server has answered in the middle of a search.
 
             tuned = await ask("tune", kernel="mine.py")
@@ -101,6 +103,8 @@ def test_mistakes_are_tool_errors_and_the_server_lives_on(tmp_path):
         "as `source`": TASK | {"kernel": START},
         ".py file": TASK | {"kernel": "notes.txt"},
         "Field required": {},
+        "no argument 'shapes'. It takes: task, kernel": TASK | {"shapes": "n=4"},
+        "--shape is 'n'": TASK | {"shape": "n"},
     }
 
     async def session():
@@ -114,9 +118,41 @@ def test_mistakes_are_tool_errors_and_the_server_lives_on(tmp_path):
     tools = asyncio.run(session())
     arguments = {tool.name: list(tool.input_schema["properties"]) for tool in tools}
     kernel = ["task", "kernel", "source"]
-    plain, tuning = [*kernel, "example"], [*kernel, "search", "example"]
-    assert arguments == {"check": plain, "profile": plain, "tune": tuning}
-    assert all("device" in tool.output_schema["properties"] for tool in tools)
+    plain, tuning = [*kernel, "example", "shape"], [*kernel, "search", "example", "shape"]
+    export = ["run", "out", *plain]
+    assert arguments == {"check": plain, "profile": plain, "tune": tuning, "export": export}
+    assert all("device" in tool.output_schema["properties"] for tool in tools[:3])
+    assert all(tool.input_schema["additionalProperties"] is False for tool in tools)
+    assert [tool.annotations.read_only_hint for tool in tools] == [True, True, True, False]
+
+
+@pytest.mark.slow
+def test_an_agent_times_its_own_shapes_and_exports_only_a_winner(tmp_path):
+    shutil.copytree(CASES / "relu", tmp_path / "relu")
+    (tmp_path / "relu" / "kernel.py").write_text(SMALL_BLOCKS)
+
+    async def session():
+        async with connected(tmp_path) as client:
+
+            async def ask(tool, **arguments):
+                answer = await client.call_tool(tool, arguments)
+                return answer.content[0].text if answer.is_error else answer.structured_content
+
+            small = await ask("check", task="relu", shape={"rows": 1024})
+            large = await ask("check", task="relu", shape="rows=16384")
+            assert large["speed"]["time_us"] > 4 * small["speed"]["time_us"]
+            wrong = START.replace("0.0", "0.5")
+            assert "Failed (mismatch)" in await ask("export", task="relu", source=wrong)
+            assert "`run` alone" in await ask("export", task="relu", run="runs")
+            return await ask("export", task="relu", source=START)
+
+    export = asyncio.run(session())
+    assert export["improved"]
+    patch = Path(export["folder"], export["patch"])
+    assert "BLOCK=1024" in patch.read_text()
+    assert (tmp_path / "relu" / "kernel.py").read_text() == SMALL_BLOCKS
+    again = package.export(patch.parent.parent, tmp_path / "again", sandbox=sandbox_kind())
+    assert Path(again["folder"], again["patch"]).read_text() == patch.read_text()
 
 
 def test_nothing_runs_where_model_code_is_not_admitted(judges, monkeypatch):

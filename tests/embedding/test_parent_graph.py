@@ -134,7 +134,7 @@ def test_bad_input_is_refused_in_the_stream_too(build, tmp_path, given):
 
 def test_building_starts_nothing_and_writes_nothing(build, judges, tmp_path):
     graph = build(fake_model(), out="run")
-    assert list(graph.get_input_jsonschema()["properties"]) == ["task"]
+    assert graph.get_input_jsonschema()["required"] == ["task"]
     assert list(graph.get_output_jsonschema()["properties"]) == ["result"]
     assert not judges.all
     assert not list(tmp_path.iterdir())

@@ -30,10 +30,10 @@ _AGENTS = (
 )
 _SEARCH = "--width --tune --no-tune --effort"
 FLAGS = {
-    "run": f"{_TASK} {_AGENTS} {_SEARCH} --reply --translate --no-translate",
+    "run": f"{_TASK} {_AGENTS} {_SEARCH} --reply --translate --no-translate --hint --kernel",
     "check": f"{_TASK} --kernel",
     "profile": f"{_TASK} --kernel",
-    "translate": f"{_TASK} {_AGENTS} --kernel --reply",
+    "translate": f"{_TASK} {_AGENTS} --kernel --reply --hint",
     "bench": f"--task --json --jobs --replies {_WHERE} {_AGENTS} {_SEARCH}",
     "export": "run --out --sandbox --python --timeout --json",
     "report": "run --json",
@@ -63,7 +63,7 @@ FIELDS = {
     BenchTable: """format model geomean median waiting_for rows.task rows.error rows.speed.speedup
         rows.over_peer rows.floor_us rows.rounds rows.usage rows.seconds""",
     Settings: """model evaluator base_url rounds width patience max_minutes max_tokens max_dollars
-        tune effort translate target sandbox python timeout out example shape""",
+        tune effort translate target sandbox python timeout out example shape hint kernel""",
 }
 EVENTS = {
     "started": "task model device sandbox gaps attempts",
@@ -100,11 +100,12 @@ def test_the_functions_keep_their_parameters():
         found = inspect.signature(function).parameters.values()
         return ", ".join(str(parameter.replace(annotation=parameter.empty)) for parameter in found)
 
-    functions = [flopsmith.build_graph, flopsmith.optimize, flopsmith.check]
+    functions = [flopsmith.build_graph, flopsmith.optimize, flopsmith.check, flopsmith.export]
     assert {function.__name__: parameters(function) for function in functions} == {
         "build_graph": "model=None, **settings",
         "optimize": "task, model=None, **settings",
         "check": "task, kernel=None, **settings",
+        "export": "run, out=None, **settings",
     }
     errors = [flopsmith.UsageError, flopsmith.EnvironmentFault]
     assert [error.exit_code for error in errors if issubclass(error, flopsmith.FlopsmithError)] == [
