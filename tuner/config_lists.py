@@ -22,8 +22,9 @@ from flopsmith.tuner.launch_sites import (
     LaunchSite,
     autotune_configs,
     config_arguments,
-    decorator_argument,
     find_launches,
+    is_autotuner,
+    listed_configs,
 )
 
 Row = dict[str, int]
@@ -75,7 +76,7 @@ def pin_lists(code: Code, dry_run: DryRun, card: Card) -> tuple[str, list[Config
             edits.append(_replacing(listed, _only_config(code, configs, values)))
             continue
         values = _seen_config(code, site, configs, option_defaults(card))
-        decorators = [d for d in kernel.decorators if syntax.is_call(d.decorator, "autotune")]
+        decorators = list(filter(is_autotuner, kernel.decorators))
         calls = [other.call for other in sites if other.kernel is kernel]
         edits += [_replacing(decorator, cst.RemovalSentinel.REMOVE) for decorator in decorators]
         edits += [_replacing(call, syntax.add_keywords(call, values)) for call in calls]
@@ -173,7 +174,7 @@ def _replacing(node: cst.CSTNode, new: cst.CSTNode | cst.RemovalSentinel) -> Edi
 
 def _unpinned_list(code: Code, kernel: cst.FunctionDef) -> cst.CSTNode | None:
     """The `configs` of the kernel's autotuner, unless pinning would leave them as they are."""
-    listed = decorator_argument(kernel, "autotune", "configs")
+    listed = listed_configs(kernel)
     configs = autotune_configs(code, kernel)
     is_single = listed is not None and len(configs) == 1 and syntax.items(listed) == configs
     return None if is_single and _needs_autotuner(code, configs) else listed

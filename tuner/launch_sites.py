@@ -4,6 +4,7 @@ Also the host code that counts blocks, such as `triton.cdiv(n, 1024)` in a grid.
 a block size, also where it repeats that size as a bare number.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import libcst as cst
@@ -50,8 +51,8 @@ class LaunchSite:
 
 
 def find_launches(code: Code, dry_run: DryRun) -> list[LaunchSite]:
-    return [
-        _site(code, call, kernel, subscript, dry_run)
+    written = [
+        (call, kernel, subscript)
         for call in code.calls
         for subscript in code.values(call.func)
         if isinstance(subscript, cst.Subscript)
@@ -59,18 +60,51 @@ def find_launches(code: Code, dry_run: DryRun) -> list[LaunchSite]:
         if isinstance(kernel, cst.FunctionDef)
     ]
 
+    def seen_at(call: cst.Call, kernel: cst.FunctionDef) -> list[Launch]:
+        """A launch whose line is none of its kernel's came through a wrapper, from any of them."""
+        lines = {other: _lines(code, other) for other, of, _ in written if of is kernel}
+        return [
+            launch
+            for launch in dry_run.launches
+            if launch.name == kernel.name.value
+            if launch.line in lines[call] or not any(launch.line in at for at in lines.values())
+        ]
 
-def decorator_argument(kernel: cst.FunctionDef, decorator: str, name: str) -> cst.CSTNode | None:
-    """The first argument of `@triton.<decorator>(...)`, which may also be passed as `name`."""
-    for applied in kernel.decorators:
-        if isinstance(applied.decorator, cst.Call) and syntax.is_call(applied.decorator, decorator):
-            return syntax.bind(applied.decorator, [name]).get(name)
+    return [
+        _site(code, call, kernel, grid, seen_at(call, kernel)) for call, kernel, grid in written
+    ]
+
+
+def _lines(code: Code, call: cst.Call) -> range:
+    return code.lines(next(n for n in code.ancestors(call) if isinstance(n, cst.BaseStatement)))
+
+
+def is_autotuner(decorator: cst.Decorator) -> bool:
+    """`@triton.autotune(...)`, or a library's own form of it."""
+    call = decorator.decorator
+    if not isinstance(call, cst.Call):
+        return False
+    return "autotune" in syntax.last_name(call) or syntax.keywords(call).keys() >= {
+        "configs",
+        "key",
+    }
+
+
+def listed_configs(kernel: cst.FunctionDef) -> cst.CSTNode | None:
+    """The `configs` argument of the kernel's autotuner."""
+    return _first_argument(filter(is_autotuner, kernel.decorators), "configs")
+
+
+def _first_argument(decorators: Iterable[cst.Decorator], name: str) -> cst.CSTNode | None:
+    """Of the first decorator. It may also be passed as `name`."""
+    for applied in decorators:
+        return syntax.bind(cst.ensure_type(applied.decorator, cst.Call), [name]).get(name)
     return None
 
 
 def autotune_configs(code: Code, kernel: cst.FunctionDef) -> list[cst.Call]:
     """The calls of `triton.Config` that may go into the kernel's `@triton.autotune`."""
-    configs = decorator_argument(kernel, "autotune", "configs")
+    configs = listed_configs(kernel)
     if configs is None:
         return []
     nodes = code.inputs(configs)
@@ -88,10 +122,15 @@ def config_arguments(code: Code, config: cst.Call) -> Arguments:
 
 
 def _site(
-    code: Code, call: cst.Call, kernel: cst.FunctionDef, subscript: cst.Subscript, dry_run: DryRun
+    code: Code,
+    call: cst.Call,
+    kernel: cst.FunctionDef,
+    subscript: cst.Subscript,
+    seen: list[Launch],
 ) -> LaunchSite:
     passed = _unpack(code, [arg.value for arg in call.args if arg.star == "**"])
-    if heuristics := decorator_argument(kernel, "heuristics", "values"):
+    with_rules = (d for d in kernel.decorators if syntax.is_call(d.decorator, "heuristics"))
+    if heuristics := _first_argument(with_rules, "values"):
         for name, rules in _unpack(code, [heuristics]).items():
             passed[name] = [value for rule in code.values(*rules) for value in code.results(rule)]
     configs = autotune_configs(code, kernel)
@@ -105,8 +144,6 @@ def _site(
         passed |= config_arguments(code, options_call)
     usage = read_usage(code.source, kernel.name.value)
     usage.extents |= _descriptor_sizes(code, passed)
-    statement = next(n for n in code.ancestors(call) if isinstance(n, cst.BaseStatement))
-    lines = code.lines(statement)
     return LaunchSite(
         call=call,
         kernel=kernel,
@@ -115,11 +152,7 @@ def _site(
         passed=passed,
         constants={k: v for k, v in _constants(code, kernel, usage).items() if k not in passed},
         options_call=options_call,
-        seen=[
-            launch
-            for launch in dry_run.launches
-            if launch.name == kernel.name.value and (launch.line is None or launch.line in lines)
-        ],
+        seen=seen,
     )
 
 

@@ -21,7 +21,7 @@ from flopsmith.worker.analysis.counting import count_launch
 from flopsmith.worker.analysis.ir import instructions, matrix_instruction
 from flopsmith.worker.operators import name_of, role_of
 from flopsmith.worker.tensors import dtype_name, tensors_in
-from flopsmith.worker.triton_api.hooks import tensor_behind
+from flopsmith.worker.triton_api.hooks import caller_of_launch, tensor_behind
 from flopsmith.worker.triton_api.offline import (
     AMD_OPTIONS,
     CapturedLaunch,
@@ -245,7 +245,8 @@ def _needs_data(error: Exception) -> bool:
 
 
 def _candidate_line() -> int | None:
-    frame = inspect.currentframe()
+    # A library may wrap the autotuner or the launch, and its frames lie below `kernel[grid](...)`.
+    frame = caller_of_launch() or inspect.currentframe()
     while frame and f"{frame.f_globals.get('__name__')}.".startswith(_LIBRARIES):
         frame = frame.f_back
     return frame.f_lineno if frame else None

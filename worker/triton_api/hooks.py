@@ -1,8 +1,10 @@
 """Hooks into Triton where a kernel starts, and where an autotuner chooses its config."""
 
+import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from types import FrameType
 from typing import Any
 from unittest.mock import patch
 
@@ -31,6 +33,16 @@ def given_grids(launcher: Callable[[Any, Any, Any], Any]) -> Iterator[None]:
     real = triton.KernelInterface.__getitem__
     with patch.object(triton.KernelInterface, "__getitem__", lambda *args: launcher(real, *args)):
         yield
+
+
+def caller_of_launch() -> FrameType | None:
+    """The outermost frame that is in a call of `kernel[grid]`, if any is."""
+    frame, caller = inspect.currentframe(), None
+    while frame:
+        if frame.f_code.co_qualname.startswith("KernelInterface.__getitem__."):
+            caller = frame.f_back
+        frame = frame.f_back
+    return caller
 
 
 def record_kernel_names() -> set[str]:
