@@ -2,6 +2,7 @@
 
 import re
 
+from flopsmith.formats.imports import Imports
 from flopsmith.formats.task import ORIGINAL, Format, Origin, TaskLocation, TaskSources
 from flopsmith.protocol.recording import ImportJob
 
@@ -15,9 +16,10 @@ def _detect(given: TaskLocation) -> bool:
 def _read(given: TaskLocation) -> TaskSources:
     """The start is the model itself, in eager PyTorch, under the name that an answer has."""
     start = re.sub(r"\bModel\b", "ModelNew", re.sub(r"\bModelNew\b", "EarlierAnswer", given.text))
+    path = given.path.resolve()
     return TaskSources(
         name=given.path.stem,
-        files={ORIGINAL: start},
+        files={ORIGINAL: start, **Imports(path, example=path).of(path)},
         start=start,
         origin=Origin.of(FORMAT.name, given.path),
         pending=ImportJob("kernelbench", given.path.name),

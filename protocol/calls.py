@@ -165,6 +165,8 @@ class CallSpec:
     """It draws random numbers, so PyTorch is seeded before each call."""
     wrt: tuple[str, ...]
     """The arguments and weights whose gradients are checked."""
+    has_default_device: bool = False
+    """The GPU is PyTorch's default device during the call."""
 
     @property
     def inputs(self) -> list[TensorSpec]:

@@ -9,14 +9,22 @@ from collections.abc import Mapping
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
+from typing import Any
+
+_MOST_PLACED_CHARS = 500
+"""Messages are cut at 600, and must keep their place."""
 
 
 def import_file(path: Path) -> ModuleType:
     """From a real file, because Triton reads a kernel's source back from it."""
-    spec = importlib.util.spec_from_file_location(path.stem, path)
+    name = path.stem
+    if (path.parent / PROJECT).is_dir():  # The user's modules may have any name, this one too.
+        _search_project(path.parent)
+        name = f"_flopsmith_{name}"
+    spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
     module = importlib.util.module_from_spec(spec)
-    sys.modules[path.stem] = module
+    sys.modules[name] = module
     exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
     return module
 
@@ -33,6 +41,32 @@ def line_in(path: Path, error: BaseException) -> int | None:
 def summary(error: BaseException) -> str:
     text = error.msg if isinstance(error, SyntaxError) else str(error).strip()
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def placed_summary(error: BaseException, named: Path | None = None) -> str:
+    """With the innermost of the user's lines that led to it, unless the `named` file has that."""
+    text = summary(error)
+    frames = traceback.walk_tb(error.__traceback__)
+    places = [(frame.f_code.co_filename, frame.f_globals, line) for frame, line in frames]
+    if isinstance(error, SyntaxError) and error.filename and error.lineno:
+        places.append((error.filename, {}, error.lineno))
+    for file, names, line in reversed(places):
+        if (path := Path(file)) == named:
+            break
+        if name := _name_for_the_user(path, names):
+            return f"{text[:_MOST_PLACED_CHARS].rstrip('.')} ({name}, line {line})"
+    return text
+
+
+def _name_for_the_user(path: Path, names: dict[str, Any]) -> str | None:
+    """`names` are the file's globals. None for a file that is not the user's."""
+    if not path.is_relative_to(Path.cwd()):
+        return None
+    if isinstance(loader := names.get("__loader__"), _Uncached):
+        return f"{loader.name.replace('.', '/')}.py"
+    if path.name == "original.py" and path.parent.name != PROJECT:
+        return "the original"
+    return path.relative_to(Path.cwd()).as_posix().partition(f"{PROJECT}/")[2] or None
 
 
 PROJECT = "project"
@@ -62,9 +96,7 @@ def import_bound(path: Path) -> ModuleType:
 
 def import_as(path: Path, module: str | None) -> ModuleType:
     """As the user's `module`, so that relative imports work, and the package's of it too."""
-    project = path.parent / PROJECT
-    if str(project) not in sys.path:
-        sys.path.insert(0, str(project))
+    _search_project(path.parent)
     if module is None:
         return import_file(path)
     finder = _Substitute(module, path)
@@ -74,6 +106,11 @@ def import_as(path: Path, module: str | None) -> ModuleType:
         return importlib.import_module(finder.name)
     finally:
         sys.meta_path.remove(finder)
+
+
+def _search_project(folder: Path) -> None:
+    if str(folder / PROJECT) not in sys.path:
+        sys.path.insert(0, str(folder / PROJECT))
 
 
 class _Substitute:

@@ -1,6 +1,6 @@
 """Lets code that names "cuda" run on `cpu` or `meta` tensors, unchanged."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
+from torch.utils import _device as default_device
 
 from flopsmith.protocol.machine import Card
 
 _MEMORY_BYTES = 80 * 2**30
+_LEGACY_TENSORS = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Byte", "Bool")
 
 
 class _Idle(nullcontext[None]):
@@ -29,6 +31,25 @@ class _Idle(nullcontext[None]):
 
     def elapsed_time(self, end: "_Idle") -> float:
         return 1.0
+
+
+class _MakesCpuGenerators(type):
+    """No mode sees a generator being made, so its class needs a stand-in."""
+
+    def __call__(cls, device: Any = "cpu") -> Any:
+        return torch._C.Generator("cpu" if _names_gpu(device) or type(device) is int else device)
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, torch._C.Generator)
+
+
+class _Generator(metaclass=_MakesCpuGenerators):
+    pass
+
+
+def has_gpu() -> bool:
+    """False for one that is only pretended."""
+    return torch.cuda.is_available() and vars(torch.cuda)["Stream"] is not _Idle
 
 
 def pretend_gpu(card: Card) -> None:
@@ -66,8 +87,20 @@ def pretend_gpu(card: Card) -> None:
         **dict.fromkeys(["Stream", "Event", "current_stream", "default_stream", "stream"], _Idle),
         **dict.fromkeys(["device", "device_of", "set_device", "synchronize"], _Idle),
         **dict.fromkeys(["_DeviceGuard", "empty_cache", "reset_peak_memory_stats"], _Idle),
+        **dict.fromkeys(["init", "set_stream", "reset_max_memory_allocated"], _Idle),
+        **dict.fromkeys(["manual_seed", "manual_seed_all"], torch.default_generator.manual_seed),
+        "default_generators": (torch.default_generator,),
+        "get_rng_state": lambda device=None: torch.get_rng_state(),
+        "set_rng_state": lambda new_state, device=None: torch.set_rng_state(new_state),
+        **{f"{kind}Tensor": getattr(torch, f"{kind}Tensor") for kind in _LEGACY_TENSORS},
     }
     vars(torch.cuda).update(stand_ins)
+    vars(torch.accelerator).update(synchronize=_Idle)
+    vars(torch).update(
+        Generator=_Generator,
+        set_autocast_enabled=_on_the_cpu_too(torch._C.set_autocast_enabled),
+        set_autocast_dtype=_on_the_cpu_too(torch._C.set_autocast_dtype),
+    )
     # For code that torch.compile has written.
     vars(torch._C).update(_cuda_getCurrentRawStream=lambda device: 0)
     vars(torch._C._dynamo.guards).update(
@@ -78,7 +111,27 @@ def pretend_gpu(card: Card) -> None:
     vars(torch.cuda.nvtx).update(dict.fromkeys(["range_push", "range_pop", "mark"], _Idle))
 
 
-_GPU = torch.device("cuda", 0)
+def _on_the_cpu_too(setter: Callable[..., None]) -> Callable[..., None]:
+    """CUDA's autocast passes over CPU tensors, so the CPU's is switched with it."""
+
+    def set_both(*args: Any) -> None:
+        setter(*args)
+        if args[0] == "cuda":
+            setter("cpu", *args[1:])
+
+    return set_both
+
+
+def _names_gpu(value: Any) -> bool:
+    return isinstance(value, str | torch.device) and str(value).split(":")[0] == "cuda"
+
+
+def defaults_to_gpu() -> bool:
+    """Whether `torch.set_default_device` or `with torch.device` has named the GPU."""
+    return _names_gpu(default_device.CURRENT_DEVICE)
+
+
+_ON_THE_GPU = {"is_cuda": True, "is_cpu": False, "device": torch.device("cuda", 0)}
 _BACKWARD_PASSES = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 
@@ -94,20 +147,35 @@ class Redirect(TorchFunctionMode):
     ) -> Any:
         if func is Tensor.cuda:
             return args[0].to(self._device)
-        attribute = getattr(func, "__self__", None)
-        if self._pretending and attribute is Tensor.is_cuda:
-            return True
-        if self._pretending and attribute is Tensor.device:
-            return _GPU
+        if self._pretending:
+            attribute = getattr(getattr(func, "__self__", None), "__name__", None)
+            if attribute in _ON_THE_GPU:
+                return _ON_THE_GPU[attribute]
+            if func is Tensor.get_device:
+                return 0
+        if self._device != "cuda" and func in (Tensor.pin_memory, Tensor.record_stream):
+            return args[0] if func is Tensor.pin_memory else None
         if func is not torch.device:
-            args = [self._redirected(value) for value in args]
-            kwargs = {name: self._redirected(value) for name, value in (kwargs or {}).items()}
+            args, kwargs = self._redirected_call(func, list(args), dict(kwargs or {}))
         with self._in_backward() if func in _BACKWARD_PASSES else nullcontext():
             return func(*args, **(kwargs or {}))
 
+    def _redirected_call(
+        self, func: Any, args: list[Any], kwargs: dict[str, Any]
+    ) -> tuple[list[Any], dict[str, Any]]:
+        if func is Tensor.to and len(args) > 1 and type(args[1]) is int:
+            args[1] = "cuda"
+        named, makes_a_tensor = kwargs.get("device"), func in default_device._device_constructors()
+        if type(named) is int or (named is None and makes_a_tensor and defaults_to_gpu()):
+            kwargs["device"] = "cuda"
+        if not _names_gpu(self._device):
+            kwargs.pop("pin_memory", None)
+            if _names_gpu(getattr(kwargs.get("generator"), "device", None)):
+                del kwargs["generator"]
+        return [*map(self._redirected, args)], {k: self._redirected(v) for k, v in kwargs.items()}
+
     def _redirected(self, value: Any) -> Any:
-        names_gpu = isinstance(value, str | torch.device) and str(value).split(":")[0] == "cuda"
-        return self._device if names_gpu else value
+        return self._device if _names_gpu(value) else value
 
     @contextmanager
     def _in_backward(self) -> Iterator[None]:

@@ -15,8 +15,8 @@ import torch
 from flopsmith.protocol.errors import UsageError
 from flopsmith.protocol.recording import DATA_FILE
 from flopsmith.worker.capture.example_data import ExampleData, data_from_text, put_into
-from flopsmith.worker.modules import import_as, import_file, line_in, summary
-from flopsmith.worker.no_gpu import Redirect
+from flopsmith.worker.modules import import_as, import_file, line_in, placed_summary, summary
+from flopsmith.worker.no_gpu import Redirect, has_gpu
 from flopsmith.worker.runtime.calls import Caller, draw_inputs, flatten, names_in, options_of
 from flopsmith.worker.runtime.compare import Tolerance
 from flopsmith.worker.runtime.expected import Outcome
@@ -117,6 +117,7 @@ def read_folder(folder: Path) -> Task:
         if library_calls:
             with importing(folder / module.reference):
                 reference = Caller(import_as(folder / module.reference, original.module))
+        torch.set_default_device(None)  # A call says if it needs what the import has set.
     example_calls = list(getattr(module, "EXAMPLE_CALLS", [])) if original else []
     return Task(
         reference=reference and _where_its_inputs_are(reference),
@@ -140,7 +141,7 @@ def read_folder(folder: Path) -> Task:
 def importing(path: Path, name: str | None = None) -> Iterator[None]:
     """Turns the errors of an import into a `UsageError`. `name` is the user's for the file."""
     try:
-        with Redirect("cuda" if torch.cuda.is_available() else "cpu", pretending=False):
+        with Redirect("cuda", pretending=False) if has_gpu() else Redirect("cpu"):
             yield
     except ModuleNotFoundError as error:
         raise UsageError(
@@ -153,7 +154,8 @@ def importing(path: Path, name: str | None = None) -> Iterator[None]:
 def broken(path: Path, what: str, error: BaseException, name: str | None = None) -> UsageError:
     line, name = line_in(path, error), name or path.name
     where = f"{name}, line {line}," if line else name
-    return UsageError(f"{where} {what}: {summary(error)[:600]}. Mend the task and run again.")
+    cause = placed_summary(error, path)[:600]
+    return UsageError(f"{where} {what}: {cause}. Mend the task and run again.")
 
 
 def _original(module: ModuleType, folder: Path) -> Original | None:
@@ -179,13 +181,13 @@ def _example_data(folder: Path, calls: list[Shape]) -> ExampleData:
 
 
 def _where_its_inputs_are(reference: Callable[..., Any]) -> Callable[..., Any]:
-    """Off the GPU, a reference that names "cuda" gets its inputs' device."""
+    """Off the GPU, "cuda" is the reference's name for its inputs' device."""
 
     def call(*arguments: Any) -> Any:
         device = next((tensor.device.type for tensor in tensors_in(arguments)), "cuda")
         if device == "cuda":
             return reference(*arguments)
-        with Redirect(device, pretending=False):
+        with Redirect(device):
             return reference(*arguments)
 
     return call

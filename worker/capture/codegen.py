@@ -206,6 +206,7 @@ def _function(name: str, spec: CallSpec) -> str:
     parameters = [axis.name for axis in spec.axes]
     parameters += [coefficient.name for coefficient in parts(calls.Coefficient, spec)]
     lines = [f'"function": {json.dumps(spec.function)},', *['"seed": 0,'] * spec.is_seeded]
+    lines += ['"default_device": True,'] * spec.has_default_device
     lines += [*_group("args", spec.args), *_group("kwargs", spec.kwargs)]
     if module := spec.module:
         lines.append(f'"init": {{"args": {_text(module.args)}, "kwargs": {_text(module.kwargs)}}},')

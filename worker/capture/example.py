@@ -117,8 +117,11 @@ def _explained(error: BaseException, names: dict[Path, str]) -> ExampleError:
     """`names` are the user's names for the files, the original first."""
     original, name = next(iter(names.items()))
     refusal = as_refusal(error, original)
-    placed = ((name, as_refusal(error, path).line) for path, name in names.items())
-    where = next((f"{name}, line {line}" for name, line in placed if line), None)
+    where = None
+    for path, file in names.items():
+        if (placed := as_refusal(error, path)).line:
+            refusal, where = placed, f"{file}, line {placed.line}"
+            break
     cause = str(error) if isinstance(error, UsageError) else refusal.message
     message = f"{where or name}: {cause[:600].rstrip('.')}."
     if _REMOVED.search(refusal.message):

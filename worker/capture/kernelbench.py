@@ -25,11 +25,17 @@ _MOST_UNNAMED = 16
 _SMALLEST_SIZE = 10
 """A smaller constant is a stride, a window, an axis or the like, unless it is the batch."""
 
+_MODEL_BY_PATH = """import pathlib
+import runpy
+
+ModelNew = runpy.run_path(str(pathlib.Path(__file__).with_name("original.py")))["ModelNew"]"""
+"""For a file with neighbours, one of which may be named `original` too."""
+
 _TASK = '''"""A KernelBench problem. The model is in eval mode, and its weights are inputs."""
 
 {imports}
 
-from original import ModelNew
+{model}
 
 reference = "original.py"
 LIBRARY_CALLS = True
@@ -45,7 +51,7 @@ def make_inputs({parameters}):
     _init = list(get_init_inputs())
     _weights = weights_of(ModelNew(*_init))
     return {{
-        "function": "ModelNew",{seed}
+        "function": "ModelNew",{options}
         "init": {{"args": _init, "kwargs": {{}}}},
         "args": dict(zip({names}, get_inputs())),
         "weights": _weights,
@@ -70,7 +76,8 @@ def import_task(setup: RunnerSetup, request: ImportTask) -> ImportedTask:
     files, job = request.files, request.job
     with scratch_folder(files) as folder, importing(folder / "original.py", job.name):
         import_as(folder / "original.py", None)
-    problem = Problem(files["original.py"])
+    torch.set_default_device(None)
+    problem = Problem(files["original.py"], has_neighbours=len(files) > 1)
     bench = timed_shapes([problem.shape], job.shapes)
     own = bench[0]
     with drafted(files | {"task.py": problem.task_source(bench, bench, is_seeded=True)}) as task:
@@ -106,10 +113,14 @@ def _patterns(task: Task, shape: Shape, device: str) -> dict[str, str]:
 class Problem:
     """A KernelBench file, whose `Model` is named `ModelNew`, as the body of a `make_inputs`."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, has_neighbours: bool = False) -> None:
+        self._has_neighbours = has_neighbours
         self.shape: Shape = {}
         """The file's own sizes."""
         self._tree = ast.parse(source)
+        for call in (node for node in ast.walk(self._tree) if isinstance(node, ast.Call)):
+            # A generator that the file seeds would give the same inputs in every draw.
+            call.keywords = [keyword for keyword in call.keywords if keyword.arg != "generator"]
         self._frozen = _read_by_the_model(source, self._tree)
         kept = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.FunctionDef)
         self._body = [self._freed(node) for node in self._tree.body if isinstance(node, kept)]
@@ -120,12 +131,15 @@ class Problem:
         """Of the `settings`, such as `TF32`, only those that are set are written."""
         imports = [n for n in self._tree.body if isinstance(n, ast.Import | ast.ImportFrom)]
         lines = [line for line in map(ast.unparse, imports) if "__future__" not in line]
+        sets_device = "set_default_device" in ast.unparse(self._tree)
+        options = ['"seed": 0,'] * is_seeded + ['"default_device": True,'] * sets_device
         return _TASK.format(
+            model=_MODEL_BY_PATH if self._has_neighbours else "from original import ModelNew",
             imports="\n".join(dict.fromkeys([*lines, "import torch"])),
             settings="".join(f"{name} = {value!r}\n" for name, value in settings.items() if value),
             bench=shape_list("BENCH", bench),
             check=shape_list("CHECK", check),
-            seed='\n        "seed": 0,' * is_seeded,
+            options="".join(f"\n        {option}" for option in options),
             parameters=", ".join(self.shape),
             body=textwrap.indent("\n".join(filter(None, self._body)), "    "),
             names=self._argument_names(),

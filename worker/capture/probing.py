@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from flopsmith.protocol.errors import UsageError
 from flopsmith.protocol.failures import Refused
-from flopsmith.worker.modules import summary, write_files
+from flopsmith.worker.modules import placed_summary, write_files
 from flopsmith.worker.operators import role_of
 from flopsmith.worker.referee import steadiness
 from flopsmith.worker.referee.oracle import OriginalFailed, OriginalRunner, expect
@@ -144,7 +144,8 @@ class Probe:
         except Exception as error:
             if isinstance(error.__cause__, Refused) and error.__cause__.kind == "timeout":
                 self._most_slow_elements = elements // 2
-            return self._fails(str(error) if isinstance(error, OriginalFailed) else summary(error))
+            is_explained = isinstance(error, OriginalFailed)
+            return self._fails(str(error) if is_explained else placed_summary(error))
         # That an example's call changes nothing is a result too, as for padding.
         return bool(expected.standards or "example_call" in shape) or self._fails(
             "its call returns no tensor, and changes none that holds random data. If it "
@@ -209,7 +210,7 @@ class Probe:
         try:
             inputs = tensors_in(arguments := self._task.draw(shape, 0, "meta"))
         except Exception as error:
-            self._fails(summary(error))
+            self._fails(placed_summary(error))
             return None
         outputs, made = list[Tensor](), _Intermediates()  # type: ignore[no-untyped-call]
         if self._runs_on_meta and self._task.reference:

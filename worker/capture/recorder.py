@@ -22,6 +22,7 @@ from flopsmith.worker.arena import outline
 from flopsmith.worker.capture.call_log import CallLog, Observed
 from flopsmith.worker.capture.specs import LiveCall
 from flopsmith.worker.modules import summary
+from flopsmith.worker.no_gpu import defaults_to_gpu
 from flopsmith.worker.referee.steadiness import random_state
 from flopsmith.worker.runtime.calls import weights_of
 from flopsmith.worker.tensors import copy_of, tensors_in
@@ -185,6 +186,7 @@ class Recorder:
         site, name = self.log.next_site(), made.name
         kwargs = self._with_float_defaults(made.function, made.args, made.kwargs)
         call = _plain(made.named() | {"kwargs": kwargs} | (options or {}))
+        call |= {"default_device": True} if defaults_to_gpu() else {}
         try:
             if callable(call.get("grid")):
                 raise TypeError("its grid is a function; name the function that launches it")

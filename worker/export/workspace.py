@@ -35,7 +35,7 @@ class Workspace:
         self._folder, self._files, self.card = folder, setup.files, setup.card
         self.on_gpu, self.device = setup.on_gpu, "cuda" if setup.on_gpu else "cpu"
         write_files(folder, setup.files)
-        sys.path += [str(folder), str(folder / PROJECT)]
+        sys.path += [str(folder / PROJECT), str(folder)]
         torch._inductor.config.compile_threads = 1
         if not self.on_gpu and interprets:
             interpreter.enable(self.card, tf32=False)
@@ -43,6 +43,8 @@ class Workspace:
             stand_in_for(self.card)
         with self.surroundings():
             self.task: Any = import_file(folder / "task.py")
+        if isinstance(self.task.reference, str):
+            torch.set_default_device(None)
         self.module_name: str | None = getattr(self.task, "MODULE", None)
         if self.module_name:  # Its package may import it.
             original = setup.files[self.task.reference]
@@ -107,4 +109,7 @@ class Workspace:
         path = self._folder / f"{name}.py"
         path.write_text(source, encoding="utf-8")
         with self.surroundings():
-            return import_as(path, module_name)
+            module = import_as(path, module_name)
+        if not self.has_reference:
+            torch.set_default_device(None)  # A call says if it needs what the import has set.
+        return module

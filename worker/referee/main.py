@@ -20,11 +20,12 @@ from flopsmith.protocol.errors import (
 )
 from flopsmith.protocol.export import ExportJob
 from flopsmith.protocol.failures import Failure, Refused
-from flopsmith.protocol.machine import Device, Machine
+from flopsmith.protocol.machine import Card, Device, Machine
 from flopsmith.protocol.runner import DeviceName
 from flopsmith.worker.capture.registry import IMPORTERS
 from flopsmith.worker.isolation.spawner import Spawner
 from flopsmith.worker.modules import line_in
+from flopsmith.worker.no_gpu import has_gpu, pretend_gpu
 from flopsmith.worker.referee.lease import GpuLease
 from flopsmith.worker.referee.oracle import OriginalFailed
 from flopsmith.worker.referee.runners import Runner, RunnerSetup, parallelism
@@ -96,14 +97,14 @@ class Referee:
         assert_never(request)
 
     def _import(self, request: requests.ImportTask) -> requests.ImportedTask:
-        self._join_gpu(request.on_gpu)
+        self._use_card(request.card, request.on_gpu)
         device: DeviceName = "cuda" if request.on_gpu else "cpu"
         setup = RunnerSetup(self._spawner, self._lease, device, request.card, tf32=False)
         with self._lease.held("shared"):
             return IMPORTERS[request.job.importer](setup, request)
 
     def _open(self, request: requests.OpenTask) -> requests.OpenedTask:
-        self._join_gpu(request.on_gpu)
+        self._use_card(request.card, request.on_gpu)
         self._session = Session(request, self._spawner, self._lease)
         opened = self._session.open()
         if not request.on_gpu:
@@ -125,6 +126,12 @@ class Referee:
         except Refused as refusal:
             return refusal.failure
 
+    def _use_card(self, card: Card, on_gpu: bool) -> None:
+        """A reference in plain PyTorch runs in this process, and may ask for the card."""
+        if not on_gpu:
+            pretend_gpu(card)
+        self._join_gpu(on_gpu)
+
     def _join_gpu(self, on_gpu: bool) -> None:
         if on_gpu and not self._uses_gpu:
             # The UUID is the same in every process and container, however GPUs are numbered there.
@@ -133,7 +140,7 @@ class Referee:
 
 
 def _describe_machine() -> Machine:
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    count = torch.cuda.device_count() if has_gpu() else 0
     gpus = [torch.cuda.get_device_properties(number) for number in range(count)]
     models = [(gpu.name, gpu.multi_processor_count) for gpu in gpus]
     device = None

@@ -7,7 +7,7 @@ import torch
 
 from flopsmith.protocol.failures import Refused
 from flopsmith.protocol.runner import Call
-from flopsmith.worker.modules import summary
+from flopsmith.worker.modules import placed_summary
 from flopsmith.worker.referee.device_asserts import CheckedOperands
 from flopsmith.worker.referee.runners import Kernel, RunnerSetup
 from flopsmith.worker.runtime.expected import (
@@ -77,4 +77,4 @@ def expect(task: Task, arguments: Arguments, own_error: bool = True) -> Expected
     except (torch.OutOfMemoryError, torch.AcceleratorError):
         raise
     except Exception as error:
-        raise OriginalFailed(summary(error)[:600].rstrip(".")) from error
+        raise OriginalFailed(placed_summary(error)[:600].rstrip(".")) from error

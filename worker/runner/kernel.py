@@ -33,7 +33,9 @@ class KernelFile:
 
     def load(self) -> Callable[..., Any]:
         if is_bound(self.path.parent):
-            return Caller(import_bound(self.path))
+            caller = Caller(import_bound(self.path))
+            torch.set_default_device(None)  # A call says if it needs what the import has set.
+            return caller
         module = import_file(self.path)
         if callable(run := getattr(module, "run", None)):
             return run  # type: ignore[no-any-return]

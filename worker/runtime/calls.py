@@ -8,7 +8,7 @@ import random
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import reduce
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -22,7 +22,7 @@ from flopsmith.worker.no_gpu import Redirect, real_device
 from flopsmith.worker.tensors import Arguments, copy_of, describe, map_tensors, tensors_in
 
 _GROUPS = ("args", "kwargs", "weights")
-_OPTIONS = ("init", "grid", "wrt", "strided_upstream", "seed", "training")
+_OPTIONS = ("init", "grid", "wrt", "strided_upstream", "seed", "training", "default_device")
 
 _Slot = tuple[dict[str, Any], str]
 """Where a module keeps a tensor."""
@@ -133,7 +133,8 @@ class Caller:
         function, slots = self._targets[key]
         _fill(slots, list(weights.values()))
         try:
-            yield Bound(function, list(args.values()), kwargs)
+            with device if how.get("default_device") else nullcontext():
+                yield Bound(function, list(args.values()), kwargs)
         finally:
             _fill(slots, [None] * len(slots))
 

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from flopsmith.protocol.failures import Refused
 from flopsmith.worker.runtime.calls import options_of
 from flopsmith.worker.runtime.compare import Error, Inexact, Standard, Tolerance
+from flopsmith.worker.runtime.float64 import in_float64
 from flopsmith.worker.tensors import (
     Arguments,
     copy_of,
@@ -108,7 +108,8 @@ def expected_of_pytorch(
     outcome, how = _as_written(reference, arguments), options_of(arguments)
     # In float64 it would draw other random numbers, and the difference would pass as its error.
     can_widen = own_error and "seed" not in how
-    exact = _in_float64(reference, arguments, outcome.mutated) if can_widen else []
+    wide = in_float64(reference, arguments) if can_widen else None
+    exact = results_of(*wide, outcome.mutated) if wide else []
     if exact or tolerance or not (how and own_error):
         return _expected(outcome, exact, tolerance, tf32, 0.0)
     nudged = _on_nudged(partial(_as_written, reference), arguments)
@@ -215,29 +216,3 @@ def _on_nudged(run: Callable[[Arguments], Outcome], arguments: Arguments) -> lis
         return run(map_tensors(nudge, arguments)).results
     except Exception:
         return []
-
-
-def _in_float64(
-    reference: Callable[..., Any], arguments: Arguments, mutated: list[int]
-) -> list[Tensor]:
-    def widen(tensor: Tensor) -> Tensor:
-        return tensor.to(torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=True)
-
-    try:
-        inputs = map_tensors(widen, arguments)
-        with _KeepFloat64():  # type: ignore[no-untyped-call]
-            return results_of(reference(*inputs), inputs, mutated)
-    except Exception:
-        return []
-
-
-class _KeepFloat64(TorchDispatchMode):
-    """A reference's `.float()` asks for more precision, and must not take any away."""
-
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if kwargs.get("dtype") == torch.float32:
-            kwargs["dtype"] = torch.float64
-        return func(*args, **kwargs)

@@ -10,7 +10,7 @@ from triton.compiler.errors import CompilationError
 from triton.runtime.errors import InterpreterError, OutOfResources, PTXASError
 
 from flopsmith.protocol.failures import Refused
-from flopsmith.worker.modules import line_in, summary
+from flopsmith.worker.modules import line_in, placed_summary, summary
 
 
 def as_refusal(error: BaseException, path: Path) -> Refused:
@@ -19,14 +19,15 @@ def as_refusal(error: BaseException, path: Path) -> Refused:
     root = chain[-1]
     line = next((found for cause in reversed(chain) if (found := _line(cause, path))), None)
     if isinstance(error, SyntaxError):
-        return Refused("syntax", summary(error), line)
+        return Refused("syntax", placed_summary(error, path), line)
     if isinstance(root, CompilationError):
         return Refused("compile", root.error_message or summary(root), line)
     if any(map(_from_compiler, chain)):
         return Refused("compile", summary(root), line)
     if isinstance(error, InterpreterError) and not isinstance(root, AssertionError | MemoryError):
         return Refused("not_runnable", f"Triton's interpreter failed: {summary(root)}", line)
-    return Refused("runtime", summary(root if isinstance(error, InterpreterError) else error), line)
+    cause = root if isinstance(error, InterpreterError) else error
+    return Refused("runtime", placed_summary(cause, path), line)
 
 
 def _causes(error: BaseException) -> list[BaseException]:

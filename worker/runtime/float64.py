@@ -1,0 +1,64 @@
+"""Runs a PyTorch reference in float64, whichever dtypes it was written for."""
+
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from flopsmith.worker.tensors import Arguments, address, map_tensors, tensors_in
+
+
+def in_float64(reference: Callable[..., Any], arguments: Arguments) -> tuple[Any, Arguments] | None:
+    """Its result, and the inputs as it left them. None if it cannot run so."""
+
+    def widen(tensor: Tensor) -> Tensor:
+        return tensor.to(torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=True)
+
+    # The second try is for a reference that insists on its dtypes.
+    for hides_width in (False, True):
+        with suppress(Exception):
+            inputs = map_tensors(widen, arguments)
+            pairs = zip(tensors_in(inputs), tensors_in(arguments), strict=True)
+            given = {address(wide): was.dtype for wide, was in pairs if was.is_floating_point()}
+            claimed = [dtype for dtype in given.values() if hides_width and dtype.itemsize > 1]
+            disguise = _GivenDtypes(given) if hides_width else nullcontext()
+            with _KeepFloat64({torch.float32, *claimed}), disguise:
+                return reference(*inputs), inputs
+    return None
+
+
+class _KeepFloat64(TorchDispatchMode):
+    """A reference's `.float()` asks for more precision, and must not take any away."""
+
+    def __init__(self, widened: set[torch.dtype]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._widened = widened
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if kwargs.get("dtype") in self._widened:
+            kwargs["dtype"] = torch.float64
+        return func(*args, **kwargs)
+
+
+class _GivenDtypes(TorchFunctionMode):
+    """A float64 input claims the dtype that it had. Other float64 tensors claim the first's."""
+
+    def __init__(self, by_address: dict[int, torch.dtype]) -> None:
+        super().__init__()
+        self._by_address = by_address
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if result is torch.float64 and getattr(func, "__self__", None) is Tensor.dtype:
+            first = next(iter(self._by_address.values()), result)
+            return self._by_address.get(address(args[0]), first)
+        return result
