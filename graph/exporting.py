@@ -5,7 +5,6 @@ from contextlib import closing, nullcontext
 from pathlib import Path
 
 from flopsmith.export.bundle import Bundle
-from flopsmith.export.diff import diff
 from flopsmith.export.outcome import Export, require_folder, write_export
 from flopsmith.files import decode, expanded
 from flopsmith.graph.judges import Judges
@@ -16,7 +15,6 @@ from flopsmith.sandbox.interface import Place
 from flopsmith.store.replies import involves_model_code
 from flopsmith.store.run_folder import (
     BEST,
-    DIFF,
     RESULT,
     damaged,
     load,
@@ -27,6 +25,7 @@ from flopsmith.store.run_folder import (
     writing,
 )
 from flopsmith.store.settings import Given, Settings
+from flopsmith.store.winner import is_as_judged
 
 _SECONDS = 600.0
 
@@ -86,15 +85,3 @@ def _read_winner(path: Path) -> str:
     if not names_bound(File.of(source).body):
         raise damaged(path, "it defines nothing")
     return source
-
-
-def winner_diff(start: str, winner: bytes) -> bytes:
-    """The contents of `best.diff`."""
-    return diff("kernel.py", start.encode(), winner)
-
-
-def is_as_judged(run: Path, start: str, winner: bytes) -> bool:
-    """Whether `best.py` still fits the diff that was written with it, if that is there."""
-    if not (run / DIFF).is_file():
-        return True
-    return winner_diff(start, winner).splitlines()[2:] == (run / DIFF).read_bytes().splitlines()[2:]

@@ -6,12 +6,12 @@ from typing import Any
 
 from flopsmith.export.outcome import gradient_cautions
 from flopsmith.graph.context import JudgedKernel, Run
-from flopsmith.graph.exporting import is_as_judged, winner_diff
 from flopsmith.graph.judges import starts_from_eager
 from flopsmith.profiler.profile import Profile
 from flopsmith.report.page.record import Background, Roof
 from flopsmith.report.result import Best, Result
 from flopsmith.store.run_folder import BACKGROUND, BEST, DIFF, RESULT, damaged, writing
+from flopsmith.store.winner import is_as_judged, winner_diff
 
 
 def publish(run: Run, best: JudgedKernel, **fields: Any) -> Result:
@@ -73,6 +73,7 @@ def _background(run: Run, best: JudgedKernel) -> Background:
         device=run.device,
         signature=setup.signature,
         shapes=setup.bench,
+        signatures=[workload.signature for workload in setup.workloads],
         roof=Roof.of(setup, run.judge.dry_run(setup.start_source)),
         tuned_start=start.verdict.speed if start.tuning else None,
         profile=run.journal.recall("profile", [run.kernel(best.id).source], Profile),

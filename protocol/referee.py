@@ -78,6 +78,8 @@ class BenchWorkload:
     work: Work
     weight: float = 1
     mode: Mode = "forward"
+    signature: str = ""
+    """The call there, with its dtypes."""
 
 
 @dataclass(frozen=True)

@@ -20,13 +20,15 @@ from flopsmith.agents.attempt import Attempt
 from flopsmith.judge.interface import TaskJudge
 from flopsmith.judge.verdict import Ratio, Speed, Verdict
 from flopsmith.profiler.profile import Profile, conclusion, finding_title, headline, pillars
-from flopsmith.profiler.units import time_text
+from flopsmith.profiler.units import shortened, time_text
 from flopsmith.protocol.sandbox import Isolation
+from flopsmith.report.advice import advice_on
 from flopsmith.report.result import PAGE, Result, RunDevice, Spend, Translation
-from flopsmith.report.text import ALLOWED_UNITS, printable, ratio_text, speed_text
+from flopsmith.report.text import ALLOWED_UNITS, outcome_of, printable, ratio_text, speed_text
 
 _STYLES = {"failed": "red", "slow": "yellow", "good": "green"}
 _LONGEST_REASON = 200
+_MOST_ANNOUNCED = 8
 
 
 def say(sentences: Iterable[str], label: str, style: str, console: Console) -> None:
@@ -115,16 +117,18 @@ def _speed_table(speed: Speed, name: str, starts_from_eager: bool) -> Table:
 
 
 def show_profile(profile: Profile, console: Console) -> None:
-    console.print(Text(headline(profile), style="bold"), end="\n\n")
+    console.print(Text(printable(headline(profile)), style="bold"), end="\n\n")
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold cyan", no_wrap=True)
     table.add_column(overflow="fold")
     for name, facts in pillars(profile).items():
         table.add_row(name, Text(printable("\n".join(facts))))
-    table.add_row("Diagnosis", Text(conclusion(profile), "green" if profile.at_floor else ""))
+    table.add_row(
+        "Diagnosis", Text(printable(conclusion(profile)), "green" if profile.at_floor else "")
+    )
     console.print(table)
     for rank, finding in enumerate(profile.findings, start=1):
-        console.print(Text(f"\n{rank}. {finding_title(finding)}", style="bold yellow"))
+        console.print(Text(f"\n{rank}. {printable(finding_title(finding))}", style="bold yellow"))
         explanation = printable(f"{finding.evidence}\n{finding.advice}")
         console.print(Padding.indent(Text(explanation), 3))
     for note in profile.notes:
@@ -160,6 +164,9 @@ def show_summary(result: Result, folder: Path, optimized: bool, console: Console
     if best.is_start:
         label = "Nothing faster was found. The start" if optimized else "Triton kernel"
     say([str(folder / best.file)], label, "bold", console)
+    if optimized and not best.is_start:
+        advice = advice_on(result)
+        say([" ".join(advice.reasons)], advice.answer, _STYLES.get(advice.tone, "bold"), console)
     if result.translation:
         _show_translation(result.translation, folder, console)
 
@@ -243,8 +250,9 @@ class Progress:
             outcome = f"{failure.kind}: {_gist(failure.message)}"
         elif attempt.verdict.correct is None:
             outcome = "compiled, not run"
-        label = f"Attempt {attempt.id}, {attempt.route}"
-        say([f"{outcome}\n  {attempt.summary}"], label, _STYLES[attempt.route], self._console)
+        word, colour = outcome_of(attempt)
+        label = f"Attempt {attempt.id}, {word}"
+        say([f"{outcome}\n  {attempt.summary}"], label, _STYLES[colour], self._console)
 
 
 def show_task_event(console: Console, task: str, event: dict[str, Any]) -> None:
@@ -256,7 +264,7 @@ def show_task_event(console: Console, task: str, event: dict[str, Any]) -> None:
             attempt = Attempt.model_validate(event["attempt"])
             failure = attempt.verdict.failure
             outcome = failure.kind if failure else speed_text(attempt.verdict.speed)
-            news = f"attempt {attempt.id}, {attempt.route}: {outcome}"
+            news = f"attempt {attempt.id}, {outcome_of(attempt)[0]}: {outcome}"
         case "finished":
             news = event["stopped"]
         case "notice":
@@ -267,8 +275,10 @@ def show_task_event(console: Console, task: str, event: dict[str, Any]) -> None:
 
 
 def _gist(message: str) -> str:
-    """The first line, and the second if the first only announces it."""
-    first, _, rest = message.partition("\n")
-    if first.endswith(":") and ". " not in first:
-        first += " " + rest.strip().partition("\n")[0]
-    return first[:_LONGEST_REASON]
+    """The first line, with what follows if it announces that."""
+    first, *rest = message.split("\n")
+    announced = [line for line in rest if line.strip()] if first.endswith(":") else []
+    if announced and ". " not in first:  # A compiler's first line says enough.
+        first, announced = f"{first} {announced[0].strip()}", []
+    lines = [first, *announced[:_MOST_ANNOUNCED], *["..."] * (len(announced) > _MOST_ANNOUNCED)]
+    return "\n    ".join(shortened(line, _LONGEST_REASON) for line in lines)

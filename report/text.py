@@ -1,18 +1,43 @@
 """Words and figures that several views share."""
 
 import re
+import unicodedata
 
+from flopsmith.agents.attempt import Attempt, Route
 from flopsmith.judge.verdict import Ratio, Speed
 from flopsmith.profiler.units import time_text
 
 ALLOWED_UNITS = 3
 """Of error, as in the referee, which cannot be imported without torch."""
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_UNUSUAL = re.compile(r"[^\t\n -~]")
+_UNSEEN = ("Cc", "Cf", "Cs", "Zl", "Zp")
+"""Unicode's controls, marks that hide or reorder text, surrogates and separators of lines."""
 
 
 def printable(text: str) -> str:
-    """Replaces control characters, with which a model or a candidate could steer the terminal."""
-    return _CONTROL.sub("?", text)
+    """Spells out the characters that steer a terminal, or make code read as other code."""
+
+    def shown(found: re.Match[str]) -> str:
+        is_unseen = unicodedata.category(found[0]) in _UNSEEN
+        return f"\\u{ord(found[0]):04x}" if is_unseen else found[0]
+
+    return _UNUSUAL.sub(shown, text)
+
+
+def outcome_of(attempt: Attempt) -> tuple[str, Route]:
+    """A word for how it did against the kernel to beat, and the route whose colour that has.
+
+    The route itself only chooses the feedback: a gain of 1.2x takes the route `slow`.
+    """
+    verdict = attempt.verdict
+    if verdict.failure:
+        return "failed", "failed"
+    if verdict.speed is None:
+        return "untimed", "slow"
+    if verdict.beats_best:
+        return "faster", "good"
+    standing = verdict.speed.gain.standing
+    return {"faster": "uneven", "level": "no gain", "slower": "slower"}[standing], "slow"
 
 
 def ratio_text(ratio: Ratio | None) -> str:

@@ -23,6 +23,7 @@ from flopsmith.store.run_folder import (
     writing,
 )
 from flopsmith.store.settings import Settings
+from flopsmith.store.winner import is_as_judged
 
 MOST_IN_FULL = 250
 WINNER_FAILED = "The winner failed here, so the start counts"
@@ -100,6 +101,8 @@ def _read_record(run: Path) -> PageRecord:
         seconds=manifest.seconds,
         start=start,
         best=best,
+        file=manifest.task.origin.path if manifest.task.origin else None,
+        is_edited=best is not None and not is_as_judged(run, start, best.encode()),
         entries=[
             _in_full(run, attempt, start, files)
             if attempt.id in in_full

@@ -9,18 +9,17 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple, Self
 
-from flopsmith.agents.attempt import GOOD_SPEEDUP
 from flopsmith.judge.verdict import Ratio, Speed
 from flopsmith.profiler.units import flops_text, size_text, time_text
 from flopsmith.protocol.objective import Basis
 from flopsmith.report.page.record import PageRecord, Roof
-from flopsmith.report.text import ALLOWED_UNITS, speed_text
+from flopsmith.report.text import ALLOWED_UNITS, outcome_of, speed_text
 
 _MOST_TICKS = 6
 _MARGIN = 0.06
 _STRIP_DEPTH = 14
 _LINE_HEIGHT = 15
-_ROUTES = {"good": f"good: over {GOOD_SPEEDUP}x", "slow": "slow"}
+_OUTCOMES = {"good": "faster than the best so far", "slow": "no gain"}
 
 Position = tuple[float, float]
 
@@ -152,12 +151,12 @@ def speedup_chart(record: PageRecord) -> Plot | None:
     steps += [(attempt.id, speed.speedup) for attempt, speed in timed if attempt.promoted]
     _draw_best_so_far(plot, steps, last)
     if tuned:
-        _draw_speed(plot, 0, tuned, "tuned", "The tuned start")
-        plot.legend[f"mark tuned {tuned.basis}"] = "the tuned start"
+        _draw_speed(plot, 0, tuned, "tuned", "The tuned original")
+        plot.legend[f"mark tuned {tuned.basis}"] = "the tuned original"
     for attempt, speed in timed:
-        kind = "native" if attempt.agent == "translator" else attempt.route
+        kind = "native" if attempt.agent == "translator" else outcome_of(attempt)[1]
         _draw_speed(plot, attempt.id, speed, kind, f"Attempt {attempt.id}", attempt.id)
-        plot.legend[f"mark {kind} {speed.basis}"] = _ROUTES.get(kind, "translation")
+        plot.legend[f"mark {kind} {speed.basis}"] = _OUTCOMES.get(kind, "translation")
     _draw_untimed(plot, record)
     if final:
         _draw_speed(plot, plot.x.high - _margin(last), final, "best", "The winner, judged again")
@@ -267,7 +266,7 @@ def roofline_points(record: PageRecord) -> list[Point]:
         return []
     native = result.translation.verdict.speed if result.translation else None
     is_eager = result.starts_from_eager
-    start = "eager PyTorch" if is_eager else "start" if record.optimizes else "Triton"
+    start = "eager PyTorch" if is_eager else "original" if record.optimizes else "Triton"
     times = (
         ("start", start, speed.start_us),
         ("eager", "eager PyTorch", None if is_eager else speed.torch_us),

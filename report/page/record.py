@@ -1,6 +1,7 @@
 """All that the page tells of a run."""
 
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Self
 
 from pydantic import BaseModel
@@ -58,6 +59,8 @@ class Background(BaseModel):
     device: RunDevice
     signature: str
     shapes: list[dict[str, object]]
+    signatures: list[str] = []
+    """One for each shape. Where they were not stored, `signature` is that of the first."""
     roof: Roof
     tuned_start: Speed | None = None
     profile: Profile | None = None
@@ -95,6 +98,10 @@ class PageRecord:
     start: str
     best: str | None
     entries: list[AttemptRecord]
+    file: str | None = None
+    """The user's, which the task came from."""
+    is_edited: bool = False
+    """Whether `best` has changed since it was judged."""
     background: Background | None = None
     bench_speed: Speed | None = None
     """The only timing that has `torch.compile` in it."""
@@ -106,7 +113,23 @@ class PageRecord:
 
     @property
     def start_name(self) -> str:
-        return "eager PyTorch" if self.result.starts_from_eager else "the start"
+        return "eager PyTorch" if self.result.starts_from_eager else "the original"
+
+    @property
+    def calls(self) -> list[tuple[str, str]]:
+        """Each timed shape in words, with its call if that is known."""
+        if (known := self.background) is None:
+            return []
+        shapes = (", ".join(f"{k}={v}" for k, v in shape.items()) for shape in known.shapes)
+        return list(zip_longest(shapes, known.signatures or [known.signature], fillvalue=""))
+
+    @property
+    def standard(self) -> str:
+        """What the winner's errors are measured against."""
+        verdict = self.result.best.verdict
+        if "no_float64" in verdict.codes or any("float64" in gap for gap in verdict.unchecked):
+            return "the original" if self.speed is None or not self.speed.torch_us else "PyTorch"
+        return "float64"
 
     @property
     def rounds(self) -> int:

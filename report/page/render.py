@@ -14,18 +14,18 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
 from flopsmith.agents.attempt import HEADINGS
-from flopsmith.judge.verdict import Ratio
 from flopsmith.profiler import profile as profiler_text
 from flopsmith.profiler.units import flops_text, size_text, time_text
+from flopsmith.report.advice import advice_on
 from flopsmith.report.page.charts import (
     error_chart,
     roofline_chart,
     roofline_points,
     speedup_chart,
 )
+from flopsmith.report.page.headline import headline_of
 from flopsmith.report.page.record import PageRecord
-from flopsmith.report.result import Translation
-from flopsmith.report.text import ALLOWED_UNITS, ratio_text
+from flopsmith.report.text import ALLOWED_UNITS, outcome_of, printable, ratio_text
 
 _CONTEXT = 3
 _MOST_SHOWN = 400
@@ -105,87 +105,7 @@ def _shared_start(old: list[str], new: list[str]) -> int:
     return next(differing, min(len(old), len(new)))
 
 
-_PROOF = "It was right in every check, and was judged again in a fresh process."
-
-
-@dataclass(frozen=True)
-class Headline:
-    """The verdict in words. It claims no more than the judge has shown."""
-
-    text: str
-    tone: Literal["good", "slow", "failed", "open"]
-    sentences: list[str]
-
-
-def headline_of(record: PageRecord) -> Headline:
-    result = record.result
-    if result.status != "done":
-        return _unfinished(record)
-    if not record.optimizes:
-        return _translated(result.translation)
-    if result.best.is_start:
-        kept = f"No kernel proved both right and faster than {record.start_name}, so that stays."
-        return Headline("Nothing faster was found", "slow", [kept, *_against_peers(record)])
-    tone: Literal["good", "slow"] = "good" if result.best.verdict.beats_best else "slow"
-    return Headline(_gain(record), tone, [_PROOF, *_against_peers(record)])
-
-
-def _unfinished(record: PageRecord) -> Headline:
-    result = record.result
-    text = "Waiting for a reply" if result.status == "waiting" else "Not finished"
-    sentences = []
-    if result.status == "running":
-        sentences.append("The run was still going when this page was written, or was cut short.")
-    if record.optimizes and result.best.is_start:
-        sentences.append(f"Nothing has beaten {record.start_name} so far.")
-    elif record.optimizes:
-        # With a translation to come, the Triton kernel is confirmed before the run is done.
-        doubt = "" if result.stopped else " It has not been confirmed in a fresh process."
-        sentences.append(f"The best so far: {_gain(record)}.{doubt}")
-    return Headline(text, "open", sentences)
-
-
-def _translated(translation: Translation | None) -> Headline:
-    if translation is None:
-        return Headline("No translation passed", "failed", [])
-    speed = translation.verdict.speed
-    if translation.verdict.correct is None:
-        doubt = "Only a GPU can show whether it is right, and how fast it is."
-        return Headline("The translation compiles, but has not been run", "open", [doubt])
-    gain = f", at {speed.gain.speedup:.2f}x over Triton" if speed else ""
-    return Headline(f"The translation is correct{gain}", "good", [_PROOF])
-
-
-def _gain(record: PageRecord) -> str:
-    if (speed := record.speed) is None:
-        return "A correct kernel, with no time"
-    basis = ", estimated" if speed.basis == "estimated" else ""
-    return f"{speed.speedup:.2f}x over {record.start_name}{basis}"
-
-
-def _against_peers(record: PageRecord) -> list[str]:
-    """How the winner stands against PyTorch, which may beat a win over a slow start."""
-    speed, bench = record.speed, record.bench_speed
-    if speed is None:
-        return []
-    ratios = {
-        "eager PyTorch": None if record.result.starts_from_eager else speed.over_torch,
-        "torch.compile": bench.over_compiled if bench else None,
-    }
-    standings = [f"{_standing(ratio)} {name}" for name, ratio in ratios.items() if ratio]
-    verb = "is" if speed.basis == "measured" else "is estimated to be"
-    return [f"It {verb} {', and '.join(standings)}."] if standings else []
-
-
-def _standing(ratio: Ratio) -> str:
-    return "level with" if ratio.standing == "level" else f"{ratio.standing} than"
-
-
 _TEMPLATES = Path(__file__).parent / "templates"
-# Controls, and the marks that hide or reorder text, so that code would read as other code.
-_UNSEEN = re.compile(
-    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufeff]"
-)
 _HEADING = re.compile(
     rf"^({'|'.join(word for route in HEADINGS.values() for word in route)}): ", re.MULTILINE
 )
@@ -200,6 +120,7 @@ def render_page(record: PageRecord) -> str:
         result=record.result,
         background=background,
         headline=headline_of(record),
+        advice=record.optimizes and advice_on(record.result, record.bench_speed, record.is_edited),
         points=points,
         speedups=speedup_chart(record),
         errors=error_chart(record),
@@ -232,6 +153,7 @@ def _environment() -> Environment:
     environment.globals |= {
         "diff_of": diff_of,
         "line_of": line_of,
+        "outcome_of": outcome_of,
         "profile_text": profiler_text,
         "allowed_units": ALLOWED_UNITS,
     }
@@ -241,7 +163,7 @@ def _environment() -> Environment:
 def _visible(value: object) -> object:
     if type(value) is not str:  # Markup is the templates' own, and must stay Markup.
         return value
-    return _UNSEEN.sub(lambda found: f"\\u{ord(found[0]):04x}", value)
+    return printable(value)
 
 
 def _sections(feedback: str) -> list[tuple[str, str]]:

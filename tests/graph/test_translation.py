@@ -116,7 +116,7 @@ def test_progress_names_the_compile_error_and_says_what_was_not_run(toy, monkeyp
     monkeypatch.setattr(ToyJudge, "check", without_a_card)
     shown = translate(toy, [native("broken"), native("mended")]).stderr
     assert "compile: it does not build: line 4: no such name\n" in shown
-    assert "Attempt 2, slow: compiled, not run" in shown
+    assert "Attempt 2, untimed: compiled, not run" in shown
 
 
 def test_a_shortened_replay_gives_a_new_translation_an_id_of_its_own(toy, on_gpu, tmp_path):

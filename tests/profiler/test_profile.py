@@ -82,5 +82,5 @@ def test_the_terminal_view_leaves_names_as_text():
     show_profile(
         profile_of("streaming.add_twice", X, Y, speed=speed), Console(file=output, width=200)
     )
-    assert "[/bold]copy[red]?[2J" in output.getvalue()
+    assert r"[/bold]copy[red]\u001b[2J" in output.getvalue()
     assert "Fuse them" in output.getvalue()

@@ -26,7 +26,7 @@ def printed(show, *arguments):
 
 def test_a_measured_run_has_intervals_its_error_and_its_spend():
     page = render_page(make_record())
-    assert headline_in(page) == "3.00x over the start"
+    assert headline_in(page) == "3.00x faster than the original"
     assert "3.00x 2.97 to 3.03 (95%)" in text_of(page, "verdict")
     assert "best 44 0.75 of 3 1.25 of 3" in text_of(page, "error")
     assert "Tokens 12,345 of 1,000,000 Cost $0.42 estimated" in text_of(page, "spend")
@@ -37,7 +37,7 @@ def test_a_measured_run_has_intervals_its_error_and_its_spend():
 
 def test_an_estimate_is_marked_wherever_it_stands():
     page = render_page(make_record(basis="estimated"))
-    assert headline_in(page) == "3.00x over the start, estimated"
+    assert headline_in(page) == "3.00x faster than the original, estimated"
     for section in ("verdict", "speedup", "roofline", "attempts"):
         assert "estimated" in text_of(page, section)
     assert "95%" not in text_of(page)
@@ -80,7 +80,7 @@ def test_a_task_with_no_pytorch_time_has_no_such_peer(tmp_path):
 def test_an_eager_start_and_the_library_share_are_said_everywhere(tmp_path):
     record = make_record(speed={"library_share": 0.62}, starts_from_eager=True)
     page, summary = render_page(record), printed(show_summary, record.result, tmp_path, True)
-    assert headline_in(page) == "3.00x over eager PyTorch"
+    assert headline_in(page) == "3.00x faster than eager PyTorch"
     assert "library calls 62%" in text_of(page, "verdict")
     assert text_of(page, "verdict").count("Over eager PyTorch") == 1
     assert ("over eager" in summary, "over start" in summary) == (True, False)
@@ -110,7 +110,7 @@ def test_a_kernel_at_the_floor_touches_the_roof():
     record = make_record((5,))
     plot = roofline_chart(record.background.roof, roofline_points(record))
     under_roof = next(stroke.end for stroke in plot.strokes if stroke.kind == "guide")
-    assert [label.text for label in plot.labels] == ["start", "eager PyTorch", "best"]
+    assert [label.text for label in plot.labels] == ["original", "eager PyTorch", "best"]
     assert plot.marks[-1].place == under_roof
 
 

@@ -24,7 +24,7 @@ def test_a_run_writes_its_page_and_names_it(toy):
     ended = toy.run([rewrite(1.1), rewrite("wrong"), "No edit at all.", rewrite(3)])
     page = page_of(toy)
     assert "Report: out/report.html" in ended.stderr
-    assert headline_in(page) == "3.00x over the start, estimated"
+    assert headline_in(page) == "3.00x faster than the original, estimated"
     assert "the budget of 4 rounds is spent" in text_of(page, "verdict")
     assert "67.1 MB" in text_of(page, "roofline")
     assert "Advice on strided." in text_of(page, "roofline")
@@ -41,8 +41,8 @@ def test_a_run_writes_its_page_and_names_it(toy):
 def test_a_diff_is_from_the_tuned_start_that_the_model_was_given(toy, tmp_path):
     toy.task = write_task(tmp_path / "tunable", f"# likes BLOCK 512\n{START}")
     toy.run([rewrite(2)], "--tune")
-    assert "From the tuned start to" in text_of(page_of(toy), "attempts")
-    assert "The tuned start: 1.20x" in text_of(page_of(toy), "speedup")
+    assert "From the tuned original to" in text_of(page_of(toy), "attempts")
+    assert "The tuned original: 1.20x" in text_of(page_of(toy), "speedup")
 
 
 def test_a_spent_budget_is_the_reason(toy):
@@ -114,7 +114,7 @@ def test_a_benchmark_adds_torch_compile(toy, monkeypatch):
 def test_a_run_that_starts_from_pytorch_is_over_eager(toy, monkeypatch):
     monkeypatch.setattr("flopsmith.profiler.roofline.Setup.starts_from_eager", lambda *_: True)
     assert "over eager" in toy.run([rewrite(2)]).stderr
-    assert headline_in(page_of(toy)) == "2.00x over eager PyTorch, estimated"
+    assert headline_in(page_of(toy)) == "2.00x faster than eager PyTorch, estimated"
 
 
 def test_a_fault_in_the_page_loses_no_run_and_leaves_no_old_page(toy, monkeypatch):
@@ -176,4 +176,4 @@ def test_a_very_long_run_keeps_its_winners_and_latest_attempts_in_full(toy, monk
     toy.run([rewrite(2), rewrite(0.5), rewrite(0.6)])
     attempts = text_of(page_of(toy), "attempts")
     assert [f"attempts/00{number}.py" in attempts for number in (1, 2, 3)] == [True, False, True]
-    assert "2 slow 0.50x" in attempts
+    assert "2 slower 0.50x" in attempts

@@ -134,7 +134,12 @@ class OpenTask:
     def describe(self, failure: Failure | None, dry_run: DryRun) -> OpenedTask:
         """`failure` and `dry_run` are the starting kernel's."""
         workloads = [
-            BenchWorkload({k: plain(v) for k, v in case.shape.items()}, work.total(), weight)
+            BenchWorkload(
+                {k: plain(v) for k, v in case.shape.items()},
+                work.total(),
+                weight,
+                signature=work.signature,
+            )
             for (case, work), weight in zip(
                 self._work.items(), self.definition.bench_weights, strict=True
             )
