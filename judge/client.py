@@ -11,6 +11,7 @@ from pydantic import TypeAdapter
 from flopsmith.files import cache_folder, write_atomically
 from flopsmith.formats.task import ORIGINAL, TaskSources
 from flopsmith.judge import speed as speeds
+from flopsmith.judge.coverage import coverage
 from flopsmith.judge.interface import KeyedLock
 from flopsmith.judge.pool import Pool
 from flopsmith.judge.referees import Referees
@@ -261,6 +262,8 @@ class SandboxedJudge:
             accuracy=evaluation.accuracy if evaluation.correct else None,
             language=evaluation.language,
             sanitized=evaluation.sanitized,
+            domain=evaluation.domain if setup.functions else None,
+            coverage=[f"{label}: {text}" for label, text in coverage(evaluation.domain)],
         ).noting(*self.task.notes, *precision_warnings(setup, source, mine), *evaluation.notes)
         if self.has_gpu:
             return speeds.with_measured_speed(verdict, setup, evaluation.benchmarks, start, mine)

@@ -4,6 +4,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, field_validator
 
+from flopsmith.protocol.domain import Domain
 from flopsmith.protocol.failures import Failure, Note, NoteCode
 from flopsmith.protocol.measurements import TracedKernel
 from flopsmith.protocol.objective import Basis, Interval, Mode, Objective, Standing
@@ -118,6 +119,10 @@ class Verdict(BaseModel):
     unchecked: list[str] = []
     codes: list[NoteCode] = []
     """Of the warnings and of what is unchecked."""
+    domain: Domain | None = None
+    """For a kernel that passed against the user's own function, the calls that it may serve."""
+    coverage: list[str] = []
+    """That domain in words: what was checked, and which calls run the original."""
 
     @field_validator("failure", mode="before")
     @classmethod

@@ -3,7 +3,7 @@
 The export's guards are written from this: a call outside it runs the original.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 Feature = Literal["dtype", "rank", "contiguous", "value", "range"]
@@ -12,7 +12,7 @@ Scalar = bool | int | float | str | None
 
 @dataclass(frozen=True)
 class Condition:
-    """What one argument must be like."""
+    """What one argument must be like. None meets every condition but one on its `value`."""
 
     function: str
     """As the task names it, such as `rms_norm` or `Norm.apply`."""
@@ -24,13 +24,29 @@ class Condition:
 
 
 @dataclass(frozen=True)
+class Factor:
+    """A size that an argument has or is."""
+
+    argument: int | str
+    """As in `Condition`, or one of a module's weights, such as `self.linear.weight`."""
+    kind: Literal["sizes", "span", "value"]
+    """The product of `shape[start:stop]`; the elements that a tensor has or that its strides
+    reach across, whichever is more; or an integer argument itself. A span stands alone."""
+    start: int | None = None
+    stop: int | None = None
+
+
+@dataclass(frozen=True)
 class SizeLimit:
     """The most that a product of sizes may be."""
 
     function: str
-    factors: list[tuple[int | str, int | None]]
-    """An argument and one of its axes. With None, the elements that its strides reach across."""
+    factors: list[Factor]
     most: int
+
+    def __post_init__(self) -> None:
+        if not self.factors:
+            raise ValueError("a limit needs a size")
 
 
 @dataclass(frozen=True)
@@ -39,3 +55,24 @@ class Domain:
     """What was varied, as phrases for the user."""
     conditions: list[Condition] = field(default_factory=list)
     limits: list[SizeLimit] = field(default_factory=list)
+    parameters: dict[str, list[str]] = field(default_factory=dict)
+    """By function, the names of the arguments that the task passes by position."""
+
+    @property
+    def functions(self) -> list[str]:
+        """Those of which some calls go to the original."""
+        names = [condition.function for condition in self.conditions]
+        return list(dict.fromkeys([*names, *(limit.function for limit in self.limits)]))
+
+    def of(self, function: str) -> "Domain":
+        """The part that is about one function."""
+        return replace(
+            self,
+            conditions=[found for found in self.conditions if found.function == function],
+            limits=[found for found in self.limits if found.function == function],
+        )
+
+    def name_of(self, function: str, argument: int | str) -> str:
+        if isinstance(argument, str):
+            return argument
+        return dict(enumerate(self.parameters.get(function, []))).get(argument, f"args[{argument}]")

@@ -38,6 +38,8 @@ _RuleCode = Literal[
     "output_layout",
     "lazy_output",  # A tensor subclass, or a lazy or sparse tensor.
     "out_of_bounds",
+    "offset_overflow",  # An offset wraps in 32 bits at a size that the original takes care of.
+    "grid_overflow",  # Grid axis 1 or 2 passes 65,535, and the original's cannot.
     "changed_input",
     "reused_output",
     "outlives_the_call",  # Work on a stream that the caller's does not wait for.

@@ -1,10 +1,11 @@
 """What the referee asks of a runner. The replies come from a process that holds a candidate."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from flopsmith.protocol.channel import Request
+from flopsmith.protocol.domain import SizeLimit
 from flopsmith.protocol.export import ExportRequest
 from flopsmith.protocol.failures import Failure
 from flopsmith.protocol.launches import CounterReport, DryRun
@@ -71,6 +72,23 @@ class CompileOnly(Request[DryRun]):
     """Whether to count each launch's traffic and arithmetic."""
     for_a_gpu: bool
     """Whether the kernel will really run, and so needs its launchers built too."""
+
+
+@dataclass(frozen=True)
+class SizeReport:
+    failure: Failure | None = None
+    limits: list[SizeLimit] = field(default_factory=list)
+    is_whole: bool = True
+    """False if some calls could not be followed, or not in the time that there was."""
+
+
+@dataclass(frozen=True)
+class GrowSizes(Request[SizeReport]):
+    """Compares a kernel with the original at ever larger sizes, on tensors without values."""
+
+    source: str
+    shapes: list[dict[str, bool | int | float | str | None]]
+    """Of the task in the runner's folder, to start from."""
 
 
 @dataclass(frozen=True)
@@ -253,6 +271,7 @@ class Sanitize(Request[SanitizerReport]):
 
 RunnerRequest = (
     CompileOnly
+    | GrowSizes
     | Prepare
     | Load
     | Ping

@@ -17,6 +17,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from flopsmith.agents.attempt import Attempt
+from flopsmith.judge.coverage import coverage
 from flopsmith.judge.interface import TaskJudge
 from flopsmith.judge.verdict import Ratio, Speed, Verdict
 from flopsmith.profiler.profile import Profile, conclusion, finding_title, headline, pillars
@@ -71,6 +72,8 @@ def _show_caveats(verdict: Verdict, console: Console) -> None:
     if (speed := verdict.speed) and speed.library_share is not None:
         share = f"{speed.library_share:.0%} of its {speed.basis} time is in PyTorch's own kernels."
         say([share], "Library calls", "bold", console)
+    for label, text in coverage(verdict.domain):
+        say([text], label, "bold", console)
     say(verdict.warnings, "Warning", "yellow", console)
     say(verdict.unchecked, "Unchecked", "dim", console)
 

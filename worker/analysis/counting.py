@@ -3,6 +3,7 @@
 It follows a sample of the programs through their branches and a sample of their loops' iterations.
 """
 
+import copy
 import itertools
 import math
 import re
@@ -40,13 +41,13 @@ def count_launch(launch: CapturedLaunch, buffers: list[int | None]) -> Counts:
     binary = launch.binary
     functions = ir.parse(binary.ttir)
     kernel = next(iter(functions.values()))
-    arguments = _bind(launch, list(kernel[0].parameters.values()))
+    arguments = bind(launch.arguments, list(kernel[0].parameters.values()))
     threads = binary.options["num_warps"] * binary.warp_size
     tally = Tally(threads, binary.options["num_stages"], ir.can_pipeline(binary.assembly))
     with np.errstate(all="ignore"):
         for ids, weight in _sample_programs(launch.grid):
             with tally.program(weight):
-                _Program(functions, ids, launch.grid, tally).run(kernel, arguments)
+                Program(functions, ids, launch.grid, tally).run(kernel, arguments)
     programs = math.prod(launch.grid)
     return Counts(
         accesses=list(_accesses(tally, launch, buffers)),
@@ -62,10 +63,10 @@ def count_launch(launch: CapturedLaunch, buffers: list[int | None]) -> Counts:
     )
 
 
-def _bind(launch: CapturedLaunch, types: list[str]) -> list[Any]:
+def bind(arguments: list[tuple[str, Any]], types: list[str]) -> list[Any]:
     """A value for each parameter of the compiled function."""
     values: list[Any] = []
-    for slot, (_, argument) in enumerate(launch.arguments):
+    for slot, (_, argument) in enumerate(arguments):
         tensor = tensor_behind(argument)
         if tensor is None:
             is_integer = isinstance(argument, int) and abs(argument) < 2**63
@@ -116,7 +117,7 @@ def _dot(operation: Operation, runs: float) -> Dot:
     return Dot(operation.line, tile, precision, flops=2 * math.prod(result) * left[-1] * runs)
 
 
-class _Program:
+class Program:
     """Interprets one program's integer arithmetic, and adds its work to the tally."""
 
     def __init__(
@@ -163,7 +164,8 @@ class _Program:
         if operation.name == "scf.if":
             return self._if(operation, operands[0])
         if operation.name == "tt.call":
-            callee = _Program(self._functions, self._ids, self._grid, self._tally)
+            callee = copy.copy(self)
+            callee._values = {}
             return callee.run(self._functions[symbol(operation)], operands)
         if operation.name in MEMORY_OPERATIONS:
             self._tally.add_access(operation, operands)

@@ -70,7 +70,7 @@ def dry_run(
     candidate's errors are raised, and a launch's even if the candidate caught it.
     """
     record = _Record()
-    triton = OfflineTriton(card, record.add_launch, _candidate_line, for_a_gpu)
+    triton = OfflineTriton(card, record.add_launch, candidate_line, for_a_gpu)
     gap = None
     try:
         with triton.installed():
@@ -83,13 +83,13 @@ def dry_run(
             "ones, which is more than can be followed."
         )
     except Exception as error:
-        if not triton.errors and not _needs_data(error):
+        if not triton.errors and not needs_data(error):
             raise
         gap = f"Its host code needs the values in a tensor, not only the shape: {error}"
     for failed in triton.errors[:1]:
         if failure := _refused_by_the_card(failed, card):
             return DryRun(failure=failure)
-        if not _needs_data(failed.error):
+        if not needs_data(failed.error):
             raise failed.error
     if count and gap is None:
         gap = record.count()
@@ -133,7 +133,7 @@ class _Record(TorchDispatchMode):
     def add_launch(self, captured: CapturedLaunch) -> None:
         tensors = (tensor_behind(argument) for _, argument in captured.arguments)
         buffers = [None if tensor is None else self._buffer_of(tensor) for tensor in tensors]
-        line = _candidate_line()
+        line = candidate_line()
         key = (self._shape, line, captured.binary.key, captured.grid, *buffers)
         if key not in self.launches:
             self.launches[key] = _describe(captured, line, self._shape)
@@ -176,7 +176,7 @@ class _Record(TorchDispatchMode):
         flops = count(*args, **(kwargs or {}), out_val=result) if count else 0
         if name in _PRODUCTS_WITH_A_VECTOR:
             flops = 2 * tensors_in(args)[-2].numel()
-        line, precision = _candidate_line(), _precision(tensors_in(result)[0].dtype)
+        line, precision = candidate_line(), _precision(tensors_in(result)[0].dtype)
         key = (self._shape, line, name, *reads, *writes)
         operator = Operator(name, line, self._shape, 1, reads, writes, flops, precision)
         self.operators.setdefault(key, operator)
@@ -240,11 +240,11 @@ def _digest(captured: CapturedLaunch) -> str:
     return hashlib.sha256(repr(program).encode()).hexdigest()[:20]
 
 
-def _needs_data(error: Exception) -> bool:
+def needs_data(error: Exception) -> bool:
     return isinstance(error, RuntimeError | TypeError) and bool(_NEEDS_DATA.search(str(error)))
 
 
-def _candidate_line() -> int | None:
+def candidate_line() -> int | None:
     # A library may wrap the autotuner or the launch, and its frames lie below `kernel[grid](...)`.
     frame = caller_of_launch() or inspect.currentframe()
     while frame and f"{frame.f_globals.get('__name__')}.".startswith(_LIBRARIES):

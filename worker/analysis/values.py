@@ -81,6 +81,12 @@ def evaluate(operation: Operation, operands: list[Any]) -> Value | Descriptor:
     return operands[0] if name in _RESHAPES else unknown(operation)
 
 
+def is_evaluated(operation: Operation) -> bool:
+    """Whether its result follows from its operands here, and is no stand-in for data."""
+    special = ("arith.constant", "arith.cmpi", "tt.make_range", "tt.make_tensor_descriptor")
+    return operation.name in {*special, "tt.addptr", *_UNCHANGED, *_ARITHMETIC, *_RESHAPES}
+
+
 def pointee_bytes(operation: Operation) -> int:
     found = re.search(r"!tt\.ptr<([\w!]+)", operation.text)
     return type_bytes(found[1] if found else operation.tensors[-1][1])

@@ -3,6 +3,7 @@
 from concurrent.futures import Future, wait
 
 from flopsmith.protocol import runner as requests
+from flopsmith.protocol.domain import Domain
 from flopsmith.protocol.failures import FailureKind, Note, Refused
 from flopsmith.protocol.launches import DryRun
 from flopsmith.protocol.measurements import BEST, Benchmark
@@ -13,6 +14,7 @@ from flopsmith.worker.referee.correctness import CorrectnessCheck
 from flopsmith.worker.referee.lease import GpuLease
 from flopsmith.worker.referee.open_task import OpenTask
 from flopsmith.worker.referee.runners import DryRuns, Kernel
+from flopsmith.worker.referee.sizes import SizeCheck
 from flopsmith.worker.referee.timed_shape import TimedShape
 from flopsmith.worker.timer import Timer
 
@@ -57,6 +59,7 @@ class Evaluator:
         self._request, self._candidate, self._task = request, candidate, task
         self._dry_runs, self._lease = dry_runs, lease
         self._compiling = compile_ahead(dry_runs, task, candidate, request.seconds)
+        self._sizes = SizeCheck(task, candidate.source, dry_runs, request.seconds)
         self._check = CorrectnessCheck(task, candidate)
         self._notes = list(task.notes)
         self._benchmarks: list[Benchmark] = []
@@ -79,11 +82,13 @@ class Evaluator:
             self._language(dry_run),
             self._sanitized,
             list(dict.fromkeys([*self._notes, *check.notes])),
+            self._sizes.limiting(Domain()) if failure is None else Domain(),
         )
 
     def _on_gpu(self, rivals: dict[str, Kernel], timer: Timer) -> bool:
         self._candidate.prepare()
         wait(self._compiling)
+        self._sizes.wait()
         # The real calls decide, but time that is spent is not granted again.
         _raise_failure(self._compiling[0].result(), only="timeout")
         task, thorough = self._task, self._request.thorough
@@ -91,6 +96,7 @@ class Evaluator:
             self._check.make_plain_calls()
             if thorough:
                 self._check_the_rest()
+            self._sizes.enforce()
             shapes = [TimedShape(task.call_at(c), self._check.reports[c]) for c in task.benches]
             reference = task.definition.reference
             eager = EagerContender(reference, timer, self._lease) if reference else None
@@ -141,6 +147,7 @@ class Evaluator:
             self._notes, correct = [Note("not_run", text)], None
         _raise_failure(dry_run := self._compiling[0].result())
         self._task.rules.enforce_on_dry_run(dry_run, self._check.on_constants)
+        self._sizes.enforce()
         return correct
 
     def _require_compiles_where_it_stopped(self) -> None:

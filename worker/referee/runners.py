@@ -20,6 +20,7 @@ from flopsmith.protocol.errors import Disturbed, EnvironmentFault, FlopsmithErro
 from flopsmith.protocol.failures import Refused
 from flopsmith.protocol.launches import DryRun
 from flopsmith.protocol.machine import Card
+from flopsmith.protocol.recording import DATA_FILE
 from flopsmith.protocol.runner import Argument, DeviceName, TensorLayout
 from flopsmith.worker.arena import Arena
 from flopsmith.worker.isolation.spawner import Spawner
@@ -271,7 +272,8 @@ def parallelism() -> int:
 class DryRuns:
     """Compiles kernels side by side, each in a runner that is used once and touches no GPU."""
 
-    def __init__(self, setup: RunnerSetup) -> None:
+    def __init__(self, setup: RunnerSetup, task_files: dict[str, str]) -> None:
+        self._task_files = {name: text for name, text in task_files.items() if name != DATA_FILE}
         self._for_a_gpu = setup.device == "cuda"
         self._setup = replace(setup, device="meta", lease=GpuLease())
         self._pool = ThreadPoolExecutor(parallelism())
@@ -282,6 +284,22 @@ class DryRuns:
         """The binaries land in `folder`. None among `inputs` is a shape that has no layout."""
         request = requests.CompileOnly(source, inputs, count, self._for_a_gpu)
         return self._pool.submit(self._run, request, folder, seconds)
+
+    def grow_sizes(
+        self, request: requests.GrowSizes, seconds: float
+    ) -> Future[requests.SizeReport]:
+        """In a folder of its own, because it needs the task's files."""
+        return self._pool.submit(self._grow_sizes, request, seconds)
+
+    def _grow_sizes(self, request: requests.GrowSizes, seconds: float) -> requests.SizeReport:
+        folder = replace(self._setup, files=self._setup.files | self._task_files).new_folder()
+        try:
+            with Runner(self._setup, folder, seconds) as runner:
+                return runner.ask(request)
+        except Refused:
+            return requests.SizeReport(is_whole=False)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
 
     def _run(self, request: requests.CompileOnly, folder: Path, seconds: float) -> DryRun:
         if None in request.inputs:

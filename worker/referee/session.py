@@ -58,7 +58,7 @@ class Session:
             runner = OriginalRunner(self._setup, original.source, seconds)
             definition = replace(definition, run_original=runner.run)
         self._lease, self._seconds, self._files = lease, seconds, request.files
-        self._dry_runs = DryRuns(self._setup)
+        self._dry_runs = DryRuns(self._setup, request.files)
         self._start = Kernel(self._setup, request.start, seconds)
         with lease.held("shared"):
             self._task = OpenTask(definition, folder / "task.py", self._setup.device, self._start)

@@ -30,6 +30,7 @@ from flopsmith.worker.no_gpu import Redirect, pretend_gpu
 from flopsmith.worker.runner.calls import WatchedCalls, require_plain
 from flopsmith.worker.runner.kernel import KernelFile, stop_at_native_builds
 from flopsmith.worker.runner.once import Profiler, command_for
+from flopsmith.worker.runner.sizes import grow_sizes
 from flopsmith.worker.runner.tamper import Seal
 from flopsmith.worker.runner.watch import unwrapped
 from flopsmith.worker.runner.watchdog import Watchdog
@@ -92,6 +93,8 @@ class Handler:
         match request:
             case requests.CompileOnly():
                 return request.answer(self._compile_only(request))
+            case requests.GrowSizes():
+                return request.answer(grow_sizes(request, self._config.card))
             case requests.Prepare():
                 self._prepare(request)
                 return request.answer(None)

@@ -29,6 +29,7 @@ from flopsmith.protocol.machine import Card
 from flopsmith.worker.triton_api.hooks import first_that_fits, offered_configs
 
 AMD_OPTIONS = ("waves_per_eu", "matrix_instr_nonkdim", "kpack")
+MAX_GRID_YZ = 65535
 _MAX_THREADS = 1024
 # The stream, the function, two kinds of metadata and two hooks come before a kernel's arguments.
 _LAUNCHER_PREAMBLE = 6
@@ -157,18 +158,25 @@ class OfflineTriton:
         grid = (operator.index(x), operator.index(y), operator.index(z))
         if min(grid) <= 0:
             return
-        if binary.cubin and max(grid[1:]) > 65535:
-            raise OutOfResources(max(grid[1:]), 65535, "programs on grid axis 1 or 2")
+        if binary.cubin and max(grid[1:]) > MAX_GRID_YZ:
+            raise OutOfResources(max(grid[1:]), MAX_GRID_YZ, "programs on grid axis 1 or 2")
         if scratch := getattr(kernel.metadata, "global_scratch_size", 0):
             _allocation._allocator.get()(scratch, kernel.metadata.global_scratch_align, 0)
-        bound = list(zip(kernel.src.fn.params, rest[_LAUNCHER_PREAMBLE:], strict=False))
-        constants = {param.name: value for param, value in bound if param.is_constexpr}
-        arguments = [
-            (param.name, leaf)
-            for param, value in bound
-            for leaf in _run_time_leaves(kernel.src.signature[param.name], value)
-        ]
-        self._on_launch(CapturedLaunch(binary, grid, constants, arguments))
+        self._on_launch(CapturedLaunch(binary, grid, *launch_arguments(kernel.src, rest)))
+
+
+def launch_arguments(
+    source: Any, passed: Sequence[Any]
+) -> tuple[dict[str, Any], list[tuple[str, Any]]]:
+    """The constants and the run-time arguments, from what a launcher gets after its grid."""
+    bound = list(zip(source.fn.params, passed[_LAUNCHER_PREAMBLE:], strict=False))
+    constants = {param.name: value for param, value in bound if param.is_constexpr}
+    arguments = [
+        (param.name, leaf)
+        for param, value in bound
+        for leaf in _run_time_leaves(source.signature[param.name], value)
+    ]
+    return constants, arguments
 
 
 def _require_own_assembly(llir: str, card: Card) -> None:
