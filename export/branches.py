@@ -4,15 +4,17 @@ A guarded module also keeps the user's `__init__`, on which the winner's methods
 """
 
 import ast
+import textwrap
 from collections.abc import Mapping, Sequence, Set
 
 import libcst as cst
 from libcst import matchers
 from libcst.helpers import get_full_name_for_node
 
-from flopsmith.export.guards import GuardedParameter
+from flopsmith.export.domain_guard import GuardedParameter
 from flopsmith.export.merge import DOCSTRING
 from flopsmith.export.parts import as_member, class_in
+from flopsmith.pysource.parsing import is_kernel
 from flopsmith.pysource.renaming import replace_nodes
 from flopsmith.pysource.statements import Statement
 
@@ -24,8 +26,26 @@ _DISPATCHER = """
 def {name}(*args, **kwargs):
     if {guard}:
         {comment}
-        return {fast}(*args, **kwargs)
+        {marking}return {fast}(*args, **kwargs)
     return {original}(*args, **kwargs)
+"""
+_LAUNCHER = """
+
+class {kind}:
+    def __getitem__(self, grid):
+        def launch(*args, **kwargs):
+            if {guard}:
+                {comment}
+                return {fast}[grid](*args, **kwargs)
+            return {original}[grid](*args, **kwargs)
+
+        return launch
+
+    def __getattr__(self, name):
+        return getattr({original}, name)
+
+
+{name} = {kind}()
 """
 _APPLY = """
 @classmethod
@@ -41,8 +61,13 @@ if torch.is_grad_enabled():
 """
 
 
-def with_branch(original: Statement, fast: Statement, guard: str) -> Statement:
-    """One function with both bodies. The original's lines stay as they are."""
+def with_branch(
+    original: Statement, fast: Statement, guard: str, marker: str | None = None
+) -> Statement:
+    """One function with both bodies. The original's lines stay as they are.
+
+    The winner's body runs inside the context `marker`, if there is one.
+    """
     module = cst.parse_module(original.text)
     old, new = _function_in(module), _function_in(cst.parse_module(fast.text))
     own, winners = lines_of(old), [n for n in lines_of(new) if not matchers.matches(n, DOCSTRING)]
@@ -52,6 +77,10 @@ def with_branch(original: Statement, fast: Statement, guard: str) -> Statement:
     own, winners = ([line for line in lines if line not in top] for lines in (own, winners))
     if not _always_leaves(_definition(fast).body):
         winners.append(cst.parse_statement("return None"))
+    if marker:
+        winners = [
+            cst.With([cst.WithItem(cst.parse_expression(marker))], cst.IndentedBlock(winners))
+        ]
     first = winners[0]
     comments = [line for line in getattr(first, "leading_lines", ()) if line.comment]
     above = [cst.EmptyLine(comment=cst.Comment(_COMMENT)), *comments]
@@ -70,7 +99,8 @@ def can_share_a_body(original: Statement, fast: Statement) -> bool:
     if not (isinstance(old, ast.FunctionDef) and isinstance(new, ast.FunctionDef)):
         return False
     return (
-        _decorators(old) == _decorators(new)
+        not is_kernel(old)
+        and _decorators(old) == _decorators(new)
         and _defaults(old).items() <= _defaults(new).items()
         # A local of one body would hide a global from the other.
         and original.uses | (fast.uses - _decorator_names(new))
@@ -78,18 +108,43 @@ def can_share_a_body(original: Statement, fast: Statement) -> bool:
     )
 
 
-def dispatcher(name: str, original: str, fast: str, guard: str) -> str:
+def dispatcher(name: str, original: str, fast: str, guard: str, marker: str | None) -> str:
     """A function `name` that passes each call on to one of two others."""
-    return _DISPATCHER.format(
-        name=name, original=original, fast=fast, guard=guard, comment=_COMMENT
-    )
+    marking = f"with {marker}:\n            " if marker else ""
+    names = {"name": name, "original": original, "fast": fast}
+    return _DISPATCHER.format(**names, guard=_nested(guard, 1), comment=_COMMENT, marking=marking)
+
+
+def launcher(name: str, kind: str, original: str, fast: str, guard: str) -> str:
+    """An object `name`, of a new class `kind`, that launches one of two kernels."""
+    names = {"name": name, "kind": kind, "original": original, "fast": fast}
+    return _LAUNCHER.format(**names, guard=_nested(guard, 3), comment=_COMMENT)
+
+
+def fast_lines(patched: str, left_out: Set[str]) -> list[int]:
+    """The lines behind a guard, but for those of the functions and classes `left_out`."""
+    lines, body = patched.split("\n"), ast.parse(patched).body
+    kept = (statement for statement in body if getattr(statement, "name", None) not in left_out)
+    return [
+        number
+        for statement in kept
+        for node in ast.walk(statement)
+        if isinstance(node, ast.If)
+        if any(_COMMENT in line for line in lines[node.lineno : node.body[0].lineno - 1])
+        for number in range(node.body[0].lineno, (node.body[-1].end_lineno or 0) + 1)
+    ]
+
+
+def _nested(guard: str, depth: int) -> str:
+    return textwrap.indent(guard, "    " * depth).lstrip()
 
 
 def with_guarded_apply(function: Statement, fast: str, guard: str) -> Statement:
     """Guards an `autograd.Function` in `apply`, since gradients are always off in `forward`."""
     module = cst.parse_module(function.text)
     old = class_in(module)
-    apply = as_member(_APPLY.format(name=function.name, fast=fast, guard=guard, comment=_COMMENT))
+    text = _APPLY.format(name=function.name, fast=fast, guard=_nested(guard, 1), comment=_COMMENT)
+    apply = as_member(text)
     return Statement(module.with_changes(body=[with_lines(old, [*lines_of(old), apply])]).code)
 
 
@@ -138,13 +193,28 @@ def parameters_of(
     positional = [argument.arg for argument in (*given.posonlyargs, *given.args)]
     has_self = is_method and positional and "staticmethod" not in _decorators(node)
     receiver = positional.pop(0) if has_self else None
-    others = [
-        argument.arg for argument in (given.vararg, *given.kwonlyargs, given.kwarg) if argument
-    ]
-    places: list[tuple[int | None, str]] = [*enumerate(positional), *((None, n) for n in others)]
     return receiver, [
-        GuardedParameter(name, at, defaults.get(name) == "None") for at, name in places
+        *(GuardedParameter(name, at, defaults[name]) for at, name in enumerate(positional)),
+        *([GuardedParameter(given.vararg.arg, None, stars="*")] if given.vararg else []),
+        *(GuardedParameter(only.arg, None, defaults[only.arg]) for only in given.kwonlyargs),
+        *([GuardedParameter(given.kwarg.arg, None, stars="**")] if given.kwarg else []),
     ]
+
+
+def parameters_behind(gate: Statement, file: Sequence[Statement]) -> list[GuardedParameter]:
+    """Those of a function, or of the `autograd.Function` that it is or applies. Else none."""
+    match gate.node:
+        case ast.FunctionDef():
+            return parameters_of(gate, is_method=False)[1]
+        case ast.Assign(value=ast.Attribute(value=ast.Name(name), attr="apply")):
+            return next((parameters_behind(s, ()) for s in file if s.name == name), [])
+        case ast.ClassDef(body=body):
+            methods = {m.name: m for m in body if isinstance(m, ast.FunctionDef)}
+            if forward := methods.get("forward"):
+                bare = Statement(f"def forward({ast.unparse(forward.args)}): pass\n")
+                # Its first parameter is the context, unless another method sets that up.
+                return parameters_of(bare, is_method="setup_context" not in methods)[1]
+    return []
 
 
 def lines_of(definition: cst.FunctionDef | cst.ClassDef) -> list[cst.BaseStatement]:

@@ -2,8 +2,10 @@
 
 import ast
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import TypeVar
 
+from flopsmith.export.branches import fast_lines
 from flopsmith.export.guards import PatchPlan, plans_for
 from flopsmith.export.module import ModuleWriter, identifier, pytest_source
 from flopsmith.export.outcome import INTERPRETER, Export, NoModule, VerifiedMachine
@@ -13,6 +15,7 @@ from flopsmith.judge.pool import Connection
 from flopsmith.judge.referees import DEFAULT_TARGET
 from flopsmith.profiler.cards import card_for_target
 from flopsmith.protocol import export as jobs
+from flopsmith.protocol.domain import Domain
 from flopsmith.protocol.errors import Disturbed, EnvironmentFault, UsageError
 from flopsmith.protocol.export import CheckResult, GradientReport, OpReport
 from flopsmith.protocol.failures import Refused
@@ -28,6 +31,16 @@ _Value = TypeVar("_Value")
 _COMPILER_CHECKS = ("opcheck", "compiles", "trace")
 
 
+@dataclass(frozen=True)
+class Judged:
+    """What the judge says of the winner at the time of the export."""
+
+    domain: Domain | None = None
+    dropped: list[jobs.ListedShape] = field(default_factory=list)
+    not_judged: str | None = None
+    """Why it could not be judged here. The domain is then the run's."""
+
+
 class Bundle:
     """One export in the making. All that needs torch is asked of the worker on `connection`."""
 
@@ -37,6 +50,7 @@ class Bundle:
         result: Result,
         winner: str,
         was_judged: bool,
+        judged: Judged,
         connection: Connection,
         seconds: float,
     ) -> None:
@@ -44,8 +58,8 @@ class Bundle:
         self._task, self._result, self._winner = task, result, winner
         self._was_judged, self._connection = was_judged, connection
         self._on_gpu = connection.machine.device is not None
-        card = _card_for(result.device.target)
-        self._setup = jobs.ExportSetup(task.files, card, self._on_gpu, seconds)
+        card, self._domain = card_of_the_run(result), judged.domain or Domain()
+        self._setup = jobs.ExportSetup(task.files, card, self._on_gpu, seconds, judged.dropped)
         self._name = identifier(task.name)
         self._report: OpReport | None = None
         speed = result.best.verdict.speed if was_judged else None
@@ -54,9 +68,13 @@ class Bundle:
         self.export = Export(
             task=task.name, improved=improved, speed=speed, patched_file=patched_file(task)
         )
+        self.export.domain = judged.domain
         self.files: dict[str, bytes] = {}
+        if judged.not_judged:
+            text = f"The winner could not be judged again here: {judged.not_judged.rstrip('.')}."
+            self.export.note("not_judged_again", text)
         if not was_judged:
-            text = f"{result.best.file} has been edited, so the run's verdict is not on it."
+            text = f"{result.best.file} has been edited, so the run's speed is not its own."
             self.export.note("edited_winner", text)
 
     def build(self, working: Callable[[str], None]) -> None:
@@ -99,7 +117,7 @@ class Bundle:
         if report.unsupported:
             raise NoModule("not_an_op", report.unsupported)
         export, task = self.export, self._task
-        writer, machines = ModuleWriter(task, self._winner, report), self._machines()
+        writer, machines = ModuleWriter(task, self._winner, report, self._domain), self._machines()
         export.checks, is_traceable = self._choose_kind_of_op(
             lambda is_traceable: self._check(writer.source([], machines, is_traceable), report)
         )
@@ -186,21 +204,22 @@ class Bundle:
         except Refused as refusal:
             gradients, export.patch_unchecked = None, f"its calls fail here: {refusal}".rstrip(".")
         tried = set()
-        for plan in plans_for(sorted(called), gradients):
+        for plan in plans_for(sorted(called), gradients, self._domain):
             patch = make_patch(task, self._winner, called, trace.entered if trace else None, plan)
             if not patch.data:
                 return
             if (attempt := (patch.patched, *plan.gradients.values())) in tried:
                 continue
             tried.add(attempt)
-            export.patch_checks = self._check_patch(patch, plan) if gradients else []
+            export.patch_checks = self._check_patch(patch, plan, called) if gradients else []
             if not export.patch_faults:
                 self._take(patch, plan, gradients)
                 return
 
-    def _check_patch(self, patch: Patch, plan: PatchPlan) -> list[CheckResult]:
+    def _check_patch(self, patch: Patch, plan: PatchPlan, called: set[str]) -> list[CheckResult]:
         # A run on a GPU keeps the example's own sizes, which the interpreter could not finish.
         with_example_calls = self._on_gpu or not self._result.device.present
+        heads = {function: function.partition(".")[0] for function in called}
         job = jobs.CheckPatch(
             self._setup,
             self._task.start,
@@ -209,6 +228,8 @@ class Bundle:
             plan.gradients,
             patch.runs_winner,
             with_example_calls,
+            self._domain,
+            {f: fast_lines(patch.patched, {*heads.values()} - {head}) for f, head in heads.items()},
         )
         try:
             return self._ask(job)
@@ -233,8 +254,8 @@ class Bundle:
         if self._task.origin and patch.has_guard:
             export.note(
                 "do_not_copy",
-                f"Do not copy {best.file} over {export.patched_file}: only the patch keeps the "
-                "original's gradients.",
+                f"Do not copy {best.file} over {export.patched_file}: only the patch keeps your "
+                "code for the calls and gradients that were not checked.",
             )
 
 
@@ -254,7 +275,8 @@ def _require_none(failures: list[CheckResult]) -> None:
         raise NoModule("wrong_as_op", reason)
 
 
-def _card_for(target: str) -> Card:
+def card_of_the_run(result: Result) -> Card:
+    target = result.device.target
     try:
         return card_for_target(target)
     except UsageError:  # The run had a card that is not in the table.

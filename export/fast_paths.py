@@ -11,7 +11,15 @@ from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 
 from flopsmith.export import branches
-from flopsmith.export.guards import GuardCondition, GuardHelpers, GuardSite, PatchPlan, guard_code
+from flopsmith.export.guards import (
+    GuardCondition,
+    GuardHelpers,
+    GuardSite,
+    InDomain,
+    InsideCheckedCall,
+    PatchPlan,
+    guard_code,
+)
 from flopsmith.export.merge import like_the_original
 from flopsmith.export.parts import (
     Part,
@@ -22,7 +30,7 @@ from flopsmith.export.parts import (
     needed_by,
     with_members,
 )
-from flopsmith.pysource.parsing import is_kernel
+from flopsmith.pysource.parsing import is_kernel, name_of
 from flopsmith.pysource.renaming import rename_globals, unused_name
 from flopsmith.pysource.statements import (
     File,
@@ -88,6 +96,7 @@ class _FastPaths:
             name: unused_name(f"{name}_FAST" if name.isupper() else f"{name}_fast", self._taken)
             for name in self._doubled & names_of(self._fast)
         }
+        self._marker = self._find_marker()
         self._restored: set[Part] = set()
         self._has_guard = False
 
@@ -188,6 +197,9 @@ class _FastPaths:
         """For each gate that needs one, its guard."""
         guards: dict[Part, str] = {}
         callable_gates = [g for g in self._gates if g.names != {".__init__"} and not _registers(g)]
+        ops = [
+            g for g in self._gates if _registers(g) and _defines_an_op(g) and self._original_of(g)
+        ]
         for gate in sorted(callable_gates, key=lambda gate: not self._is_entry(gate)):
             original = self._original_of(gate)
             if self._is_entry(gate):
@@ -197,7 +209,30 @@ class _FastPaths:
                 conditions = self._plan.inner if is_needed else []
             if conditions and (guard := guard_code(conditions, self._site(gate, original))):
                 guards[gate] = guard
+        # An op has its own backward, so only the domain can keep the winner from it.
+        for gate in ops if self._plan.has_domain else ():
+            own = [c for c in self._conditions_of(gate) if isinstance(c, InDomain)]
+            conditions = own if gate.names & self._heads else [InsideCheckedCall()]
+            if guard := guard_code(conditions, self._site(gate, self._original_of(gate))):
+                guards[gate] = guard
         return guards
+
+    def _find_marker(self) -> str | None:
+        """The context in which a judged function lets the gates below it run the winner."""
+        inner = (gate for gate in self._guards if not self._is_judged(gate))
+        if not (self._plan.has_domain and any(map(self._differs, inner))):
+            return None
+        for gate in filter(self._is_judged, self._gates):
+            if gate.names != {".__init__"} and self._original_of(gate):
+                self._guards.setdefault(gate, "True")
+        return f"{self._helpers.names['CheckedCall']}()"
+
+    def _is_judged(self, gate: Part) -> bool:
+        return gate.owner in self._heads or bool(gate.names & self._heads)
+
+    def _differs(self, gate: Part) -> bool:
+        original = self._original_of(gate)
+        return not original or original.statement.meaning != self._as_fast(gate).statement.meaning
 
     def _is_entry(self, gate: Part) -> bool:
         """Whether the judge called this gate itself, and not through another."""
@@ -220,7 +255,8 @@ class _FastPaths:
         if gate.owner is None:
             assert original
             if not branches.can_share_a_body(original.statement, gate.statement):
-                return GuardSite(None, holders, self._helpers.names)
+                behind = branches.parameters_behind(original.statement, self._old_file.body)
+                return GuardSite(None, holders, self._helpers.names, forwards_to=behind)
         signature = (original or gate).statement
         receiver, parameters = branches.parameters_of(signature, is_method=bool(gate.owner))
         holders = [name for name in holders if name not in {p.name for p in parameters}]
@@ -230,7 +266,8 @@ class _FastPaths:
             if receiver and part.owner == gate.owner and part in called
             if not self._is_gate(part) and _is_plain_method(part)
         ]
-        return GuardSite(parameters, holders, self._helpers.names, receiver, gate.owner, methods)
+        method, helpers = gate.owner and gate.statement.name, self._helpers.names
+        return GuardSite(parameters, holders, helpers, receiver, gate.owner, methods, method)
 
     def _find_constructors(self) -> Iterator[tuple[str, branches.Constructor]]:
         new_classes = {s.name for s in self._new_file.body if s.name and has_members(s)}
@@ -284,16 +321,17 @@ class _FastPaths:
         fast, guard = self._as_fast(gate), self._guards.get(gate)
         if guard is None:
             return [fast]
-        if original and original.statement.meaning == fast.statement.meaning:
+        marker = self._marker if self._is_judged(gate) else None
+        if original and not (marker or self._differs(gate)):
             return [original]
         self._has_guard = True
         own = original.statement if original else branches.inherited(fast.statement)
         if gate.owner:
             winner = like_the_original(own, fast.statement, is_public=True)
-            return [gate.with_text(branches.with_branch(own, winner, guard).text)]
+            return [gate.with_text(branches.with_branch(own, winner, guard, marker).text)]
         assert original
         if branches.can_share_a_body(own, gate.statement):
-            return [gate.with_text(branches.with_branch(own, fast.statement, guard).text)]
+            return [gate.with_text(branches.with_branch(own, fast.statement, guard, marker).text)]
         return self._side_by_side(original, fast, guard)
 
     def _side_by_side(self, original: Part, fast: Part, guard: str) -> list[Part]:
@@ -306,7 +344,12 @@ class _FastPaths:
             guarded = branches.with_guarded_apply(original.statement, new, guard)
             return [original.with_text(guarded.text), fast]
         guard = rename_globals(guard, {name: old}).strip()
-        dispatcher = indented_like(self._before, branches.dispatcher(name, old, new, guard))
+        if is_kernel(original.statement.node):
+            kind = unused_name(f"_{name}_launcher", self._taken)
+            chooser = branches.launcher(name, kind, old, new, guard)
+        else:
+            chooser = branches.dispatcher(name, old, new, guard, self._marker)
+        dispatcher = indented_like(self._before, chooser)
         return [original.renamed({name: old}), fast, original.with_text(dispatcher)]
 
 
@@ -316,6 +359,12 @@ def _registers(part: Part) -> bool:
     nodes = node.decorator_list if isinstance(node, ast.FunctionDef | ast.ClassDef) else [node]
     is_code = not (part.owner or part.statement.is_import or part.statement.is_docstring)
     return is_code and any(_REGISTERS.search(ast.unparse(found)) for found in nodes)
+
+
+def _defines_an_op(part: Part) -> bool:
+    node = part.statement.node
+    decorators = node.decorator_list if isinstance(node, ast.FunctionDef) else []
+    return any(name_of(decorator) in ("custom_op", "triton_op") for decorator in decorators)
 
 
 def _is_plain_method(part: Part) -> bool:

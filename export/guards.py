@@ -9,7 +9,9 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Protocol
 
+from flopsmith.export.domain_guard import GuardedParameter, Signature, domain_tests
 from flopsmith.export.linker import runtime_source
+from flopsmith.protocol.domain import Domain
 from flopsmith.protocol.export import FunctionGradients, GradientReport, PatchGradients
 from flopsmith.pysource.renaming import rename_globals, unused_name
 from flopsmith.pysource.statements import (
@@ -24,14 +26,8 @@ from flopsmith.pysource.statements import (
     reached,
 )
 
-
-@dataclass(frozen=True)
-class GuardedParameter:
-    name: str
-    position: int | None
-    """None unless it takes one positional argument."""
-    is_optional: bool = False
-    """Its default is None."""
+_AND = "\n    and "
+_LONGEST_LINE = 80
 
 
 @dataclass(frozen=True)
@@ -50,11 +46,38 @@ class GuardSite:
     """Its class."""
     own_methods: Sequence[str] = ()
     """The other methods of that class that the original calls."""
+    method: str | None = None
+    forwards_to: Sequence[GuardedParameter] = ()
+    """With no `parameters`, those of the function that it passes its arguments to, if known."""
 
 
 class GuardCondition(Protocol):
     def code(self, site: GuardSite) -> str | None:
         """An expression that is true if the winner may run. None if it always may."""
+
+
+@dataclass(frozen=True)
+class InDomain:
+    """The call is of a kind, and of a size, for which the winner was checked."""
+
+    function: str
+    domain: Domain
+
+    def code(self, site: GuardSite) -> str | None:
+        method = self.function.partition(".")[2]
+        if site.method and site.method not in ([method] if method else ["forward", "__call__"]):
+            return None
+        parameters = site.forwards_to if site.parameters is None else site.parameters
+        signature = Signature(parameters, site.parameters is None, site.receiver)
+        return _AND.join(domain_tests(self.domain, signature, site.helpers["span_of"]))
+
+
+@dataclass(frozen=True)
+class InsideCheckedCall:
+    """A submodule is reached from a call that is in the domain, and not from the original code."""
+
+    def code(self, site: GuardSite) -> str:
+        return f'getattr({site.helpers["CheckedCall"]}.state, "is_inside", False)'
 
 
 @dataclass(frozen=True)
@@ -142,9 +165,30 @@ class PatchPlan:
     tensor_holders: frozenset[str] = frozenset()
     renamed_weights: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
 
+    @property
+    def has_domain(self) -> bool:
+        return InsideCheckedCall() in self.inner
 
-def plans_for(functions: Sequence[str], report: GradientReport | None) -> Iterator[PatchPlan]:
+
+def plans_for(
+    functions: Sequence[str], report: GradientReport | None, domain: Domain | None = None
+) -> Iterator[PatchPlan]:
     """The plans to try, from the one that runs the winner most often to the safest."""
+    for plan in _plans_for_gradients(functions, report):
+        yield _confined(plan, domain) if domain and domain.functions else plan
+
+
+def _confined(plan: PatchPlan, domain: Domain) -> PatchPlan:
+    guards = {
+        name: [*plan.guards.get(name, ()), InDomain(name, domain.of(name))]
+        for name in domain.functions
+    }
+    return replace(plan, guards={**plan.guards, **guards}, inner=(*plan.inner, InsideCheckedCall()))
+
+
+def _plans_for_gradients(
+    functions: Sequence[str], report: GradientReport | None
+) -> Iterator[PatchPlan]:
     if report is None:
         safest = (GradModeOff(), NotOverridden())
         unknown: dict[str, PatchGradients] = dict.fromkeys(functions, "original")
@@ -159,7 +203,9 @@ def plans_for(functions: Sequence[str], report: GradientReport | None) -> Iterat
 
 def guard_code(conditions: Sequence[GuardCondition], site: GuardSite) -> str:
     """The expression that all conditions hold. Empty if the winner may always run."""
-    return " and ".join(filter(None, (condition.code(site) for condition in conditions)))
+    code = _AND.join(filter(None, (condition.code(site) for condition in conditions)))
+    is_long = len(code) > _LONGEST_LINE and any(isinstance(c, InDomain) for c in conditions)
+    return f"(\n    {code}\n)" if is_long else code.replace(_AND, " and ")
 
 
 def _plan(
@@ -206,9 +252,10 @@ class GuardHelpers:
         bound, top = names_bound(body), end_of_imports(body)
         lacking = names_used(body) - bound
         added = [s for s in reached(self._definitions(), lacking) if s.name not in bound]
-        imports_torch = names_imported(body[:top]).get("torch") == "torch"
-        if not imports_torch and "torch" in lacking | names_used(added):
-            added.insert(0, Statement("import torch\n"))
+        imported, used = names_imported(body[:top]), lacking | names_used(added)
+        for module in ("torch", "threading"):
+            if imported.get(module) != module and module in used:
+                added.insert(0, Statement(f"import {module}\n"))
         if not added:
             return body
         first = Statement("\n\n" + body[top].text.lstrip("\n"))

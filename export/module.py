@@ -7,17 +7,17 @@ import ast
 import hashlib
 import inspect
 import keyword
-import math
 import re
 import textwrap
 import unicodedata
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from flopsmith.export.domain_guard import GuardedParameter, Signature, Stars, domain_tests, literal
 from flopsmith.export.linker import (
     Linked,
     Linker,
@@ -29,6 +29,7 @@ from flopsmith.export.linker import (
 )
 from flopsmith.export.outcome import NoModule, VerifiedMachine
 from flopsmith.formats.task import TaskSources
+from flopsmith.protocol.domain import Domain
 from flopsmith.protocol.export import FunctionSchema, OpReport, OpSchema, ParameterSpec, ValueSpec
 from flopsmith.pysource.renaming import unused_name
 from flopsmith.pysource.statements import File, names_bound, reached
@@ -42,7 +43,7 @@ _REGISTERS_AN_OP = re.compile(r"\b(custom_op|triton_op|library\.Library|library\
 _NEEDS_A_GPU = re.compile(r"torch\.cuda\.(?!is_available)|\bdriver\b|libdevice|\.warmup\(")
 _TEST_IMPORTS = "import contextlib, importlib.util, sys, pytest\nfrom pathlib import Path\n"
 _Kind = inspect.Parameter
-_STARS: dict[int, str] = {_Kind.VAR_POSITIONAL: "*", _Kind.VAR_KEYWORD: "**"}
+_STARS: dict[int, Stars] = {_Kind.VAR_POSITIONAL: "*", _Kind.VAR_KEYWORD: "**"}
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class _NamedOp:
 class ModuleWriter:
     """Links the export runtime, the winner, the original and the reference into one module."""
 
-    def __init__(self, task: TaskSources, winner: str, report: OpReport) -> None:
+    def __init__(self, task: TaskSources, winner: str, report: OpReport, domain: Domain) -> None:
         """Raises `NoModule`."""
         self._name, self._report = identifier(task.name), report
         public = {function.name.partition(".")[0] for function in report.functions}
@@ -67,6 +68,9 @@ class ModuleWriter:
         self._linker = linker = Linker({*public, *parameters, *_FIXED_NAMES}, "import torch")
         wanted = _ALWAYS + _FOR_MODULES * any(function.inits for function in report.functions)
         self._runtime = linker.add(runtime_source("op_dispatch", without="VERIFIED"), wanted, "_")
+        self._domain = domain
+        helpers = ["span_of"] * bool(domain.limits)
+        self._helpers = linker.add(runtime_source("autograd_guard"), helpers, "_")
         alias = self._name + "_" * keyword.iskeyword(self._name)
         self._alias = linker.new_name(alias) if report.has_reference else None
         precise = winner if report.tf32 else with_ieee_dots(winner)
@@ -88,6 +92,7 @@ class ModuleWriter:
             about=about,
             imports=self._linker.imports,
             runtime=self._runtime,
+            helpers=self._helpers.text,
             machines=[
                 machine.model_dump(exclude={"by"})
                 | {"configs": configs if "export" in machine.by else {}}
@@ -124,6 +129,13 @@ class ModuleWriter:
             op, variable = (self._linker.new_name(f"{base}_{end}") for end in ("op", "operator"))
             name = f"flopsmith::{op}_{self._digest}"
             ops.append(_NamedOp(schema, name, op, variable, _input_names(schema)))
+        domain, span_of = self._domain.of(function.name), self._helpers.names.get("span_of", "")
+        # `*args` has no defaults, and a call that passes more than was recorded fits no op.
+        if any(parameter.kind == _Kind.VAR_POSITIONAL for parameter in function.parameters):
+            given = [*range(function.positional), *function.keywords]
+            domain = replace(
+                domain, conditions=[c for c in domain.conditions if c.argument in given]
+            )
         passed = (_passed(p, by_name=p.kind == _Kind.KEYWORD_ONLY) for p in function.parameters)
         return {
             "schema": function,
@@ -133,6 +145,7 @@ class ModuleWriter:
             "modes": sorted({bool(init.items[2].value) for init in function.inits}),
             "names": [parameter.name for parameter in function.parameters],
             "declaration": _declaration(function),
+            "in_domain": " and ".join(domain_tests(domain, _signature(function), span_of)),
             "all": ", ".join(passed),
             "as_judged": _passed_as_judged(function, by_position=head not in self._winner.names),
             "winner": _callable_in(self._winner, function.name),
@@ -180,15 +193,6 @@ def identifier(text: str) -> str:
     return name if re.match(r"(?!test(_|$))[A-Za-z]", name) else f"kernel_{name}".rstrip("_")
 
 
-def literal(value: object) -> str:
-    """Like `repr`, and valid code for infinities and NaN too."""
-    if isinstance(value, dict):
-        return f"{{{', '.join(f'{key!r}: {literal(item)}' for key, item in value.items())}}}"
-    if isinstance(value, float) and not math.isfinite(value):
-        return f"float({str(value)!r})"
-    return repr(value)
-
-
 def code_of(spec: ValueSpec) -> str:
     """The expression that stands for an argument or a result in the module's record."""
     items = [code_of(item) for item in spec.items]
@@ -225,6 +229,18 @@ def _declaration(function: FunctionSchema) -> str:
     if _Kind.POSITIONAL_ONLY in kinds:
         parts.insert(kinds.count(_Kind.POSITIONAL_ONLY), "/")
     return ", ".join(parts)
+
+
+def _signature(function: FunctionSchema) -> Signature:
+    parameters = [
+        GuardedParameter(
+            parameter.name,
+            at if parameter.kind < _Kind.VAR_POSITIONAL else None,
+            stars=_STARS.get(parameter.kind, ""),
+        )
+        for at, parameter in enumerate(function.parameters)
+    ]
+    return Signature(parameters, receiver="self" if function.inits else None)
 
 
 def _passed_as_judged(function: FunctionSchema, by_position: bool) -> str:

@@ -12,7 +12,9 @@ from rich.console import Console
 
 from flopsmith.files import write_atomically
 from flopsmith.formats.task import TaskSources
+from flopsmith.judge.coverage import coverage
 from flopsmith.judge.verdict import Speed
+from flopsmith.protocol.domain import Domain
 from flopsmith.protocol.errors import UsageError
 from flopsmith.protocol.export import CheckResult, OpGradients, PatchGradients, Shapes
 from flopsmith.protocol.failures import ExportCode, NoteCode
@@ -33,6 +35,7 @@ _CHECKS = {
     "trace": "tracing through wrap_triton",
     "double_backward": "double backward (right, or raises)",
     "winner": "that the winner runs",
+    "outside": "that other calls run the original",
 }
 _PATCH_GRADIENTS = {
     "original": "A call that autograd records runs your original code. Other calls run the winner.",
@@ -84,6 +87,7 @@ class Export(BaseModel):
     improved: bool
     speed: Speed | None
     """As the run found it, without the op's own time on the host."""
+    domain: Domain | None = None
     patch: str | None = None
     patched_file: str
     patch_gradients: dict[str, PatchGradients] = {}
@@ -160,7 +164,7 @@ def _results(checks: list[CheckResult], subject: str) -> Iterator[tuple[str, str
 def show_export(export: Export, console: Console) -> None:
     folder = Path(export.folder)
     folder = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
-    lines = [("Winner", export.gain)]
+    lines = [("Winner", export.gain), *coverage(export.domain)]
     if export.patch:
         lines.append(("Patch", f"{folder / export.patch}, for git apply on {export.patched_file}"))
         lines += export.about_the_patch()
@@ -180,7 +184,15 @@ def show_export(export: Export, console: Console) -> None:
 def gradient_cautions(task: TaskSources, result: Result) -> list[str]:
     """What a run says to someone who would copy its winner over their own file."""
     may_have_gradients = result.starts_from_eager or "def backward" in task.start
-    if result.best.is_start or not (task.origin and may_have_gradients):
+    if result.best.is_start or not task.origin:
+        return []
+    if (domain := result.best.verdict.domain) and domain.functions:
+        return [
+            f"{result.best.file} is right only for the calls and gradients that were checked, so "
+            f"do not copy it over {task.origin.path}. `flopsmith export` writes a patch that gives "
+            "all others to your own code."
+        ]
+    if not may_have_gradients:
         return []
     return [
         f"{result.best.file} was judged only with the gradients that the task asks for, so a copy "

@@ -8,6 +8,7 @@ from flopsmith.export.bundle import Bundle
 from flopsmith.export.outcome import Export, require_folder, write_export
 from flopsmith.files import decode, expanded
 from flopsmith.graph.judges import Judges
+from flopsmith.graph.rejudging import judge_again
 from flopsmith.protocol.errors import UsageError
 from flopsmith.pysource.statements import File, names_bound
 from flopsmith.report.result import Result
@@ -55,10 +56,12 @@ def export_run(
         is_own = ownership_of(run).has_written(BEST, winner)
         if involves_model_code(result.model, run) or not is_own:
             judges.require_isolation(settings)
+        working("judging the winner again")
+        judged = judge_again(task, result, winner, was_judged, settings, judges)
         workers = judges.pool(settings)
         connection = workers.take(Place())
         try:
-            bundle = Bundle(task, result, winner, was_judged, connection, settings.timeout)
+            bundle = Bundle(task, result, winner, was_judged, judged, connection, settings.timeout)
             bundle.build(working)
         finally:
             workers.put_back(connection)

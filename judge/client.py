@@ -127,6 +127,16 @@ class SandboxedJudge:
         evaluation = self._evaluation(source, best if self.has_gpu else None, thorough)
         return self._verdict(source, best, evaluation)
 
+    def check_untimed(self, source: str) -> Evaluation:
+        """All the checks of a verdict, and no benchmark."""
+        setup = self.setup
+        if failure := unfit_source(source):
+            return Evaluation(False, failure)
+        evaluation = self._evaluate(source, None, thorough=True, timed=False)
+        is_an_edit = evaluation.failure is None and evaluation.language != "native"
+        failure = protected_failure(self.task, setup, source) if is_an_edit else None
+        return Evaluation(False, failure) if failure else evaluation
+
     def check_against_peers(self, source: str) -> Verdict:
         """On a GPU, `torch.compile` is timed in the same benchmark. Compiling it takes a while."""
         if not self.setup.has_gpu:
@@ -233,8 +243,10 @@ class SandboxedJudge:
                 self._dry_runs[source] = _after_real_calls(found.dry_run)
             return found
 
-    def _evaluate(self, source: str, best: str | None, thorough: bool) -> Evaluation:
-        request = requests.Evaluate(source, best, self._timeout, thorough)
+    def _evaluate(
+        self, source: str, best: str | None, thorough: bool, timed: bool = True
+    ) -> Evaluation:
+        request = requests.Evaluate(source, best, self._timeout, thorough, timed)
         try:
             return self._referees.ask(request, 4 * self._timeout)
         except Disturbed as error:

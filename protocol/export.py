@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
 from flopsmith.protocol.channel import Request
+from flopsmith.protocol.domain import Domain
 from flopsmith.protocol.machine import Card
 
 _Value = TypeVar("_Value")
@@ -18,6 +19,7 @@ Scalar = bool | int | float | str | None
 Shapes = Literal["CHECK", "BENCH"]
 ShapeIndex = tuple[Shapes, int]
 """One shape of a task, such as `("CHECK", 0)`."""
+ListedShape = tuple[Literal["CHECK", "EXAMPLE_CALLS"], int]
 InputType = Literal["torch.Tensor", "int", "float"]
 OpGradients = Literal["reference", "original", "none"]
 """Whose gradients an op has."""
@@ -33,6 +35,7 @@ CheckName = Literal[
     "trace",
     "winner",
     "double_backward",
+    "outside",
 ]
 
 
@@ -46,6 +49,8 @@ class ExportSetup:
     """Without a GPU, code that asks for one is told of this card."""
     on_gpu: bool
     seconds: float
+    dropped: list[ListedShape] = field(default_factory=list)
+    """The shapes that the judge left out, because the original cannot take them."""
 
 
 @dataclass(frozen=True)
@@ -290,6 +295,9 @@ class CheckPatch(ExportJob[list[CheckResult]]):
     runs_winner: bool
     """False if the patch adds the winner beside the judged functions, which stay as they are."""
     with_example_calls: bool
+    domain: Domain = field(default_factory=Domain)
+    fast_lines: dict[str, list[int]] = field(default_factory=dict)
+    """By function, the lines of `patched` that a call outside the domain must not reach."""
 
 
 ExportRequest = (

@@ -111,6 +111,7 @@ ExportCode = Literal[
     "fails_as_custom_op",
     "left_out_shapes",
     "edited_winner",
+    "not_judged_again",
     "added_beside",
     "left_out_changes",
     "unjudged_changes",

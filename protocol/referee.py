@@ -5,7 +5,7 @@ from typing import Literal
 
 from flopsmith.protocol.channel import Request
 from flopsmith.protocol.domain import Domain
-from flopsmith.protocol.export import ExportRequest
+from flopsmith.protocol.export import ExportRequest, ListedShape
 from flopsmith.protocol.failures import Failure, Note
 from flopsmith.protocol.launches import CounterReport, DryRun
 from flopsmith.protocol.machine import Card, Ceilings, Machine
@@ -134,6 +134,8 @@ class Evaluation:
     sanitized: bool = False
     notes: list[Note] = field(default_factory=list)
     domain: Domain = field(default_factory=Domain)
+    dropped: list[ListedShape] = field(default_factory=list)
+    """The task's shapes that the original cannot take, and at which nothing was checked."""
 
 
 @dataclass(frozen=True)
@@ -144,6 +146,7 @@ class Evaluate(Request[Evaluation]):
     seconds: float
     thorough: bool = True
     """If not, a kernel that cannot become the best gets only plain calls and a short timing."""
+    timed: bool = True
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,8 @@ from contextlib import closing
 
 import pytest
 
+from flopsmith.export.bundle import Judged
+from flopsmith.graph import exporting
 from flopsmith.graph.exporting import export_run
 from flopsmith.graph.judges import Judges
 from tests.export.finished_runs import CASES, H100, HOSTILE, finished_run, library_winner, task_in
@@ -18,11 +20,16 @@ def judges():
 
 @pytest.fixture(scope="session")
 def exported(judges, tmp_path_factory):
-    """Exports a run of `task` that `winner` won, in the real sandbox."""
+    """Exports a run of `task` that `winner` won, in the real sandbox.
 
-    def exported(task, winner, **settings):
+    The judge is taken to say `judged`, so that the export's own checks meet wrong winners too.
+    """
+
+    def exported(task, winner, judged=None, **settings):
         run = finished_run(tmp_path_factory.mktemp("export") / "run", task, winner)
-        return export_run(run, None, {"sandbox": sandbox_kind(), **settings}, print, judges)
+        with pytest.MonkeyPatch.context() as changes:
+            changes.setattr(exporting, "judge_again", lambda *_: judged or Judged())
+            return export_run(run, None, {"sandbox": sandbox_kind(), **settings}, print, judges)
 
     return exported
 

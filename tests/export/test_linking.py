@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 
+from flopsmith.export.domain_guard import literal
 from flopsmith.export.linker import (
     Linker,
     link_reference,
@@ -14,7 +15,7 @@ from flopsmith.export.linker import (
     with_ieee_dots,
     with_launches_through,
 )
-from flopsmith.export.module import _declaration, code_of, identifier, literal
+from flopsmith.export.module import _declaration, code_of, identifier
 from flopsmith.export.outcome import NoModule
 from flopsmith.protocol.export import FunctionSchema, ParameterSpec, ValueSpec
 from flopsmith.pysource.statements import File

@@ -39,8 +39,10 @@ def find_stores(workspace: Workspace, start: str) -> list[list[int]]:
     caller = Caller(workspace.load("start", start))
     by_signature: dict[str, list[int]] = {}
     found: list[list[int]] = []
-    for shape in workspace.task.CHECK:
+    for at, shape in enumerate(workspace.task.CHECK):
         found.append([])
+        if at not in workspace.checks:
+            continue
         # Some code cannot be followed without its data.
         with suppress(Exception), workspace.surroundings("meta"), torch.no_grad():
             *values, how = workspace.call_at(shape, "meta").arguments()
@@ -71,8 +73,8 @@ def trace_winner(workspace: Workspace, winner: ModuleType) -> WinnerTrace:
         chosen.setdefault(config_key(tuner, arguments), config_settings(config))
 
     watch_choices(list(vars(winner).values()), note_choice)
-    for shape in (*task.CHECK, *task.BENCH):
-        runs = workspace.on_gpu or shape in task.CHECK
+    for shape in (*workspace.checks.values(), *task.BENCH):
+        runs = workspace.on_gpu or shape in workspace.checks.values()
         device = workspace.device if runs else "meta"
         excused = [] if runs else [Exception]  # On `meta`, host code that reads a value fails.
         with workspace.surroundings(device), torch.no_grad(), suppress(*excused):

@@ -60,12 +60,14 @@ def describe_ops(workspace: Workspace, job: DescribeOps) -> OpReport:
     schemas = _Schemas(workspace, workspace.load("start", job.start))
     stores = dict(enumerate(job.stores))
     try:
-        for index in range(len(workspace.task.CHECK)):
+        for index in workspace.checks:
             schemas.add(("CHECK", index), stores.get(index, []))
         for index in range(len(workspace.task.BENCH)):
             schemas.add(("BENCH", index), [])
     except _Unsupported as reason:
         return replace(report, unsupported=str(reason))
+    if not schemas.functions:
+        return replace(report, unsupported="the original takes none of the CHECK shapes")
     return replace(report, functions=schemas.functions, left_out=schemas.left_out)
 
 

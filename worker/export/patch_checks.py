@@ -12,6 +12,7 @@ import torch
 
 from flopsmith.protocol.export import CheckName, CheckPatch, CheckResult
 from flopsmith.worker.export.autograd import global_leaves, in_mode, requiring_grad
+from flopsmith.worker.export.outside_calls import conduct_of, outside_calls
 from flopsmith.worker.export.runtime.task_calls import (
     AutogradCall,
     NoGradient,
@@ -91,6 +92,9 @@ class _PatchChecks:
                 is_right &= not values.problem
             if self._job.runs_winner and is_right:
                 yield from _run_all(("winner", partial(self._runs_winner, call)) for call in calls)
+            if self._job.runs_winner and is_right:
+                outside = outside_calls(self._job.domain.of(function), calls[0].arguments())
+                yield from _run_all(("outside", partial(self._runs_original, *o)) for o in outside)
             if self._job.gradients.get(function) != "none":
                 yield from _run_all(self._gradient_checks(calls))
         for call in self._workspace.example_calls() if self._job.with_example_calls else ():
@@ -121,6 +125,17 @@ class _PatchChecks:
         got, want = launches(self._patched.caller), launches(self._winner.caller)
         assert got == want, f"`{call.function}` launches {got} kernels, and the winner {want}"
         if launches(self._original.caller) == want:
+            raise _NothingToCheck
+
+    def _runs_original(self, name: str, arguments: Arguments) -> None:
+        """`arguments` lie outside the domain, by the one of that `name`."""
+        function, files = arguments[-1]["function"], (self._original, self._patched)
+        due, made = (conduct_of(self._workspace, file.module, arguments) for file in files)
+        # The original may call another judged function, inside the domain of that.
+        is_alike = made.launches == due.launches or len(self._job.fast_lines) > 1
+        if not is_alike or set(made.lines) & set(self._job.fast_lines.get(function, ())):
+            raise WrongNumbers(f"`{function}` runs the winner with `{name}` outside its domain")
+        if not (made.lines or made.launches):
             raise _NothingToCheck
 
     def _gradient_checks(self, calls: list[TaskCall]) -> Iterator[_Check]:

@@ -53,6 +53,13 @@ class Workspace:
         self.original_is_pytorch = bool(getattr(self.task, "LIBRARY_CALLS", False))
         self.tf32 = bool(getattr(self.task, "TF32", False))
         startup.set_precision(self.tf32)
+        self._dropped = setup.dropped
+        self.checks: dict[int, Shape] = {
+            at: shape
+            for at, shape in enumerate(self.task.CHECK)
+            if ("CHECK", at) not in self._dropped
+        }
+        """By their place in CHECK, the shapes that the judge checked."""
 
     def load(self, name: str, source: str) -> ModuleType:
         """Imports `source` in the place of the user's file."""
@@ -76,7 +83,8 @@ class Workspace:
     def ordinary_calls(self) -> dict[str, list[TaskCall]]:
         """By function, its CHECK calls whose data has no NaNs, mask values or the like."""
         found: dict[str, list[TaskCall]] = {}
-        for call in (self.call_at(shape) for shape in self.task.CHECK if not is_rare(shape)):
+        shapes = self.checks.values() or self.task.BENCH[:1]  # As in the judge.
+        for call in (self.call_at(shape) for shape in shapes if not is_rare(shape)):
             found.setdefault(call.function, []).append(call)
         return found
 
@@ -92,8 +100,9 @@ class Workspace:
             names=[],
             example_data=data_from_text(self._files[DATA_FILE]),
         )
-        for shape in self.task.EXAMPLE_CALLS:
-            yield TaskCall(self.task, shape, self.device, self.surroundings, task.draw)
+        for at, shape in enumerate(self.task.EXAMPLE_CALLS):
+            if ("EXAMPLE_CALLS", at) not in self._dropped:
+                yield TaskCall(self.task, shape, self.device, self.surroundings, task.draw)
 
     @contextmanager
     def surroundings(self, device: str = "cpu") -> Iterator[None]:

@@ -83,6 +83,7 @@ class Evaluator:
             self._sanitized,
             list(dict.fromkeys([*self._notes, *check.notes])),
             self._sizes.limiting(Domain()) if failure is None else Domain(),
+            self._task.dropped,
         )
 
     def _on_gpu(self, rivals: dict[str, Kernel], timer: Timer) -> bool:
@@ -97,6 +98,8 @@ class Evaluator:
             if thorough:
                 self._check_the_rest()
             self._sizes.enforce()
+            if not self._request.timed:
+                return True
             shapes = [TimedShape(task.call_at(c), self._check.reports[c]) for c in task.benches]
             reference = task.definition.reference
             eager = EagerContender(reference, timer, self._lease) if reference else None

@@ -13,6 +13,7 @@ import torch
 
 from flopsmith.protocol.codec import plain
 from flopsmith.protocol.errors import Disturbed, EnvironmentFault, FlopsmithError, UsageError
+from flopsmith.protocol.export import ListedShape
 from flopsmith.protocol.failures import Failure, Note, Refused
 from flopsmith.protocol.launches import DryRun
 from flopsmith.protocol.referee import BenchWorkload, OpenedTask
@@ -67,6 +68,15 @@ class OpenTask:
         operators = [name for work in self._work.values() for name in work.operators]
         reserved = reserved_copies(operators) if task.reference else set()
         self.rules = Rules(reserved, task.library_calls)
+
+    @property
+    def dropped(self) -> list[ListedShape]:
+        kept, task = [case.shape for case in (*self.checks, *self.example_calls)], self.definition
+        checks: list[ListedShape] = [
+            ("CHECK", at) for at, s in enumerate(task.check) if s not in kept
+        ]
+        calls = enumerate(task.example_calls)
+        return checks + [("EXAMPLE_CALLS", at) for at, shape in calls if shape not in kept]
 
     def inputs_at(self, case: Case) -> Arguments:
         return self.bench_inputs.get(case) or fresh_inputs(self.definition, case, self.device)

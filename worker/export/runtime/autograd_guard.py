@@ -1,7 +1,9 @@
-"""What a patch adds to the user's file, to tell which calls need the original's gradients.
+"""What a patch adds to the user's file, to tell which calls need the original.
 
 `torch.compile` traces it.
 """
+
+import threading
 
 import torch
 
@@ -31,3 +33,21 @@ def may_require_grad(value: object, depth: int) -> bool:
 def weights_except(module: torch.nn.Module, *names: str) -> object:
     weights = [*module.named_parameters(), *module.named_buffers()]
     return [weight for name, weight in weights if name not in names]
+
+
+def span_of(tensor: torch.Tensor) -> int:
+    """The elements from a tensor's first to its last."""
+    return 1 + sum([(tensor.size(at) - 1) * tensor.stride(at) for at in range(tensor.dim())])
+
+
+class CheckedCall:
+    """Marks a call that has passed its guard, for the submodules that it reaches."""
+
+    state = threading.local()
+
+    def __enter__(self) -> None:
+        self.outer = getattr(self.state, "is_inside", False)
+        self.state.is_inside = True
+
+    def __exit__(self, *_: object) -> None:
+        self.state.is_inside = self.outer

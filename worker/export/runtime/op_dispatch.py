@@ -23,12 +23,16 @@ from flopsmith.worker.tensors import tensors_in
 
 
 def dispatch(
-    function: ExportedFunction, arguments: dict[str, Any], original: Callable[[], Any]
+    function: ExportedFunction,
+    arguments: dict[str, Any],
+    original: Callable[[], Any],
+    in_domain: bool = True,
 ) -> Any:
     """Makes a call through the winner's op, through the original's, or by calling `original`."""
     tensors = tensors_in(list(arguments.values()))
     learns = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     op, inputs, is_verified = _op_for(function, arguments, tensors)
+    is_verified = is_verified and in_domain
     nearest = op or function.ops[0]
     gradients = nearest.gradients
     # The op's backward runs the forward again, and that must give the same.
