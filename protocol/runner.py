@@ -168,6 +168,8 @@ class CallReport:
     """Whether it overwrote the result of the call before."""
     configs: int
     """The most that an autotuner had to choose from, if the call named a `config`."""
+    kernels: list[str] = field(default_factory=list)
+    """The Triton kernels that this runner has launched, in any call so far."""
 
 
 @dataclass(frozen=True)

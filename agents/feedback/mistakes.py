@@ -225,6 +225,17 @@ KNOWN = (
         why="The signature and the call were not changed together.",
     ),
     Mistake(
+        codes=("offset_overflow",),
+        fix="Cast the program id, loop counter or loaded index with `.to(tl.int64)` before it is "
+        "multiplied, as the original does.",
+        why="Triton's integers have 32 bits, and a cast after the product comes too late.",
+    ),
+    Mistake(
+        codes=("grid_overflow",),
+        fix="Launch a 1D grid, and split the program id with `//` and `%`.",
+        why="Only grid axis 0 may hold more than 65,535 programs.",
+    ),
+    Mistake(
         codes=("out_of_bounds",),
         message=r"illegal memory|memory access fault|out of bounds|outside (its|the|of)|SIGSEGV"
         r"|[Ss]egmentation|past the end|misaligned",

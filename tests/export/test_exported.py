@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from flopsmith.export.bundle import Judged
 from flopsmith.export.outcome import INTERPRETER
 from flopsmith.graph.exporting import export_run
 from tests.export.finished_runs import CASES, finished_run, packages_in, python, task_in
@@ -124,7 +125,8 @@ def test_a_raw_kernel_gets_a_patch_and_a_reason(exported):
     assert written == ["axpy.patch", "export.json"]
 
 
-def test_a_winner_that_is_wrong_here_gets_no_module(tmp_path, judges):
+def test_a_winner_that_is_wrong_here_gets_no_module(tmp_path, judges, monkeypatch):
+    monkeypatch.setattr("flopsmith.graph.exporting.judge_again", lambda *_: Judged())
     task = task_in(CASES / "axpy")
     run = finished_run(tmp_path / "run", task, task.start.replace("x / 2", "x / 2.01"))
     (run / "best.diff").write_text("")

@@ -30,6 +30,11 @@ class CorrectnessCheck:
         """The start of such a task may leave everything to PyTorch, as no candidate may."""
         self._is_the_reference = task.definition.is_original(candidate.source)
         """Only nondeterminism can fail such a candidate, and the plain calls catch that."""
+        is_pytorch = task.definition.library_calls and task.definition.original is not None
+        self.may_keep_pytorch = is_pytorch and not self._is_eager
+        """Calls that are not timed may run the original's own operators, and launch nothing."""
+        self.kernels: set[str] = set()
+        """The Triton kernels that have run in a checked call."""
         self.error = Error()
         self.calls = 0
         self.notes: list[Note] = []
@@ -105,7 +110,8 @@ class CorrectnessCheck:
 
     def _require_own_work(self) -> None:
         # At the smallest shapes a copy of an input can be the answer, honestly.
-        largest = max(self._task.checks, key=lambda case: case.elements)
+        served = [case for case in self._task.checks if case in self._by_pytorch]
+        largest = max(served or self._by_pytorch, key=lambda case: case.elements, default=None)
         for case, outputs in self._by_pytorch.items():
             if outputs - case.by_pytorch and (case.kind != "CHECK" or case is largest):
                 raise Refused(
@@ -158,6 +164,9 @@ class CorrectnessCheck:
         self.error, self.calls = self.error.worst(error), self.calls + 1
         self.reports[call.case] = report
         self.on_constants.update(report.on_constants)
+        self.kernels.update(report.kernels)
+        if self.may_keep_pytorch and not (report.launches or report.native):
+            return
         outputs = set(report.by_pytorch)
         self._by_pytorch[call.case] = self._by_pytorch.get(call.case, outputs) & outputs
 
@@ -168,6 +177,8 @@ class CorrectnessCheck:
             return lambda report, expected: None
         if self._is_eager or (self._is_the_reference and self._task.starts_from_original):
             return rules.learn
+        if self.may_keep_pytorch and case.kind != "BENCH":
+            return replace(rules, may_stay_in_pytorch=True).enforce
         start = case.report if self._task.starts_from_original else None
         launches_none = start and not (start.launches or start.native)
         return (replace(rules, launches=False) if launches_none else rules).enforce

@@ -13,6 +13,7 @@ from flopsmith.worker.referee.contenders import EagerContender
 from flopsmith.worker.referee.correctness import CorrectnessCheck
 from flopsmith.worker.referee.lease import GpuLease
 from flopsmith.worker.referee.open_task import OpenTask
+from flopsmith.worker.referee.rules import require_launches
 from flopsmith.worker.referee.runners import DryRuns, Kernel
 from flopsmith.worker.referee.sizes import SizeCheck
 from flopsmith.worker.referee.timed_shape import TimedShape
@@ -151,7 +152,23 @@ class Evaluator:
         _raise_failure(dry_run := self._compiling[0].result())
         self._task.rules.enforce_on_dry_run(dry_run, self._check.on_constants)
         self._sizes.enforce()
+        if correct and self._check.may_keep_pytorch:
+            require_launches(dry_run, len(self._task.benches), bool(self._check.kernels))
+        if correct and (unrun := self._never_run(dry_run)):
+            text = (
+                f"`{unrun}` is launched at the BENCH shapes and in no interpreted call, "
+                "so its values are not checked until it runs on a GPU."
+            )
+            self._notes, correct = [Note("not_run", text)], None
         return correct
+
+    def _never_run(self, dry_run: DryRun) -> str | None:
+        """A kernel that the candidate has added to the user's code for the timed calls alone."""
+        original, source = self._task.definition.original, self._candidate.source
+        for name in sorted({launch.name for launch in dry_run.launches} - self._check.kernels):
+            if original and f"def {name}(" in source and f"def {name}(" not in original.source:
+                return name
+        return None
 
     def _require_compiles_where_it_stopped(self) -> None:
         case, kernel, seconds = self._check.case, self._candidate, self._request.seconds

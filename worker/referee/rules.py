@@ -13,6 +13,7 @@ from flopsmith.worker.runtime.expected import Expected
 from flopsmith.worker.tensors import dimension_order
 
 _KERNELS_AN_OPERATOR = 4
+_NO_LAUNCH = "it returned without launching a kernel of its own"
 _FILL = re.compile(r"Memset|FillBuffer|fillBuffer")
 _FILL_OR_COPY = re.compile(r"Memcpy|FillFunctor|arange|[Cc]opy")
 _TO_THE_HOST = re.compile(r"DtoH|DeviceToHost")
@@ -40,6 +41,8 @@ class Rules:
     launches: bool = False
     aliases: set[int] = field(default_factory=set)
     keeps_layout: bool = True
+    may_stay_in_pytorch: bool = False
+    """The call is not timed, and may take the path of an original that launches nothing."""
 
     def learn(self, report: CallReport, expected: Expected) -> None:
         self.operators |= set(report.computed)
@@ -71,8 +74,8 @@ class Rules:
         self._enforce_operators(report.computed)
         has_work = any(standard.reference.numel() for standard in expected.standards)
         must_launch = has_work and (self.launches or self.library_calls)
-        if must_launch and not (report.launches or report.native):
-            raise Refused("no_launch", "it returned without launching a kernel of its own")
+        if must_launch and not (report.launches or report.native or self.may_stay_in_pytorch):
+            raise Refused("no_launch", _NO_LAUNCH)
         if has_work and report.trace and report.trace.source == "trace":
             for call in report.trace.calls:
                 require_own_kernels(report.trace, call, report, self.library_calls)
@@ -92,6 +95,16 @@ class Rules:
                 f"an output is a view with strides {strides}, which leaves work to its reader. "
                 "Write it in the reference's layout, or contiguous.",
             )
+
+
+def require_launches(dry_run: DryRun, shapes: int, has_launched: bool) -> None:
+    """With no GPU: the timed calls are the candidate's own, wherever else it keeps PyTorch's.
+
+    If they cannot be followed, it must have launched in some other call.
+    """
+    launching = {launch.shape for launch in dry_run.launches}
+    if not (dry_run.native or (has_launched if dry_run.gap else len(launching) == shapes)):
+        raise Refused("no_launch", _NO_LAUNCH).during("At a BENCH shape")
 
 
 def require_sound(

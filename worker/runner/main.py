@@ -169,6 +169,7 @@ class Handler:
         else:
             pretend_gpu(card)
             interpreter.enable(card, self._config.tf32)
+            self._own_names = hooks.record_interpreted_names()
         if self._on_gpu and request.timed:
             self._timer = Timer(card.cache_bytes)
             self._timer.start(traced=True)  # The first trace is slow to start.
@@ -214,6 +215,7 @@ class Handler:
             native=self._on_gpu and self._builds.count > 0,
             trace=trace,
             configs=max(configs, default=1),
+            kernels=sorted(self._own_names),
         )
 
     def _time_calls(self, request: requests.TimeCalls) -> None:

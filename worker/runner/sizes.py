@@ -5,6 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from flopsmith.protocol.machine import Card
 from flopsmith.protocol.runner import GrowSizes, SizeReport
 from flopsmith.worker.modules import import_file
@@ -24,6 +26,7 @@ def grow_sizes(request: GrowSizes, card: Card) -> SizeReport:
     with Redirect("meta"):
         with candidate.blamed():
             task = import_file(Path("task.py").resolve())
+        torch.set_default_device(None)  # A call says if it needs what the import has set.
         original = KernelFile(Path(task.reference).read_text(encoding="utf-8"))
         is_pytorch = getattr(task, "LIBRARY_CALLS", False)
         prober = Prober(task.make_inputs)

@@ -56,6 +56,18 @@ def record_kernel_names() -> set[str]:
     return names
 
 
+def record_interpreted_names() -> set[str]:
+    """A set that gains the name of every kernel that is interpreted from now on."""
+    names, real = set[str](), GridExecutor.__init__
+
+    def record(executor: Any, function: Any, *args: Any, **kwargs: Any) -> None:
+        names.add(function.__name__)
+        real(executor, function, *args, **kwargs)
+
+    GridExecutor.__init__ = record
+    return names
+
+
 def _wrapped(owner: type, method: str, around: Around) -> AbstractContextManager[Any]:
     real = getattr(owner, method)
     return patch.object(
