@@ -34,6 +34,7 @@ _RuleCode = Literal[
     "pytorch_copy",  # The task is to move data, and a PyTorch copy does that.
     "library_kernel",  # The GPU's trace has work that is not the candidate's.
     "unseen_work",  # It is right only while host code or a library can read its tensors.
+    "narrow_product",  # It multiplies matrices in a narrower type than the original does.
     "output_aliases_input",
     "output_layout",
     "lazy_output",  # A tensor subclass, or a lazy or sparse tensor.

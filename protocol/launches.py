@@ -150,6 +150,31 @@ class Operator:
         return sum(self.reads.values()) + sum(self.writes.values())
 
 
+WHOLE_NUMBERS = "whole numbers"
+"""Floats that are rounded to integers, in a type that could hold more."""
+_HELD = {
+    "fp64": ("fp32", "fp16", "bf16", "fp8", "int8"),
+    "fp32": ("fp16", "bf16", "fp8", "int8"),
+    **dict.fromkeys(("fp16", "bf16"), ("fp8", "int8", WHOLE_NUMBERS)),
+    "int8": (WHOLE_NUMBERS,),
+}
+
+
+def holds(wide: str, narrow: str) -> bool:
+    """Whether one type has the range and the digits of another."""
+    return wide == narrow or narrow in _HELD.get(wide, ())
+
+
+@dataclass(frozen=True)
+class NarrowProduct:
+    """A matrix product or a convolution with an operand that was cast down."""
+
+    shape: int
+    type: str
+    """`fp16`, `bf16`, `fp8`, `int8` or `WHOLE_NUMBERS`."""
+    line: int | None
+
+
 @dataclass(frozen=True)
 class DryRun:
     launches: list[Launch] = field(default_factory=list)
@@ -162,6 +187,9 @@ class DryRun:
     notes: list[str] = field(default_factory=list)
     native: bool = False
     """It builds CUDA or HIP code, whose launches cannot be followed."""
+    narrow_products: list[NarrowProduct] = field(default_factory=list)
+    rounded: dict[str, str] = field(default_factory=dict)
+    """The integer dtypes among its results that come from rounding floats, and how."""
 
     def at(self, shape: int) -> "DryRun":
         """What it does at one BENCH shape. Buffers keep their indices."""

@@ -170,6 +170,8 @@ class CallReport:
     """The most that an autotuner had to choose from, if the call named a `config`."""
     kernels: list[str] = field(default_factory=list)
     """The Triton kernels that this runner has launched, in any call so far."""
+    floats: list[list[float]] = field(default_factory=list)
+    """The Python floats in the result. Its other plain values are in `structure`."""
 
 
 @dataclass(frozen=True)

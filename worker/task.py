@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, get_args
 
 import torch
 
@@ -20,6 +20,7 @@ from flopsmith.worker.no_gpu import Redirect, has_gpu
 from flopsmith.worker.runtime.calls import Caller, draw_inputs, flatten, names_in, options_of
 from flopsmith.worker.runtime.compare import Tolerance
 from flopsmith.worker.runtime.expected import Outcome
+from flopsmith.worker.runtime.rounding import RoundingMode
 from flopsmith.worker.tensors import Arguments, tensors_in
 from flopsmith.worker.transforms import PATTERNS
 
@@ -62,6 +63,8 @@ class Task:
     tf32: bool = False
     tolerance: Tolerance | None = None
     domains: Mapping[str, Domain] = field(default_factory=dict)
+    rounded: Mapping[str, RoundingMode] = field(default_factory=dict)
+    """The integer dtypes that a Triton original makes by rounding floats."""
     library_calls: bool = False
     """PyTorch's operators may stay beside a candidate's kernels."""
     original: Original | None = None
@@ -129,6 +132,7 @@ def read_folder(folder: Path) -> Task:
         tf32=bool(getattr(module, "TF32", False)),
         tolerance=_tolerance(getattr(module, "TOLERANCE", None)),
         domains=_domains(getattr(module, "DOMAIN", {}), None if original else names),
+        rounded=_rounded(getattr(module, "ROUNDED", {})),
         library_calls=library_calls,
         original=original,
         may_be_constant=bool(original and getattr(module, "MAY_BE_CONSTANT", False)),
@@ -230,6 +234,12 @@ def _tolerance(declared: Any) -> Tolerance | None:
         case {"atol": float(atol) | int(atol), "rtol": float(rtol) | int(rtol)}:
             return Tolerance(atol, rtol)
     raise UsageError('TOLERANCE in task.py must look like {"atol": 1e-3, "rtol": 1e-3}.')
+
+
+def _rounded(declared: Any) -> dict[str, RoundingMode]:
+    if isinstance(declared, dict) and all(m in get_args(RoundingMode) for m in declared.values()):
+        return declared
+    raise UsageError('ROUNDED in task.py must look like {"int8": "nearest", "int32": "truncated"}.')
 
 
 def _domains(declared: Any, names: list[str] | None) -> dict[str, Domain]:

@@ -1,12 +1,14 @@
 """Tensors as flat runs of elements, so that any layout can be copied, moved and altered."""
 
 from collections.abc import Callable, Sequence
+from enum import Enum
 from typing import Any
 
 import torch
 from torch import Tensor
 
 Arguments = tuple[Any, ...]
+_MOST_SEPARATE_FLOATS = 8
 
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
@@ -111,7 +113,8 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
 
 
 def structure(value: Any) -> str:
-    """What a function returned, leaving out shapes and whether a sequence is a list."""
+    """What a function returned, but for tensors, floats and whether a sequence is a list."""
+    value = _as_python(value)
     if isinstance(value, Tensor):
         return "Tensor"
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
@@ -120,4 +123,20 @@ def structure(value: Any) -> str:
         return f"({', '.join(map(structure, value))})"
     if isinstance(value, dict):
         return f"{{{', '.join(f'{key}: {structure(value[key])}' for key in sorted(value))}}}"
-    return "None" if value is None else type(value).__name__
+    is_exact = isinstance(value, int | str | bytes | Enum | torch.dtype | None)
+    return repr(value) if is_exact else type(value).__name__
+
+
+def floats_in(value: Any) -> list[list[float]]:
+    """The Python floats in a result. Those of a long sequence stay together."""
+    if isinstance(value := _as_python(value), dict):
+        return [group for key in sorted(value) for group in floats_in(value[key])]
+    if not isinstance(value, tuple | list):
+        return [[value]] if isinstance(value, float) else []
+    groups = [group for item in value for group in floats_in(item)]
+    is_a_series = len(value) > _MOST_SEPARATE_FLOATS and all(len(group) == 1 for group in groups)
+    return [[number for (number,) in groups]] if groups and is_a_series else groups
+
+
+def _as_python(value: Any) -> Any:
+    return value.tolist() if type(value).__module__ == "numpy" and hasattr(value, "ndim") else value

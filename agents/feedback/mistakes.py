@@ -254,6 +254,11 @@ KNOWN = (
         why="The caller still owns its inputs and earlier results, and may read them again.",
     ),
     Mistake(
+        codes=("narrow_product",),
+        fix="Remove the cast, and give the product its operands in the dtype that they have.",
+        why="fp16 overflows at 65,504, and bf16, fp8 and int8 have fewer digits than TF32.",
+    ),
+    Mistake(
         codes=("wrong_structure",),
         message="but the reference's is|results, not",
         kinds=("mismatch",),

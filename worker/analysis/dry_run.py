@@ -15,10 +15,11 @@ from torch.utils.flop_counter import flop_registry
 
 from flopsmith.protocol.codec import plain
 from flopsmith.protocol.failures import Failure
-from flopsmith.protocol.launches import Buffer, DryRun, Launch, Operator
+from flopsmith.protocol.launches import Buffer, DryRun, Launch, NarrowProduct, Operator
 from flopsmith.protocol.machine import Card
 from flopsmith.worker.analysis.counting import count_launch
 from flopsmith.worker.analysis.ir import instructions, matrix_instruction
+from flopsmith.worker.analysis.precision import PrecisionTrace
 from flopsmith.worker.operators import name_of, role_of
 from flopsmith.worker.tensors import dtype_name, tensors_in
 from flopsmith.worker.triton_api.hooks import caller_of_launch, tensor_behind
@@ -101,6 +102,8 @@ def dry_run(
             replace(op, repeats=record.repeats[key]) for key, op in record.operators.items()
         ],
         buffers=record.buffers,
+        narrow_products=record.narrow_products,
+        rounded=record.rounded,
         gap=gap,
         notes=[
             f"{kernel} is autotuned; its figures are for the first config that fits ({config})."
@@ -118,6 +121,9 @@ class _Record(TorchDispatchMode):
         self.launches: dict[Hashable, Launch] = {}
         self.operators: dict[Hashable, Operator] = {}
         self.repeats = Counter[Hashable]()
+        self.narrow_products: list[NarrowProduct] = []
+        self.rounded: dict[str, str] = {}
+        self._precision = PrecisionTrace(())
         self._captured: dict[Hashable, tuple[CapturedLaunch, list[int | None]]] = {}
         # Holding a storage keeps its id from being used again.
         self._storages: dict[int, tuple[int, torch.UntypedStorage]] = {}
@@ -126,18 +132,22 @@ class _Record(TorchDispatchMode):
     def follow(self, run: Callable[..., Any], arguments: Sequence[Any]) -> None:
         self._shape += 1
         self._mark(list(arguments), "input")
-        with self:
+        self._precision = PrecisionTrace(arguments)
+        with self, self._precision:
             outputs = run(*arguments)
+        self.narrow_products += self._precision.narrow_products(self._shape, outputs)
+        self.rounded |= self._precision.rounded(outputs)
         self._mark(outputs, "output")
 
     def add_launch(self, captured: CapturedLaunch) -> None:
-        tensors = (tensor_behind(argument) for _, argument in captured.arguments)
+        tensors = [tensor_behind(argument) for _, argument in captured.arguments]
         buffers = [None if tensor is None else self._buffer_of(tensor) for tensor in tensors]
         line = candidate_line()
         key = (self._shape, line, captured.binary.key, captured.grid, *buffers)
         if key not in self.launches:
             self.launches[key] = _describe(captured, line, self._shape)
             self._captured[key] = (captured, buffers)
+            self._precision.note_launch(captured.binary.ttir, tensors_in(tensors))
         self._repeat(key)
 
     def count(self) -> str | None:
@@ -180,6 +190,7 @@ class _Record(TorchDispatchMode):
         key = (self._shape, line, name, *reads, *writes)
         operator = Operator(name, line, self._shape, 1, reads, writes, flops, precision)
         self.operators.setdefault(key, operator)
+        self._precision.note_operator(func, args, result, line)
         self._repeat(key)
         return result
 

@@ -128,6 +128,7 @@ class Recording:
         if not self._job.shapes:
             self._note_untimed(largest)
         self.notes += self._coverage.notes()
+        self._settings["ROUNDED"] = probe.rounded(checks)
         used = codegen.used_by([*checks, *calls], self._signatures)
         shapes = {"BENCH": bench, "CHECK": checks, "EXAMPLE_CALLS": calls}
         files = codegen.task_files(used, self._values, self._settings, shapes)

@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from flopsmith.protocol.errors import UsageError
 from flopsmith.protocol.failures import Refused
+from flopsmith.worker.arena import outline
 from flopsmith.worker.modules import placed_summary, write_files
 from flopsmith.worker.operators import role_of
 from flopsmith.worker.referee import steadiness
@@ -85,6 +86,8 @@ class ProbeResult:
     seconds: float = 0.0
     changed: set[int] = field(default_factory=set)
     """The inputs that it changed, in the order of `tensors_in`."""
+    has_integers: bool = False
+    """Whether it returned any, or changed an input that holds some."""
     strays: bool = False
     """Whether its result holds what lies outside the tensors."""
 
@@ -136,9 +139,11 @@ class Probe:
             arguments = self._task.draw(shape, secrets.randbits(63), self._device)
             expected = expect(self._task, arguments, own_error=False)
             found.seconds, found.changed = time.monotonic() - began, set(expected.mutated)
+            results = [standard.reference for standard in expected.standards]
+            found.has_integers = any(not result.is_floating_point() for result in results)
             if self.needs_finite and not expected.finite:
                 return self._fails("its result is not finite")
-            if _is_emptied(arguments, [standard.reference for standard in expected.standards]):
+            if _is_emptied(arguments, results):
                 return self._fails("its result is empty")
             self._require_steady(shape, arguments, expected)
         except Exception as error:
@@ -162,6 +167,14 @@ class Probe:
             return False
         self.found(other).seconds = self.found(shape).seconds
         return steadiness.are_alike(one, two)
+
+    def rounded(self, shapes: list[Shape]) -> dict[str, str]:
+        """The integer dtypes that a Triton original makes by rounding floats, and how."""
+        kinds = {shape.get("call"): shape for shape in shapes if self.found(shape).has_integers}
+        if not (kinds and self.original) or self._task.reference:
+            return {}
+        inputs = [outline(self._task.draw(shape, 0, self._device)) for shape in kinds.values()]
+        return self.original.dry_run(inputs).rounded
 
     def interpreted_seconds(self, shape: Shape) -> float:
         return self.found(shape).seconds if self._device == "cpu" else 0

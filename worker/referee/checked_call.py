@@ -16,7 +16,7 @@ from flopsmith.worker.referee.rules import require_sound
 from flopsmith.worker.referee.runners import Runner
 from flopsmith.worker.referee.steadiness import judge_example_floats, require_repeatable
 from flopsmith.worker.runtime.compare import Error, Inexact
-from flopsmith.worker.runtime.expected import POOLS, Draw, Expected, judge_draws
+from flopsmith.worker.runtime.expected import POOLS, Draw, Expected, as_tensors, judge_draws
 from flopsmith.worker.task import Task, has_example_floats
 from flopsmith.worker.tensors import Arguments
 from flopsmith.worker.transforms import transformed
@@ -107,7 +107,8 @@ class CheckedCall:
         rules(report, self.expected)
         names = tensor_names(self.task, self.arguments)
         require_sound(report, self.expected, names, has_callers=self.task.original is not None)
-        return runner.read(report.results), report
+        floats = [] if sampling else as_tensors(report.floats)
+        return [*runner.read(report.results), *floats], report
 
     def _draw_again(self, runner: Runner, rules: RuleCheck) -> Draw:
         for _ in range(MOST_DRAWS):

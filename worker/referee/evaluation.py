@@ -96,6 +96,7 @@ class Evaluator:
         task, thorough = self._task, self._request.thorough
         with self._lease.held("shared"):
             self._check.make_plain_calls()
+            task.rules.enforce_precision(self._compiling[0].result())
             if thorough:
                 self._check_the_rest()
             self._sizes.enforce()
@@ -151,6 +152,7 @@ class Evaluator:
             self._notes, correct = [Note("not_run", text)], None
         _raise_failure(dry_run := self._compiling[0].result())
         self._task.rules.enforce_on_dry_run(dry_run, self._check.on_constants)
+        self._task.rules.enforce_precision(dry_run)
         self._sizes.enforce()
         if correct and self._check.may_keep_pytorch:
             require_launches(dry_run, len(self._task.benches), bool(self._check.kernels))

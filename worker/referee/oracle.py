@@ -2,14 +2,16 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from flopsmith.protocol.failures import Refused
-from flopsmith.protocol.runner import Call
+from flopsmith.protocol.launches import DryRun
+from flopsmith.protocol.runner import Argument, Call
 from flopsmith.worker.modules import placed_summary
 from flopsmith.worker.referee.device_asserts import CheckedOperands
-from flopsmith.worker.referee.runners import Kernel, RunnerSetup
+from flopsmith.worker.referee.runners import DryRuns, Kernel, RunnerSetup
 from flopsmith.worker.runtime.expected import (
     Expected,
     Outcome,
@@ -32,7 +34,7 @@ class OriginalRunner:
     def __init__(self, setup: RunnerSetup, source: str, seconds: float) -> None:
         """`seconds` is for each call."""
         self.kernel = Kernel(replace(setup, timed=False), source, seconds)
-        self.seconds = seconds
+        self._setup, self.seconds = setup, seconds
         self.on_gpu = setup.device == "cuda"
         self.configs = 1
         """The most that an autotuner had to choose from, in the latest call with a `config`."""
@@ -42,6 +44,10 @@ class OriginalRunner:
         with suppress(Refused):
             self.kernel.allow(self.seconds)
             self.kernel.runner.is_sound()
+
+    def dry_run(self, inputs: list[Argument]) -> DryRun:
+        kernel, dry_runs = self.kernel, DryRuns(self._setup)
+        return dry_runs.start(kernel.source, inputs, kernel.folder, self.seconds, False).result()
 
     def run(
         self, arguments: Arguments, config: int | None = None, zero_bands: bool = False
@@ -56,7 +62,9 @@ class OriginalRunner:
             if report.overrun:
                 raise Refused("out_of_bounds", f"it writes {report.overrun}")
             results = runner.read(report.results)
-            return Outcome(report.structure, results, report.mutated, report.in_place)
+            return Outcome(
+                report.structure, results, report.mutated, report.in_place, report.floats
+            )
         except Refused as refusal:
             self.kernel.recover(refusal)
             where = f" (line {refusal.line})" if refusal.line else ""
@@ -69,11 +77,16 @@ def expect(task: Task, arguments: Arguments, own_error: bool = True) -> Expected
     """Raises `OriginalFailed`. With `own_error`, a second run shows how exact the reference is."""
     tolerance, tf32 = task.tolerance, task.tf32
     if task.run_original:
-        return expected_of_triton(task.run_original, arguments, tolerance, tf32, own_error)
-    assert task.reference
-    try:
+        run = task.run_original
+        return expected_of_triton(run, arguments, tolerance, tf32, own_error, task.rounded)
+
+    def checked(*inputs: Any) -> Any:
+        assert task.reference
         with CheckedOperands():  # type: ignore[no-untyped-call]
-            return expected_of_pytorch(task.reference, arguments, tolerance, tf32, own_error)
+            return task.reference(*inputs)
+
+    try:
+        return expected_of_pytorch(checked, arguments, tolerance, tf32, own_error)
     except (torch.OutOfMemoryError, torch.AcceleratorError):
         raise
     except Exception as error:

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from flopsmith.protocol.failures import Refused
-from flopsmith.protocol.launches import DryRun
+from flopsmith.protocol.launches import WHOLE_NUMBERS, DryRun, NarrowProduct, holds
 from flopsmith.protocol.measurements import TimedCall, Trace
 from flopsmith.protocol.runner import CallReport, CopyKind
 from flopsmith.worker.operators import computes, only_moves
@@ -43,6 +43,8 @@ class Rules:
     keeps_layout: bool = True
     may_stay_in_pytorch: bool = False
     """The call is not timed, and may take the path of an original that launches nothing."""
+    narrow_products: list[NarrowProduct] | None = None
+    """None if not all of the starting kernel's are known."""
 
     def learn(self, report: CallReport, expected: Expected) -> None:
         self.operators |= set(report.computed)
@@ -53,6 +55,22 @@ class Rules:
 
     def learn_from_dry_run(self, dry_run: DryRun) -> None:
         self.operators |= _computed_in(dry_run).keys()
+        if not (dry_run.gap or dry_run.failure):
+            self.narrow_products = dry_run.narrow_products
+
+    def enforce_precision(self, dry_run: DryRun) -> None:
+        """Values cannot show this: fp16 has TF32's digits, and a long sum hides bf16's error."""
+        if self.narrow_products is None:
+            return
+        for product in dry_run.narrow_products:
+            allowed = [known.type for known in self.narrow_products if known.shape == product.shape]
+            if product.type != WHOLE_NUMBERS and not any(holds(product.type, t) for t in allowed):
+                raise Refused(
+                    "narrow_product",
+                    f"it casts an operand of a matrix product down to {product.type}, which loses "
+                    "range or digits that the original keeps. Multiply in the operands' own dtype.",
+                    product.line,
+                )
 
     def enforce_on_dry_run(self, dry_run: DryRun, on_constants: set[str]) -> None:
         """With no GPU, the dry run is all that is known of the calls at the BENCH shapes."""
@@ -117,7 +135,8 @@ def require_sound(
     returned, due = report.structure, expected.structure
     if not has_callers or report.native:
         returned, due = (re.sub(r"\w+=", "", text) for text in (returned, due))
-    if returned != due:
+    counts = [standard.reference.numel() for standard in expected.floats]
+    if returned != due or [*map(len, report.floats)] != counts:
         raise Refused(
             "wrong_structure",
             f"it returned {report.structure}, but the reference returns {expected.structure}",

@@ -115,11 +115,12 @@ def judge_example_floats(
     with suppress(Inexact):
         return expected.judge(results)
     try:
-        others = expect(task, map_tensors(jitter, arguments), own_error=False).standards
+        jittered = expect(task, map_tensors(jitter, arguments), own_error=False)
+        others = [*jittered.standards, *jittered.floats]
     except Exception:
         others = []
-    kept = list(results)
-    for at, (standard, other) in enumerate(zip(expected.standards, others, strict=False)):
+    kept, standards = list(results), [*expected.standards, *expected.floats][: len(results)]
+    for at, (standard, other) in enumerate(zip(standards, others, strict=False)):
         want = standard.reference
         if want.is_floating_point() and want.shape == other.reference.shape:
             change = (want.double() - other.reference.double()).abs().nan_to_num(0, 0, 0)

@@ -15,6 +15,7 @@ from flopsmith.worker.runner.watch import Guarded, Provenance, Watch, unwrapped
 from flopsmith.worker.tensors import (
     Arguments,
     describe,
+    floats_in,
     map_tensors,
     raw_bytes,
     same_bytes,
@@ -62,6 +63,7 @@ class WatchedCalls:
         report = CallReport(
             results=[],
             structure=structure(result),
+            floats=floats_in(result),
             layouts=[layout_of(output) for output in outputs],
             launches=watch.launches,
             native=False,

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from flopsmith.protocol.failures import Refused
+from flopsmith.worker.runtime.rounding import Rounding
 from flopsmith.worker.tensors import describe, dtype_name
 
 ALLOWED_UNITS = 3.0
@@ -52,11 +53,20 @@ class Standard:
     tolerance: Tolerance | None
     tf32: bool
     least_eps: float = 0.0
+    rounding: Rounding | None = None
+    """For fp8, and for integers that come from floats."""
+    computed_in: torch.dtype | None = None
+    """For Python floats, which are all doubles whatever made them."""
 
     @property
     def is_small(self) -> bool:
         """A few elements can all be near zero by chance, and their norm is then no scale."""
         return self.reference.numel() <= _FEW_ELEMENTS
+
+    def holding(self, reference: Tensor, exact: Tensor | None) -> "Standard":
+        """For a sample or a pool of such outputs, which no one call gives."""
+        rounding = self.rounding and Rounding(self.rounding.mode)
+        return replace(self, reference=reference, exact=exact, rounding=rounding)
 
     def judge(self, got: Tensor, name: str) -> Error:
         """Raises `Refused` unless `got` meets the standard."""
@@ -65,7 +75,7 @@ class Standard:
             found, wanted = (f"{dtype_name(t.dtype)}{list(t.shape)}" for t in (got, want))
             raise Refused("mismatch", f"{name} is {found}, but the reference's is {wanted}")
         if not want.is_floating_point():
-            self._require_none(got != want, got, name, "must match exactly, but differs")
+            self._require_integers(got, name)
             return Error()
         if self.exact is None and self.tolerance:
             self._require_close(got, name, self.tolerance)
@@ -79,16 +89,26 @@ class Standard:
         error = Error(_over(norms["got"][0], max_unit), _over(norms["got"][1], l2_unit))
         if max(error.max_units, error.l2_units) > ALLOWED_UNITS:
             raise Inexact("mismatch", self._explain(got, name, error, max_unit))
+        if self.rounding and self.rounding.is_biased(got, want):
+            problem = "is rounded in another direction than the reference's"
+            self._require_none(got.float() != want.float(), got, name, problem)
         return error
 
     def largest_gap(self) -> float:
         """How far a right element can lie from the reference's."""
         if not self.reference.is_floating_point():
-            return 0.0
+            return 1.0 if self.rounding else 0.0
         norms = self._norms(self.reference, "")
         if self.exact is None and self.tolerance:
             return self.tolerance.atol + self.tolerance.rtol * norms["size"][0]
         return (ALLOWED_UNITS + 1) * self._units(norms)[0]
+
+    def _require_integers(self, got: Tensor, name: str) -> None:
+        wrong, problem = got != self.reference, "must match exactly, but differs"
+        if self.rounding and bool(wrong.any()):
+            wrong = self.rounding.unexplained(got, self.reference, self.exact)
+            problem = "may be one step off only where its float is close to a step, but differs"
+        self._require_none(wrong, got, name, problem)
 
     def _only(self, places: Tensor) -> "Standard":
         exact = None if self.exact is None else self.exact.where(places, 0)
@@ -118,7 +138,7 @@ class Standard:
         return norms
 
     def _units(self, norms: dict[str, tuple[float, float]]) -> tuple[float, float]:
-        dtype = self.reference.dtype
+        dtype = self.computed_in or self.reference.dtype
         eps = _TF32_EPS if self.tf32 and dtype == torch.float32 else torch.finfo(dtype).eps
         eps *= _WIDE_FLOAT_FACTOR if dtype.itemsize >= 4 else 1.0
         eps = max(eps, self.least_eps if dtype == torch.float32 else 0.0)

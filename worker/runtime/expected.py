@@ -1,6 +1,6 @@
 """Runs a reference, as written and in float64, and holds a call's results to what it gives."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,10 +13,18 @@ from flopsmith.protocol.failures import Refused
 from flopsmith.worker.runtime.calls import options_of
 from flopsmith.worker.runtime.compare import Error, Inexact, Standard, Tolerance
 from flopsmith.worker.runtime.float64 import in_float64
+from flopsmith.worker.runtime.rounding import (
+    Rounding,
+    RoundingMode,
+    RoundingTrace,
+    neighbouring_inputs,
+)
 from flopsmith.worker.tensors import (
     Arguments,
     copy_of,
+    dtype_name,
     flat,
+    floats_in,
     is_finite,
     map_tensors,
     same_bytes,
@@ -41,6 +49,8 @@ class Outcome(NamedTuple):
     mutated: list[int]
     in_place: list[int]
     """The outputs that are such an input, or a view of one."""
+    floats: Sequence[list[float]] = ()
+    """The Python floats that it returned."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +62,8 @@ class Expected:
     mutated: list[int]
     in_place: list[int]
     skips_small: bool = False
+    floats: Sequence[Standard] = ()
+    """For the Python floats that it returned."""
 
     @property
     def finite(self) -> bool:
@@ -71,22 +83,26 @@ class Expected:
         return replace(self, skips_small=True)
 
     def judge(self, results: list[Tensor]) -> Error:
-        if len(results) != len(self.standards):
+        """The call's Python floats may follow its tensors, `as_tensors`."""
+        standards = [*self.standards, *self.floats]
+        if len(results) not in (len(self.standards), len(standards)):
             raise Refused("mismatch", f"{len(results)} results, not {len(self.standards)}")
         error = Error()
-        for index, (standard, result) in enumerate(zip(self.standards, results, strict=True)):
-            if not (self.skips_small and standard.is_small):
+        for index, (standard, result) in enumerate(zip(standards, results, strict=False)):
+            if not (self.skips_small and standard.is_small and result.is_floating_point()):
                 error = error.worst(standard.judge(result, self._name(index)))
         return error
 
     def sampled(self, seed: int, count: int) -> "Expected":
         def thin(standard: Standard) -> Standard:
             exact = None if standard.exact is None else sample(standard.exact, seed, count)
-            return replace(standard, reference=sample(standard.reference, seed, count), exact=exact)
+            return standard.holding(sample(standard.reference, seed, count), exact)
 
-        return replace(self, standards=[thin(standard) for standard in self.standards])
+        return replace(self, standards=[*map(thin, self.standards)], floats=())
 
     def _name(self, index: int) -> str:
+        if index >= len(self.standards):
+            return f"Python float {index - len(self.standards)} of the result"
         outputs = len(self.standards) - len(self.mutated)
         if index >= outputs:
             return f"input tensor {self.mutated[index - outputs]}, which the task changes in place,"
@@ -109,11 +125,14 @@ def expected_of_pytorch(
     # In float64 it would draw other random numbers, and the difference would pass as its error.
     can_widen = own_error and "seed" not in how
     wide = in_float64(reference, arguments) if can_widen else None
-    exact = results_of(*wide, outcome.mutated) if wide else []
-    if exact or tolerance or not (how and own_error):
-        return _expected(outcome, exact, tolerance, tf32, 0.0)
-    nudged = _on_nudged(partial(_as_written, reference), arguments)
-    return _expected(outcome, nudged, tolerance, tf32, _ORIGINALS_FP32_EPS)
+    exact = wide and outcome._replace(
+        results=results_of(*wide, outcome.mutated), floats=floats_in(wide[0])
+    )
+    run, least_eps = partial(_as_written, reference), 0.0
+    if how and own_error and not (exact or tolerance):
+        exact, least_eps = _on_nudged(run, arguments), _ORIGINALS_FP32_EPS
+    expected = _expected(outcome, exact, arguments, tolerance, tf32, least_eps)
+    return _with_rounding(expected, _rounded_in(run, arguments, outcome), run, arguments)
 
 
 def expected_of_triton(
@@ -122,11 +141,14 @@ def expected_of_triton(
     tolerance: Tolerance | None,
     tf32: bool,
     nudged: bool,
+    rounded: Mapping[str, RoundingMode] | None = None,
 ) -> Expected:
-    """With `nudged`, a second run shows the original's own error."""
+    """With `nudged`, a second run shows the original's own error. `rounded` is by dtype."""
     outcome = run(arguments)
-    exact = _on_nudged(run, arguments) if nudged and not tolerance else []
-    return _expected(outcome, exact, tolerance, tf32, _ORIGINALS_FP32_EPS)
+    exact = _on_nudged(run, arguments) if nudged and not tolerance else None
+    expected = _expected(outcome, exact, arguments, tolerance, tf32, _ORIGINALS_FP32_EPS)
+    modes = [(rounded or {}).get(dtype_name(result.dtype)) for result in outcome.results]
+    return _with_rounding(expected, modes, run, arguments)
 
 
 def judge_draws(first: Draw, draw_again: Callable[[], Draw], pools: Sequence[int] = POOLS) -> Error:
@@ -135,7 +157,7 @@ def judge_draws(first: Draw, draw_again: Callable[[], Draw], pools: Sequence[int
     try:
         return expected.judge(results)
     except Inexact:
-        if not expected.has_small:
+        if not (expected.has_small or expected.floats):
             raise
         expected.large_only().judge(results)
         for size in pools:
@@ -153,15 +175,78 @@ def _layouts(tensors: list[Tensor]) -> list[tuple[torch.Size, torch.dtype]]:
 
 
 def _expected(
-    outcome: Outcome, exact: list[Tensor], tolerance: Tolerance | None, tf32: bool, least_eps: float
+    outcome: Outcome,
+    exact: Outcome | None,
+    arguments: Arguments,
+    tolerance: Tolerance | None,
+    tf32: bool,
+    least_eps: float,
 ) -> Expected:
-    if [tensor.shape for tensor in exact] != [tensor.shape for tensor in outcome.results]:
-        exact = []
-    standards = [
-        Standard(result, exact[index] if exact else None, tolerance, tf32, least_eps)
-        for index, result in enumerate(outcome.results)
+    def standards(results: list[Tensor], better: list[Tensor]) -> list[Standard]:
+        fits = [tensor.shape for tensor in better] == [tensor.shape for tensor in results]
+        return [
+            Standard(result, better[index] if fits else None, tolerance, tf32, least_eps)
+            for index, result in enumerate(results)
+        ]
+
+    of_tensors = standards(outcome.results, exact.results if exact else [])
+    dtypes = {tensor.dtype for tensor in tensors_in([arguments, outcome.results])}
+    floats = [
+        replace(standard, computed_in=_computed_in(standard.reference, dtypes))
+        for standard in standards(
+            as_tensors(outcome.floats), as_tensors(exact.floats if exact else [])
+        )
     ]
-    return Expected(outcome.structure, standards, outcome.mutated, outcome.in_place)
+    return Expected(outcome.structure, of_tensors, outcome.mutated, outcome.in_place, floats=floats)
+
+
+def as_tensors(floats: Sequence[list[float]]) -> list[Tensor]:
+    return [torch.tensor(group, dtype=torch.float64, device="cpu") for group in floats]
+
+
+def _computed_in(floats: Tensor, dtypes: set[torch.dtype]) -> torch.dtype:
+    """A 16-bit dtype of the call's that holds them exactly. Else fp32, unless the call is fp64."""
+    for dtype in (torch.bfloat16, torch.float16):
+        if dtype in dtypes and torch.equal(floats.to(dtype).double(), floats):
+            return dtype
+    is_double = {dtype for dtype in dtypes if dtype.is_floating_point} == {torch.float64}
+    return torch.float64 if is_double else torch.float32
+
+
+def _rounded_in(
+    run: Callable[[Arguments], Outcome], arguments: Arguments, outcome: Outcome
+) -> list[RoundingMode | None]:
+    """How PyTorch code rounds each of its results that holds integers."""
+    if all(result.is_floating_point() or result.dtype == torch.bool for result in outcome.results):
+        return [None] * len(outcome.results)
+    with RoundingTrace() as trace:
+        results = run(arguments).results
+    return [None if result.is_floating_point() else trace.mode_of(result) for result in results]
+
+
+def _with_rounding(
+    expected: Expected,
+    modes: list[RoundingMode | None],
+    run: Callable[[Arguments], Outcome],
+    arguments: Arguments,
+) -> Expected:
+    def neighbours(index: int) -> Iterator[Tensor]:
+        standard = expected.standards[index]
+        for inputs in neighbouring_inputs(arguments, standard.tf32):
+            try:
+                result = run(inputs).results[index]
+            except Exception:
+                return
+            if result.shape == standard.reference.shape:
+                yield result
+
+    standards = list(expected.standards)
+    for index, (standard, mode) in enumerate(zip(expected.standards, modes, strict=False)):
+        is_fp8 = standard.reference.is_floating_point() and standard.reference.element_size() == 1
+        if mode or is_fp8:
+            rounding = Rounding(mode or "nearest", partial(neighbours, index))
+            standards[index] = replace(standard, rounding=rounding)
+    return replace(expected, standards=standards)
 
 
 def pooled(draws: list[Expected]) -> Expected:
@@ -169,14 +254,14 @@ def pooled(draws: list[Expected]) -> Expected:
 
     def stack(standards: tuple[Standard, ...]) -> Standard:
         exact = [standard.exact for standard in standards if standard.exact is not None]
-        return replace(
-            standards[0],
-            reference=torch.stack([standard.reference for standard in standards]),
-            exact=torch.stack(exact) if len(exact) == len(standards) else None,
+        return standards[0].holding(
+            torch.stack([standard.reference for standard in standards]),
+            torch.stack(exact) if len(exact) == len(standards) else None,
         )
 
     by_output = zip(*(draw.standards for draw in draws), strict=True)
-    return replace(draws[0], standards=[stack(standards) for standards in by_output])
+    by_float = zip(*(draw.floats for draw in draws), strict=True)
+    return replace(draws[0], standards=[*map(stack, by_output)], floats=[*map(stack, by_float)])
 
 
 def results_of(result: Any, inputs: Arguments, mutated: list[int]) -> list[Tensor]:
@@ -195,10 +280,11 @@ def _as_written(reference: Callable[..., Any], arguments: Arguments) -> Outcome:
         if tensor._version != versions[index] or not same_bytes(tensor, given[index])
     ]
     in_place = views_of([live[index] for index in mutated], tensors_in(result))
-    return Outcome(structure(result), results_of(result, inputs, mutated), mutated, in_place)
+    results = results_of(result, inputs, mutated)
+    return Outcome(structure(result), results, mutated, in_place, floats_in(result))
 
 
-def _on_nudged(run: Callable[[Arguments], Outcome], arguments: Arguments) -> list[Tensor]:
+def _on_nudged(run: Callable[[Arguments], Outcome], arguments: Arguments) -> Outcome | None:
     """Triton code cannot be run in float64. What a rounding of its inputs does to it stands in."""
 
     def nudge(tensor: Tensor) -> Tensor:
@@ -213,6 +299,6 @@ def _on_nudged(run: Callable[[Arguments], Outcome], arguments: Arguments) -> lis
         return nudged
 
     try:
-        return run(map_tensors(nudge, arguments)).results
+        return run(map_tensors(nudge, arguments))
     except Exception:
-        return []
+        return None

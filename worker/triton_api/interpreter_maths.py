@@ -14,6 +14,8 @@ from triton.language.extra import cuda, hip, libdevice
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, ReduceOps, ScanOps, TensorHandle
 
+from flopsmith.worker.triton_api.interpreter_fp8 import patch_fp8
+
 _AS_IN_NUMPY = (
     "abs cbrt ceil copysign cos cosh exp exp2 expm1 floor fmod hypot isinf isnan log log10 log1p "
     "log2 rint signbit sin sinh sqrt tan tanh trunc"
@@ -55,6 +57,7 @@ def patch_arithmetic(tf32: bool) -> None:
     _fold_as_trees()
     _patch_comparisons()
     _patch_bfloat16()
+    patch_fp8()
     _patch_dot(tf32)
     for name, function in _LIBDEVICE.items():
         for module in (libdevice, cuda.libdevice, hip.libdevice):

@@ -85,8 +85,7 @@ class TaskCall:
         seeds = iter(range(1, 2**16))
 
         def attempt(arguments: Arguments, nudged: bool) -> Draw:
-            with self.surroundings():
-                expected = self._expected(reference, arguments, is_pytorch, nudged)
+            expected = self._expected(self.surrounded(reference), arguments, is_pytorch, nudged)
             inputs = copies_of(arguments)
             results = results_of(version(inputs), inputs, expected.mutated)
             if others := set(_changed(inputs, arguments)) - set(expected.mutated):
@@ -113,7 +112,8 @@ class TaskCall:
         limits = declared and Tolerance(declared["atol"], declared["rtol"]), bool(tf32)
         if is_pytorch:
             return expected_of_pytorch(lambda *inputs: reference(inputs), arguments, *limits)
-        return expected_of_triton(partial(_outcome, reference), arguments, *limits, nudged)
+        rounded = getattr(self._task, "ROUNDED", None)
+        return expected_of_triton(partial(_outcome, reference), arguments, *limits, nudged, rounded)
 
     def _draw(self, seed: int) -> Arguments:
         with self.surroundings():
