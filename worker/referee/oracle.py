@@ -46,7 +46,7 @@ class OriginalRunner:
             self.kernel.runner.is_sound()
 
     def dry_run(self, inputs: list[Argument]) -> DryRun:
-        kernel, dry_runs = self.kernel, DryRuns(self._setup)
+        kernel, dry_runs = self.kernel, DryRuns(self._setup, task_files={})
         return dry_runs.start(kernel.source, inputs, kernel.folder, self.seconds, False).result()
 
     def run(
