@@ -33,5 +33,5 @@ lint: .venv/ready-dev
 
 .venv/ready .venv/ready-dev: pyproject.toml scripts/make_venv.py
 	@test -n "$(PYTHON)" || { echo "flopsmith needs Python 3.11 or newer. Name one: make PYTHON=PATH"; exit 1; }
-	@"$(PYTHON)" scripts/make_venv.py $(if $(findstring -dev,$(@F)),dev)
+	@"$(PYTHON)" scripts/make_venv.py $(if $(findstring -dev,$(@F)),dev,anthropic google)
 	@touch .venv/ready $@

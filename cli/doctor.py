@@ -1,12 +1,12 @@
 """`flopsmith doctor`."""
 
-import os
 from typing import TYPE_CHECKING
-from urllib.parse import urlsplit
 
+from flopsmith.agents.access.providers import keys_in_environment
+from flopsmith.agents.access.secrets import redacted
 from flopsmith.cli.command import Command, command
 from flopsmith.protocol.errors import EnvironmentFault, FlopsmithError
-from flopsmith.store.settings import BUILTIN, needs_no_endpoint
+from flopsmith.store.settings import BUILTIN, Given, Settings, opens_no_model
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -16,13 +16,13 @@ if TYPE_CHECKING:
 _COLOURS = {"ok": "green", "limited": "yellow", "broken": "red"}
 
 
-@command("sandbox", "python", "model", "base_url")
+@command("sandbox", "python", "model", "base_url", "reasoning_effort", "max_output_tokens")
 def doctor(cli: Command) -> int:
     """Judge a small kernel, and say what this machine has and how to mend what it lacks."""
     from flopsmith.judge.doctor import check_machine
 
     report = check_machine(cli.given["sandbox"] or "auto", cli.given["python"])
-    report.findings.append(_check_model(cli.given["model"], cli.given["base_url"]))
+    report.findings.append(_check_model(cli.given))
     if cli.as_json:
         print(report.as_public_json())
     else:
@@ -30,25 +30,26 @@ def doctor(cli: Command) -> int:
     return 0 if report.can_run else EnvironmentFault.exit_code
 
 
-def _check_model(name: str | None, base_url: str | None) -> "Diagnostic":
+def _check_model(given: Given) -> "Diagnostic":
     """Names the model that a run would use. It sends no request, and shows no key."""
-    from flopsmith.agents.models import default_base_url, default_model_name, open_model
+    from flopsmith.agents import models
     from flopsmith.judge.doctor import Diagnostic
 
-    name = name or default_model_name()
+    settings = Settings.without_models(given)
+    name = given["model"] or models.default_model_name(settings.base_url)
     if name == BUILTIN:
-        remedy = "To have a model rewrite kernels, set OPENAI_API_KEY, or --model and --base-url."
+        remedy = f"To have a model rewrite kernels, {models.HOW_TO_GET_A_MODEL}."
+        remedy = models.unusable_key() or remedy
         return Diagnostic(name="model", status="limited", found="builtin (no model)", remedy=remedy)
-    if needs_no_endpoint(name):
+    if opens_no_model(name):
         return Diagnostic(name="model", status="ok", found=name)
+    options = models.ModelOptions(settings.reasoning_effort, settings.max_output_tokens)
     try:
-        open_model(name, base_url)
+        model = models.open_model(name, settings.base_url, options)
     except FlopsmithError as error:
-        return Diagnostic(name="model", status="limited", found=name, remedy=str(error))
-    url = base_url or default_base_url()
-    host = urlsplit(url).netloc.rpartition("@")[2] if url else "api.openai.com"
-    key = "with a key" if os.environ.get("OPENAI_API_KEY", "").strip() else "without a key"
-    return Diagnostic(name="model", status="ok", found=f"{name} at {host}, {key} (not contacted)")
+        shown = redacted(name, keys_in_environment())
+        return Diagnostic(name="model", status="limited", found=shown, remedy=str(error))
+    return Diagnostic(name="model", status="ok", found=f"{model.whereabouts} (not contacted)")
 
 
 def _show(findings: "list[Diagnostic]", console: "Console") -> None:

@@ -25,6 +25,11 @@ class RunBudget:
     def seconds(self) -> float:
         return time.monotonic() - self._began
 
+    @property
+    def deadline(self) -> float:
+        """When the time is spent, on the clock of `time.monotonic`."""
+        return self._began + 60 * self._settings.max_minutes
+
     def charge(self, *replies: StoredReply) -> None:
         with self._lock:
             for reply in replies:

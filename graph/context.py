@@ -6,7 +6,6 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 from flopsmith.agents.attempt import Agent, Attempt
-from flopsmith.agents.models import default_base_url
 from flopsmith.formats.task import TaskSources
 from flopsmith.graph.budget import RunBudget
 from flopsmith.graph.judges import Judges
@@ -23,7 +22,6 @@ from flopsmith.store.journal import Journal, JournalledJudge, Key
 from flopsmith.store.page import PageWriter
 from flopsmith.store.replies import Transcript, involves_model_code
 from flopsmith.store.run_folder import ATTEMPTS, BEST, REPLIES, RunFolder, damaged, given_kernel
-from flopsmith.store.settings import storable_url
 from flopsmith.tuner.tune import Effort, Tuning, replaces, tune
 
 _SCALE_OF_EFFORT = {"quick": 0.5, "normal": 1, "thorough": 3}
@@ -233,12 +231,8 @@ def _in_progress(run: Run, isolation: Isolation) -> Iterator[None]:
     )
     if run.hints and (run.models.is_builtin or run.models.replayed):
         run.events.notice(f"No model reads the hints, because --model is {run.models.name}.")
-    url, calls_model = run.settings.base_url, run.models.author or run.models.evaluator
-    if url and calls_model and default_base_url() and not trust.is_default_url(url):
-        run.events.notice(
-            f"Your key goes to this run's --base-url, {storable_url(url)}, and not to "
-            "OPENAI_BASE_URL. Give --base-url to change that."
-        )
+    for text in run.models.notices():
+        run.events.notice(text)
     if (fault := folder.ownership.receipts.fault) and trust.needs_receipts(stored):
         run.events.notice(
             f"{fault}, so a resume will ask you to confirm this run's settings. "

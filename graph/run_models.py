@@ -1,6 +1,6 @@
 """The models of a run: which ones it asks, and how their replies are stored and charged."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -10,9 +10,19 @@ from langchain_core.messages import BaseMessage
 from langchain_core.tools import BaseTool
 from langgraph.types import interrupt
 
+from flopsmith.agents.access.deadline import Caller, OutOfTime
 from flopsmith.agents.access.faults import CallFailed
+from flopsmith.agents.access.history import as_one_request
+from flopsmith.agents.access.providers import OPENAI
 from flopsmith.agents.access.reply import Reply
-from flopsmith.agents.models import Model, default_base_url, default_model_name, open_model
+from flopsmith.agents.models import (
+    HOW_TO_GET_A_MODEL,
+    ModelOptions,
+    SharedModel,
+    default_model_name,
+    open_model,
+    unusable_key,
+)
 from flopsmith.files import expanded
 from flopsmith.formats.registry import read_kernel
 from flopsmith.formats.task import TaskSources
@@ -28,10 +38,12 @@ from flopsmith.store.settings import (
     Given,
     Settings,
     joined_hints,
-    needs_no_endpoint,
+    opens_no_model,
+    provider_at_base_url,
+    provider_of,
     storable_url,
 )
-from flopsmith.store.trust import updated
+from flopsmith.store.trust import is_default_url, updated
 
 if TYPE_CHECKING:
     from flopsmith.graph.context import Run
@@ -45,12 +57,14 @@ class Models:
     """The settings of a run, with its models opened. Opening one makes no request."""
 
     settings: Settings
-    author: Model | None
+    author: SharedModel | None
     """The optimizer and translator. None for `builtin`, `manual` and `replay:`."""
-    evaluator: Model | None
+    evaluator: SharedModel | None
     """None when the rules stand alone."""
     has_objects: bool
     """A model was given as an object, so its name does not say how to reach it."""
+    is_default: bool
+    """No model was named."""
     unchosen: frozenset[str] = frozenset()
     """Stored settings that this user has not confirmed. They stay, and make no difference."""
 
@@ -58,16 +72,22 @@ class Models:
     def of(cls, given: Given) -> Self:
         """`model` and `evaluator` are names or LangChain chat models."""
         model: str | BaseChatModel | None = given.get("model")
-        model = default_model_name() if model is None else model
+        model = default_model_name(given.get("base_url")) if model is None else model
         evaluator: str | BaseChatModel | None = given.get("evaluator") or None
         if isinstance(model, str) and model.startswith(REPLAY):
             model, given = _as_replayed(model, given)
-        if needs_no_endpoint(evaluator) and evaluator != BUILTIN:
+        if opens_no_model(evaluator) and evaluator != BUILTIN:
             raise UsageError("--evaluator is a model's name, or builtin for the rules alone.")
-        url = Settings.without_models(given).base_url
-        reviewer = author = None if needs_no_endpoint(model) else open_model(model, url)
-        if evaluator is not None:
-            reviewer = None if needs_no_endpoint(evaluator) else open_model(evaluator, url)
+        plain = Settings.without_models(given)
+        options = ModelOptions(plain.reasoning_effort, plain.max_output_tokens)
+        at_base_url = provider_at_base_url({"model": model, "evaluator": evaluator})
+
+        def opened(model: str | BaseChatModel) -> SharedModel | None:
+            url = plain.base_url if provider_of(model) is at_base_url else None
+            return None if opens_no_model(model) else open_model(model, url, options)
+
+        author = opened(model)
+        reviewer = author if evaluator is None else opened(evaluator)
         names = {
             "model": author.name if author else model,
             "evaluator": evaluator and (reviewer.name if reviewer else BUILTIN),
@@ -77,10 +97,10 @@ class Models:
         if settings.translate and model == BUILTIN:
             fault = UsageError if given.get("model") else EnvironmentFault
             raise fault(
-                "Translating needs a model. Set OPENAI_API_KEY, give --model and --base-url, or "
-                "use --model manual with a chat window."
+                f"Translating needs a model: {HOW_TO_GET_A_MODEL}. --model manual works with a "
+                "chat window."
             )
-        return cls(settings, author, reviewer, has_objects)
+        return cls(settings, author, reviewer, has_objects, given.get("model") is None)
 
     @classmethod
     def resumed(cls, stored: Given, given: Given, unchosen: frozenset[str]) -> Self:
@@ -119,7 +139,8 @@ class Models:
         """The settings as the run folder keeps them: nothing secret, and not its own path."""
         stored = self.settings.model_dump(mode="json", exclude=NEVER_STORED)
         stored["hint"] = self.settings.hints
-        if url := self.settings.base_url or default_base_url():
+        provider = provider_at_base_url(stored) or OPENAI
+        if url := self.settings.base_url or provider.url_from_environment:
             stored["base_url" if self.settings.base_url else DEFAULT_URL] = storable_url(url)
         # A bare name is looked up in PATH, and stays as it is.
         if self.settings.python and (python := expanded(self.settings.python)).exists():
@@ -141,6 +162,24 @@ class Models:
             return given_kernel(self.replayed)
         return None if kernel is None or not self.settings.optimize else read_kernel(task, kernel)
 
+    def notices(self) -> Iterator[str]:
+        """What the user may not expect of these settings."""
+        settings, provider = self.settings, provider_at_base_url(self.settings.model_dump())
+        url = settings.base_url
+        if url and provider and provider.url_from_environment and not is_default_url(url, provider):
+            yield (
+                f"Your key goes to this run's --base-url, {storable_url(url)}, and not to "
+                f"{provider.url_variables[0]}. Give --base-url to change that."
+            )
+        if self.is_default and self.is_builtin and (remedy := unusable_key()):
+            yield remedy
+        has_options = settings.reasoning_effort or settings.max_output_tokens
+        if has_options and self.author and (self.has_objects or not provider_of(self.name)):
+            yield (
+                "--reasoning-effort and --max-output-tokens reach only named models. A program "
+                "or a model object has settings of its own."
+            )
+
     def require_replies_for(self, task: TaskSources) -> None:
         """Raises `UsageError` for a replay of a run that has no replies for this task."""
         if self.replayed is None:
@@ -160,7 +199,9 @@ class RecordedModel:
     With no `model`, `manual` asks the user, and a replay has nothing more to say.
     """
 
-    def __init__(self, model: Model | None, run: "Run", attempt: int, role: replies.Role) -> None:
+    def __init__(
+        self, model: SharedModel | None, run: "Run", attempt: int, role: replies.Role
+    ) -> None:
         self.name = model.name if model else run.models.name
         self.takes_tools = model.takes_tools if model else self.name != MANUAL
         self._model, self._run, self._attempt, self._role = model, run, attempt, role
@@ -173,24 +214,47 @@ class RecordedModel:
         self._run.folder.store(self._file, self._transcript)
 
     def ask(self, messages: Sequence[BaseMessage], tools: Sequence[BaseTool] = ()) -> Reply:
-        """An empty reply ends the attempt, whose draft then stands as it is."""
+        """An empty reply ends the attempt, whose draft then stands as it is.
+
+        Raises `OutOfTime` if the time is spent before an author's first reply.
+        """
         run, stored = self._run, self._transcript.replies
         number, self._asked = self._asked, self._asked + 1
         if number < len(stored):
             return Reply(stored[number].message)
-        if spent := run.budget.out_of_credit() or run.budget.out_of_time():
-            if self._role == "evaluator":
-                raise CallFailed(f"The evaluator was not asked: {spent}.")
-            if number:  # An attempt's first call was within the budget when its round began.
-                run.events.notice(f"A draft is judged as it stands: {spent}.")
-                return replies.typed_reply("")
+        # An attempt's first call was within the budget when its round began.
+        is_first = self._role == "author" and not number
+        if not is_first and (spent := run.budget.out_of_credit() or run.budget.out_of_time()):
+            return self._without_reply(spent)
         if self._model is None and self.name != MANUAL:
             return replies.typed_reply("")
-        reply = self._model.ask(messages, tools) if self._model else self._ask_user(messages)
+        if any(earlier.model != self.name for earlier in stored) and self._model:
+            messages = as_one_request(messages)
+        caller = Caller(run.budget.deadline, run.events.notice_once)
+        try:
+            reply = (
+                self._model.ask(messages, tools, caller)
+                if self._model
+                else self._ask_user(messages)
+            )
+        except OutOfTime:
+            spent = run.budget.out_of_time() or "the time is spent"
+            if not is_first:
+                return self._without_reply(spent)
+            run.events.notice(
+                f"Attempt {self._attempt} ends with no reply from {self.name}: {spent}."
+            )
+            raise
         self._transcript.add(self.name, reply)
         run.folder.store(self._file, self._transcript)
         run.budget.charge(stored[-1])
         return reply
+
+    def _without_reply(self, spent: str) -> Reply:
+        if self._role == "evaluator":
+            raise CallFailed(f"The evaluator gave no reply: {spent}.")
+        self._run.events.notice(f"A draft is judged as it stands: {spent}.")
+        return replies.typed_reply("")
 
     def _ask_user(self, messages: Sequence[BaseMessage]) -> Reply:
         """Writes the prompt to a file and interrupts the graph, which is resumed with the reply."""

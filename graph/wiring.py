@@ -39,7 +39,7 @@ def wire() -> Graph:
     add("settle", rounds.settle, defer=True)
     add("polish", rounds.polish)
     add("confirm", rounds.confirm)
-    add("translate", attempt.translate, ("judge",))
+    add("translate", attempt.translate, {"judge": "", "settle": "out of time"})
     add("deliver", rounds.deliver)
 
     graph.add_edge(START, "baseline")

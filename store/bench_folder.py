@@ -80,7 +80,8 @@ class BenchFolder:
         self.accepts_code = trust.accepts_any_code(flags)
         self.settings = trust.updated(plan.settings, flags)
         model = self.settings.get("model")
-        self.model = self.settings["model"] = str(default_model_name() if model is None else model)
+        default = default_model_name(self.settings.get("base_url"))
+        self.model = self.settings["model"] = str(default if model is None else model)
         is_begun = all((path / name / RESULT).exists() for name in self.tasks)
         doubts = trust.doubts_about(self.settings, flags, plan.receipts, is_begun)
         self._unchosen = {doubt.name for doubt in doubts}

@@ -24,6 +24,7 @@ class Events:
 
     def __init__(self, run: Path, listener: Listener | None) -> None:
         self._path, self._listener = run / LOG, listener
+        self._noticed: set[str] = set()
         with writing(self._path), self._path.open("a+b") as log:
             log.seek(0)
             log.truncate(log.read().rfind(b"\n") + 1)  # A full disk can leave half a line.
@@ -42,6 +43,11 @@ class Events:
 
     def notice(self, text: str) -> None:
         self.send("notice", text=text)
+
+    def notice_once(self, text: str) -> None:
+        if text not in self._noticed:
+            self._noticed.add(text)
+            self.notice(text)
 
 
 def traced(name: str, inputs: dict[str, Any], work: Callable[[], _Result]) -> _Result:

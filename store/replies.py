@@ -1,5 +1,6 @@
 """A run's replies. Each is stored before it is used: to resume from, to replay, and to price."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +10,7 @@ import genai_prices
 from langchain_core.messages import AIMessage
 from pydantic import BaseModel
 
+from flopsmith.agents.access.providers import split_name
 from flopsmith.agents.access.reply import Reply
 from flopsmith.agents.attempt import Agent
 from flopsmith.files import decode, expanded, read_text
@@ -22,6 +24,7 @@ Role = Literal["author", "evaluator"]
 
 # Chat windows put these into copied text, and Python refuses them.
 _AS_TYPED = str.maketrans({"\N{NO-BREAK SPACE}": " ", "\N{ZERO WIDTH SPACE}": None})
+_OLLAMA_TAG = re.compile(r":(latest|[\d.x]+[bm])\b", re.IGNORECASE)
 
 
 class Assignment(BaseModel):
@@ -60,11 +63,15 @@ class StoredReply(BaseModel):
 
         usage = genai_prices.Usage(
             input_tokens=counts["input_tokens"],
-            output_tokens=counts["output_tokens"],
+            output_tokens=Reply(self.message).usage.output_tokens,
             cache_read_tokens=cached("cache_read"),
-            cache_write_tokens=cached("cache_creation"),
+            # Anthropic counts its writes by their lifetime.
+            cache_write_tokens=cached("cache_creation") or cached("5m_input_tokens"),
         )
-        for name in (self.model, self.model.rpartition("/")[2]):  # A router says `provider/name`.
+        provider, model = split_name(self.model)
+        if provider.name == "ollama" or _OLLAMA_TAG.search(model):
+            return None  # It runs locally, and is not the hosted model of that name.
+        for name in (model, model.rpartition("/")[2]):  # A router says `provider/name`.
             with suppress(LookupError, ValueError):
                 return float(genai_prices.calc_price(usage, name).total_price)
         return None

@@ -1,14 +1,15 @@
 """The settings of a command. Each is a flag, and a keyword of the Python functions."""
 
 import json
-import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from flopsmith.agents.access.providers import OPENAI, Provider, keys_in_environment, split_name
 from flopsmith.agents.access.secrets import without_credentials
+from flopsmith.agents.models import COMMAND
 from flopsmith.protocol.errors import UsageError
 from flopsmith.protocol.referee import DEFAULT_TIMEOUT
 from flopsmith.sandbox.choose import SandboxKind
@@ -22,7 +23,7 @@ MAX_HINT_CHARS = 8_000
 
 # The groups in which commands offer the settings.
 OF_THE_TASK = ("example", "shape")
-OF_THE_MODELS = ("model", "base_url", "evaluator")
+OF_THE_MODELS = ("model", "base_url", "evaluator", "reasoning_effort", "max_output_tokens")
 OF_THE_BUDGET = ("rounds", "patience", "max_minutes", "max_tokens", "max_dollars")
 OF_THE_SEARCH = ("width", "tune", "effort")
 OF_THE_JUDGE = ("target", "sandbox", "python", "timeout")
@@ -34,6 +35,7 @@ DEFAULT_URL = "default_base_url"
 Given = dict[str, Any]
 """Settings by name, as a command or a caller gave them. None stands for one that was not given."""
 _Shape = dict[str, int | float | str]
+_Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 def _flag(default: object, metavar: str | None, help: str, **limits: Any) -> Any:
@@ -46,12 +48,18 @@ class Settings(BaseModel):
     model: str | None = _flag(
         None,
         "NAME",
-        "A model at an OpenAI-compatible endpoint, or builtin (the tuner alone), manual or "
-        "replay:RUN. Default: FLOPSMITH_MODEL; else, with OPENAI_API_KEY, an OpenAI model; "
-        "else builtin.",
+        "PROVIDER:NAME (openai, anthropic, google_genai, deepseek...), a model at OpenAI or "
+        "--base-url, command:CMD (a program), builtin (the tuner alone), manual or replay:RUN. "
+        "Default: FLOPSMITH_MODEL; else a model for the key that is set; else builtin.",
     )
     evaluator: str | None = _flag(None, "NAME", "Default: --model. builtin is the rules alone.")
     base_url: str | None = _flag(None, "URL", "The model's endpoint.")
+    reasoning_effort: _Effort | None = _flag(
+        None, "LEVEL", f"How long models think: {', '.join(get_args(_Effort))}."
+    )
+    max_output_tokens: int | None = _flag(
+        None, None, "For one reply, thinking included. Default: the model's own limit.", ge=1
+    )
     hint: str | list[str] = _flag(
         [], "TEXT", "Advice for the model that writes the kernels. May repeat, also on --resume."
     )
@@ -128,13 +136,25 @@ def joined_hints(*given: object) -> list[str]:
     return Settings(hint=every).hints
 
 
-def needs_no_endpoint(model: object) -> bool:
+def opens_no_model(model: object) -> bool:
     """Whether it is `builtin`, `manual` or a replay."""
     return isinstance(model, str) and (model in (BUILTIN, MANUAL) or model.startswith(REPLAY))
 
 
+def provider_of(model: object) -> Provider | None:
+    """None for anything but the name of a model at an endpoint."""
+    is_named = isinstance(model, str) and model and not model.startswith(COMMAND)
+    return split_name(str(model))[0] if is_named and not opens_no_model(model) else None
+
+
+def provider_at_base_url(settings: Given) -> Provider | None:
+    """The one provider whose key `base_url` gets: a compatible endpoint, else the first one."""
+    named = [provider_of(settings.get(role)) for role in ("model", "evaluator")]
+    return OPENAI if OPENAI in named else next(filter(None, named), None)
+
+
 def storable_url(url: str) -> str:
-    return without_credentials(url, [os.environ.get("OPENAI_API_KEY", "").strip()])
+    return without_credentials(url, keys_in_environment())
 
 
 def _parse_shape(text: str) -> _Shape:

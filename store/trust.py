@@ -3,30 +3,33 @@
 A flag always counts as a choice, and a receipt remembers it for the next resume.
 """
 
+import os
+import re
 import shlex
 import sys
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from flopsmith.agents.models import default_base_url, default_model_name
+from flopsmith.agents.access.providers import OPENAI, Provider
+from flopsmith.agents.models import COMMAND, default_model_name
 from flopsmith.protocol.errors import UsageError
-from flopsmith.store.receipts import Receipts
+from flopsmith.store.receipts import Fact, Receipts
 from flopsmith.store.run_folder import RESULT, ownership_of, read_plain_run
 from flopsmith.store.settings import (
-    BUILTIN,
     DEFAULT_URL,
     NEVER_STORED,
     REPLAY,
     Given,
     joined_hints,
-    needs_no_endpoint,
+    provider_at_base_url,
+    provider_of,
     storable_url,
 )
 
 _UNISOLATED = "process"
-_OPENAI_URL = "https://api.openai.com/v1"
 _LONGEST_SHOWN = 1000
+_ROLES = ("model", "evaluator")
 
 
 @dataclass(frozen=True)
@@ -41,14 +44,23 @@ class Sensitive:
     """Whether it makes a difference now. `is_begun`: nothing is left to copy from elsewhere."""
 
 
-def is_default_url(url: str) -> bool:
-    default = default_base_url() or _OPENAI_URL
+def is_default_url(url: str, provider: Provider) -> bool:
+    default = provider.url_from_environment or provider.url
     return url.rstrip("/") in (default.rstrip("/"), storable_url(default).rstrip("/"))
 
 
 def _redirects_key(settings: Given, _: bool) -> bool:
-    models = (settings.get("model"), settings.get("evaluator") or BUILTIN)
-    return not (all(map(needs_no_endpoint, models)) or is_default_url(str(settings["base_url"])))
+    # With no stored model, the default one is used, which may be OpenAI's.
+    provider = provider_at_base_url(settings) or (None if settings.get("model") else OPENAI)
+    return provider is not None and not is_default_url(str(settings["base_url"]), provider)
+
+
+def _runs_no_program(model: str) -> bool:
+    return not model.startswith(COMMAND) or model == default_model_name()
+
+
+def _uses_no_other_key(model: str) -> bool:
+    return provider_of(model) in (None, OPENAI) or model == default_model_name()
 
 
 SENSITIVE = (
@@ -65,6 +77,8 @@ SENSITIVE = (
         is_safe=lambda model: not model.startswith(REPLAY) or model == default_model_name(),
         is_used=lambda settings, is_begun: not is_begun,
     ),
+    *(Sensitive(role, "is run with all your rights", _runs_no_program) for role in _ROLES),
+    *(Sensitive(role, "gets your code, on your account", _uses_no_other_key) for role in _ROLES),
 )
 
 
@@ -103,9 +117,13 @@ def updated(stored: Given, given: Given) -> Given:
     if given.get("hint") is not None:
         settings["hint"] = joined_hints(stored.get("hint"), given["hint"])
     earlier_url = settings.pop(DEFAULT_URL, None)
-    # In a new shell, the run must not stray from a private endpoint to OpenAI.
-    if earlier_url and not (settings.get("base_url") or default_base_url()):
-        settings["base_url"] = earlier_url
+    before, provider = (provider_at_base_url(some) or OPENAI for some in (stored, settings))
+    if provider is before:
+        # In a new shell, the run must not stray from a private endpoint to the public one.
+        if earlier_url and not (settings.get("base_url") or provider.url_from_environment):
+            settings["base_url"] = earlier_url
+    elif before not in (provider_of(settings.get(role)) for role in _ROLES):
+        settings["base_url"] = given.get("base_url")  # The stored one is another provider's.
     if given.get("sandbox") == "docker":  # An image has its own.
         settings["python"] = given.get("python")
     return settings
@@ -117,7 +135,7 @@ def doubts_about(settings: Given, given: Given, receipts: Receipts, is_begun: bo
         Doubt(row.name, str(value), row.effect, row.is_used(settings, is_begun))
         for row in SENSITIVE
         if (value := settings.get(row.name)) not in (None, "", given.get(row.name))
-        and not (row.is_safe(str(value)) or (row.name, str(value)) in receipts)
+        and not (row.is_safe(str(value)) or _is_confirmed(row.name, settings, receipts))
     ]
 
 
@@ -152,7 +170,30 @@ def note_choices(receipts: Receipts, stored: Given, unchosen: Collection[str] = 
     """Keeps receipts for settings that are about to be written to a folder."""
     stored = {**stored, "base_url": stored.get("base_url") or stored.get(DEFAULT_URL)}
     names = (row.name for row in SENSITIVE if row.name not in unchosen)
-    receipts.add((name, str(stored[name])) for name in names if stored.get(name) is not None)
+    receipts.add(_fact(name, stored) for name in names if stored.get(name) is not None)
+    models = (str(stored.get(role)) for role in _ROLES if role not in unchosen)
+    receipts.add(_place_of(model) for model in models if model.startswith(COMMAND))
+
+
+def _fact(name: str, settings: Given) -> Fact:
+    """What a receipt confirms. One for a URL holds for one provider's key."""
+    provider = provider_at_base_url(settings) or OPENAI
+    is_another_key = name == "base_url" and provider is not OPENAI
+    return f"{name} of {provider.name}" if is_another_key else name, str(settings[name])
+
+
+def _is_confirmed(name: str, settings: Given, receipts: Receipts) -> bool:
+    """A command that names a file by a relative path is confirmed for one working directory."""
+    value = str(settings[name])
+    words = re.findall(r"""[^\s'"=]+""", value.removeprefix(COMMAND))
+    is_local = value.startswith(COMMAND) and any(
+        not word.startswith("/") and os.access(word, os.F_OK) for word in words if "\0" not in word
+    )
+    return _fact(name, settings) in receipts and (not is_local or _place_of(value) in receipts)
+
+
+def _place_of(command: str) -> Fact:
+    return command, str(Path.cwd())
 
 
 def needs_receipts(stored: Given) -> bool:

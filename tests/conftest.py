@@ -4,9 +4,11 @@ import tempfile
 
 import pytest
 
+from flopsmith.agents.access.providers import KEY_VARIABLES
 from tests.support.machine import has_gpu
 
-_PERSONAL = ("OPENAI_", "FLOPSMITH_MODEL", "LANGSMITH_", "LANGCHAIN_")
+_PERSONAL = ("OPENAI_", "ANTHROPIC_", "GOOGLE_", "DEEPSEEK_", "AZURE_OPENAI_", *KEY_VARIABLES)
+_PERSONAL += ("FLOPSMITH_MODEL", "LANGSMITH_", "LANGCHAIN_")
 
 
 def pytest_configure(config):

@@ -15,16 +15,18 @@ _REASON_FIELDS = (
     "done_reason",
     "status",
 )
-_CUT_OFF = {
-    "length",
+_AT_THE_LIMIT = {"length", "max_tokens", "max_output_tokens"}
+_CUT_OFF = _AT_THE_LIMIT | {
     "model_length",
-    "max_tokens",
-    "max_output_tokens",
     "model_context_window_exceeded",
     "incomplete",
     "content_filter",
     "safety",
     "recitation",
+    "refusal",
+    "prohibited_content",
+    "malformed_function_call",
+    "insufficient_system_resource",
     "abort",
     "error",
 }
@@ -54,12 +56,22 @@ class Reply:
 
     @property
     def cut_off(self) -> bool:
+        return bool(self._endings & _CUT_OFF)
+
+    @property
+    def hit_output_limit(self) -> bool:
+        return bool(self._endings & _AT_THE_LIMIT)
+
+    @property
+    def _endings(self) -> set[str]:
         metadata = self.message.response_metadata
-        return any(str(metadata.get(field)).lower() in _CUT_OFF for field in _REASON_FIELDS)
+        return {str(metadata.get(field)).lower() for field in _REASON_FIELDS}
 
     @property
     def usage(self) -> Usage:
         counts = self.message.usage_metadata
         if counts is None:
             return Usage()
-        return Usage(input_tokens=counts["input_tokens"], output_tokens=counts["output_tokens"])
+        # Gemini's compatible endpoint has its thinking tokens only in the total.
+        output = max(counts["output_tokens"], counts["total_tokens"] - counts["input_tokens"])
+        return Usage(input_tokens=counts["input_tokens"], output_tokens=output)

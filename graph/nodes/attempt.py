@@ -9,6 +9,7 @@ from typing import Any
 from langgraph.types import Command, Send
 
 from flopsmith.agents import evaluator, optimizer, translator
+from flopsmith.agents.access.deadline import OutOfTime
 from flopsmith.agents.attempt import (
     GIVEN_ROUND,
     TUNING_MARK,
@@ -65,7 +66,10 @@ def optimize(run: Run, branch: Branch) -> Command[Any]:
         technique=branch["technique"],
         hints=branch["hints"],
     )
-    proposal = optimizer.propose(author, run.judge.against(best.source), brief)
+    try:
+        proposal = optimizer.propose(author, run.judge.against(best.source), brief)
+    except OutOfTime:
+        return Command(goto="settle")
     if proposal.source is not None and run.settings.width > 1:
         # The next node waits for the round's slowest model call. The sandbox can begin now.
         run.judge.check(_before_tuning(run, proposal.source), best.source)
@@ -85,7 +89,10 @@ def translate(run: Run, branch: Branch) -> Command[Any]:
         repairing=branch["repairs"] > 0,
         hints=branch["hints"],
     )
-    proposal = translator.translate(author, run.judge_for("translator"), brief)
+    try:
+        proposal = translator.translate(author, run.judge_for("translator"), brief)
+    except OutOfTime:
+        return Command(goto="settle")
     return Command(goto=Send("judge", _with_proposal(branch, proposal)))
 
 

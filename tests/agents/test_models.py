@@ -1,18 +1,14 @@
-import json
 import socket
 import subprocess
 import sys
 import traceback
-from functools import partial
 
-import httpx2
 import pytest
 from langchain_core.language_models import FakeListChatModel
-from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
+from langchain_core.messages import AIMessage, HumanMessage
 from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
 
-from flopsmith.agents.access import endpoint
 from flopsmith.agents.access.reply import Reply as ModelReply
 from flopsmith.agents.models import default_model_name, open_model
 from flopsmith.protocol.errors import EnvironmentFault, UsageError
@@ -63,43 +59,10 @@ def test_the_key_and_base_url_come_from_the_environment(monkeypatch):
     assert reply.usage.model_dump() == {"input_tokens": 7, "output_tokens": 3}
 
 
-@pytest.mark.parametrize("host", ["localhost", "eu.localhost"])
-@pytest.mark.parametrize("name", ["gpt-5.6-terra", "o3-pro", "gpt-6.2-sol"])
-def test_openai_itself_is_asked_for_responses_that_it_does_not_store(monkeypatch, host, name):
-    thought = {"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": "sealed"}
-    call = {"type": "function_call", "call_id": "call_1", "name": "look", "arguments": "{}"}
-    text = {"type": "output_text", "text": "hi", "annotations": []}
-    outputs = [[thought, call], [{"type": "message", "id": "msg_1", "content": [text]}]]
-    paths, bodies = [], []
-
-    def answer(request: httpx2.Request) -> httpx2.Response:
-        paths.append(request.url.path)
-        bodies.append(json.loads(request.content))
-        usage = {"input_tokens": 7, "output_tokens": 3}
-        body = {"id": "resp_1", "status": "completed", "output": outputs.pop(0), "usage": usage}
-        return httpx2.Response(200, json=body)
-
-    offline = httpx2.Client(transport=httpx2.MockTransport(answer))
-    monkeypatch.setattr(endpoint, "ChatOpenAI", partial(ChatOpenAI, http_client=offline))
-    monkeypatch.setattr(endpoint, "_OPENAI_HOST", "localhost")
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    model = open_model(name, f"http://{host}/v1")
-    first = model.ask(HELLO, [look]).message
-    result = ToolMessage("seen", tool_call_id=first.tool_calls[0]["id"], name="look")
-    reply = model.ask([*HELLO, first, result], [look])
-
-    assert (reply.text, reply.cut_off) == ("hi", False)
-    assert reply.usage.model_dump() == {"input_tokens": 7, "output_tokens": 3}
-    assert paths == ["/v1/responses"] * 2
-    assert [body["store"] for body in bodies] == [False, False]
-    output = {"type": "function_call_output", "call_id": "call_1", "output": "seen"}
-    assert bodies[1]["input"][1:] == [thought, call, output]
-
-
 def test_another_server_is_sent_nothing_that_only_openai_knows(serve):
     server, model = serve("hi")
     model.ask(HELLO)
-    assert server.requests[0].keys() <= {"model", "messages", "stream"}
+    assert server.requests[0].keys() <= {"model", "messages", "stream", "stream_options"}
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ _WHERE = "--target --sandbox --python --timeout"
 _TASK = f"--task --example --shape --json {_WHERE}"
 _AGENTS = (
     "--model --base-url --evaluator --rounds --patience --max-minutes --max-tokens --max-dollars "
-    "--out --resume"
+    "--out --resume --reasoning-effort --max-output-tokens"
 )
 _SEARCH = "--width --tune --no-tune --effort"
 FLAGS = {
@@ -38,7 +38,7 @@ FLAGS = {
     "export": "run --out --sandbox --python --timeout --json",
     "report": "run --json",
     "init": f"folder --out {_TASK}",
-    "doctor": "--sandbox --python --model --base-url --json",
+    "doctor": "--sandbox --python --model --base-url --reasoning-effort --max-output-tokens --json",
     "mcp": _WHERE,
 }
 FIELDS = {
