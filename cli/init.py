@@ -29,7 +29,8 @@ def init(
 ) -> None:
     """Write a task folder to edit: a built-in task's, or one made from your own code."""
     from flopsmith.formats.registry import read_task
-    from flopsmith.report.terminal import say
+    from flopsmith.formats.task import recorded_calls
+    from flopsmith.report.terminal import say, show_calls
     from flopsmith.store.run_folder import require_no_file_in_the_way, writing
 
     if folder and out and folder != out:
@@ -49,12 +50,14 @@ def init(
             (place / name).parent.mkdir(parents=True, exist_ok=True)
             write_atomically(place / name, text)
     notes = [note.text for note in sources.notes]
+    show_calls(calls := recorded_calls(sources), cli.console)
     say(notes, "Note", "yellow", cli.console)
     say([f"{place}: {', '.join(list(files)[:6])}"], "Wrote", "bold", cli.console)
     then = f"edit task.py, then: flopsmith check --task {shlex.quote(str(place.absolute()))}"
     say([then], "Next", "bold", cli.console)
     if cli.as_json:
-        print(json.dumps({"folder": str(place), "files": list(files), "notes": notes}))
+        found = {"folder": str(place), "files": list(files), "notes": notes, "calls": calls}
+        print(json.dumps(found))
 
 
 def _require_absent(folder: Path, names: Iterable[str]) -> None:

@@ -2,6 +2,7 @@
 
 import ast
 import base64
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +14,8 @@ from pydantic import BaseModel, Field, field_validator
 from flopsmith.files import read_text
 from flopsmith.protocol.errors import UsageError
 from flopsmith.protocol.failures import Note
-from flopsmith.protocol.recording import ImportJob
+from flopsmith.protocol.recording import ImportJob, stored_workloads
+from flopsmith.protocol.referee import ShapeValues, shape_text
 from flopsmith.pysource.parsing import parse_python
 from flopsmith.pysource.protected import split_tests
 
@@ -110,3 +112,17 @@ def parsed(path: Path, text: str) -> ast.Module:
         raise UsageError(f"{path}, line {error.lineno}, is not Python: {error.msg}.") from error
     except (RecursionError, MemoryError) as error:
         raise UsageError(f"{path} is nested too deeply to be read.") from error
+
+
+def recorded_calls(task: TaskSources) -> dict[str, int]:
+    """How often the task's example made a call at each shape, the most frequent first."""
+    counts = Counter[str]()
+    for name, workloads in stored_workloads(task.files).items():
+        kind: ShapeValues = {} if name == "make_inputs" else {"call": name}
+        for workload in workloads:
+            sizes = {axis.name: workload.shape[axis.name] for axis in workload.spec.axes}
+            dtypes = ", ".join(dict.fromkeys(tensor.dtype for tensor in workload.spec.inputs))
+            shape = shape_text(kind | sizes)
+            call = f"{workload.spec.function} ({dtypes}){shape and ' at '}{shape}"
+            counts[call] += len(workload.sites)
+    return dict(counts.most_common())

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 from flopsmith.agents.attempt import Agent, Attempt
-from flopsmith.formats.task import TaskSources
+from flopsmith.formats.task import TaskSources, recorded_calls
 from flopsmith.graph.budget import RunBudget
 from flopsmith.graph.judges import Judges
 from flopsmith.graph.run_models import Models
@@ -227,6 +227,7 @@ def _in_progress(run: Run, isolation: Isolation) -> Iterator[None]:
         device=str(run.device),
         sandbox=str(isolation),
         gaps=list(isolation.gaps),
+        calls=recorded_calls(run.manifest.task),
         attempts=len(run.all_attempts()),
     )
     if run.hints and (run.models.is_builtin or run.models.replayed):

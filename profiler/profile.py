@@ -176,7 +176,7 @@ def build_profile(
     torch_us = measured.torch_us if measured else None
     near_floor = 0 < time <= _AT_FLOOR * floor
     needed = roofline.bytes_needed(setup.work, dry_run)
-    matrix = roofline.matrix_flops(dry_run)
+    matrix = dry_run.matrix_flops
     vector = sum(
         (launch.counts.vector_flops + launch.counts.transcendental_flops) * launch.repeats
         for launch in dry_run.launches

@@ -122,7 +122,7 @@ def work_of_the_start(work: Work, start: DryRun) -> Work:
         for index, buffer in enumerate(start.buffers)
         if buffer.role == "output" or (buffer.role == "input" and index in written)
     )
-    return replace(work, output_bytes=sum(outputs), matrix_flops=round(matrix_flops(start)))
+    return replace(work, output_bytes=sum(outputs), matrix_flops=round(start.matrix_flops))
 
 
 def bytes_needed(work: Work, dry_run: DryRun | None) -> int:
@@ -152,19 +152,14 @@ def bytes_needed(work: Work, dry_run: DryRun | None) -> int:
 
 def flops_needed(work: Work, dry_run: DryRun | None) -> float:
     """The reference's matrix FLOPs, or the kernel's if it skips some, as under a causal mask."""
-    counted = matrix_flops(dry_run) if dry_run and _is_exact(dry_run) else 0
+    counted = dry_run.matrix_flops if dry_run and _is_exact(dry_run) else 0
     return min(work.matrix_flops, counted or work.matrix_flops)
 
 
 def flops_done(work: Work, dry_run: DryRun) -> float:
     """As `flops_needed`, but a kernel that is seen to need no products at all is believed."""
-    counted = matrix_flops(dry_run) if _is_exact(dry_run) else work.matrix_flops
+    counted = dry_run.matrix_flops if _is_exact(dry_run) else work.matrix_flops
     return min(work.matrix_flops, counted)
-
-
-def matrix_flops(dry_run: DryRun) -> float:
-    dots = sum(dot.flops * launch.repeats for launch in dry_run.launches for dot in launch.dots)
-    return dots + sum(operator.matrix_flops * operator.repeats for operator in dry_run.operators)
 
 
 def task_matrix_rate(dry_run: DryRun | None, card: Card, ceilings: Ceilings) -> float:

@@ -11,7 +11,7 @@ _Part = TypeVar("_Part")
 
 @dataclass(frozen=True)
 class Axis:
-    """A size that may change. The tensors' axes that were equal in the example share one."""
+    """A size that may change. Tensors' axes share one if the original needs them equal."""
 
     name: str
     least: int = 0
@@ -193,14 +193,7 @@ class CallSpec:
         return {t.name for t in tensors if isinstance(t.fill, Constant | Counting | Recorded)}
 
     def with_tensors(self, change: Callable[[TensorSpec], TensorSpec]) -> CallSpec:
-        def changed(part: Any) -> Any:
-            if isinstance(part, TensorSpec):
-                return change(part)
-            if is_dataclass(part) and not isinstance(part, type):
-                return replace(part, **{key: changed(value) for key, value in vars(part).items()})
-            return tuple(map(changed, part)) if isinstance(part, tuple) else part
-
-        return cast(CallSpec, changed(self))
+        return mapped(self, TensorSpec, change)
 
 
 Site = tuple[int, int | None]
@@ -214,7 +207,7 @@ class Workload:
     spec: CallSpec
     shape: dict[str, int | float]
     sites: list[Site]
-    """Where the example made it: as many as it made identical calls."""
+    """Where the example made it: once for each call, whatever its values."""
 
 
 def parts(kind: type[_Part], whole: object) -> Iterator[_Part]:
@@ -224,3 +217,14 @@ def parts(kind: type[_Part], whole: object) -> Iterator[_Part]:
     elif isinstance(whole, tuple) or is_dataclass(whole):
         for part in whole if isinstance(whole, tuple) else vars(whole).values():
             yield from parts(kind, part)
+
+
+def mapped(whole: _Part, kinds: Any, change: Callable[[Any], Any]) -> _Part:
+    """A spec or a piece of one, with each outermost part of those kinds changed, in order."""
+    if isinstance(whole, kinds):
+        return cast(_Part, change(whole))
+    if is_dataclass(whole) and not isinstance(whole, type):
+        return replace(whole, **{key: mapped(v, kinds, change) for key, v in vars(whole).items()})
+    if isinstance(whole, tuple):
+        return cast(_Part, tuple(mapped(part, kinds, change) for part in whole))
+    return whole

@@ -76,6 +76,7 @@ WarningCode = Literal[
     "no_estimate",
     "no_compiled_peer",
     "smaller_bench",  # The file's own sizes do not fit the GPU.
+    "larger_bench",  # The example's own sizes are too small to time.
     "constant_result",
     "example_stopped",  # It ran out of time, so its later calls are not checked.
     "example_failed",

@@ -210,6 +210,11 @@ class DryRun:
         return launches + sum(operator.repeats for operator in self.operators)
 
     @property
+    def matrix_flops(self) -> float:
+        dots = sum(dot.flops * launch.repeats for launch in self.launches for dot in launch.dots)
+        return dots + sum(operator.matrix_flops * operator.repeats for operator in self.operators)
+
+    @property
     def bytes_moved(self) -> int:
         counted = sum(a.bytes * launch.repeats for launch in self.launches for a in launch.accesses)
         return round(counted + sum(op.bytes * op.repeats for op in self.operators))

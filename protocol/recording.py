@@ -128,6 +128,13 @@ class ExampleReport:
     cut_short: bool
     """Whether a launch was ended because the interpreter took too long over it."""
 
+    def sites_like(self, call: RecordedCall) -> list[Site]:
+        """Its own, and for the first of its description those that differ only in values."""
+        first = next(kept for kept in self.calls if kept.description == call.description)
+        key = call.description, NOTHING_NEW
+        repeats = (s.sites for s in self.skipped if (s.description, s.reason) == key)
+        return call.sites + next(repeats, []) * (call.sites == first.sites)
+
     @property
     def count(self) -> int:
         """How many calls the example made."""

@@ -17,11 +17,13 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from flopsmith.agents.attempt import Attempt
+from flopsmith.formats.task import recorded_calls
 from flopsmith.judge.coverage import coverage
 from flopsmith.judge.interface import TaskJudge
 from flopsmith.judge.verdict import Ratio, Speed, Verdict
 from flopsmith.profiler.profile import Profile, conclusion, finding_title, headline, pillars
 from flopsmith.profiler.units import shortened, time_text
+from flopsmith.protocol.recording import CALLS_FILE
 from flopsmith.protocol.sandbox import Isolation
 from flopsmith.report.advice import advice_on
 from flopsmith.report.result import PAGE, Result, RunDevice, Spend, Translation
@@ -30,6 +32,7 @@ from flopsmith.report.text import ALLOWED_UNITS, outcome_of, printable, ratio_te
 _STYLES = {"failed": "red", "slow": "yellow", "good": "green"}
 _LONGEST_REASON = 200
 _MOST_ANNOUNCED = 8
+_MOST_CALLS = 16
 
 
 def say(sentences: Iterable[str], label: str, style: str, console: Console) -> None:
@@ -41,6 +44,15 @@ def say(sentences: Iterable[str], label: str, style: str, console: Console) -> N
 def show_judge(judge: TaskJudge, isolation: Isolation, console: Console) -> None:
     parts = [judge.task.name, f"device: {RunDevice.of(judge)}", f"sandbox: {isolation}"]
     _show_first_line(parts, isolation.gaps, console)
+    show_calls(recorded_calls(judge.task), console)
+
+
+def show_calls(counts: dict[str, int], console: Console) -> None:
+    """Lists an example's calls, with the names that `--shape` takes."""
+    lines = [f"{count} call{'s' * (count > 1)} of {call}" for call, count in counts.items()]
+    if len(lines) > _MOST_CALLS:
+        lines[_MOST_CALLS:] = [f"{len(lines) - _MOST_CALLS} more shapes, listed in {CALLS_FILE}"]
+    say(lines, "Recorded", "dim", console)
 
 
 def _show_first_line(parts: list[str], gaps: Iterable[str], console: Console) -> None:
@@ -224,6 +236,7 @@ class Progress:
             case "started":
                 named = [f"{name}: {event[name]}" for name in ("model", "device", "sandbox")]
                 _show_first_line([event["task"], *named], event["gaps"], console)
+                show_calls(event.get("calls", {}), console)
                 if done := event["attempts"]:
                     say([f"after {done} attempt{'s' * (done > 1)}."], "Resumed", "bold", console)
             case "working":

@@ -84,10 +84,8 @@ def is_autotuner(decorator: cst.Decorator) -> bool:
     call = decorator.decorator
     if not isinstance(call, cst.Call):
         return False
-    return "autotune" in syntax.last_name(call) or syntax.keywords(call).keys() >= {
-        "configs",
-        "key",
-    }
+    takes_configs = syntax.keywords(call).keys() >= {"configs", "key"}
+    return takes_configs or "autotune" in syntax.last_name(call)
 
 
 def listed_configs(kernel: cst.FunctionDef) -> cst.CSTNode | None:

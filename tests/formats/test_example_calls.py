@@ -301,7 +301,7 @@ def test_calls_that_cannot_be_checked_as_they_were_made_are_named(norm):
     assert re.search(
         r"call 11 \(line 16\).*`x` and `out` share memory", note(norm, "calls_partly_checked")
     )
-    assert re.search(r"call 7 \(line 11\).* call 8 \(line 12\)", note(norm, "calls_untimed"))
+    assert note(norm, "calls_untimed") is None
 
 
 def test_signatures_past_the_limits_are_checked_as_made_and_then_named(tmp_path):

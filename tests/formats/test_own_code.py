@@ -52,7 +52,7 @@ def test_the_call_is_recorded_as_it_was_made(norm):
 def test_another_right_kernel_passes_and_tiny_shapes_are_pointed_out(norm):
     verdict = norm.check(edited(OPS, "1 / tl.sqrt(", "tl.rsqrt("))
     assert verdict.correct
-    assert "--shape x_0=6,x_1=40" in " ".join(verdict.warnings)
+    assert "fills the card: x_0=524288,x_1=40" in " ".join(verdict.warnings)
 
 
 @pytest.mark.parametrize(

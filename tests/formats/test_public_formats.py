@@ -74,7 +74,7 @@ def test_an_import_may_stand_among_the_tests_and_an_empty_call_is_checked_but_no
     with judge_of_file(tmp_path, kernel + tests) as judge:
         assert judge.task.start == f"{kernel}import torch\n"
         assert own_verdict(judge).correct
-        assert [shape["call"] for shape in judge.setup.bench] == ["add_into_1"]
+        assert {shape["call"] for shape in judge.setup.bench} == {"add_into_1"}
         assert "add_into_2" in judge.setup.task_source.partition("CHECK")[2].split("]")[0]
 
 

@@ -50,7 +50,7 @@ def test_a_candidate_is_checked_on_the_nans_and_infinities_of_later_calls(
             careless = judge.check(edited(judge.task.start, test, ""))
             assert f"rare={value}" in careless.failure.message
         assert judge.check(edited(judge.task.start, "2 * x", "x + x")).correct
-        assert judge.setup.bench == [{"x_0": 1000}]
+        assert judge.setup.bench == [{"x_0": 1000}, {"x_0": 2**23}]
 
 
 @pytest.mark.parametrize(

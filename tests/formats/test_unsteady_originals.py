@@ -90,7 +90,7 @@ def test_configs_that_disagree_on_the_example_itself_are_named(tmp_path):
 def test_a_call_that_reads_out_of_bounds_is_left_out_beside_sound_ones(tmp_path):
     calls = ["shifted(randn(6), 0)", "shifted(randn(6), 1)"]
     with judge_of_calls(tmp_path, *calls, "half_written(randn(6))") as judge:
-        assert [found.text for found in judge.task.notes] == [
+        assert [found.text for found in judge.task.notes if found.code != "larger_bench"] == [
             "Checked 2 of the 3 calls in ops.py. Not checked: call 2 (line 54), `shifted(x: "
             "float32[6], step: 1)`, because the original reads out of bounds at the example's "
             "shape."
@@ -132,7 +132,7 @@ def test_an_original_that_differs_from_itself_is_told_so(tmp_path):
 def test_a_call_whose_grid_is_empty_is_not_timed(tmp_path):
     calls = ["shifted(randn(6), 0)", "half_written(randn(1))"]
     with judge_of_calls(tmp_path, *calls) as judge:
-        assert judge.setup.bench == [{"call": "shifted_1", "x_0": 6}]
+        assert judge.setup.bench == [{"call": "shifted_1", "x_0": size} for size in (6, 2**23)]
 
 
 @pytest.mark.slow

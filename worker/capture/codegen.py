@@ -4,12 +4,12 @@ import json
 import math
 import re
 import textwrap
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from flopsmith.protocol import calls
-from flopsmith.protocol.calls import CallSpec, TensorSpec, Workload, parts
+from flopsmith.protocol.calls import CallSpec, Site, TensorSpec, Workload, parts
 from flopsmith.protocol.codec import encode
-from flopsmith.protocol.errors import UsageError
 from flopsmith.protocol.recording import (
     CALLS_FILE,
     VALUES_FILE,
@@ -125,22 +125,6 @@ def used_by(shapes: list[Shape], signatures: list[Signature]) -> list[Signature]
     return [signature for signature in signatures if signature.name in names]
 
 
-def timed_shapes(own: list[Shape], wanted: list[Shape]) -> list[Shape]:
-    """BENCH, where each of `wanted` changes the first of the `own` shapes that has its names."""
-
-    def completed(given: Shape) -> Shape:
-        for shape in own:
-            if given.keys() <= shape.keys() and given.get("call") in (None, shape.get("call")):
-                return shape | given
-        known = "; ".join(",".join(f"{k}={v}" for k, v in shape.items()) for shape in own)
-        raise UsageError(
-            f"--shape names {', '.join(given)}, and no shape of the task has that. "
-            f"Its shapes are: {known or 'fixed'}."
-        )
-
-    return list(map(completed, wanted)) or own
-
-
 def shape_list(name: str, shapes: list[Shape]) -> str:
     """The statement that defines a list such as BENCH."""
 
@@ -156,13 +140,17 @@ def task_files(
     values: dict[str, list[int | float]],
     settings: dict[str, object],
     shapes: dict[str, list[Shape]],
+    bench: str = "",
+    sites_of: Callable[[RecordedCall], list[Site]] = lambda call: call.sites,
 ) -> dict[str, str]:
-    """task.py and the JSON files beside it. `shapes` has BENCH, CHECK and EXAMPLE_CALLS."""
+    """task.py and the JSON files beside it. `shapes` has its lists, and `bench` states BENCH."""
     fixed = sorted({name for s in used_by(shapes["CHECK"], signatures) for name in s.spec.fixed})
     settings = {"reference": "original.py", **settings, "DOMAIN": dict.fromkeys(fixed, "fixed")}
     specs = {signature.name: signature.spec for signature in signatures}
-    source = _task_source(specs, settings, shapes)
-    workloads = {s.name: [Workload(s.spec, c.shape, c.sites) for c in s.calls] for s in signatures}
+    source = _task_source(specs, settings, shapes, bench)
+    workloads = {
+        s.name: [Workload(s.spec, c.shape, sites_of(c)) for c in s.calls] for s in signatures
+    }
     stored = StoredCalls(workloads, stamp_of(source))
     files = {"task.py": source, CALLS_FILE: json.dumps(encode(stored))}
     used = {fill.key: values[fill.key] for fill in parts(calls.Recorded, tuple(specs.values()))}
@@ -170,7 +158,10 @@ def task_files(
 
 
 def _task_source(
-    specs: dict[str, CallSpec], settings: dict[str, object], shapes: dict[str, list[Shape]]
+    specs: dict[str, CallSpec],
+    settings: dict[str, object],
+    shapes: dict[str, list[Shape]],
+    bench: str,
 ) -> str:
     every = tuple(specs.values())
     tensors = list(parts(TensorSpec, every))
@@ -193,6 +184,7 @@ def _task_source(
         "",
         *(f"{k} = {v if v is True else json.dumps(v)}" for k, v in settings.items() if v),
         "",
+        *[bench] * bool(bench),
         *(shape_list(name, listed) for name, listed in shapes.items() if listed),
         "",
         *(_function(name, spec) for name, spec in specs.items()),

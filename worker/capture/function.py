@@ -3,32 +3,39 @@
 import ast
 import itertools
 import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
-from flopsmith.protocol.calls import AxisSize, CallSpec
 from flopsmith.protocol.errors import EnvironmentFault, UsageError
 from flopsmith.protocol.failures import Note, NoteCode, Refused
-from flopsmith.protocol.launches import named_precision
-from flopsmith.protocol.recording import DATA_FILE, ExampleReport, ImportJob
+from flopsmith.protocol.launches import DryRun, named_precision
+from flopsmith.protocol.recording import DATA_FILE, ExampleReport, ImportJob, RecordedCall
 from flopsmith.protocol.referee import ImportedTask, ImportTask
 from flopsmith.protocol.runner import Record
+from flopsmith.worker.arena import outline
 from flopsmith.worker.capture import codegen
-from flopsmith.worker.capture.codegen import Signature, layout_of
+from flopsmith.worker.capture.axes import square_tensor, untie
+from flopsmith.worker.capture.bench import bench_at
+from flopsmith.worker.capture.codegen import Signature
 from flopsmith.worker.capture.example_calls import STRAYS, ExampleCalls
 from flopsmith.worker.capture.example_data import data_as_text
+from flopsmith.worker.capture.growth import Growth
 from flopsmith.worker.capture.probing import Probe, ShapeSearch, drafted
+from flopsmith.worker.capture.workloads import Workloads
 from flopsmith.worker.modules import runner_files
 from flopsmith.worker.referee.oracle import OriginalRunner
 from flopsmith.worker.referee.runners import Kernel, RunnerSetup
 from flopsmith.worker.task import MAX_SHAPES, Shape, is_rare
 
 _MOST_SEARCHED = 8
-_MOST_TIMED = 4
-"""These two count signatures."""
+"""Of signatures."""
 _ENOUGH_CHECKS = 6
 _INTERPRETED_SECONDS = 6
 """For one call at each CHECK shape. A verdict makes about ten times as many."""
 _PROBE_SECONDS = {"cpu": 20.0, "cuda": 120.0}
+_UNTYING_SECONDS = 15.0
 _DOT = re.compile(r"(?<!torch\.)\bdot\(")
 
 
@@ -38,10 +45,20 @@ def import_task(setup: RunnerSetup, request: ImportTask) -> ImportedTask:
     setup = replace(setup, tf32=written_for_tf32(source), files=runner_files(files, job.module))
     recording = Recording(_run_example(setup, request), job, source)
     original = OriginalRunner(setup, source, _PROBE_SECONDS[setup.device])
-    try:
-        with drafted(files | recording.draft()) as task:
+
+    @contextmanager
+    def probe_of(draft: dict[str, str], seconds: float) -> Iterator[Probe]:
+        with drafted(files | draft) as task:
             task = replace(task, example_data=recording.example_calls.data)
-            written = recording.task_files(Probe(task, setup.device, request.seconds, original))
+            yield Probe(task, setup.device, seconds, original)
+
+    def dry_run(shape: Shape) -> DryRun:
+        return original.dry_run([outline(probe.without_values(shape))], count=True)
+
+    try:
+        recording.untie_axes(probe_of)
+        with probe_of(recording.draft(), request.seconds) as probe:
+            written = recording.task_files(probe, Growth(probe, request.card, dry_run))
         original.kernel.save_cache()
         return ImportedTask(written, list(dict.fromkeys(recording.notes)))
     finally:
@@ -79,6 +96,7 @@ class Recording:
         if not calls or (report.error and not is_triton and "triton" in source):
             raise _nothing_recorded(report, job)
         self.notes: list[Note] = []
+        self._report = report
         self._note_early_end(report, example)
         of_kernels = [call for call in calls if call.function in launching]
         self._signatures = signatures = codegen.signatures_of(of_kernels or calls)
@@ -94,12 +112,6 @@ class Recording:
         limit = f"that is done for {_MOST_SEARCHED} of {len(searched)} call signatures"
         self._unsearched |= dict.fromkeys(idle, "it launches no kernel")
         self._unsearched |= dict.fromkeys(searched[_MOST_SEARCHED:], limit)
-        if all(_square(signature.spec) for signature in searched):
-            self._note(
-                "equal_axes",
-                f"Two axes of `{_square(searched[0].spec)}` are equal in the example, so they are "
-                "equal in every check. If they need not be, give it a call in which they differ.",
-            )
         for signature in signatures if job.has_callers and "def backward" in source else ():
             spec = signature.spec
             floats = [t.name for t in spec.inputs if "float" in t.dtype and "." not in t.name]
@@ -108,30 +120,58 @@ class Recording:
         self._settings: dict[str, object] = {"MODULE": job.module, "LIBRARY_CALLS": not is_triton}
         self._settings["TF32"] = is_triton and written_for_tf32(source)
 
-    def draft(self) -> dict[str, str]:
-        """A task that can make every call, to try shapes on."""
-        shapes = dict.fromkeys(("BENCH", "CHECK"), self._signatures[0].shapes[:1])
-        return codegen.task_files(self._signatures, self._values, self._settings, shapes)
+    def untie_axes(
+        self, probe_of: Callable[[dict[str, str], float], AbstractContextManager[Probe]]
+    ) -> None:
+        """`probe_of` opens a draft, with the seconds for which it may try shapes."""
+        searched = [s for s in self._signatures if s not in self._unsearched]
+        deadline = time.monotonic() + _UNTYING_SECONDS
 
-    def task_files(self, probe: Probe) -> dict[str, str]:
+        def alone(signature: Signature) -> AbstractContextManager[Probe]:
+            return probe_of(self.draft([signature]), deadline - time.monotonic())
+
+        for signature in searched:
+            siblings = (s.spec for s in searched if s.spec.function == signature.spec.function)
+            has_batch = any(len(spec.axes) > len(signature.spec.axes) for spec in siblings)
+            untie(signature, alone, frees_batch=not has_batch)
+        if all(square_tensor(signature.spec) for signature in searched):
+            self._note(
+                "equal_axes",
+                f"Two axes of `{square_tensor(searched[0].spec)}` are equal in the example, and "
+                "no call in which they differ was found to work, so they are equal in every "
+                "check. If they need not be, give the example such a call.",
+            )
+
+    def draft(self, signatures: list[Signature] | None = None) -> dict[str, str]:
+        """A task that can make every call, or those of some signatures, to try shapes on."""
+        signatures = signatures or self._signatures
+        shapes = dict.fromkeys(("BENCH", "CHECK"), signatures[0].shapes[:1])
+        return codegen.task_files(signatures, self._values, self._settings, shapes)
+
+    def task_files(self, probe: Probe, growth: Growth) -> dict[str, str]:
         judgeable, all_stray = self._judgeable(probe)
         checks = self._affordable(list(judgeable.values()), probe)
-        worth_timing = [s for s in judgeable if not s.call.behaviour.is_empty] or list(judgeable)
-        largest = sorted(worth_timing, key=lambda signature: -signature.call.elements)
-        bench = codegen.timed_shapes([s.shapes[0] for s in largest], self._job.shapes)
-        for signature, shape in itertools.product(judgeable, bench):
+        workloads = Workloads({s: shapes[0] for s, shapes in judgeable.items()}, self._report)
+        bench = bench_at(workloads.own_shapes(), self._job.shapes)
+        for signature, shape in itertools.product(judgeable, bench.shapes):
             _require_room_for_indices(signature, shape)
-        bench = bench if self._job.shapes else bench[:_MOST_TIMED]
-        calls = self.example_calls.choose(probe, bench, may_stray=all_stray)
+        calls = self.example_calls.choose(probe, bench.shapes, may_stray=all_stray)
+        if not self._job.shapes:
+            bench = workloads.choose(
+                self.example_calls,
+                lambda of, call: self._works_where_timed(of, call, judgeable[of][0], probe),
+            )
         if self._job.has_callers:
             self._note_missing_zero()
-        if not self._job.shapes:
-            self._note_untimed(largest)
         self.notes += self._coverage.notes()
         self._settings["ROUNDED"] = probe.rounded(checks)
+        if not self._job.shapes:
+            self.notes += workloads.grow(bench, growth)
         used = codegen.used_by([*checks, *calls], self._signatures)
-        shapes = {"BENCH": bench, "CHECK": checks, "EXAMPLE_CALLS": calls}
-        files = codegen.task_files(used, self._values, self._settings, shapes)
+        shapes = {"CHECK": checks, "EXAMPLE_CALLS": calls}
+        files = codegen.task_files(
+            used, self._values, self._settings, shapes, bench.statements(), self._report.sites_like
+        )
         data = {c["example_call"]: self.example_calls.data[c["example_call"]] for c in calls}
         return files | ({DATA_FILE: data_as_text(data)} if data else {})
 
@@ -141,7 +181,7 @@ class Recording:
         straying: dict[Signature, list[Shape]] = {}
         for signature in [s for s in self._signatures if s not in self._unsearched]:
             shapes = self._checks(signature, probe)
-            if shapes and self._works_where_timed(signature, shapes[0], probe):
+            if shapes and self._works_where_timed(signature, signature.call, shapes[0], probe):
                 shapes += self._rare_checks(signature, shapes[0], probe)
                 (straying if probe.found(signature.shapes[0]).strays else sound)[signature] = shapes
             else:
@@ -157,14 +197,16 @@ class Recording:
             )
         return sound or straying, not sound
 
-    def _works_where_timed(self, signature: Signature, checked: Shape, probe: Probe) -> bool:
+    def _works_where_timed(
+        self, signature: Signature, call: RecordedCall, checked: Shape, probe: Probe
+    ) -> bool:
         """Tries the example's own sizes, which a fault may need. True if that is too slow."""
-        largest = signature.shapes[0]
-        can_afford = probe.can_afford(largest, checked, signature.call.seconds)
-        if largest == checked or self._job.shapes or not can_afford:
+        own = signature.shape_of(call)
+        can_afford = probe.can_afford(own, checked, call.seconds)
+        if own == checked or self._job.shapes or not can_afford:
             return True
         probe.needs_finite = False
-        return probe.works(largest)
+        return probe.works(own)
 
     def _affordable(self, groups: list[list[Shape]], probe: Probe) -> list[Shape]:
         """Each signature's first shape and its gradients, the others in turn, and all repeats."""
@@ -254,16 +296,6 @@ class Recording:
                 "If it holds indices, give it that one and your other edge cases.",
             )
 
-    def _note_untimed(self, largest: list[Signature]) -> None:
-        timed = {(layout_of(s.spec), s.call.elements) for s in largest[:_MOST_TIMED]}
-        reason = (
-            f"only the largest call of each signature is timed, for up to {_MOST_TIMED} signatures "
-            "(--shape chooses others)"
-        )
-        for call in self.example_calls.checked:
-            if not (call.behaviour.is_empty or (layout_of(call.spec), call.elements) in timed):
-                self._coverage.add("calls_untimed", call, reason)
-
     def _note(self, code: NoteCode, text: str) -> None:
         self.notes.append(Note(code, text))
 
@@ -283,14 +315,6 @@ def _nothing_recorded(report: ExampleReport, job: ImportJob) -> Exception:
         f"{job.example_name or job.name} never calls {wanted} with a tensor. Give a "
         "script or a pytest file that does, with --example."
     )
-
-
-def _square(spec: CallSpec) -> str | None:
-    """The name of a tensor with two axes that are one, perhaps only by chance."""
-    for tensor in spec.inputs:
-        if any(tensor.shape.count(size) > 1 for size in tensor.shape if isinstance(size, AxisSize)):
-            return tensor.name
-    return None
 
 
 def _repeats_a_shape(shape: Shape) -> bool:

@@ -8,7 +8,8 @@ import torch
 
 from flopsmith.protocol.failures import Note
 from flopsmith.protocol.referee import ImportedTask, ImportTask
-from flopsmith.worker.capture.codegen import shape_list, timed_shapes
+from flopsmith.worker.capture.bench import bench_at
+from flopsmith.worker.capture.codegen import shape_list
 from flopsmith.worker.capture.probing import Probe, ShapeSearch, drafted, scratch_folder
 from flopsmith.worker.modules import import_as
 from flopsmith.worker.referee.inputs import tensor_names
@@ -78,7 +79,7 @@ def import_task(setup: RunnerSetup, request: ImportTask) -> ImportedTask:
         import_as(folder / "original.py", None)
     torch.set_default_device(None)
     problem = Problem(files["original.py"], has_neighbours=len(files) > 1)
-    bench = timed_shapes([problem.shape], job.shapes)
+    bench = bench_at([problem.shape], job.shapes).shapes
     own = bench[0]
     with drafted(files | {"task.py": problem.task_source(bench, bench, is_seeded=True)}) as task:
         search = ShapeSearch(probe := Probe(task, setup.device, request.seconds), floors={})

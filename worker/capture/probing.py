@@ -102,8 +102,8 @@ class Probe:
         self.original = original
         if original:
             task = replace(task, run_original=partial(original.run, config=0))
-        self._task, self._device, self._has_gpu = task, device, device == "cuda"
-        self.is_interpreted = not (self._has_gpu or task.reference)
+        self._task, self._device, self.has_gpu = task, device, device == "cuda"
+        self.is_interpreted = not (self.has_gpu or task.reference)
         self._deadline = time.monotonic() + seconds
         self._halfway = self._deadline - seconds / 2
         self._sizes: dict[str, CallSize | None] = {}
@@ -123,6 +123,14 @@ class Probe:
         if (key := json.dumps(shape)) not in self._sizes:
             self._sizes[key] = self._measure(shape)
         return self._sizes[key]
+
+    def without_values(self, shape: Shape) -> Arguments:
+        """The arguments on the meta device. Empty for a shape that `make_inputs` refuses."""
+        try:
+            return self._task.draw(shape, 0, "meta")
+        except Exception as error:
+            self._fails(placed_summary(error))
+            return ()
 
     def elements(self, shape: Shape) -> int | None:
         size = self.size(shape)
@@ -157,6 +165,10 @@ class Probe:
             "changes only rare values, name a function that also returns that tensor"
         )
 
+    def is_sound(self, shape: Shape) -> bool:
+        """Whether it `works`, and the original reads nothing outside its tensors."""
+        return bool(self.elements(shape)) and self.works(shape) and not self.found(shape).strays
+
     def agree(self, shape: Shape, other: Shape) -> bool:
         """Whether two ways to make one call give the same results. `shape` is one that `works`."""
         seed = secrets.randbits(63)
@@ -183,13 +195,13 @@ class Probe:
         """About how long a check takes. `recorded` stands in for a shape that was not tried."""
         if self.is_interpreted:
             return self.found(shape).seconds or recorded
-        limit = "gpu" if self._has_gpu else "interpreted"
+        limit = "gpu" if self.has_gpu else "interpreted"
         seconds = (self.elements(shape) or 0) / _ELEMENTS_A_SECOND[limit]
-        return seconds + _GPU_CHECK_SECONDS * self._has_gpu
+        return seconds + _GPU_CHECK_SECONDS * self.has_gpu
 
     def can_afford(self, shape: Shape, smaller: Shape, recorded: float) -> bool:
         """`smaller` is one that `works`. `recorded` is what the example's call at `shape` took."""
-        if not self._has_gpu and recorded > 2 * _AFFORDABLE_SECONDS:  # Its launch was cut short.
+        if not self.has_gpu and recorded > 2 * _AFFORDABLE_SECONDS:  # Its launch was cut short.
             return False
         elements = self.elements(shape) or 0
         seconds = self.interpreted_seconds(smaller) * elements / (self.elements(smaller) or 1)
@@ -210,21 +222,19 @@ class Probe:
     def _require_steady(self, shape: Shape, arguments: Arguments, expected: Expected) -> None:
         # The interpreter has no races, so there a kind of call is random at all shapes or at none.
         kind = shape.get("call"), shape.get("gradients")
-        if self._has_gpu or kind not in self._repeated or steadiness.may_hide_strays(expected):
+        if self.has_gpu or kind not in self._repeated or steadiness.may_hide_strays(expected):
             steadiness.require_repeatable(self._task, arguments, expected)
             self._repeated.add(kind)
         if self._task.reference is None and (original := self.original):
-            until = self._halfway if self._has_gpu else 0
+            until = self._halfway if self.has_gpu else 0
             steadiness.require_configs_agree(self._task, original, arguments, expected, until)
             if steadiness.reads_out_of_bounds(original, arguments, expected):
                 self.found(shape).strays = True
 
     def _measure(self, shape: Shape) -> CallSize | None:
-        try:
-            inputs = tensors_in(arguments := self._task.draw(shape, 0, "meta"))
-        except Exception as error:
-            self._fails(placed_summary(error))
+        if not (arguments := self.without_values(shape)):
             return None
+        inputs = tensors_in(arguments)
         outputs, made = list[Tensor](), _Intermediates()  # type: ignore[no-untyped-call]
         if self._runs_on_meta and self._task.reference:
             try:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from flopsmith.protocol.referee import ImportedTask, ImportTask
 from flopsmith.worker.capture import function, kernelbench
-from flopsmith.worker.capture.codegen import shape_list, timed_shapes
+from flopsmith.worker.capture.bench import bench_at
 from flopsmith.worker.capture.probing import drafted
 from flopsmith.worker.referee.runners import RunnerSetup
 
@@ -12,7 +12,9 @@ from flopsmith.worker.referee.runners import RunnerSetup
 def _with_other_bench(setup: RunnerSetup, request: ImportTask) -> ImportedTask:
     """A task folder has its task.py, and needs only the shapes of `--shape` added."""
     with drafted(request.files) as task:
-        bench = shape_list("BENCH", timed_shapes(task.bench, request.job.shapes))
+        timed = {shape.get("call") for shape in task.bench}
+        others = [shape for shape in task.check if shape.get("call") not in timed]
+        bench = bench_at([*task.bench, *others], request.job.shapes).statements(replaces=True)
     return ImportedTask({"task.py": f"{request.files['task.py']}\n\n{bench}\n"}, [])
 
 

@@ -4,6 +4,7 @@ import hashlib
 import keyword
 import math
 import re
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -114,13 +115,11 @@ class CallDescriber:
                     self._names[size] = self._declare(scalars.get(size, f"{name}_{axis}"), size)
         for _, tensor in self.inputs:
             strides = zip(tensor.stride(), self._strides(tensor), strict=True)
-            whole = _product(*map(self._size, tensor.shape))
+            whole = product_of(*map(self._size, tensor.shape))
             self._derived = {tensor.numel(): whole, **dict(strides), **self._derived}
 
     def _declare(self, wanted: str, value: float) -> str:
-        name = re.sub(r"\W|^(?=\d)", "_", wanted)
-        while name in self.shape or name in _TAKEN or keyword.iskeyword(name):
-            name += "_"
+        name = axis_name(wanted, self.shape)
         self.shape[name] = value
         return name
 
@@ -216,33 +215,45 @@ class CallDescriber:
         return int(max(highs, default=-1)) + 1
 
     def _strides(self, tensor: Tensor) -> tuple[Size, ...]:
-        """In terms of the sizes, with the same order and the same gaps."""
-        shape, strides = tensor.shape, tensor.stride()
-        sizes: list[Size] = [Integer(stride) for stride in strides]
-        extent, extent_size = 1, _product()
-        for axis in sorted(range(len(shape)), key=lambda axis: (strides[axis], shape[axis])):
-            stride = strides[axis]
-            if not stride or not extent or stride < extent:
-                continue
-            if stride % extent:
-                sizes[axis] = calls.Padded(extent_size, stride - extent)
-            else:
-                sizes[axis] = _product(extent_size, Integer(stride // extent))
-            if shape[axis] > 1:
-                extent = stride * shape[axis]
-                extent_size = _product(sizes[axis], self._size(shape[axis]))
-        return tuple(sizes)
+        return strides_in_terms_of([*map(self._size, tensor.shape)], tensor.shape, tensor.stride())
 
     def _size(self, size: int, otherwise: Size | None = None) -> Size:
         name = self._names.get(size)
         return calls.AxisSize(name) if name else otherwise or Integer(size)
 
 
+def axis_name(wanted: str, taken: Container[str]) -> str:
+    name = re.sub(r"\W|^(?=\d)", "_", wanted)
+    while name in taken or name in _TAKEN or keyword.iskeyword(name):
+        name += "_"
+    return name
+
+
+def strides_in_terms_of(
+    sizes: Sequence[Size], shape: Sequence[int], strides: Sequence[int]
+) -> tuple[Size, ...]:
+    """With the same order and the same gaps. `sizes` stand for the numbers in `shape`."""
+    found: list[Size] = [Integer(stride) for stride in strides]
+    extent, extent_size = 1, product_of()
+    for axis in sorted(range(len(shape)), key=lambda axis: (strides[axis], shape[axis])):
+        stride = strides[axis]
+        if not stride or not extent or stride < extent:
+            continue
+        if stride % extent:
+            found[axis] = calls.Padded(extent_size, stride - extent)
+        else:
+            found[axis] = product_of(extent_size, Integer(stride // extent))
+        if shape[axis] > 1:
+            extent = stride * shape[axis]
+            extent_size = product_of(found[axis], sizes[axis])
+    return tuple(found)
+
+
 def _is_size(name: str, value: object) -> bool:
     return type(value) is int and value >= _SMALLEST_TIED and not _NO_SIZE.search(name)
 
 
-def _product(*sizes: Size) -> Size:
+def product_of(*sizes: Size) -> Size:
     nested = (size.factors if isinstance(size, calls.Product) else (size,) for size in sizes)
     factors = tuple(factor for group in nested for factor in group if factor != _ONE)
     return calls.Product(factors) if len(factors) > 1 else next(iter(factors), _ONE)

@@ -45,9 +45,9 @@ class OriginalRunner:
             self.kernel.allow(self.seconds)
             self.kernel.runner.is_sound()
 
-    def dry_run(self, inputs: list[Argument]) -> DryRun:
+    def dry_run(self, inputs: list[Argument], count: bool = False) -> DryRun:
         kernel, dry_runs = self.kernel, DryRuns(self._setup, task_files={})
-        return dry_runs.start(kernel.source, inputs, kernel.folder, self.seconds, False).result()
+        return dry_runs.start(kernel.source, inputs, kernel.folder, self.seconds, count).result()
 
     def run(
         self, arguments: Arguments, config: int | None = None, zero_bands: bool = False
