@@ -108,6 +108,8 @@ class ChatModel:
         tracing = tracing_without(self._secrets) or {"callbacks": ensure_config().get("callbacks")}
         config = merge_configs(tracing, {"callbacks": [_StreamStopper()]})
         sent = list(messages if tools else map(history.without_tools, messages))
+        if variant.retells_history:
+            sent = history.as_one_request(messages)
         if variant.marks_cache:
             sent = history.with_cache_marks(sent, goes_on=bool(tools))
         return (variant.chat.bind_tools(tools) if tools else variant.chat).invoke(sent, config)

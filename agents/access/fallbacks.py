@@ -33,6 +33,7 @@ _FLAGS = {
     "max_output_tokens": "--max-output-tokens",
 }
 _NEEDS_RESPONSES = r"/responses\b|\bresponses api"
+_LOST_REASONING = r"reasoning_(content|details)|signature"
 _NO_STREAM = r"(?=.*\bstream(ing)?\b).*(support|cannot|not allowed|not implemented|verif|unknown)"
 
 
@@ -43,6 +44,8 @@ class Variant:
     chat: BaseChatModel
     takes_tools: bool = True
     marks_cache: bool = False
+    retells_history: bool = False
+    """Earlier turns go as text, because the client drops reasoning that the server wants back."""
     may_raise_limit: bool = False
     """No output limit was chosen, and none has been tried."""
     has_raised_limit: bool = False
@@ -56,6 +59,8 @@ class Variant:
         """A variant without whatever the error refuses. None if it refuses nothing optional."""
         if isinstance(self.chat, Endpoint) and (changed := self._for_endpoint(error, messages)):
             return changed
+        if not self.retells_history and faults.refuses(error, _LOST_REASONING):
+            return replace(self, retells_history=True)
         if self.marks_cache and faults.refuses(error, "cache_control"):
             return replace(self, marks_cache=False)._noting(
                 f"refuses prompt caching ({detail}), so each call pays for its whole prompt."

@@ -28,7 +28,7 @@ def as_text(messages: Sequence[BaseMessage]) -> str:
 
 
 def as_one_request(messages: Sequence[BaseMessage]) -> list[BaseMessage]:
-    """For a model that takes over from another, whose turns lack its reasoning and signatures."""
+    """With no turn of a model, for a server that would miss the reasoning and signatures."""
     system = [message for message in messages if isinstance(message, SystemMessage)]
     return [*system, HumanMessage(as_text(messages[len(system) :]))]
 

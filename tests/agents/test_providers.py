@@ -8,16 +8,21 @@ from contextlib import ExitStack
 
 import pytest
 from genai_prices import Usage, calc_price
+from langchain_core.language_models import FakeListChatModel
 from langchain_core.messages import HumanMessage
+from langchain_openai import ChatOpenAI
 
 from flopsmith.agents.access import endpoint, providers
+from flopsmith.agents.draft import Draft
 from flopsmith.agents.models import ModelOptions, default_model_name, open_model
+from flopsmith.formats.registry import read_task
 from flopsmith.protocol.errors import EnvironmentFault, UsageError
+from flopsmith.store.settings import Settings
 from tests.graph.foreign import as_another_user, assert_stops, store
 from tests.support import provider_servers as servers
 from tests.support.model_server import ModelServer, Reply, calls, cut_off, http_error
 from tests.support.provider_servers import ALL, DRIP, KEYS, NATIVE, THINKING
-from tests.support.toy_judge import kernel, rewrite
+from tests.support.toy_judge import ToyJudges, kernel, rewrite
 
 HELLO = [HumanMessage("hello")]
 WITH_TOOLS = [
@@ -90,6 +95,30 @@ def test_another_provider_can_take_over_an_attempt(toy, provider, first, second)
     assert toy.resume("--model", second.model).result["best"]["attempt"] == 1
     assert (len(before.requests), len(after.requests), after.refusals) == (2, 2, [])
     assert "Applied." in json.dumps(after.requests[0])
+
+
+@pytest.mark.parametrize("kind", [servers.DeepSeek, servers.GeminiCompatible])
+def test_a_model_object_that_drops_reasoning_keeps_its_tools(toy, provider, kind):
+    server = provider(kind, *WITH_TOOLS)
+    settings = {"api_key": KEYS[kind.key_variable], "streaming": True, "max_retries": 0}
+    theirs = ChatOpenAI(model="m", base_url=server.url, **settings)
+    draft = Draft(ToyJudges(toy.judge).open(read_task(toy.task), Settings()), kernel(1))
+    assert draft.written_by(open_model(theirs), HELLO, kernel(1)).source == kernel(2)
+    assert (len(server.refusals), all(request["tools"] for request in server.requests)) == (1, True)
+
+
+def test_a_gateways_token_stands_in_for_anthropics_key(provider, monkeypatch):
+    server = provider(servers.Anthropic, "hi")
+    monkeypatch.setenv("ANTHROPIC_AUTH_TOKEN", KEYS["ANTHROPIC_API_KEY"])
+    monkeypatch.delenv("ANTHROPIC_API_KEY")
+    assert open_model(server.model).ask(HELLO).text == "hi"
+
+
+def test_an_integration_that_ignores_the_base_url_is_refused(monkeypatch):
+    deaf = FakeListChatModel(responses=["from the public address"])
+    monkeypatch.setattr("langchain.chat_models.init_chat_model", lambda *_, **__: deaf)
+    with pytest.raises(UsageError, match="cohere client takes no --base-url"):
+        open_model("cohere:any", "http://127.0.0.1:1")
 
 
 def test_a_base_url_beside_a_compatible_model_gets_no_other_key(toy, provider):
