@@ -261,3 +261,21 @@ def test_ceilings_are_measured_once_for_a_card(pool, judge, tmp_path):
     stored.write_text('{"bytes_per_s": 7, "matrix_flops": 8, "vector_flops": 9, "measured": true}')
     with open_judge(pool, tmp_path) as later:
         assert later.setup.ceilings.bytes_per_s == 7
+
+
+def test_timed_calls_of_a_quantiser_may_round_ties_the_other_way(pool, tmp_path):
+    reference = "(x.bfloat16().float() * 16).round().to(torch.int8), x.numel() / 3"
+    source = (
+        kernel(reads=1, launches=1)
+        .replace("x * 2", "tl.floor(x.to(tl.bfloat16).to(tl.float32) * 16 + 0.5)")
+        .replace("empty_like(x)", "empty_like(x, dtype=torch.int8)")
+        .replace("return y", "return y, x.numel() * (1 / 3)")
+    )
+    (tmp_path / "task.py").write_text(
+        (TASK % reference).replace("randn(n)", "randn(n).bfloat16()") + 'DOMAIN = {"x": (-7, 7)}'
+    )
+    (tmp_path / "kernel.py").write_text(source)
+    with SandboxedJudge.of(read_task(tmp_path), pool) as judge:
+        verdict = judge.check(f"{source}# Another file.", thorough=True)
+    assert verdict.correct
+    assert not {"timed_values", "start_fails_too"} & set(verdict.codes)
