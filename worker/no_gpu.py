@@ -88,6 +88,9 @@ def pretend_gpu(card: Card) -> None:
         **dict.fromkeys(["device", "device_of", "set_device", "synchronize"], _Idle),
         **dict.fromkeys(["_DeviceGuard", "empty_cache", "reset_peak_memory_stats"], _Idle),
         **dict.fromkeys(["init", "set_stream", "reset_max_memory_allocated"], _Idle),
+        **dict.fromkeys(["ipc_collect", "reset_accumulated_memory_stats"], _Idle),
+        "memory_summary": lambda device=None, abbreviated=False: "",
+        "initial_seed": torch.initial_seed,
         **dict.fromkeys(["manual_seed", "manual_seed_all"], torch.default_generator.manual_seed),
         "default_generators": (torch.default_generator,),
         "get_rng_state": lambda device=None: torch.get_rng_state(),
@@ -96,6 +99,8 @@ def pretend_gpu(card: Card) -> None:
     }
     vars(torch.cuda).update(stand_ins)
     vars(torch.accelerator).update(synchronize=_Idle)
+    # `torch.load` leaves on the CPU what was saved from a GPU, or is mapped to one.
+    vars(torch.serialization).update(default_restore_location=lambda storage, location: storage)
     vars(torch).update(
         Generator=_Generator,
         set_autocast_enabled=_on_the_cpu_too(torch._C.set_autocast_enabled),
@@ -163,8 +168,10 @@ class Redirect(TorchFunctionMode):
     def _redirected_call(
         self, func: Any, args: list[Any], kwargs: dict[str, Any]
     ) -> tuple[list[Any], dict[str, Any]]:
-        if func is Tensor.to and len(args) > 1 and type(args[1]) is int:
-            args[1] = "cuda"
+        if func is Tensor.type and not _names_gpu(self._device):
+            args = [arg.replace(".cuda.", ".") if isinstance(arg, str) else arg for arg in args]
+        if func in (Tensor.to, torch._C._nn._parse_to):
+            args = ["cuda" if type(arg) is int else arg for arg in args]
         named, makes_a_tensor = kwargs.get("device"), func in default_device._device_constructors()
         if type(named) is int or (named is None and makes_a_tensor and defaults_to_gpu()):
             kwargs["device"] = "cuda"

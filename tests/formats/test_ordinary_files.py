@@ -33,6 +33,7 @@ def scaled(x, w):
 EXAMPLE = """\
 import torch
 from torch import Generator
+from triton.testing import do_bench
 import ops
 
 torch.set_default_device("cuda")
@@ -46,7 +47,10 @@ w += torch.zeros(40, device=torch.cuda.current_device()) + torch.cuda.FloatTenso
 w.record_stream(torch.cuda.Stream())
 with torch.random.fork_rng(), torch.autocast("cuda"):
     assert (x @ x.T).dtype == torch.float16
-ops.scaled(x.half(), w)
+torch.save(w, "w.pt")
+torch.nn.Linear(1, 1).to(0)
+w = torch.load("w.pt", map_location="cuda")
+do_bench(lambda: ops.scaled(x.type("torch.cuda.HalfTensor"), w), quantiles=[0.5, 0.9])[1]
 torch.cuda.max_memory_allocated()
 """
 NEIGHBOURS = {"task.py": "FACTOR = 2\n", "kernel.py": "SHIFT = 1\n", "original.py": "OFFSET = 3\n"}

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import triton
 import triton.language as tl
+import triton.testing
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime import interpreter
 from triton.runtime.autotuner import Autotuner
@@ -51,6 +52,7 @@ def enable(card: Card, tf32: bool) -> None:
     _fail_static_asserts_as_the_compiler_does()
     _rotate_configs()
     _answer_warmups()
+    _answer_benchmarks()
     _take_arguments_as_compiled()
     _patch_logic()
     patch_arithmetic(tf32)
@@ -112,6 +114,16 @@ def _answer_warmups() -> None:
         return _Compiled(self)
 
     InterpretedFunction.run = run
+
+
+def _answer_benchmarks() -> None:
+    """An example that times its kernel calls it once, and gets a millisecond."""
+
+    def do_bench(fn: Callable[[], Any], *_: Any, quantiles: Any = None, **__: Any) -> Any:
+        fn()
+        return [1.0] * len(quantiles) if quantiles and len(quantiles) > 1 else 1.0
+
+    triton.testing.do_bench = triton.testing.do_bench_cudagraph = do_bench
 
 
 def _take_arguments_as_compiled() -> None:
