@@ -1,6 +1,6 @@
 """The test that a call lies in the winner's `Domain`, as one expression of plain comparisons.
 
-It raises for no argument of any type, and `torch.compile` traces it.
+An argument of another type fails it without raising, and `torch.compile` traces it.
 """
 
 import math

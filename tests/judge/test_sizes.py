@@ -19,6 +19,10 @@ KERNELS = Path(__file__).parent / "sizes" / "kernels.py"
 SPAN_OF_X = SizeLimit("f", [Factor(0, "span")], 2_000_000_000)
 
 
+def at_most_columns(most):
+    return SizeLimit("f", [Factor(0, "sizes", -1, None)], most)
+
+
 def one_matrix(rows, columns):
     return {"function": "f", "args": {"x": torch.randn(rows, columns)}}
 
@@ -93,7 +97,12 @@ def test_a_label_may_be_narrowed_since_it_indexes_one_row():
 
 def test_against_pytorch_a_wrap_is_a_limit():
     report = search("rows", "narrow", original=None)
-    assert (report.failure, report.limits) == (None, [SPAN_OF_X])
+    assert (report.failure, report.limits) == (None, [SPAN_OF_X, at_most_columns(2**18)])
+
+
+def test_a_length_that_only_the_original_takes_is_a_limit():
+    assert search("rows", "short_rows").limits == [at_most_columns(8192)]
+    assert search("rows", "short_rows", original="short_rows").limits == []
 
 
 def test_rows_on_grid_axis_1_are_refused():
@@ -130,6 +139,10 @@ def test_both_sides_of_a_square_weight_count_for_the_output():
     rows, outputs = Factor(0, "sizes", None, -1), Factor(1, "sizes", None, -1)
     limits = search("projected", None, None, square).limits
     assert SizeLimit("f", [outputs, rows], 2_000_000_000) in limits
+
+
+def test_a_kernel_that_takes_two_long_axes_to_reach_is_followed():
+    assert search("two_paths", "rows_on_axis_1").failure.code == "grid_overflow"
 
 
 def test_host_code_that_needs_values_is_not_taken_for_safe():

@@ -90,7 +90,6 @@ class Evaluator:
     def _on_gpu(self, rivals: dict[str, Kernel], timer: Timer) -> bool:
         self._candidate.prepare()
         wait(self._compiling)
-        self._sizes.wait()
         # The real calls decide, but time that is spent is not granted again.
         _raise_failure(self._compiling[0].result(), only="timeout")
         task, thorough = self._task, self._request.thorough
@@ -99,7 +98,7 @@ class Evaluator:
             task.rules.enforce_precision(self._compiling[0].result())
             if thorough:
                 self._check_the_rest()
-            self._sizes.enforce()
+            self._sizes.enforce(self._lease)
             if not self._request.timed:
                 return True
             shapes = [TimedShape(task.call_at(c), self._check.reports[c]) for c in task.benches]
@@ -153,7 +152,7 @@ class Evaluator:
         _raise_failure(dry_run := self._compiling[0].result())
         self._task.rules.enforce_on_dry_run(dry_run, self._check.on_constants)
         self._task.rules.enforce_precision(dry_run)
-        self._sizes.enforce()
+        self._sizes.enforce(self._lease)
         if correct and self._check.may_keep_pytorch:
             require_launches(dry_run, len(self._task.benches), bool(self._check.kernels))
         if correct and (unrun := self._never_run(dry_run)):

@@ -9,6 +9,7 @@ from flopsmith.protocol.failures import Refused
 from flopsmith.protocol.runner import GrowSizes, SizeReport
 from flopsmith.worker.arena import on_meta, rebuild
 from flopsmith.worker.referee.inputs import Case
+from flopsmith.worker.referee.lease import CHECK_IN_SECONDS, GpuLease
 from flopsmith.worker.referee.open_task import OpenTask
 from flopsmith.worker.referee.runners import DryRuns
 from flopsmith.worker.sizes.limits import limits_on_inputs, tightest
@@ -29,10 +30,9 @@ class SizeCheck:
             request = GrowSizes(source, shapes)
             self._job = dry_runs.grow_sizes(request, min(seconds, _MOST_SECONDS))
 
-    def wait(self) -> None:
-        wait(filter(None, [self._job]))
-
-    def enforce(self) -> None:
+    def enforce(self, lease: GpuLease) -> None:
+        while self._job and not wait([self._job], CHECK_IN_SECONDS).done:
+            lease.check_in()
         if self._job and (failure := self._job.result().failure):
             raise Refused.of(failure)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -38,10 +39,7 @@ def limits_on_inputs(arguments: Arguments) -> list[SizeLimit]:
 def limits_for(fault: Fault, at: Probe, doubled: dict[str, Probe]) -> list[SizeLimit]:
     """`doubled` has, by axis, the same call with that axis twice as long."""
 
-    def powers(measure: Callable[[Probe], int]) -> _Powers:
-        ratios = {axis: measure(probe) / max(measure(at), 1) for axis, probe in doubled.items()}
-        return {axis: round(math.log2(ratio)) for axis, ratio in ratios.items() if ratio > 2**0.5}
-
+    powers = partial(_powers, at, doubled)
     function, amount = at.arguments[-1]["function"], at.amounts[fault.place]
     wanted = powers(lambda probe: probe.amounts.get(fault.place, 0))
     growth = {factor: powers(_measure(factor)) for factor in _factors(at.arguments)}
@@ -63,6 +61,20 @@ def limits_for(fault: Fault, at: Probe, doubled: dict[str, Probe]) -> list[SizeL
     products = [_product(wanted, growth, first) for first in sides]
     found = [*(spans or [_product(wanted, growth, None)]), *products]
     return [limit(factors) for factors in found if factors] or limits_on_inputs(at.arguments)
+
+
+def limit_of_axis(axis: str, at: Probe, doubled: dict[str, Probe]) -> list[SizeLimit]:
+    """No longer than it is in that call, if some argument shows its length."""
+    growth = {factor: _powers(at, doubled, _measure(factor)) for factor in _factors(at.arguments)}
+    return [
+        SizeLimit(at.arguments[-1]["function"], [factor], _measure(factor)(at))
+        for factor in _product({axis: 1}, growth, None)
+    ]
+
+
+def _powers(at: Probe, doubled: dict[str, Probe], measure: Callable[[Probe], int]) -> _Powers:
+    ratios = {axis: measure(probe) / max(measure(at), 1) for axis, probe in doubled.items()}
+    return {axis: round(math.log2(ratio)) for axis, ratio in ratios.items() if ratio > 2**0.5}
 
 
 def _product(wanted: _Powers, growth: dict[Factor, _Powers], first: Factor | None) -> list[Factor]:

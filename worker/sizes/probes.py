@@ -1,6 +1,7 @@
 """One call at any size, on tensors without values: what it launches, and what would go wrong."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -29,7 +30,8 @@ class CannotFollow(BaseException):
 
 @dataclass(frozen=True)
 class Fault:
-    kind: Literal["offset", "grid"]
+    kind: Literal["offset", "grid", "size"]
+    """With "size", the host code or the compiler refuses an axis of that length."""
     place: Place
     line: int | None
 
@@ -57,6 +59,10 @@ class Probe:
                 place = (launch.kernel.name, launch.line, part)
                 found[place] = max(amount, found.get(place, 0))
         return found
+
+    @property
+    def kernels(self) -> set[str]:
+        return {launch.kernel.name for launch in self.launches}
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -123,28 +129,46 @@ class Prober:
             raise CannotFollow
 
 
-def examine(probe: Probe, known: set[Place], compiles_all: bool = False) -> Probe:
+def compiled(probe: Probe) -> Probe:
+    """The probe, which no longer `runs` if one of its launches could not be made."""
+    launches = (launch for launch in probe.launches if not launch.is_alternative)
+    probe.runs = probe.runs and all(map(_runnable_ttir, launches))
+    return probe
+
+
+def _runnable_ttir(launch: LazyLaunch) -> str | None:
+    with _reading_ttir():
+        ttir = launch.kernel.ttir if max(launch.grid) < 2**31 else None
+        return ttir if ttir and can_run(ttir) else None
+
+
+@contextmanager
+def _reading_ttir() -> Iterator[None]:
+    """Gluon has none, and a form that we cannot read is not the kernel's fault."""
+    try:
+        yield
+    except Exception as error:
+        raise CannotFollow from error
+
+
+def examine(probe: Probe, known: set[Place]) -> Probe:
     """Fills in the probe's faults, but for those at `known` places."""
     for launch in probe.launches if probe.runs else ():
-        kernel, site = launch.kernel, (launch.kernel.name, launch.line)
+        site = (launch.kernel.name, launch.line)
         large = [name for name, tensor in _tensors_of(launch) if span_of(tensor) > INT32_ELEMENTS]
         is_open = any((*site, name) not in known for name in large) and not launch.is_alternative
         tall = [a for a in (1, 2) if launch.grid[a] > MAX_GRID_YZ and (*site, a) not in known]
-        if not (is_open or tall or (compiles_all and not launch.is_alternative)):
+        if not (is_open or tall):
             continue
-        try:
-            ttir = kernel.ttir if max(launch.grid) < 2**31 else None
-            if ttir is None or not can_run(ttir):
-                if launch.is_alternative:  # The autotuner passes over such a config.
-                    continue
-                probe.runs, probe.faults = False, []
-                break
-            offsets = offsets_of(ttir, launch.grid, launch.arguments) if is_open else None
-        except Exception as error:
-            # Gluon has no TTIR, and a form that we cannot read is not the kernel's fault.
-            raise CannotFollow from error
+        if (ttir := _runnable_ttir(launch)) is None:
+            if launch.is_alternative:  # The autotuner passes over such a config.
+                continue
+            probe.runs, probe.faults = False, []
+            break
         probe.faults += [Fault("grid", (*site, axis), launch.line) for axis in tall]
-        if offsets:
+        if is_open:
+            with _reading_ttir():
+                offsets = offsets_of(ttir, launch.grid, launch.arguments)
             probe.is_wide |= offsets.is_wide
             for slot, line in offsets.wraps:
                 if (place := (*site, launch.arguments[slot][0])) not in known:

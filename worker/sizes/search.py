@@ -10,8 +10,16 @@ from flopsmith.protocol.domain import SizeLimit
 from flopsmith.protocol.failures import Failure
 from flopsmith.protocol.runner import SizeReport
 from flopsmith.worker.analysis.overflow import INT32_ELEMENTS
-from flopsmith.worker.sizes.limits import limits_for, tightest
-from flopsmith.worker.sizes.probes import CannotFollow, Fault, Place, Probe, Prober, examine
+from flopsmith.worker.sizes.limits import limit_of_axis, limits_for, tightest
+from flopsmith.worker.sizes.probes import (
+    CannotFollow,
+    Fault,
+    Place,
+    Probe,
+    Prober,
+    compiled,
+    examine,
+)
 from flopsmith.worker.task import Shape
 from flopsmith.worker.triton_api.offline import MAX_GRID_YZ
 
@@ -49,14 +57,16 @@ class SizeSearch:
         """`original` is None if it is plain PyTorch, which is right at any size."""
         self._prober, self._load_candidate, self._load_original = prober, candidate, original
         self._findings: list[_Finding] = []
+        self._bases: list[Probe] = []
+        """The calls whose axes are grown: the task's, and the first to reach any other kernel."""
         self._is_whole = True
 
     def run(self, shapes: list[Shape]) -> SizeReport:
         self._function = self._load_candidate()
-        bases = [base for shape in shapes if (base := self._base(shape))]
+        self._bases = [base for shape in shapes if (base := self._base(shape))]
         # The first calls pay for imports.
         self._deadline = time.process_time() + _CPU_SECONDS
-        for base in bases:
+        for base in self._bases:  # The list grows meanwhile.
             self._explore(base)
         limits: list[SizeLimit] = []
         original = self._load_original() if self._load_original and self._findings else None
@@ -90,16 +100,17 @@ class SizeSearch:
     def _walk(self, base: Probe, axis: str, is_transposed: bool) -> None:
         """Goes on past a fault, and past a size that is refused: a host may choose by size."""
         known: set[Place] = set()
-        last, refused, size = base, 0, int(base.shape[axis])
-        while refused < _MOST_REFUSED_SIZES and size < 2**40:
+        last, size = base, int(base.shape[axis])
+        taken, refused = [size], list[Probe]()
+        while len(refused) < _MOST_REFUSED_SIZES and size < 2**40:
             if time.process_time() > self._deadline:
                 raise CannotFollow
             size = _next_size(int(base.shape[axis]), size, last, is_transposed)
             probe = self._prober.call(self._function, base.shape | {axis: size}, is_transposed)
             if probe.largest > _MOST_ELEMENTS:
-                return
+                break
             if not examine(probe, known).runs:
-                refused += 1
+                refused.append(probe)
                 continue
             faults = [f for f in probe.faults if f.kind == "offset" or not is_transposed]
             doubled = dict(self._doubled(probe)) if faults else {}
@@ -107,7 +118,32 @@ class SizeSearch:
                 limits = limits_for(fault, probe, doubled)
                 self._findings.append(_Finding(fault, axis, last.shape[axis], probe, limits))
             known |= {fault.place for fault in probe.faults}
-            last, refused = probe, 0
+            reached = {name for known_base in self._bases for name in known_base.kernels}
+            if probe.kernels - reached and probe.largest < INT32_ELEMENTS and not is_transposed:
+                self._bases.append(probe)
+            last, refused, taken = probe, [], [*taken, size]
+        if refused and refused[0].arguments and not is_transposed:
+            self._find_the_end(base, axis, [*taken, refused[0].shape[axis]])
+
+    def _find_the_end(self, base: Probe, axis: str, sizes: list[int]) -> None:
+        """The last of `sizes` is refused. The others were not compiled, and so may be too."""
+
+        def at(size: int) -> Probe:
+            probe = self._prober.call(self._function, base.shape | {axis: size}, False)
+            return compiled(probe)
+
+        def is_refused(size: int) -> bool:
+            return not at(size).runs
+
+        first = bisect_left(sizes, True, 1, len(sizes) - 1, key=is_refused)
+        between = range(sizes[first - 1] + 1, sizes[first])
+        most = between.start + bisect_left(between, True, key=is_refused) - 1
+        limits = limit_of_axis(axis, probe := at(most), dict(self._doubled(probe)))
+        # The original may need a round size.
+        beyond = Probe(base.shape | {axis: min(sizes[first], 2 * most)}, is_transposed=False)
+        self._findings.append(
+            _Finding(Fault("size", ("", None, axis), None), axis, most, beyond, limits)
+        )
 
     def _doubled(self, probe: Probe) -> Iterator[tuple[str, Probe]]:
         for axis in _axes(probe.shape):
@@ -162,9 +198,12 @@ def _against(finding: _Finding, prober: Prober, original: Callable[..., Any]) ->
 
     def at(size: int) -> Probe:
         probe = prober.call(original, finding.shape(size), is_transposed)
-        return examine(probe, set(), compiles_all=True)
+        return examine(compiled(probe), set())
 
     try:
+        if kind == "size":
+            probe = prober.call(original, finding.probe.shape, is_transposed)
+            return "limit" if compiled(probe).runs else None
         here, further = at(finding.size), at(finding.size + finding.size // 4)
         if not here.runs or here.faults or any(f.kind == kind for f in further.faults):
             return None

@@ -31,6 +31,9 @@ def rows(x, how):
         how = "wide" if x.numel() >= 2**32 else "narrow"
     elif how == "in_chunks":
         return [rows(part, "narrow") for part in x.contiguous().split(2**30 // x.shape[1] + 1)]
+    elif how == "short_rows":
+        assert x.shape[1] <= 8192
+        how = "wide"
     elif how == "needs_values":
         how = "narrow" if x.max().item() > 0 else "wide"
     y = torch.empty(x.shape, device=x.device)
@@ -133,6 +136,10 @@ def outer(a, b):
     y = a.new_empty(len(a), len(b))
     outer_kernel[lambda meta: (len(a), triton.cdiv(len(b), meta["BLOCK"]))](a, b, y, len(b))
     return y
+
+
+def two_paths(x, how):
+    return tiles(x.T, how) if len(x) > 100 else rows(x, "wide")
 
 
 def projected(x, weight):
