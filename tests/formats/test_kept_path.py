@@ -21,7 +21,7 @@ def rows(X, Y):
 
 
 def f(x):
-    if x.shape == (12, 64) and x.dtype == torch.float32 and x.is_contiguous():
+    if x.shape[1:] == (64,) and len(x) > 9 and x.dtype == torch.float32 and x.is_contiguous():
         y = torch.empty_like(x)
         rows[(len(x),)](x, y)
         return y
@@ -48,8 +48,8 @@ def test_pytorch_may_serve_the_calls_that_are_not_timed(judge):
 @pytest.mark.parametrize(
     ("right", "wrong", "code"),
     [
-        ("x.shape == (12, 64)", "x.shape != (12, 64) and x.shape[-1:] == (64,)", "no_launch"),
-        ("x.shape == (12, 64)", "False", "no_launch"),
+        ("len(x) > 9", "len(x) == 12", "no_launch"),
+        ("len(x) > 9", "False", "no_launch"),
         ("        return y\n", "", "pytorch_result"),
         ("ALL) * 2", "ALL) * 3", "mismatch"),
         ("relu(x) * 2", "relu(x) * 3", "mismatch"),
@@ -62,7 +62,9 @@ def test_the_timed_calls_still_follow_the_rules(judge, right, wrong, code):
 
 def test_a_kernel_that_no_check_has_run_does_not_pass(tmp_path):
     with judge_in(tmp_path, x_0=40_000) as judge:
-        verdict = judge.check(REWRITE.replace("(12, 64)", "(40_000, 64)").replace("L) * 2", "L)"))
+        verdict = judge.check(
+            REWRITE.replace("len(x) > 9", "len(x) >= 40_000").replace("L) * 2", "L)")
+        )
     assert verdict.correct is (False if judge.has_gpu else None)
 
 
