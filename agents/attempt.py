@@ -162,7 +162,7 @@ def route_of(verdict: Verdict) -> Route:
     if verdict.failure is not None:
         return "failed"
     speed = verdict.speed
-    if speed is None or speed.depends_on_the_data or lags_behind_triton(verdict):
+    if speed is None or speed.is_barred or lags_behind_triton(verdict):
         return "slow"
     has_a_loss = any(at.standing == "slower" for at in speed.losses)
     return "good" if speed.speedup > GOOD_SPEEDUP and not has_a_loss else "slow"

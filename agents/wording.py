@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from flopsmith.agents.attempt import TUNING_MARK, Attempt
 from flopsmith.judge.verdict import Verdict, WorkloadSpeed
 from flopsmith.profiler.profile import Profile
-from flopsmith.profiler.units import shortened
+from flopsmith.profiler.units import shortened, size_text
 from flopsmith.protocol.failures import Failure
 
 _MAX_MESSAGE_CHARS = 3000
@@ -32,7 +32,7 @@ def describe_verdict(verdict: Verdict) -> str:
         if ratio is not None:
             text += f", {ratio.speedup:.2f}x over {name} ({speed.basis})"
     if len(speed.workloads) < 2:
-        return f"{text}."
+        return f"{text}.{''.join(map(_describe_step, speed.workloads))}"
     head = f"{text}. Speedups are weighted geomeans, and times are sums, over these shapes:"
     return "\n".join([head, *map(_describe_workload, speed.workloads)])
 
@@ -41,7 +41,24 @@ def _describe_workload(at: WorkloadSpeed) -> str:
     text = f"- {at.label}: {at.speedup:.2f}x ({at.time_us:.1f} us against {at.start_us:.1f} us)"
     if at.over_best:
         text += f", {at.over_best.speedup:.2f}x over the best before it"
-    return text + ", a loss" * at.is_a_loss
+    return text + ", a loss" * at.is_a_loss + (f".{step}" if (step := _describe_step(at)) else "")
+
+
+def _describe_step(at: WorkloadSpeed) -> str:
+    mine, start = at.step, at.start_step
+    if not (mine and start):
+        return ""
+    passes = {
+        "forward": (mine.forward_us, start.forward_us),
+        "backward": (mine.backward_us, start.backward_us),
+    }
+    parts = [
+        f"{name} {own:.1f} us against {other:.1f} us"
+        for name, (own, other) in passes.items()
+        if own is not None and other is not None
+    ]
+    parts.append(f"peak memory {size_text(mine.peak_bytes)} against {size_text(start.peak_bytes)}")
+    return f" In the step: {', '.join(parts)}."
 
 
 def describe_failure(failure: Failure) -> str:
@@ -70,6 +87,8 @@ def _describe_attempt(attempt: Attempt) -> str:
         result = f"{speed.speedup:.2f}x over the start ({speed.basis})" if speed else "not timed"
         if speed and speed.stress and speed.depends_on_the_data:
             result += f", not kept: only {speed.stress.speedup:.2f}x {speed.stress.data}"
+        elif speed and speed.needs_too_much_memory:
+            result += f", not kept: {speed.memory_ratio:.2f}x the start's peak memory"
         elif speed and speed.losses and speed.gain.standing == "faster":
             result += f", not kept: slower at {speed.losses[0].label}"
         else:

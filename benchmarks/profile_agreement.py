@@ -50,7 +50,7 @@ def pytorchs(name: str) -> list[dict[str, Any]]:
 
 
 def main() -> None:
-    names = sys.argv[1:] or built_in_tasks()
+    names = sys.argv[1:] or built_in_tasks("forward")
     with ThreadPoolExecutor(6) as pool:
         profiles = list(pool.map(ours, names))
     print("kernel, then ours / PyTorch's: launches, registers, microseconds; first advice")

@@ -3,13 +3,14 @@
 import shlex
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast, get_args
 
 from typer import Option
 
 from flopsmith.cli.command import Command, Resume, command
 from flopsmith.cli.output import WAITING
 from flopsmith.protocol.errors import EnvironmentFault, UsageError
+from flopsmith.protocol.objective import Mode
 from flopsmith.store.settings import (
     OF_THE_BUDGET,
     OF_THE_JUDGE,
@@ -24,7 +25,11 @@ def bench(
     cli: Command,
     task: Annotated[
         list[str] | None,
-        Option(metavar="NAME_OR_PATH", help="Give it once for each task. Default: all built-in."),
+        Option(metavar="NAME_OR_PATH", help="Give it once for each task. Default: a suite."),
+    ] = None,
+    suite: Annotated[
+        str | None,
+        Option(metavar="NAME", help="The built-in tasks: forward, the default, or training."),
     ] = None,
     jobs: Annotated[
         int | None, Option(min=1, max=32, help="Tasks at a time. Default: as many as fit.")
@@ -42,6 +47,8 @@ def bench(
         raise UsageError("A resumed benchmark stays in its folder. Drop --out.")
     if replies and not resume:
         raise UsageError("--replies answers a benchmark that is waiting. Name it with --resume.")
+    if suite is not None:
+        task = [*_tasks_of(suite), *(task or [])]
     if resume:
         folder = BenchFolder.resumed(resume, task or [], cli.given)
     else:
@@ -66,3 +73,11 @@ def bench(
         say([f"{go_on} --replies FOLDER"], label, "bold", console)
     cli.answer(table)
     return WAITING if table.waiting_for else 0
+
+
+def _tasks_of(suite: str) -> list[str]:
+    from flopsmith.formats.registry import built_in_tasks
+
+    if suite not in get_args(Mode):
+        raise UsageError(f"--suite is {suite!r}. Give forward or training.")
+    return built_in_tasks(cast(Mode, suite))

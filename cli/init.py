@@ -36,7 +36,7 @@ def init(
     if folder and out and folder != out:
         raise UsageError("Name the folder once, with or without --out.")
     settings = Settings.of(cli.given)
-    sources = read_task(task, settings.example, settings.shapes)
+    sources = read_task(task, settings.example, *settings.timing)
     place = expanded(folder or out or f"{sources.name}_task")
     require_no_file_in_the_way(place)
     _require_absent(place, ["task.py", "kernel.py", *sources.files])

@@ -28,8 +28,9 @@ from flopsmith.judge.verdict import Verdict
 from flopsmith.profiler.profile import Profile
 from flopsmith.protocol.errors import FlopsmithError, UsageError
 from flopsmith.protocol.failures import Failure
+from flopsmith.protocol.objective import Mode
 from flopsmith.report.result import RunDevice
-from flopsmith.store.settings import BUILTIN, OF_THE_JUDGE, Settings
+from flopsmith.store.settings import BUILTIN, OF_THE_JUDGE, Given, Settings
 from flopsmith.tuner.search import TriedConfig
 from flopsmith.tuner.tune import Effort, replaces, tune
 from flopsmith.version import __version__
@@ -52,6 +53,16 @@ _Shape = str | dict[str, int | float | str]
 _Shapes = Annotated[
     _Shape | list[_Shape] | None,
     Field(description='Shapes to time, in place of the task\'s: "rows=4096,cols=1024", or a list.'),
+]
+_Mode = Annotated[
+    Mode | None,
+    Field(
+        description="training times the backward pass too. Default: as the task or example has it."
+    ),
+]
+_MaxMemory = Annotated[
+    float | None,
+    Field(description="In training mode, the most peak memory for a winner, over the start's."),
 ]
 _Kernel = Annotated[
     str | None,
@@ -91,6 +102,13 @@ class _Question(NamedTuple):
     source: str | None
     example: str | None
     shape: _Shape | list[_Shape] | None
+    mode: Mode | None
+    max_memory: float | None
+
+    @property
+    def settings(self) -> Given:
+        timing = {"shape": self.shape, "mode": self.mode, "max_memory": self.max_memory}
+        return {"example": self.example or None, **timing}
 
 
 class _StrictServer(MCPServer[Any]):
@@ -144,6 +162,8 @@ class Tools:
         source: _Source = None,
         example: _Example = None,
         shape: _Shapes = None,
+        mode: _Mode = None,
+        max_memory: _MaxMemory = None,
     ) -> Checked:
         """Judge a Triton kernel in a sandbox: is it right, and how fast is it?
 
@@ -153,7 +173,7 @@ class Tools:
         cannot run on this machine. `speed.basis` is "measured" (with a 95% interval from `low`
         to `high`) or, with no GPU, "estimated".
         """
-        question = _Question(task, kernel, source, example, shape)
+        question = _Question(task, kernel, source, example, shape, mode, max_memory)
         return await self._answer(context, lambda say: _check(self._open(question, say), say))
 
     async def profile(
@@ -164,6 +184,8 @@ class Tools:
         source: _Source = None,
         example: _Example = None,
         shape: _Shapes = None,
+        mode: _Mode = None,
+        max_memory: _MaxMemory = None,
     ) -> Profiled:
         """Say where a Triton kernel's time goes, and what would make it faster.
 
@@ -171,7 +193,7 @@ class Tools:
         floor, and findings ranked by expected gain, each with a line and a technique. `at_floor`
         means that little is left to gain. A profile is no proof of correctness: use check.
         """
-        question = _Question(task, kernel, source, example, shape)
+        question = _Question(task, kernel, source, example, shape, mode, max_memory)
         return await self._answer(context, lambda say: _profile(self._open(question, say), say))
 
     async def tune(
@@ -183,6 +205,8 @@ class Tools:
         search: _Search = "brief",
         example: _Example = None,
         shape: _Shapes = None,
+        mode: _Mode = None,
+        max_memory: _MaxMemory = None,
     ) -> Tuned:
         """Search a correct Triton kernel's block sizes, warps and stages.
 
@@ -190,7 +214,7 @@ class Tools:
         save `source` yourself if `changed` is true. Tune a new algorithm before you compare it
         with another. It can take a minute or more.
         """
-        asked = _Question(task, kernel, source, example, shape)
+        asked = _Question(task, kernel, source, example, shape, mode, max_memory)
         return await self._answer(context, lambda say: _tune(search, self._open(asked, say), say))
 
     async def export(
@@ -205,6 +229,8 @@ class Tools:
         source: _Source = None,
         example: _Example = None,
         shape: _Shapes = None,
+        mode: _Mode = None,
+        max_memory: _MaxMemory = None,
     ) -> Export:
         """Write a winner as a patch for `git apply`, a PyTorch op, and a test that checks it again.
 
@@ -212,7 +238,7 @@ class Tools:
         runs/, and exported only if it is right and faster than the start. Paths in the answer are
         relative to `folder`. The patch is not applied, and no file of the user's is overwritten.
         """
-        question = _Question(task or "", kernel, source, example, shape)
+        question = _Question(task or "", kernel, source, example, shape, mode, max_memory)
         if not (task if run is None else not any(question)):
             raise ToolError("Give `run` alone, or `task` with `kernel` or `source`.")
 
@@ -235,7 +261,7 @@ class Tools:
         given |= {"model": BUILTIN, "rounds": 0, "tune": False}
         # With a line break, it is taken as source and not as a path.
         source = _source_of(question, _task_of(question)).removesuffix("\n") + "\n"
-        given |= {"kernel": source, "example": question.example or None, "shape": question.shape}
+        given |= {"kernel": source, **question.settings}
         say("checking and timing the kernel")
         with begin(question.task, given, self._judges) as run:
             result = drive(run)
@@ -297,8 +323,8 @@ class Tools:
 
 
 def _task_of(question: _Question) -> TaskSources:
-    settings = Settings.of({"example": question.example or None, "shape": question.shape})
-    return read_task(question.task, settings.example, settings.shapes)
+    settings = Settings.of(question.settings)
+    return read_task(question.task, settings.example, *settings.timing)
 
 
 def _check(asked: OneShotCheck, say: _Say) -> Checked:

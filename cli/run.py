@@ -16,7 +16,7 @@ OF_ANY_RUN = (
 )
 
 
-@command(*OF_ANY_RUN, *settings.OF_THE_SEARCH, "kernel", "translate")
+@command(*OF_ANY_RUN, *settings.OF_THE_SEARCH, "max_memory", "kernel", "translate")
 def run(cli: Command, task: RunTask = None, resume: Resume = None, reply: Replies = None) -> int:
     """Make a task's kernel faster, and prove it."""
     return begin_or_resume(cli, cli.given, task, resume, reply or [])
@@ -78,7 +78,14 @@ def _require_same_run(run: Path, task: str | None, given: Given) -> None:
         raise UsageError(
             "--kernel is the first attempt of a new run. Give --task, and no --resume."
         )
+    for name in ("mode", "max_memory"):
+        if given.get(name) and given[name] != (kept := getattr(read_plain_run(run).task, name)):
+            flag = f"--{name.replace('_', '-')}"
+            raise UsageError(
+                f"A resumed run keeps its {flag}, {kept}. Leave out {flag}, or judge its replies "
+                f"again with --model replay:{run} in place of --resume."
+            )
     if task is not None:
-        named, own = read_task(task, given["example"]), read_plain_run(run).task
+        named, own = read_task(task, given["example"], (), given["mode"]), read_plain_run(run).task
         if named.start != own.start or not named.files.items() <= own.files.items():
             raise UsageError(f"A resumed run keeps its copy of {own.name}. Leave out --task.")

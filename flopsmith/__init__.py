@@ -25,7 +25,7 @@ import_module("flopsmith.export")
 def build_graph(model: "str | BaseChatModel | None" = None, **settings: Any) -> "Graph":
     """A compiled graph from `{"task": name_or_path}` to `{"result": {...}}`.
 
-    The input may also hold `example`, `shape` and `hint`.
+    The input may also hold `example`, `shape`, `mode` and `hint`.
     `settings` are the flags of `flopsmith run`, by name: `rounds=2, tune=False, out="runs/a"`.
     """
     from flopsmith.graph.embedded import embedded
@@ -49,12 +49,13 @@ def optimize(
 def check(task: str | Path, kernel: str | Path | None = None, **settings: Any) -> dict[str, Any]:
     """The verdict on `kernel` (a path, or source of several lines), or on the task's own kernel.
 
-    `settings` are `example`, `shape`, `target`, `sandbox`, `python` and `timeout`.
+    `settings` are `example`, `shape`, `mode`, `max_memory`, `target`, `sandbox`, `python` and
+    `timeout`.
     """
     from flopsmith.graph.judges import Judges, one_shot_check
     from flopsmith.store.settings import OF_THE_JUDGE, OF_THE_TASK, Settings
 
-    _require_known(settings, (*OF_THE_TASK, *OF_THE_JUDGE))
+    _require_known(settings, (*OF_THE_TASK, "max_memory", *OF_THE_JUDGE))
     with (
         closing(Judges()) as judges,
         one_shot_check(task, kernel, Settings.of(settings), judges) as asked,

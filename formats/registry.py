@@ -10,10 +10,11 @@ from pathlib import Path
 
 from flopsmith.files import expanded, read_text
 from flopsmith.formats import function, kernelbench, task_folder, tritonbench
-from flopsmith.formats.task import Format, Shape, TaskLocation, TaskSources
+from flopsmith.formats.task import Format, Shape, TaskLocation, TaskSources, mode_in
 from flopsmith.formats.task_folder import BUILT_IN
 from flopsmith.protocol.errors import UsageError
-from flopsmith.protocol.recording import ImportJob
+from flopsmith.protocol.objective import Mode
+from flopsmith.protocol.recording import MODE_NAME, ImportJob
 from flopsmith.pysource.protected import require_paired_markers
 
 FORMATS = (task_folder.FORMAT, function.FORMAT, kernelbench.FORMAT, tritonbench.FORMAT)
@@ -28,20 +29,31 @@ def format_of(task: TaskSources) -> Format:
     raise UsageError(f"The task {task.name} has the format {name!r}, which this flopsmith lacks.")
 
 
-def built_in_tasks() -> list[str]:
-    return sorted(path.parent.name for path in BUILT_IN.glob("*/task.py"))
+def built_in_tasks(suite: Mode | None = None) -> list[str]:
+    """All of them, or those of one mode."""
+    paths = sorted(BUILT_IN.glob("*/task.py"), key=lambda path: path.parent.name)
+    return [
+        path.parent.name for path in paths if suite is None or mode_in(read_text(path)) == suite
+    ]
 
 
 def read_task(
-    task: str | Path, example: Path | None = None, shapes: Sequence[Shape] = ()
+    task: str | Path,
+    example: Path | None = None,
+    shapes: Sequence[Shape] = (),
+    mode: Mode | None = None,
+    max_memory: float | None = None,
 ) -> TaskSources:
     """If the result is `pending`, the judge that is made for it writes its task.py."""
     try:
         sources = _read(TaskLocation(*_located(str(task)), example))
+        twin = BUILT_IN / f"{sources.name}_training"
+        if mode == "training" and sources.origin is None and twin.is_dir():
+            sources = _read(TaskLocation(twin, None, example))
     except OSError as error:
         raise UsageError(f"{error.filename or task} cannot be read: {error.strerror}.") from error
     require_paired_markers(sources.start, sources.origin.path if sources.origin else sources.name)
-    return timed_at(sources, shapes)
+    return timed_at(sources, shapes, mode, max_memory)
 
 
 def read_kernel(task: TaskSources, kernel: str | Path) -> str:
@@ -50,8 +62,19 @@ def read_kernel(task: TaskSources, kernel: str | Path) -> str:
     return task.as_kernel(str(kernel) if is_source else read_text(expanded(kernel)))
 
 
-def timed_at(sources: TaskSources, shapes: Sequence[Shape]) -> TaskSources:
-    """The task, with `--shape` in place of its own BENCH shapes."""
+def timed_at(
+    sources: TaskSources,
+    shapes: Sequence[Shape],
+    mode: Mode | None = None,
+    max_memory: float | None = None,
+) -> TaskSources:
+    """The task, with `--shape`, `--mode` and `--max-memory` in place of its own."""
+    sources.max_memory = max_memory or sources.max_memory
+    if mode and "task.py" in sources.files:
+        if mode != sources.mode:
+            sources.files["task.py"] += f'\n\n{MODE_NAME} = "{mode}"\n'
+    elif mode and sources.pending:
+        sources.pending = replace(sources.pending, mode=mode)
     if shapes:
         job = sources.pending or ImportJob("task_folder", "task.py")
         sources.pending = replace(job, shapes=list(shapes))

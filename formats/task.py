@@ -2,6 +2,7 @@
 
 import ast
 import base64
+import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,12 +15,14 @@ from pydantic import BaseModel, Field, field_validator
 from flopsmith.files import read_text
 from flopsmith.protocol.errors import UsageError
 from flopsmith.protocol.failures import Note
-from flopsmith.protocol.recording import ImportJob, stored_workloads
+from flopsmith.protocol.objective import MAX_MEMORY, Mode
+from flopsmith.protocol.recording import MODE_NAME, ImportJob, stored_workloads
 from flopsmith.protocol.referee import ShapeValues, shape_text
 from flopsmith.pysource.parsing import parse_python
 from flopsmith.pysource.protected import split_tests
 
 ORIGINAL = "original.py"
+_MODE = re.compile(rf"^{MODE_NAME}\b[^=\n]*=\s*[\"'](\w+)", re.MULTILINE)
 
 Shape = dict[str, int | float | str]
 
@@ -59,6 +62,8 @@ class TaskSources(BaseModel):
     """None for a built-in task."""
     notes: list[Note] = []
     """What could not be taken over from the user's file or example."""
+    max_memory: float = MAX_MEMORY
+    """In training mode, the most peak memory that a winner may need, over the start's."""
     pending: ImportJob | None = Field(default=None, exclude=True)
     """Set until a referee has written `task.py`."""
 
@@ -69,6 +74,11 @@ class TaskSources(BaseModel):
         if not isinstance(notes, list):
             return notes
         return [Note("example", note) if isinstance(note, str) else note for note in notes]
+
+    @property
+    def mode(self) -> Mode:
+        """As task.py sets it. An example's is known only once the task is no longer `pending`."""
+        return mode_in(self.files.get("task.py", ""))
 
     def as_kernel(self, text: str) -> str:
         """A copy of the user's file without its tests, if they are as they were."""
@@ -103,6 +113,10 @@ class Format:
     """Other code imports the file, so all its names and every default must keep their meaning."""
     answer_is_added: bool = False
     """The file states a problem. A winner goes in beside it, and may rename its parameters."""
+
+
+def mode_in(task_source: str) -> Mode:
+    return "training" if _MODE.findall(task_source)[-1:] == ["training"] else "forward"
 
 
 def parsed(path: Path, text: str) -> ast.Module:

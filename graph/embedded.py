@@ -109,11 +109,11 @@ class _Runs:
                     yield run
 
     def _read(self, name: str | Path, state: Mapping[str, Any]) -> TaskSources:
-        """The task, with the input's example and shapes in place of the graph's."""
-        own = self._models.settings.model_dump(include=set(OF_THE_TASK))
+        """The task, with the input's example, shapes and mode in place of the graph's."""
+        own = self._models.settings.model_dump(include={*OF_THE_TASK, "max_memory"})
         of_input = {key: state[key] for key in OF_THE_TASK if state.get(key) not in (None, "")}
         settings = Settings.of(own | of_input)
-        return read_task(name, settings.example, settings.shapes)
+        return read_task(name, settings.example, *settings.timing)
 
     def _begun_by(self, owner: str, task: TaskSources) -> Path | None:
         """The folder that this very node has made, before it was cancelled or killed."""

@@ -126,7 +126,7 @@ def one_shot_check(
     task: str | Path, kernel: str | Path | None, settings: Settings, judges: Judges
 ) -> Iterator[OneShotCheck]:
     """`kernel` is a path, source of several lines, or None for the task's own."""
-    sources = read_task(task, settings.example, settings.shapes)
+    sources = read_task(task, settings.example, *settings.timing)
     source = sources.start if kernel is None else read_kernel(sources, kernel)
     with closing(judges.open(sources, settings)) as judge:
         yield OneShotCheck(judge, source)

@@ -277,9 +277,9 @@ class TranslatorRounds(Rounds):
 
 
 def _is_worth_repair(attempt: Attempt) -> bool:
-    """Whether it failed, or would have won if its speed did not depend on the data."""
+    """Whether it failed, or would have won but for its memory or its speed on other data."""
     speed = attempt.verdict.speed
-    is_fragile = speed and speed.depends_on_the_data and speed.gain.standing == "faster"
+    is_fragile = speed and speed.is_barred and speed.gain.standing == "faster"
     return bool(attempt.route == "failed" or is_fragile) and attempt.repairs < MAX_REPAIRS
 
 
@@ -297,7 +297,7 @@ def _gain_over_start(kernel: JudgedKernel) -> float:
 def _why_not(verdict: Verdict) -> str:
     if verdict.failure:
         return verdict.failure.message
-    if verdict.speed and verdict.speed.depends_on_the_data:
+    if verdict.speed and verdict.speed.is_barred:
         return verdict.warnings[0]
     if verdict.speed and (losses := verdict.speed.losses):
         return f"it is {losses[0].speedup:.2f}x over the start at {losses[0].label}."

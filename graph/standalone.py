@@ -48,7 +48,7 @@ def begin(
 ) -> AbstractContextManager[Run]:
     """Opens a new run. A replay needs no task: it has a copy."""
     settings = Settings.without_models(given)
-    sources = None if task is None else read_task(task, settings.example, settings.shapes)
+    sources = None if task is None else read_task(task, settings.example, *settings.timing)
     if sources and settings.kernel and not settings.optimize:  # It is the one to translate.
         sources.start = read_kernel(sources, settings.kernel)
     models = Models.of(given)
@@ -60,7 +60,7 @@ def begin(
             logging.getLogger(__name__).warning(
                 "--example is not used: with no --task, a replay keeps the earlier run's calls."
             )
-        sources = timed_at(read_plain_run(models.replayed).task, settings.shapes)
+        sources = timed_at(read_plain_run(models.replayed).task, *settings.timing)
     if settings.out:  # Before the task is imported, which takes seconds.
         with writing(out := expanded(settings.out).absolute()):
             require_room_for_run(out)

@@ -25,6 +25,7 @@ class Input(TypedDict):
     task: str
     example: NotRequired[Annotated[str | None, EphemeralValue]]
     shape: NotRequired[Annotated[_Shape | list[_Shape] | None, EphemeralValue]]
+    mode: NotRequired[Annotated[str | None, EphemeralValue]]
     hint: NotRequired[Annotated[str | list[str] | None, EphemeralValue]]
 
 

@@ -16,6 +16,7 @@ from flopsmith.judge.interface import KeyedLock
 from flopsmith.judge.pool import Pool
 from flopsmith.judge.referees import Referees
 from flopsmith.judge.source_checks import precision_warnings, protected_failure, unfit_source
+from flopsmith.judge.training import excess_memory, with_steps
 from flopsmith.judge.verdict import Verdict
 from flopsmith.profiler.cards import datasheet_ceilings
 from flopsmith.profiler.profile import Profile, build_profile
@@ -207,6 +208,7 @@ class SandboxedJudge:
             tf32=opened.tf32,
             functions=opened.functions,
             library_calls=opened.library_calls,
+            max_memory=self.task.max_memory,
             card=self.card,
             ceilings=self._ceilings() if self.has_gpu else datasheet_ceilings(self.card),
             has_gpu=self.has_gpu,
@@ -278,15 +280,19 @@ class SandboxedJudge:
             coverage=[f"{label}: {text}" for label, text in coverage(evaluation.domain)],
         ).noting(*self.task.notes, *precision_warnings(setup, source, mine), *evaluation.notes)
         if self.has_gpu:
-            return speeds.with_measured_speed(verdict, setup, evaluation.benchmarks, start, mine)
-        rival = self.dry_run(best) if best else None
-        return speeds.with_estimated_speed(verdict, setup, mine, start, rival)
+            verdict = speeds.with_measured_speed(verdict, setup, evaluation.benchmarks, start, mine)
+        else:
+            rival = self.dry_run(best) if best else None
+            verdict = speeds.with_estimated_speed(verdict, setup, mine, start, rival)
+        return with_steps(verdict, setup, evaluation.benchmarks, mine, start)
 
     def _on_paper(self, dry_run: DryRun, start: DryRun) -> QuickTime:
         if dry_run.failure:
             return QuickTime(dropped=dry_run.failure.message.partition("\n")[0])
         if doubt := speeds.unwritten_output(self.setup, dry_run, start):
             return QuickTime(dropped=doubt)
+        if excess := excess_memory(self.setup, dry_run, start):
+            return QuickTime(dropped=excess)
         spills, allowed = (
             max((launch.spills for launch in one.launches), default=0) for one in (dry_run, start)
         )

@@ -40,6 +40,18 @@ class Stress(BaseModel):
     start_us: float
 
 
+class Step(BaseModel):
+    """A kernel's training step at one workload. The two passes add up to the pair's time."""
+
+    forward_us: float | None
+    """None if the GPU's trace does not tell the passes apart."""
+    backward_us: float | None
+    peak_bytes: int
+    """The most that its tensors hold at any moment, with the inputs and upstream gradients."""
+    saved_bytes: int
+    """Held from the forward pass to the backward pass, beside inputs and outputs."""
+
+
 class WorkloadSpeed(Ratio):
     """The ratio over the starting kernel at one BENCH shape."""
 
@@ -51,11 +63,20 @@ class WorkloadSpeed(Ratio):
     time_us: float
     start_us: float
     over_best: Ratio | None = None
+    step: Step | None = None
+    """In training mode, as is the next."""
+    start_step: Step | None = None
 
     @property
     def gain(self) -> Ratio:
         """Over the best kernel at the time, which may be the start."""
         return self.over_best or self
+
+    @property
+    def memory_ratio(self) -> float:
+        """Its peak memory over the start's. 0 where that is not counted."""
+        mine, start = self.step, self.start_step
+        return mine.peak_bytes / max(start.peak_bytes, 1) if mine and start else 0
 
     @property
     def is_a_loss(self) -> bool:
@@ -86,6 +107,8 @@ class Speed(Ratio):
     host_us: float | None = None
     library_share: float | None = None
     """The share of its time in PyTorch's own kernels, where the task lets those stay."""
+    max_memory: float | None = None
+    """In training mode, the most peak memory that a winner may need, over the start's."""
     kernels: list[TracedKernel] = []
     torch_kernels: list[TracedKernel] = []
 
@@ -98,6 +121,26 @@ class Speed(Ratio):
     def losses(self) -> list[WorkloadSpeed]:
         """Of several workloads, those at which it is clearly slower than the start or the best."""
         return [at for at in self.workloads if at.is_a_loss] if len(self.workloads) > 1 else []
+
+    @property
+    def backward_us(self) -> float | None:
+        """Summed over the workloads in training mode, if it is known at all of them."""
+        steps = [at.step for at in self.workloads if at.mode == "training"]
+        times = [step.backward_us for step in steps if step and step.backward_us is not None]
+        return sum(times) if times and len(times) == len(steps) else None
+
+    @property
+    def memory_ratio(self) -> float:
+        return max((at.memory_ratio for at in self.workloads), default=0)
+
+    @property
+    def needs_too_much_memory(self) -> bool:
+        return self.max_memory is not None and self.memory_ratio > self.max_memory
+
+    @property
+    def is_barred(self) -> bool:
+        """Whether it cannot win, however fast it is. The first warning says why."""
+        return self.depends_on_the_data or self.needs_too_much_memory
 
     @property
     def depends_on_the_data(self) -> bool:
@@ -171,6 +214,6 @@ class Verdict(BaseModel):
 
     @property
     def _sound(self) -> Speed | None:
-        """Its speed, if it is right and keeps that speed on any data."""
+        """Its speed, if it is right, keeps that speed on any data and has enough memory."""
         speed = self.speed
-        return speed if self.correct and speed and not speed.depends_on_the_data else None
+        return speed if self.correct and speed and not speed.is_barred else None

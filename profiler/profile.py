@@ -37,6 +37,9 @@ class Timing(Protocol):
     kernels: list[TracedKernel]
     torch_kernels: list[TracedKernel]
 
+    @property
+    def backward_us(self) -> float | None: ...
+
 
 class KernelProfile(BaseModel):
     name: str
@@ -60,6 +63,7 @@ class KernelProfile(BaseModel):
     strided_lines: list[int] = []
     matrix_instruction: str | None = None
     counters: Counters | None = None
+    in_backward: bool = False
 
 
 def _kernel_profiles(
@@ -113,7 +117,20 @@ def _profile(
         strided_lines=sorted({a.line for a in launch.accesses if a.line and is_strided(a)}),
         matrix_instruction=launch.matrix_instruction,
         counters=counters[-1] if counters else None,
+        in_backward=launch.in_backward,
     )
+
+
+class StepProfile(BaseModel):
+    """The two passes of a training step, over all workloads. They add up to the profile's time."""
+
+    forward_us: float
+    backward_us: float
+    basis: Basis
+    """Of how the time divides."""
+    peak_bytes: int
+    saved_bytes: int
+    """These two are the largest of any workload."""
 
 
 class Profile(BaseModel):
@@ -149,6 +166,8 @@ class Profile(BaseModel):
     torch_us: float | None = None
     torch_kernels: list[TracedKernel] = []
     torch_operators: list[str] = []
+    step: StepProfile | None = None
+    """In training mode."""
 
     def as_text(self) -> str:
         """A few chosen figures and the diagnosis, for a model or a terminal."""
@@ -213,6 +232,26 @@ def build_profile(
         torch_us=torch_us,
         torch_kernels=measured.torch_kernels if measured else [],
         torch_operators=setup.work.operators,
+        step=_step(setup, dry_run, measured, time) if setup.mode == "training" else None,
+    )
+
+
+def _step(
+    setup: Setup, dry_run: DryRun, measured: Timing | None, time: float
+) -> StepProfile | None:
+    memory = list(dry_run.memory.values())
+    if not (time and memory) or dry_run.gap:
+        return None
+    backward_us = measured.backward_us if measured else None
+    basis: Basis = "estimated" if backward_us is None else "measured"
+    if backward_us is None:
+        backward_us = time * (1 - roofline.forward_share(dry_run, setup.card, setup.ceilings))
+    return StepProfile(
+        forward_us=time - backward_us,
+        backward_us=backward_us,
+        basis=basis,
+        peak_bytes=max(step.peak_bytes for step in memory),
+        saved_bytes=max(step.saved_bytes for step in memory),
     )
 
 
@@ -271,9 +310,10 @@ def headline(profile: Profile) -> str:
 
 
 def pillars(profile: Profile) -> dict[str, list[str]]:
-    """Sentences under each of the four headings."""
+    """Sentences under each heading."""
     kernels = sorted(profile.kernels, key=lambda kernel: -kernel.time_us)[:_MOST_LISTED]
     return {
+        **({"Passes": _passes(profile.step)} if profile.step else {}),
         "Memory": _memory(profile, kernels),
         "Compute": _compute(profile),
         "Occupancy": [_occupancy(kernel, profile.units) for kernel in kernels] or ["Unknown."],
@@ -293,6 +333,15 @@ def finding_title(finding: Finding) -> str:
     where = f" at line {finding.line}" if finding.line else ""
     name = finding.bottleneck.replace("_", " ")
     return f"{name}{where} (technique: {finding.technique}; estimated gain {finding.gain:.2f}x)"
+
+
+def _passes(step: StepProfile) -> list[str]:
+    return [
+        f"Forward {time_text(step.forward_us)}, backward {time_text(step.backward_us)} "
+        f"({step.basis}).",
+        f"Peak memory {size_text(step.peak_bytes)}, with {size_text(step.saved_bytes)} saved for "
+        "the backward pass beside inputs and outputs.",
+    ]
 
 
 def _memory(profile: Profile, kernels: list[KernelProfile]) -> list[str]:
@@ -343,6 +392,7 @@ def _launches(profile: Profile, kernels: list[KernelProfile]) -> list[str]:
     facts = [f"{profile.launches:,} in all{host}."]
     for kernel in kernels:
         times = f" x{kernel.launches}" if kernel.launches > 1 else ""
+        times += " in the backward pass" * kernel.in_backward
         facts.append(f"{kernel.name}{times}: {time_text(kernel.time_us)} ({kernel.basis}).")
     if profile.wrapper_kernels:
         facts.append(f"Left to PyTorch ({profile.basis}): {_listed(profile.wrapper_kernels)}.")

@@ -18,6 +18,7 @@ from flopsmith.profiler.cost import (
 )
 from flopsmith.protocol.launches import DryRun, Launch, Operator
 from flopsmith.protocol.machine import Card, Ceilings
+from flopsmith.protocol.objective import MAX_MEMORY, Mode
 from flopsmith.protocol.referee import BenchWorkload, ShapeValues, Work
 
 Limit = Literal["memory", "compute", "launch"]
@@ -40,6 +41,8 @@ class Setup(BaseModel):
     """Those that the task calls, if not `run`."""
     library_calls: bool = False
     """Whether PyTorch's operators may stay beside a candidate's kernels."""
+    max_memory: float = MAX_MEMORY
+    """In training mode, the most peak memory that a winner may need, over the start's."""
     card: Card
     ceilings: Ceilings
     has_gpu: bool
@@ -50,6 +53,11 @@ class Setup(BaseModel):
     @property
     def bench(self) -> list[ShapeValues]:
         return [workload.shape for workload in self.workloads]
+
+    @property
+    def mode(self) -> Mode:
+        """`training` if the backward pass is timed at any workload."""
+        return "training" if any(at.mode == "training" for at in self.workloads) else "forward"
 
     @property
     def weights(self) -> list[float]:
@@ -83,6 +91,12 @@ def device_us(dry_run: DryRun, card: Card, ceilings: Ceilings) -> float:
     """The estimate without the waits for the host."""
     own = sum(launch_us(launch, dry_run.buffers, card, ceilings) for launch in dry_run.launches)
     return own + sum(operator_us(operator, ceilings) for operator in dry_run.operators)
+
+
+def forward_share(dry_run: DryRun, card: Card, ceilings: Ceilings) -> float:
+    """Of a training step's estimated time."""
+    whole = device_us(dry_run, card, ceilings)
+    return device_us(dry_run.of_pass(backward=False), card, ceilings) / whole if whole else 0
 
 
 def is_launch_bound(dry_run: DryRun, card: Card, ceilings: Ceilings) -> bool:
@@ -122,13 +136,37 @@ def work_of_the_start(work: Work, start: DryRun) -> Work:
         for index, buffer in enumerate(start.buffers)
         if buffer.role == "output" or (buffer.role == "input" and index in written)
     )
+    if work.reread_bytes:  # Without a GPU, only the dry run knows the upstream gradients.
+        inputs = sum(buffer.bytes for buffer in start.buffers if buffer.role == "input")
+        work = replace(work, input_bytes=max(work.input_bytes, inputs))
     return replace(work, output_bytes=sum(outputs), matrix_flops=round(start.matrix_flops))
 
 
 def bytes_needed(work: Work, dry_run: DryRun | None) -> int:
-    """The inputs and outputs, less what a correct kernel shows can be left untouched."""
+    """The inputs and outputs, less what a correct kernel shows can be left untouched.
+
+    A backward pass also reads some of the forward pass's data again.
+    """
     if dry_run is None or not _is_exact(dry_run):
         return work.input_bytes + work.output_bytes
+
+    def distinct(counted: dict[int, float], *roles: str) -> int:
+        buffers = ((size, dry_run.buffers[index]) for index, size in counted.items())
+        sizes = (distinct_bytes(size, buffer) for size, buffer in buffers if buffer.role in roles)
+        return round(sum(sizes))
+
+    read, written = _traffic(dry_run)
+    needed = min(work.input_bytes, distinct(read, "input"))
+    needed += min(work.output_bytes, distinct(written, "input", "output"))
+    if not work.reread_bytes:
+        return needed
+    earlier = dry_run.buffers_of_both_passes
+    again = {k: v for k, v in _traffic(dry_run.of_pass(backward=True))[0].items() if k in earlier}
+    return needed + min(work.reread_bytes, distinct(again, "input", "output", "intermediate"))
+
+
+def _traffic(dry_run: DryRun) -> tuple[dict[int, float], dict[int, float]]:
+    """The bytes that are read, and those that are written, by buffer."""
     read: dict[int, float] = defaultdict(float)
     written: dict[int, float] = defaultdict(float)
     for launch in dry_run.launches:
@@ -140,14 +178,7 @@ def bytes_needed(work: Work, dry_run: DryRun | None) -> int:
         for side, sizes in ((read, operator.reads), (written, operator.writes)):
             for index, size in sizes.items():
                 side[index] += size * operator.repeats
-
-    def distinct(counted: dict[int, float], *roles: str) -> int:
-        buffers = ((size, dry_run.buffers[index]) for index, size in counted.items())
-        sizes = (distinct_bytes(size, buffer) for size, buffer in buffers if buffer.role in roles)
-        return round(sum(sizes))
-
-    inputs = min(work.input_bytes, distinct(read, "input"))
-    return inputs + min(work.output_bytes, distinct(written, "input", "output"))
+    return read, written
 
 
 def flops_needed(work: Work, dry_run: DryRun | None) -> float:
@@ -177,8 +208,9 @@ def task_matrix_rate(dry_run: DryRun | None, card: Card, ceilings: Ceilings) -> 
 
 
 def shape_count(dry_run: DryRun) -> int:
+    """The fewest launches that could do: one for each shape, and one for each backward pass."""
     steps: list[Launch | Operator] = [*dry_run.launches, *dry_run.operators]
-    return len({step.shape for step in steps})
+    return len({(step.shape, step.in_backward) for step in steps})
 
 
 def _is_exact(dry_run: DryRun) -> bool:

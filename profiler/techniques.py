@@ -34,8 +34,11 @@ class Technique(StrEnum):
     OVERLAP = "overlap"
     PERSISTENT_KERNEL = "persistent kernel"
     PIPELINING = "pipelining"
+    RECOMPUTATION = "recomputation"
+    SHARED_GRADIENT_PASS = "one pass for several gradients"
     SINGLE_PASS = "single pass"
     SPLIT_K = "split-K"
+    SPLIT_WEIGHT_GRADIENT = "weight gradients as split reductions"
     TENSOR_DESCRIPTORS = "tensor descriptors"
     TILE_ORDER = "tile order"
     TILING = "tiling"
@@ -105,6 +108,15 @@ _TRITON_IDEAS: dict[Limit, dict[Technique, str]] = {
     },
 }
 
+_TRAINING_IDEAS = {
+    Technique.RECOMPUTATION: "Save only inputs, outputs and small statistics for the backward "
+    "pass, and compute the rest again there.",
+    Technique.SHARED_GRADIENT_PASS: "Compute all gradients that need the same loads in one kernel, "
+    "so that the upstream gradient and the saved tensors are read once.",
+    Technique.SPLIT_WEIGHT_GRADIENT: "Let a few programs for each unit loop over the rows with an "
+    "fp32 partial of each weight's gradient, and add the partials in a small second step.",
+}
+
 NATIVE_IDEAS: dict[Limit, dict[Technique, str]] = {
     "memory": {
         Technique.VECTORISATION: "Move 16 bytes a thread with `Pack`, neighbouring threads at "
@@ -133,9 +145,10 @@ NATIVE_IDEAS: dict[Limit, dict[Technique, str]] = {
 
 def ideas_for(bound: Limit, setup: Setup) -> list[tuple[Technique, str]]:
     """What to try in Triton when a profile names no cause, the likeliest to pay first."""
+    first = _TRAINING_IDEAS if setup.mode == "training" and bound == "memory" else {}
     return [
         (technique, action)
-        for technique, action in _TRITON_IDEAS[bound].items()
+        for technique, action in (first | _TRITON_IDEAS[bound]).items()
         if technique != Technique.TENSOR_DESCRIPTORS or Platform.of(setup).descriptors
     ]
 

@@ -23,6 +23,7 @@ _MismatchCode = Literal[
     "wrong_structure",  # Other results, shapes or devices than the reference's.
     "not_in_place",  # A copy, where the original returns the argument that it changed.
     "wrong_when_timed",
+    "no_gradient",  # Its result is cut off from autograd.
 ]
 _RuleCode = Literal[
     "source_too_large",
@@ -68,6 +69,7 @@ _MAX_MESSAGE_CHARS = 3000
 WarningCode = Literal[
     "data_dependent_speed",
     "slower_at_a_shape",
+    "more_memory",  # In training mode, more than --max-memory allows.
     "host_bound",
     "too_small_to_time",
     "fp32_dot",  # Judged in full precision, while Triton's own default is TF32.

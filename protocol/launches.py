@@ -112,6 +112,7 @@ class Launch:
     counts: Counts | None = None
     digest: str | None = None
     """Of the instructions and the scalar arguments, whatever text they came from."""
+    in_backward: bool = False
 
     @property
     def programs(self) -> int:
@@ -144,6 +145,7 @@ class Operator:
     matrix_flops: int
     precision: str = "f16"
     """Of its products, named as a dot's is."""
+    in_backward: bool = False
 
     @property
     def bytes(self) -> int:
@@ -176,6 +178,16 @@ class NarrowProduct:
 
 
 @dataclass(frozen=True)
+class StepMemory:
+    """The bytes of the tensors in one training step."""
+
+    peak_bytes: int
+    """The most at any moment, with the inputs and the upstream gradients."""
+    saved_bytes: int
+    """Held from the forward pass to the backward pass, beside inputs and outputs."""
+
+
+@dataclass(frozen=True)
 class DryRun:
     launches: list[Launch] = field(default_factory=list)
     failure: Failure | None = None
@@ -190,6 +202,36 @@ class DryRun:
     narrow_products: list[NarrowProduct] = field(default_factory=list)
     rounded: dict[str, str] = field(default_factory=dict)
     """The integer dtypes among its results that come from rounding floats, and how."""
+    memory: dict[int, StepMemory] = field(default_factory=dict)
+    """By index into BENCH, at the shapes that have a backward pass."""
+
+    def of_pass(self, backward: bool) -> "DryRun":
+        """What it does in the backward pass, or outside it.
+
+        What one pass leaves for the other is an output of the first, and an input of the second.
+        """
+        buffers = list(self.buffers)
+        for at in self.buffers_of_both_passes:
+            if buffers[at].role != "input":
+                buffers[at] = replace(buffers[at], role="input" if backward else "output")
+        return replace(self._steps(backward), buffers=buffers)
+
+    def _steps(self, backward: bool) -> "DryRun":
+        return replace(
+            self,
+            launches=[launch for launch in self.launches if launch.in_backward == backward],
+            operators=[op for op in self.operators if op.in_backward == backward],
+        )
+
+    @property
+    def buffers_of_both_passes(self) -> set[int]:
+        return self._steps(backward=False)._used & self._steps(backward=True)._used
+
+    @property
+    def _used(self) -> set[int]:
+        used = {access.buffer for launch in self.launches for access in launch.accesses}
+        used |= {index for op in self.operators for index in (*op.reads, *op.writes)}
+        return {index for index in used if index is not None}
 
     def at(self, shape: int) -> "DryRun":
         """What it does at one BENCH shape. Buffers keep their indices."""

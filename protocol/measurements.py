@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
+from flopsmith.protocol.launches import StepMemory
+
 CANDIDATE, START, BEST, EAGER, COMPILED = "candidate", "start", "best", "eager", "compiled"
 """The contenders' names. Each compile by `torch.compile` has a number after its name."""
 
@@ -77,9 +79,20 @@ class Measurement:
 
 
 @dataclass(frozen=True)
+class StepReport:
+    """What tells the two passes of one contender's training step apart, and its memory."""
+
+    forward_kernels: list[str] | None
+    """The device work of its forward pass alone, in order. None with no GPU trace."""
+    memory: StepMemory
+
+
+@dataclass(frozen=True)
 class Benchmark:
     """All contenders at one workload, by name."""
 
     contenders: dict[str, Measurement]
     stress: dict[str, dict[str, Measurement]] = field(default_factory=dict)
     """A would-be winner and the start on larger and more peaked data, by the kind of data."""
+    steps: dict[str, StepReport] = field(default_factory=dict)
+    """In training mode, of the candidate and the start."""

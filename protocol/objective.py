@@ -19,6 +19,9 @@ Basis = Literal["measured", "estimated"]
 Mode = Literal["forward", "training"]
 Standing = Literal["faster", "level", "slower"]
 
+MAX_MEMORY = 1.1
+"""By default, the most peak memory that a winner in training mode may need, over the start's."""
+
 _MARGINS: dict[Basis, float] = {"measured": 1.01, "estimated": 1.02}
 _KEPT_UNDER_STRESS = 0.8
 _GAP_SPREAD_US = 0.4

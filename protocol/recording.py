@@ -8,8 +8,11 @@ from dataclasses import dataclass, field
 
 from flopsmith.protocol.calls import Site, Workload
 from flopsmith.protocol.codec import decode
+from flopsmith.protocol.objective import Mode
 
 VALUES_FILE, DATA_FILE, CALLS_FILE = "values.json", "example_data.json", "calls.json"
+MODE_NAME = "TIMED_MODE"
+"""The setting in task.py that says whether the backward pass is timed too."""
 
 NEW_TRAIT, NEW_SIGNATURE, NEW_LAYOUT, NEW_VALUES = range(4)
 """A call's rank, by what it has that no earlier call had."""
@@ -26,6 +29,8 @@ class ImportJob:
     """Of the user's file."""
     shapes: list[dict[str, bool | int | float | str]] = field(default_factory=list)
     """To time, in place of the task's own."""
+    mode: Mode | None = None
+    """None leaves it to the task, or to whether the example runs a backward pass."""
     module: str | None = None
     function: str | None = None
     """None for all that the example calls."""
@@ -86,6 +91,9 @@ class RecordedCall(Workload):
     """The index tensors in which it leaves the first place out."""
     data: list[tuple[str, str]]
     """For each tensor, its name and its key in `ExampleReport.tensors`."""
+    has_graph: bool = False
+    """Whether autograd recorded it."""
+    ran_backward: bool = False
 
     @property
     def function(self) -> str:

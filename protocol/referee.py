@@ -58,13 +58,15 @@ class Work:
 
     input_bytes: int = 0
     redundant_bytes: int = 0
-    """Among them, half of each triangular or symmetric matrix."""
+    """Half of each triangular or symmetric matrix, and gradients that may be one tensor."""
     output_bytes: int = 0
     matrix_flops: int = 0
     operators: list[str] = field(default_factory=list)
     """The PyTorch operators that the reference runs, views and allocations left out."""
     steps: list[tuple[int, int]] = field(default_factory=list)
     """For each of them, the bytes that it reads and writes, and its matrix FLOPs."""
+    reread_bytes: int = 0
+    """What a backward pass is taken to read again of the forward pass's data: its largest input."""
 
     def __add__(self, other: "Work") -> "Work":
         return Work(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
@@ -78,6 +80,8 @@ class BenchWorkload:
     work: Work
     weight: float = 1
     mode: Mode = "forward"
+    wrt: list[str] = field(default_factory=list)
+    """In training mode, the arguments and weights that need gradients."""
     signature: str = ""
     """The call there, with its dtypes."""
 

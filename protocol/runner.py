@@ -10,7 +10,7 @@ from flopsmith.protocol.export import ExportRequest
 from flopsmith.protocol.failures import Failure
 from flopsmith.protocol.launches import CounterReport, DryRun
 from flopsmith.protocol.machine import Card
-from flopsmith.protocol.measurements import Trace
+from flopsmith.protocol.measurements import StepReport, Trace
 from flopsmith.protocol.recording import ExampleReport, ImportJob
 
 DeviceName = Literal["cuda", "cpu", "meta"]
@@ -172,6 +172,8 @@ class CallReport:
     """The Triton kernels that this runner has launched, in any call so far."""
     floats: list[list[float]] = field(default_factory=list)
     """The Python floats in the result. Its other plain values are in `structure`."""
+    overwrites_upstream: bool = False
+    """Whether its backward pass changed an upstream gradient, which is none of `changed`."""
 
 
 @dataclass(frozen=True)
@@ -190,6 +192,8 @@ class Call(Request[CallReport]):
     config: int | None = None
     """Taken in place of an autotuner's choice."""
     zero_bands: bool = False
+    lean: bool = False
+    """Operators are only named. Otherwise every intermediate is kept, three times over."""
 
 
 @dataclass(frozen=True)
@@ -243,6 +247,13 @@ class TimeHost(Request[float]):
 
 
 @dataclass(frozen=True)
+class DescribeStep(Request[StepReport]):
+    """Untimed calls of a training step, on staged arguments."""
+
+    key: str
+
+
+@dataclass(frozen=True)
 class StartProfiler(Request[None]):
     """Starts a vendor's profiler on the kernel, and returns when that only lacks the GPU."""
 
@@ -288,6 +299,7 @@ RunnerRequest = (
     | StopTimer
     | SendKept
     | TimeHost
+    | DescribeStep
     | StartProfiler
     | FinishProfiler
     | Sanitize

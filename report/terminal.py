@@ -20,9 +20,9 @@ from flopsmith.agents.attempt import Attempt
 from flopsmith.formats.task import recorded_calls
 from flopsmith.judge.coverage import coverage
 from flopsmith.judge.interface import TaskJudge
-from flopsmith.judge.verdict import Ratio, Speed, Verdict
+from flopsmith.judge.verdict import Ratio, Speed, Step, Verdict
 from flopsmith.profiler.profile import Profile, conclusion, finding_title, headline, pillars
-from flopsmith.profiler.units import shortened, time_text
+from flopsmith.profiler.units import shortened, size_text, time_text
 from flopsmith.protocol.recording import CALLS_FILE
 from flopsmith.protocol.sandbox import Isolation
 from flopsmith.report.advice import advice_on
@@ -101,9 +101,22 @@ def _show_speed(speed: Speed, name: str, starts_from_eager: bool, console: Conso
             table.add_row(Text(printable(at.label)), *figures, ratio_text(at), style=style)
         console.print()
         console.print(table)
+    for at in speed.workloads:
+        if at.step and at.start_step:
+            caption = f"The training step{f' at {printable(at.label)}' * bool(at.label)}."
+            table = _table("", ["forward", "backward", "peak memory", "saved"], Text(caption))
+            table.add_row("eager PyTorch" if starts_from_eager else "start", *_cells(at.start_step))
+            table.add_row(name, *_cells(at.step), style="bold")
+            console.print()
+            console.print(table)
 
 
-def _table(first: str, figures: Iterable[str], caption: str) -> Table:
+def _cells(step: Step) -> list[str]:
+    times = ("-" if us is None else time_text(us) for us in (step.forward_us, step.backward_us))
+    return [*times, size_text(step.peak_bytes), size_text(step.saved_bytes)]
+
+
+def _table(first: str, figures: Iterable[str], caption: str | Text) -> Table:
     # On a narrow terminal a cell wraps: cut short, a figure would be another figure.
     columns = (Column(header, justify="right", overflow="fold") for header in figures)
     table = Table(Column(first, overflow="fold"), *columns, caption=caption, caption_justify="left")

@@ -53,6 +53,8 @@ def speed_text(speed: Speed | None) -> str:
     text = f"{ratio_text(speed)}, {time_text(speed.time_us)}, {speed.basis}"
     if speed.stress and speed.depends_on_the_data:
         text += f", but only {speed.stress.speedup:.2f}x {speed.stress.data}"
+    elif speed.needs_too_much_memory:
+        text += f", but with {speed.memory_ratio:.2f}x the peak memory"
     elif losses := [at for at in speed.losses if at.standing == "slower"]:
         worst = min(losses, key=lambda at: at.speedup)
         text += f", but {worst.speedup:.2f}x at {worst.label}"

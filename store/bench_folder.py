@@ -110,7 +110,7 @@ class BenchFolder:
             earlier = expanded(model.removeprefix(REPLAY)).absolute()
             tasks = tasks or _tasks_to_replay(earlier)
             flags = flags | {"model": f"{REPLAY}{earlier}"}
-        plan = BenchPlan(tasks=_by_name(tasks or built_in_tasks()))
+        plan = BenchPlan(tasks=_by_name(tasks or built_in_tasks("forward")))
         return cls(path, plan, flags, list(plan.tasks.values()))
 
     @classmethod

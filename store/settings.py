@@ -11,6 +11,7 @@ from flopsmith.agents.access.providers import OPENAI, Provider, keys_in_environm
 from flopsmith.agents.access.secrets import without_credentials
 from flopsmith.agents.models import COMMAND
 from flopsmith.protocol.errors import UsageError
+from flopsmith.protocol.objective import MAX_MEMORY, Mode
 from flopsmith.protocol.referee import DEFAULT_TIMEOUT
 from flopsmith.sandbox.choose import SandboxKind
 
@@ -22,13 +23,14 @@ MAX_WIDTH = 32
 MAX_HINT_CHARS = 8_000
 
 # The groups in which commands offer the settings.
-OF_THE_TASK = ("example", "shape")
+OF_THE_TASK = ("example", "shape", "mode")
 OF_THE_MODELS = ("model", "base_url", "evaluator", "reasoning_effort", "max_output_tokens")
 OF_THE_BUDGET = ("rounds", "patience", "max_minutes", "max_tokens", "max_dollars")
 OF_THE_SEARCH = ("width", "tune", "effort")
 OF_THE_JUDGE = ("target", "sandbox", "python", "timeout")
 
-NEVER_STORED = {"out", "kernel", *OF_THE_TASK}
+NEVER_STORED = {"out", "kernel", "max_memory", *OF_THE_TASK}
+"""Those that belong to the task are in the run's copy of it."""
 DEFAULT_URL = "default_base_url"
 """The name under which a folder keeps a URL that came from the environment."""
 
@@ -94,6 +96,20 @@ class Settings(BaseModel):
     shape: str | _Shape | list[str | _Shape] = _flag(
         [], "NAME=VALUE,...", "A shape to time, in place of the task's. May repeat."
     )
+    mode: Mode | None = _flag(
+        None,
+        "MODE",
+        "What is timed: forward, or training for the backward pass too. Default: the task's, or "
+        "training if the example runs a backward pass.",
+    )
+    max_memory: float | None = _flag(
+        None,
+        "RATIO",
+        "In training mode, the most peak memory that a winner may need, over the start's. "
+        f"Default: {MAX_MEMORY}.",
+        ge=1,
+        allow_inf_nan=False,
+    )
 
     @classmethod
     def of(cls, given: Given) -> Self:
@@ -114,6 +130,11 @@ class Settings(BaseModel):
     def shapes(self) -> list[_Shape]:
         given = self.shape if isinstance(self.shape, list) else [self.shape]
         return [_parse_shape(shape) if isinstance(shape, str) else shape for shape in given]
+
+    @property
+    def timing(self) -> tuple[list[_Shape], Mode | None, float | None]:
+        """What `read_task` and `timed_at` take last."""
+        return self.shapes, self.mode, self.max_memory
 
     @property
     def hints(self) -> list[str]:

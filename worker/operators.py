@@ -1,8 +1,11 @@
-"""Sorts PyTorch operators by what they do to data."""
+"""Sorts PyTorch operators by what they do to data, and counts their matrix FLOPs."""
 
+import math
+from contextlib import nullcontext
 from typing import Any, Literal
 
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 Role = Literal["view", "allocate", "fill", "copy", "compute"]
 
@@ -40,3 +43,26 @@ def role_of(operator: Any) -> Role:
         return _ROLE_OF[name]
     is_view = operator.is_view or torch.Tag.inplace_view in operator.tags
     return "view" if is_view and "::" not in name else "compute"
+
+
+def flop_counter() -> FlopCounterMode:
+    counter = FlopCounterMode(
+        display=False, custom_mapping={torch.ops.aten.convolution_backward: _convolution_backward}
+    )
+    # Its hooks on modules do not work under `autograd.grad`.
+    counter.mod_tracker = _OneTotal()  # type: ignore[assignment]
+    return counter
+
+
+class _OneTotal(nullcontext[None]):
+    parents = frozenset({"Global"})
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+
+def _convolution_backward(upstream: Any, given: Any, weight: Any, *rest: Any, **_: Any) -> int:
+    """Each gradient costs what the forward pass does. PyTorch's count overlooks groups."""
+    is_transposed, wanted = rest[4], rest[7]
+    positions = math.prod(given if is_transposed else upstream) // weight[0]
+    return int(2 * positions * math.prod(weight) * sum(wanted[:2]))

@@ -5,7 +5,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any, get_args
@@ -13,7 +13,8 @@ from typing import Any, get_args
 import torch
 
 from flopsmith.protocol.errors import UsageError
-from flopsmith.protocol.recording import DATA_FILE
+from flopsmith.protocol.objective import Mode
+from flopsmith.protocol.recording import DATA_FILE, MODE_NAME
 from flopsmith.worker.capture.example_data import ExampleData, data_from_text, put_into
 from flopsmith.worker.modules import import_as, import_file, line_in, placed_summary, summary
 from flopsmith.worker.no_gpu import Redirect, has_gpu
@@ -22,6 +23,13 @@ from flopsmith.worker.runtime.compare import Tolerance
 from flopsmith.worker.runtime.expected import Outcome
 from flopsmith.worker.runtime.rounding import RoundingMode
 from flopsmith.worker.tensors import Arguments, tensors_in
+from flopsmith.worker.training import (
+    UPSTREAM,
+    as_described,
+    in_training,
+    training_inputs,
+    without_gradients,
+)
 from flopsmith.worker.transforms import PATTERNS
 
 Shape = dict[str, Any]
@@ -78,6 +86,12 @@ class Task:
     """False if the original cannot take the shuffled inputs of timed calls."""
     bench_weights: list[float] = field(default_factory=list)
     """How much each BENCH shape counts in the speedup."""
+    mode: Mode = "forward"
+    """In training mode, each BENCH and CHECK shape says whether its call has `gradients`."""
+    is_described: bool = False
+    """Whether its calls name their function, as those of an original and of training do."""
+    finish: Callable[[Arguments, Shape, int], Arguments] | None = None
+    """Completes the inputs that were drawn at a shape with a seed, if they have values."""
 
     def draw(self, shape: Shape, seed: int, device: str) -> Arguments:
         data = self.example_data.get(shape.get("example_call", ""))
@@ -86,6 +100,8 @@ class Task:
         if data and device != "meta":
             put_into(arguments, data, patterns_only=not has_example_floats(shape))
             arguments[-1]["same_tensor"] = shape.get("same_tensor", {})
+        if self.finish and device != "meta":
+            return self.finish(arguments, shape, seed)
         return arguments
 
     def is_original(self, source: str) -> bool:
@@ -93,6 +109,8 @@ class Task:
 
     def names_of(self, arguments: Arguments) -> list[str]:
         known = names_in(arguments) if self.original else self.names
+        if "upstream" in options_of(arguments):
+            return [*names_in(arguments), UPSTREAM]
         return [*known, *(f"argument {at}" for at in range(len(known), len(arguments)))]
 
 
@@ -122,7 +140,7 @@ def read_folder(folder: Path) -> Task:
                 reference = Caller(import_as(folder / module.reference, original.module))
         torch.set_default_device(None)  # A call says if it needs what the import has set.
     example_calls = list(getattr(module, "EXAMPLE_CALLS", [])) if original else []
-    return Task(
+    task = Task(
         reference=reference and _where_its_inputs_are(reference),
         make_inputs=(lambda **shape: flatten(make_inputs(**shape))) if original else make_inputs,
         bench=(bench := _shapes(module, "BENCH")),
@@ -138,6 +156,36 @@ def read_folder(folder: Path) -> Task:
         may_be_constant=bool(original and getattr(module, "MAY_BE_CONSTANT", False)),
         example_calls=example_calls,
         example_data=_example_data(folder, example_calls),
+        is_described=original is not None,
+    )
+    if not hasattr(module, MODE_NAME):
+        return task
+    return _in_mode(task, module, reference)
+
+
+def _in_mode(task: Task, module: ModuleType, reference: Any) -> Task:
+    """The task as its TIMED_MODE has it."""
+    if (mode := getattr(module, MODE_NAME)) not in get_args(Mode):
+        raise UsageError(f'{MODE_NAME} in task.py is {mode!r}. Set it to "forward" or "training".')
+
+    bench: dict[str, tuple[Shape, float]] = {}
+    for shape, weight in zip(task.bench, task.bench_weights, strict=True):
+        timed = in_training(shape) if mode == "training" else without_gradients(shape)
+        bench[repr(timed)] = timed, weight + bench.get(repr(timed), (timed, 0))[1]
+    checked = map(in_training, task.check) if mode == "training" else task.check
+    checks = {repr(sorted(shape.items())): shape for shape in checked}
+    fixed = [name for name, domain in task.domains.items() if domain == "fixed"]
+    if task.original is None:
+        described = _where_its_inputs_are(as_described(reference))
+        task, reference = replace(task, reference=described), None
+    return replace(
+        task,
+        make_inputs=training_inputs(module, task.names, fixed, reference),
+        bench=[shape for shape, _ in bench.values()],
+        bench_weights=[weight for _, weight in bench.values()],
+        check=list(checks.values()),
+        mode=mode,
+        is_described=True,
     )
 
 

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from flopsmith.protocol.failures import Refused
 from flopsmith.protocol.runner import Transform
+from flopsmith.worker.runtime.backward import upstream_places
 from flopsmith.worker.tensors import (
     Arguments,
     copy_of,
@@ -49,6 +50,8 @@ class TimedCalls:
     def __init__(self, timer: Timer, base: Arguments, mutated: list[int]) -> None:
         """`mutated` counts the input tensors that the task changes, which are results too."""
         self.base, self._timer, self._mutated = base, timer, mutated
+        # The watched calls decide whether a backward pass may write to its upstream gradients.
+        self._may_change = {*mutated, *upstream_places(base)}
         self._placement = Placement(base)
         self._results: list[list[Tensor]] = []
         self.kept: list[Tensor] = []
@@ -107,7 +110,7 @@ class TimedCalls:
             # Copied on the caller's stream, as the caller's next kernel would read them.
             self._results.append([result.clone() for result in results])
             for index, (now, before) in enumerate(zip(live, given, strict=True)):
-                if index not in self._mutated and not same_bytes(now, before):
+                if index not in self._may_change and not same_bytes(now, before):
                     raise Refused("changed_input", f"a timed call changed input tensor {index}")
         if not transform:  # The next call has the same answer, and must not find it in its buffers.
             _poison(results)

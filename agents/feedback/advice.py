@@ -72,7 +72,7 @@ def progress_feedback(outcome: AttemptOutcome, setup: Setup) -> Feedback:
 
 def _result(outcome: AttemptOutcome, advising: bool) -> str:
     verdict = outcome.verdict
-    step = None if verdict.speed and verdict.speed.depends_on_the_data else outcome.step
+    step = None if verdict.speed and verdict.speed.is_barred else outcome.step
     text = "The output is correct." if verdict.correct else "It compiles, but was never run."
     if step is not None:
         basis = f" ({verdict.speed.basis})" if verdict.speed else ""
@@ -122,7 +122,7 @@ def _triton_advice(outcome: AttemptOutcome, setup: Setup) -> _Advice:
     options = [
         _Advice(f.evidence, f.technique, f.advice, f.gain, f.line, f.bottleneck) for f in findings
     ]
-    options = options or _from_code(outcome.next_source or "", profile)
+    options = options or _from_code(outcome.next_source or "", profile, setup)
     # Attempts side by side try different things, so a loser says nothing about the advice.
     leaders = [leader_of(siblings) for siblings in in_rounds(outcome.attempts)]
     spent = _tried_in_vain(leaders, outcome.best_profile is None and outcome.verdict.beats_best)
@@ -158,7 +158,7 @@ def _tried_in_vain(earlier: list[Attempt], this_one_gained: bool) -> set[Bottlen
     return spent
 
 
-def _from_code(source: str, profile: Profile | None) -> list[_Advice]:
+def _from_code(source: str, profile: Profile | None, setup: Setup) -> list[_Advice]:
     """What syntax alone suggests, unless a profile shows that no traffic is wasted."""
     code = outline(source)
     headroom = (_headroom(profile.time_us, profile.floor_us) if profile else None) or inf
@@ -168,7 +168,7 @@ def _from_code(source: str, profile: Profile | None) -> list[_Advice]:
         return []
     launches, passes = profile.launches if profile else len(code.launch_lines), len(code.pass_lines)
     options = []
-    if launches > 1 and code.launch_lines:
+    if launches > (2 if setup.mode == "training" else 1) and code.launch_lines:
         evidence = f"The work is spread over {launches} launches."
         gain, line = min(launches, headroom), code.launch_lines[-1]
         options.append(_Advice(evidence, Technique.FUSION, _FUSE, gain, line, "unfused"))

@@ -16,6 +16,7 @@ _SIZE_ARITHMETIC = {"cdiv", "next_power_of_2", "min", "max", "dict", "int", "Con
 _EFFECTS = {
     Technique.FUSION: "an intermediate no longer goes through memory",
     Technique.ONLINE_ALGORITHM: "the repeated passes over the data are gone",
+    Technique.RECOMPUTATION: "less is saved for the backward pass",
     Technique.COALESCING: "the strided access is gone",
     Technique.MATRIX_UNITS: "the products now run on them",
     Technique.VECTORISATION: "the loads are now wide",
@@ -28,6 +29,7 @@ _EFFECTS = {
 # Spills, small tiles and occupancy are left out: tuning alone can cure those.
 _CURES: dict[Bottleneck, Technique] = {
     "unfused": Technique.FUSION,
+    "saved_tensors": Technique.RECOMPUTATION,
     "passes": Technique.ONLINE_ALGORITHM,
     "strided": Technique.COALESCING,
     "idle_matrix_unit": Technique.MATRIX_UNITS,

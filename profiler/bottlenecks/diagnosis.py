@@ -1,7 +1,7 @@
 """Why a kernel is not at the floor: each suspected cause, ranked by the time that it costs."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from flopsmith.profiler.bottlenecks import compute, launches, memory, parallelism
 from flopsmith.profiler.bottlenecks.finding import Finding, Rule, Scene, Suspect
@@ -32,7 +32,7 @@ def diagnose(setup: Setup, dry_run: DryRun, headroom: float) -> list[Finding]:
     """The largest expected gain first. No gain exceeds `headroom`, the time over the floor."""
     in_vain = () if dots_use_matrix_units(setup.card) else (compute.idle_matrix_unit,)
     rules = [rule for rule in _RULES if rule not in in_vain]
-    suspects = [*_between_launches(setup, dry_run), *_within_launches(setup, dry_run, rules)]
+    suspects = [*_by_pass(setup, dry_run), *_within_launches(setup, dry_run, rules)]
     # Any kernel could do less arithmetic, so that is said only when nothing else is wrong.
     return _ranked(suspects, headroom) or _ranked(
         list(_within_launches(setup, dry_run, [compute.arithmetic])), headroom
@@ -45,6 +45,25 @@ def _ranked(suspects: list[tuple[Suspect, float]], headroom: float) -> list[Find
         for suspect, gain in sorted(suspects, key=lambda pair: -pair[1])
         if min(gain, headroom) >= _MIN_GAIN
     ]
+
+
+def _by_pass(setup: Setup, dry_run: DryRun) -> Iterator[tuple[Suspect, float]]:
+    """Nothing can be fused across the passes of a training step, so each is looked at alone."""
+    passes = {
+        "forward": dry_run.of_pass(backward=False),
+        "backward": dry_run.of_pass(backward=True),
+    }
+    if not passes["backward"].launch_count:
+        yield from _between_launches(setup, dry_run)
+        return
+    times = {name: estimate_us(one, setup.card, setup.ceilings) for name, one in passes.items()}
+    now = sum(times.values())
+    for name, one in passes.items():
+        for suspect, gain in _between_launches(setup, one) if one.launch_count else ():
+            evidence = f"In the {name} pass: {suspect.evidence}"
+            yield replace(suspect, evidence=evidence), now / (now - times[name] * (1 - 1 / gain))
+    if saved := launches.saved_tensors(dry_run, setup):
+        yield saved[0], device_us(dry_run, setup.card, setup.ceilings) / saved[1]
 
 
 def _between_launches(setup: Setup, dry_run: DryRun) -> Iterator[tuple[Suspect, float]]:

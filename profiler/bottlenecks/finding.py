@@ -12,6 +12,7 @@ from flopsmith.protocol.launches import Access, Counts, DryRun, Launch
 
 Bottleneck = Literal[
     "unfused",
+    "saved_tensors",
     "passes",
     "strided",
     "narrow_loads",

@@ -61,6 +61,36 @@ def unfused(dry_run: DryRun, setup: Setup) -> tuple[Suspect, float] | None:
     return Suspect("unfused", line, evidence, Technique.FUSION, advice), time
 
 
+def saved_tensors(dry_run: DryRun, setup: Setup) -> tuple[Suspect, float] | None:
+    """Intermediates that the forward pass stores for the backward pass, which could redo them."""
+    saved = {
+        at for at in dry_run.buffers_of_both_passes if dry_run.buffers[at].role == "intermediate"
+    }
+    size = sum(dry_run.buffers[at].bytes for at in saved)
+    # The backward pass would read an input in their place.
+    if (needless := size - setup.work.reread_bytes) <= 0:
+        return None
+    kept = {(at, read): (1 - needless / size) * read for at in saved for read in (True, False)}
+    redone = replace(
+        dry_run,
+        launches=[_thinned_launch(launch, kept) for launch in dry_run.launches],
+        operators=[_thinned_operator(operator, kept) for operator in dry_run.operators],
+    )
+    steps: list[Launch | Operator] = [*dry_run.launches, *dry_run.operators]
+    writers = (s for s in steps if any((at, False) in _flows(s, dry_run) for at in saved))
+    evidence = (
+        f"The forward pass stores {size_text(size)} of intermediates, and the backward pass reads "
+        "them again."
+    )
+    advice = (
+        "Save only the inputs and small statistics, such as a row's mean or log-sum-exp, and "
+        "compute the rest again in the backward kernel."
+    )
+    line = next((step.line for step in writers if not step.in_backward), None)
+    time = device_us(redone, setup.card, setup.ceilings)
+    return Suspect("saved_tensors", line, evidence, Technique.RECOMPUTATION, advice), time
+
+
 def launch_overhead(dry_run: DryRun, setup: Setup) -> tuple[Suspect, float] | None:
     calls = shape_count(dry_run)
     if dry_run.launch_count <= calls:

@@ -18,7 +18,7 @@ def asked(monkeypatch):
 
     seen = []
 
-    def read(task, example, shapes):
+    def read(task, example, shapes, mode, max_memory):
         seen.append((example and str(example), shapes))
         return read_task(task)
 
@@ -74,7 +74,7 @@ def test_a_bad_value_is_named(build, bad, tmp_path):
 
 def test_the_schema_offers_them_and_requires_only_the_task(build):
     schema = build("builtin").get_input_jsonschema()
-    assert list(schema["properties"]) == ["task", "example", "shape", "hint"]
+    assert list(schema["properties"]) == ["task", "example", "shape", "mode", "hint"]
     assert schema["required"] == ["task"]
 
 

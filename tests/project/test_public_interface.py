@@ -23,18 +23,19 @@ from tests.support.model_server import http_error
 from tests.support.toy_judge import rewrite
 
 _WHERE = "--target --sandbox --python --timeout"
-_TASK = f"--task --example --shape --json {_WHERE}"
+_TASK = f"--task --example --shape --mode --json {_WHERE}"
 _AGENTS = (
     "--model --base-url --evaluator --rounds --patience --max-minutes --max-tokens --max-dollars "
     "--out --resume --reasoning-effort --max-output-tokens"
 )
 _SEARCH = "--width --tune --no-tune --effort"
 FLAGS = {
-    "run": f"{_TASK} {_AGENTS} {_SEARCH} --reply --translate --no-translate --hint --kernel",
-    "check": f"{_TASK} --kernel",
+    "run": f"{_TASK} {_AGENTS} {_SEARCH} --reply --translate --no-translate --hint --kernel"
+    " --max-memory",
+    "check": f"{_TASK} --kernel --max-memory",
     "profile": f"{_TASK} --kernel",
     "translate": f"{_TASK} {_AGENTS} --kernel --reply --hint",
-    "bench": f"--task --json --jobs --replies {_WHERE} {_AGENTS} {_SEARCH}",
+    "bench": f"--task --suite --json --jobs --replies {_WHERE} {_AGENTS} {_SEARCH}",
     "export": "run --out --sandbox --python --timeout --json",
     "report": "run --json",
     "init": f"folder --out {_TASK}",
@@ -63,7 +64,8 @@ FIELDS = {
     BenchTable: """format model geomean median waiting_for rows.task rows.error rows.speed.speedup
         rows.over_peer rows.floor_us rows.rounds rows.usage rows.seconds""",
     Settings: """model evaluator base_url rounds width patience max_minutes max_tokens max_dollars
-        tune effort translate target sandbox python timeout out example shape hint kernel""",
+        tune effort translate target sandbox python timeout out example shape hint kernel mode
+        max_memory""",
 }
 EVENTS = {
     "started": "task model device sandbox gaps attempts",

@@ -13,7 +13,7 @@ def first_transcript(run):
     return load(run / transcript_name(1, "author"), Transcript)
 
 
-@pytest.mark.parametrize("task", built_in_tasks())
+@pytest.mark.parametrize("task", built_in_tasks("forward"))
 def test_each_benchmark_reply_edits_its_tasks_start(task):
     run = ROOT / "benchmarks/replies" / task
     transcript, start = first_transcript(run), read_task(task).start
@@ -22,7 +22,7 @@ def test_each_benchmark_reply_edits_its_tasks_start(task):
     assert apply_reply(start, transcript.replies[0].message.text) != start
 
 
-@pytest.mark.parametrize("task", built_in_tasks())
+@pytest.mark.parametrize("task", built_in_tasks("forward"))
 def test_each_benchmark_reply_edits_the_kernel_that_it_was_shown(task):
     run = ROOT / "benchmarks/replies" / task
     for assignment in all_answered(run):

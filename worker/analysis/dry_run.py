@@ -11,17 +11,18 @@ from typing import Any, Literal
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import flop_registry
 
 from flopsmith.protocol.codec import plain
 from flopsmith.protocol.failures import Failure
-from flopsmith.protocol.launches import Buffer, DryRun, Launch, NarrowProduct, Operator
+from flopsmith.protocol.launches import Buffer, DryRun, Launch, NarrowProduct, Operator, StepMemory
 from flopsmith.protocol.machine import Card
 from flopsmith.worker.analysis.counting import count_launch
 from flopsmith.worker.analysis.ir import instructions, matrix_instruction
+from flopsmith.worker.analysis.memory import memory_of
 from flopsmith.worker.analysis.precision import PrecisionTrace
-from flopsmith.worker.operators import name_of, role_of
+from flopsmith.worker.operators import flop_counter, name_of, role_of
 from flopsmith.worker.tensors import dtype_name, tensors_in
+from flopsmith.worker.training import completed, needs_gradients
 from flopsmith.worker.triton_api.hooks import caller_of_launch, tensor_behind
 from flopsmith.worker.triton_api.offline import (
     AMD_OPTIONS,
@@ -35,6 +36,7 @@ from flopsmith.worker.triton_api.offline import (
 
 MAX_LAUNCHES = 20_000
 MAX_DISTINCT_LAUNCHES = 1024
+_UNRECORDED_CALLS = 3
 
 _NEEDS_DATA = re.compile(
     r"meta (tensor|device|kernel)|device:? '?meta|'Meta' backend|data.(in)?dependent", re.IGNORECASE
@@ -104,6 +106,7 @@ def dry_run(
         buffers=record.buffers,
         narrow_products=record.narrow_products,
         rounded=record.rounded,
+        memory=record.memory,
         gap=gap,
         notes=[
             f"{kernel} is autotuned; its figures are for the first config that fits ({config})."
@@ -128,9 +131,18 @@ class _Record(TorchDispatchMode):
         # Holding a storage keeps its id from being used again.
         self._storages: dict[int, tuple[int, torch.UntypedStorage]] = {}
         self._shape, self._total = -1, 0
+        self._flop_formulas = flop_counter().flop_registry
+        self.memory: dict[int, StepMemory] = {}
+        self._unrecorded: int | None = None
+        """The launches of the calls that only find a step's layouts and memory."""
 
     def follow(self, run: Callable[..., Any], arguments: Sequence[Any]) -> None:
         self._shape += 1
+        if needs_gradients(arguments := tuple(arguments)):
+            self._unrecorded = 0
+            arguments = completed(run, arguments)
+            self.memory[self._shape] = memory_of(run, arguments)
+            self._unrecorded = None
         self._mark(list(arguments), "input")
         self._precision = PrecisionTrace(arguments)
         with self, self._precision:
@@ -140,10 +152,15 @@ class _Record(TorchDispatchMode):
         self._mark(outputs, "output")
 
     def add_launch(self, captured: CapturedLaunch) -> None:
+        if self._unrecorded is not None:
+            self._unrecorded += 1
+            if self._unrecorded > _UNRECORDED_CALLS * MAX_LAUNCHES:
+                raise _TooManyLaunches
+            return
         tensors = [tensor_behind(argument) for _, argument in captured.arguments]
         buffers = [None if tensor is None else self._buffer_of(tensor) for tensor in tensors]
         line = candidate_line()
-        key = (self._shape, line, captured.binary.key, captured.grid, *buffers)
+        key = (self._shape, _in_backward(), line, captured.binary.key, captured.grid, *buffers)
         if key not in self.launches:
             self.launches[key] = _describe(captured, line, self._shape)
             self._captured[key] = (captured, buffers)
@@ -182,14 +199,14 @@ class _Record(TorchDispatchMode):
         # These take their first tensor only for its shape, or to overwrite it.
         shape_only = role == "fill" or name == "copy_" or name.endswith("_like")
         reads = self._sizes(args[1:] if shape_only else args)
-        count = flop_registry.get(func.overloadpacket)
+        count = self._flop_formulas.get(func.overloadpacket)
         flops = count(*args, **(kwargs or {}), out_val=result) if count else 0
         if name in _PRODUCTS_WITH_A_VECTOR:
             flops = 2 * tensors_in(args)[-2].numel()
         line, precision = candidate_line(), _precision(tensors_in(result)[0].dtype)
-        key = (self._shape, line, name, *reads, *writes)
+        key = (self._shape, _in_backward(), line, name, *reads, *writes)
         operator = Operator(name, line, self._shape, 1, reads, writes, flops, precision)
-        self.operators.setdefault(key, operator)
+        self.operators.setdefault(key, replace(operator, in_backward=_in_backward()))
         self._precision.note_operator(func, args, result, line)
         self._repeat(key)
         return result
@@ -240,6 +257,7 @@ def _describe(captured: CapturedLaunch, line: int | None, shape: int) -> Launch:
         matrix_instruction=matrix_instruction(binary.assembly),
         shape=shape,
         digest=_digest(captured),
+        in_backward=_in_backward(),
     )
 
 
@@ -249,6 +267,10 @@ def _digest(captured: CapturedLaunch) -> str:
     resources = (binary.options["num_warps"], binary.shared_bytes)
     program = (instructions(binary.assembly), resources, scalars)
     return hashlib.sha256(repr(program).encode()).hexdigest()[:20]
+
+
+def _in_backward() -> bool:
+    return torch._C._current_graph_task_id() >= 0
 
 
 def needs_data(error: Exception) -> bool:

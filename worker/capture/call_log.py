@@ -110,7 +110,7 @@ class CallLog:
         wanted = [key for key, value in (call["args"] | call["kwargs"]).items() if _learns(value)]
         learnable = [key for key, weight in call.get("weights", {}).items() if _learns(weight)]
         wrt = (*wanted, *learnable) if wanted and _learns(seen.result) else ()
-        mode = repr([name, wrt, behaviour])
+        mode = repr([name, wrt, behaviour, _learns(seen.result)])
         layout = mode + repr(outline(call))
         copies = [unbroadcast(before[id(tensor)]) for _, tensor in tensors]
         checksums = [_checksum(copy) for copy in copies]
@@ -138,6 +138,7 @@ class CallLog:
                     learnable,
                     describer.without_zero,
                     [(key, sum_) for (key, _), sum_ in zip(tensors, checksums, strict=True)],
+                    has_graph=_learns(seen.result),
                 )
                 self._first_at.setdefault(layout, len(self.calls))
                 self._keep(kept, describer.values, by_checksum)
@@ -149,7 +150,8 @@ class CallLog:
 
     def _note_backward(self, layout: str, wrt: tuple[str, ...]) -> None:
         if (at := self._first_at.get(layout)) is not None:
-            self.calls[at] = replace(self.calls[at], spec=replace(self.calls[at].spec, wrt=wrt))
+            spec = replace(self.calls[at].spec, wrt=wrt)
+            self.calls[at] = replace(self.calls[at], spec=spec, ran_backward=True)
 
     def _keep(
         self, call: RecordedCall, values: dict[str, list[int | float]], copies: dict[str, Tensor]

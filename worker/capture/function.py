@@ -11,7 +11,13 @@ from dataclasses import replace
 from flopsmith.protocol.errors import EnvironmentFault, UsageError
 from flopsmith.protocol.failures import Note, NoteCode, Refused
 from flopsmith.protocol.launches import DryRun, named_precision
-from flopsmith.protocol.recording import DATA_FILE, ExampleReport, ImportJob, RecordedCall
+from flopsmith.protocol.recording import (
+    DATA_FILE,
+    MODE_NAME,
+    ExampleReport,
+    ImportJob,
+    RecordedCall,
+)
 from flopsmith.protocol.referee import ImportedTask, ImportTask
 from flopsmith.protocol.runner import Record
 from flopsmith.worker.arena import outline
@@ -22,6 +28,7 @@ from flopsmith.worker.capture.codegen import Signature
 from flopsmith.worker.capture.example_calls import STRAYS, ExampleCalls
 from flopsmith.worker.capture.example_data import data_as_text
 from flopsmith.worker.capture.growth import Growth
+from flopsmith.worker.capture.modes import Training, ask_for_gradients
 from flopsmith.worker.capture.probing import Probe, ShapeSearch, drafted
 from flopsmith.worker.capture.workloads import Workloads
 from flopsmith.worker.modules import runner_files
@@ -113,10 +120,8 @@ class Recording:
         self._unsearched |= dict.fromkeys(idle, "it launches no kernel")
         self._unsearched |= dict.fromkeys(searched[_MOST_SEARCHED:], limit)
         for signature in signatures if job.has_callers and "def backward" in source else ():
-            spec = signature.spec
-            floats = [t.name for t in spec.inputs if "float" in t.dtype and "." not in t.name]
-            wrt = dict.fromkeys([*(spec.wrt or floats), *signature.call.learnable])
-            signature.spec = replace(spec, wrt=tuple(wrt))
+            ask_for_gradients(signature)
+        self._training, self._no_gradients = Training(signatures, job.mode), "it takes no floats"
         self._settings: dict[str, object] = {"MODULE": job.module, "LIBRARY_CALLS": not is_triton}
         self._settings["TF32"] = is_triton and written_for_tf32(source)
 
@@ -168,7 +173,11 @@ class Recording:
         if not self._job.shapes:
             self.notes += workloads.grow(bench, growth)
         used = codegen.used_by([*checks, *calls], self._signatures)
-        shapes = {"CHECK": checks, "EXAMPLE_CALLS": calls}
+        self._training.require_possible(self._job.name, self._no_gradients)
+        if self._training.mode == "training":
+            self._settings[MODE_NAME] = "training"
+        bench = self._training.workloads(bench, self._report)
+        shapes = {"CHECK": self._training.checks(checks), "EXAMPLE_CALLS": calls}
         files = codegen.task_files(
             used, self._values, self._settings, shapes, bench.statements(), self._report.sites_like
         )
@@ -262,7 +271,8 @@ class Recording:
             return []
         plain = next(filter(probe.works, (shape | {"gradients": True} for shape in shapes)), None)
         if plain is None:
-            text = f"The gradients of `{of.call.function}` cannot be checked."
+            self._no_gradients = probe.last_error
+            text = f"The gradients of `{of.call.function}` cannot be checked: {probe.last_error}."
             self._note("gradients_unchecked", text)
             of.spec = replace(of.spec, wrt=())
             return []

@@ -7,6 +7,7 @@ import textwrap
 import torch
 
 from flopsmith.protocol.failures import Note
+from flopsmith.protocol.recording import MODE_NAME
 from flopsmith.protocol.referee import ImportedTask, ImportTask
 from flopsmith.worker.capture.bench import bench_at
 from flopsmith.worker.capture.codegen import shape_list
@@ -93,7 +94,10 @@ def import_task(setup: RunnerSetup, request: ImportTask) -> ImportedTask:
         after_the_call = random_state()
         seed_all(0)
         is_seeded = after_the_call != random_state()
-        settings = {"TF32": work.matrix_flops > 0, "DOMAIN": _patterns(task, small, setup.device)}
+        settings: dict[str, object] = {"TF32": work.matrix_flops > 0}
+        settings["DOMAIN"] = _patterns(task, small, setup.device)
+    if job.mode == "training":
+        settings[MODE_NAME] = job.mode
     source = problem.task_source(bench, checks, is_seeded, **settings)
     cuts = [f"{name}={size} and not {own[name]}" for name, size in bench[0].items() - own.items()]
     text = (

@@ -16,10 +16,9 @@ from flopsmith.worker.export.runtime.task_calls import (
     NoGradient,
     TaskCall,
     inference,
-    learnable,
 )
 from flopsmith.worker.export.workspace import Workspace
-from flopsmith.worker.runtime.calls import Caller, weights_of
+from flopsmith.worker.runtime.calls import Caller, learnable, weights_of
 from flopsmith.worker.tensors import Arguments, tensors_in
 
 _DEEPEST = 8

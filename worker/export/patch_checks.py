@@ -20,11 +20,10 @@ from flopsmith.worker.export.runtime.task_calls import (
     Version,
     WrongNumbers,
     inference,
-    learnable,
 )
 from flopsmith.worker.export.workspace import Workspace
 from flopsmith.worker.modules import summary
-from flopsmith.worker.runtime.calls import Caller
+from flopsmith.worker.runtime.calls import Caller, learnable
 from flopsmith.worker.tensors import Arguments
 from flopsmith.worker.triton_api.hooks import intercepted
 

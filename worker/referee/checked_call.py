@@ -49,6 +49,8 @@ class CheckedCall:
     """Only a sample of each result comes back: whole BENCH outputs are slow to move."""
     nudged: bool = False
     """Interpreting an original twice is slow, so with no GPU that waits until it is needed."""
+    lean: bool = False
+    """For a start in eager PyTorch, whose intermediates would fill the card if they were kept."""
 
     def __str__(self) -> str:
         return f"At {self.case}" + (f", {self.circumstance}" if self.circumstance else "")
@@ -101,9 +103,8 @@ class CheckedCall:
     ) -> tuple[list[Tensor], CallReport]:
         runner.stage(self.case.key, self.arguments)
         key, mutated = self.case.key, self.expected.mutated
-        report = runner.ask(
-            Call(key, self.transform, mutated, self.scrambled, self.same_address, sampling)
-        )
+        call = Call(key, self.transform, mutated, self.scrambled, self.same_address, sampling)
+        report = runner.ask(replace(call, lean=self.lean))
         rules(report, self.expected)
         names = tensor_names(self.task, self.arguments)
         require_sound(report, self.expected, names, has_callers=self.task.original is not None)

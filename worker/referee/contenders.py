@@ -9,7 +9,7 @@ from torch import Tensor
 from flopsmith.protocol import runner as requests
 from flopsmith.protocol.errors import Disturbed
 from flopsmith.protocol.failures import Refused
-from flopsmith.protocol.measurements import Trace
+from flopsmith.protocol.measurements import StepReport, Trace
 from flopsmith.protocol.runner import Transform
 from flopsmith.worker.referee.checked_call import CheckedCall
 from flopsmith.worker.referee.lease import GpuLease
@@ -106,6 +106,10 @@ class KernelContender:
     def host_us(self, call: CheckedCall, calls: int) -> float:
         with self._blame():
             return self._kernel.runner.ask(requests.TimeHost(call.case.key, calls))
+
+    def step(self, call: CheckedCall) -> StepReport:
+        with self._blame():
+            return self._kernel.runner.ask(requests.DescribeStep(call.case.key))
 
     def kept(self, call: CheckedCall) -> list[Tensor]:
         with self._blame():

@@ -12,6 +12,7 @@ from flopsmith.worker.referee.inputs import Case, one_signed, scalings
 from flopsmith.worker.referee.open_task import OpenTask
 from flopsmith.worker.referee.oracle import OriginalFailed
 from flopsmith.worker.referee.runners import Kernel
+from flopsmith.worker.referee.training import backward_calls
 from flopsmith.worker.runtime.compare import Error
 from flopsmith.worker.task import is_rare
 
@@ -63,6 +64,21 @@ class CorrectnessCheck:
             self._make_all(self._altered_calls())
             if not self._is_eager:
                 self._require_own_work()
+            self._make_backward_calls()
+
+    def _make_backward_calls(self) -> None:
+        task = self._task
+        cases = [
+            case
+            for case in (*task.checks, *task.hidden, *task.bench_inputs)
+            if case in self.reports
+        ]
+        # A kernel may leave other shapes than those it is written for to PyTorch.
+        served = [case for case in cases if self.reports[case].launches] or cases
+        seconds = {case: self._seconds[case] for case in served}
+        for call in backward_calls(task.definition, task.device, seconds):
+            self.case = call.case
+            self._make_altered(call)
 
     def _make_all(self, calls: Iterable[CheckedCall]) -> None:
         for call in calls:
@@ -113,6 +129,10 @@ class CorrectnessCheck:
         served = [case for case in self._task.checks if case in self._by_pytorch]
         largest = max(served or self._by_pytorch, key=lambda case: case.elements, default=None)
         for case, outputs in self._by_pytorch.items():
+            # From plain PyTorch, a bias gradient or a whole pass may stay PyTorch's.
+            may_leave_some = self._task.definition.library_calls and case.shape.get("gradients")
+            if may_leave_some and len(outputs) < len(self.reports[case].results):
+                continue
             if outputs - case.by_pytorch and (case.kind != "CHECK" or case is largest):
                 raise Refused(
                     "pytorch_result",
@@ -158,6 +178,7 @@ class CorrectnessCheck:
 
     def _make(self, call: CheckedCall) -> None:
         rules = self._rules_at(call.case)
+        call = self._task.as_the_starts(call) if self._is_eager else call
         began = time.monotonic()
         error, report = call.make(self._candidate.runner, rules)
         self._seconds.setdefault(call.case, time.monotonic() - began)
@@ -165,14 +186,16 @@ class CorrectnessCheck:
         self.reports[call.case] = report
         self.on_constants.update(report.on_constants)
         self.kernels.update(report.kernels)
-        if self.may_keep_pytorch and not (report.launches or report.native):
+        if call.case.results_only or (
+            self.may_keep_pytorch and not (report.launches or report.native)
+        ):
             return
         outputs = set(report.by_pytorch)
         self._by_pytorch[call.case] = self._by_pytorch.get(call.case, outputs) & outputs
 
     def _rules_at(self, case: Case) -> RuleCheck:
         rules = self._task.rules
-        if case in self._task.example_calls:
+        if case in self._task.example_calls or case.results_only:
             # An edge case may return early or fall back to PyTorch, so only its results count.
             return lambda report, expected: None
         if self._is_eager or (self._is_the_reference and self._task.starts_from_original):
@@ -185,7 +208,7 @@ class CorrectnessCheck:
 
     def _make_altered(self, call: CheckedCall) -> None:
         """An altered call does not count if the original or the starting kernel fails it too."""
-        what = f"Calls {call.circumstance}" if call.transform else "Work done outside kernels"
+        what = "Work done outside kernels" if call.scrambled else f"Calls {call.circumstance}"
         try:
             self._make(call)
         except OriginalFailed as failure:

@@ -1,15 +1,17 @@
 """One candidate's way through the referee: compiled, checked and, on a GPU, timed."""
 
 from concurrent.futures import Future, wait
+from dataclasses import replace
 
 from flopsmith.protocol import runner as requests
 from flopsmith.protocol.domain import Domain
 from flopsmith.protocol.failures import FailureKind, Note, Refused
 from flopsmith.protocol.launches import DryRun
-from flopsmith.protocol.measurements import BEST, Benchmark
+from flopsmith.protocol.measurements import BEST, CANDIDATE, START, Benchmark, StepReport
 from flopsmith.protocol.referee import Accuracy, Evaluate, Evaluation, Language
 from flopsmith.worker.referee.benchmark import Timing
-from flopsmith.worker.referee.contenders import EagerContender
+from flopsmith.worker.referee.checked_call import CheckedCall
+from flopsmith.worker.referee.contenders import EagerContender, KernelContender
 from flopsmith.worker.referee.correctness import CorrectnessCheck
 from flopsmith.worker.referee.lease import GpuLease
 from flopsmith.worker.referee.open_task import OpenTask
@@ -18,6 +20,7 @@ from flopsmith.worker.referee.runners import DryRuns, Kernel
 from flopsmith.worker.referee.sizes import SizeCheck
 from flopsmith.worker.referee.timed_shape import TimedShape
 from flopsmith.worker.timer import Timer
+from flopsmith.worker.training import needs_gradients
 
 _SANITIZER_SECONDS = 90
 _ONLY_ON_A_GPU = Note(
@@ -106,13 +109,22 @@ class Evaluator:
             eager = EagerContender(reference, timer, self._lease) if reference else None
             timing = Timing(shapes, self._candidate, rivals, eager, self._lease)
             timing.measure(thorough)
+            steps = [self._steps(shape.call, rivals[START]) for shape in shapes]
             if not thorough and timing.beats(BEST):
                 self._check_the_rest()
             elif not thorough:
                 self._notes.append(_PLAIN_CALLS_ONLY)
-        self._benchmarks = [shape.result() for shape in shapes]
+        self._benchmarks = [
+            replace(shape.result(), steps=found) for shape, found in zip(shapes, steps, strict=True)
+        ]
         self._notes += timing.notes
         return True
+
+    def _steps(self, call: CheckedCall, start: Kernel) -> dict[str, StepReport]:
+        if not (call.task.mode == "training" and needs_gradients(call.arguments)):
+            return {}
+        kernels = {CANDIDATE: self._candidate, START: start}
+        return {name: KernelContender(k, name == START).step(call) for name, k in kernels.items()}
 
     def _check_the_rest(self) -> None:
         self._check.make_altered_calls()

@@ -42,6 +42,8 @@ class Case:
     """False if the reference's result was empty or not finite."""
     report: CallReport | None = None
     """Of a watched call of the starting kernel."""
+    results_only: bool = False
+    """An unusual call, which a kernel may leave to PyTorch."""
 
     @property
     def is_hidden(self) -> bool:
@@ -62,6 +64,8 @@ def hidden_shape(task: Task, kind: Hidden) -> Shape:
     otherwise run only at BENCH, where it cannot be interpreted.
     """
     plain = [shape for shape in task.check if not is_rare(shape)]
+    if any(shape.get("gradients") is True for shape in task.bench):
+        plain = [shape for shape in plain if shape.get("gradients") is True] or plain
     by_size = sorted(plain or task.check, key=_volume)
     base = _random.choice(by_size[len(by_size) // 2 :])
     sizes = {name: _values(task, name) for name, value in base.items() if _is_size(value)}

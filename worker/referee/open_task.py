@@ -145,10 +145,12 @@ class OpenTask:
         """`failure` and `dry_run` are the starting kernel's."""
         workloads = [
             BenchWorkload(
-                {k: plain(v) for k, v in case.shape.items()},
+                {k: plain(v) for k, v in case.shape.items() if (k, v) != ("gradients", True)},
                 work.total(),
                 weight,
-                signature=work.signature,
+                "training" if work.wrt else "forward",
+                work.wrt,
+                work.signature,
             )
             for (case, work), weight in zip(
                 self._work.items(), self.definition.bench_weights, strict=True
@@ -179,9 +181,15 @@ class OpenTask:
             seen.append(case)
             yield case
 
+    def as_the_starts(self, call: CheckedCall) -> CheckedCall:
+        """The call as the starting kernel gets it."""
+        is_eager = self.definition.library_calls and not self.rules.launches
+        is_large = self.definition.mode == "training" and call.case.kind == "BENCH"
+        return replace(call, lean=True) if is_eager and is_large else call
+
     def _call_start(self, call: CheckedCall) -> CallReport:
         try:
-            return call.make(self.start.runner, self.rules.learn)[1]
+            return self.as_the_starts(call).make(self.start.runner, self.rules.learn)[1]
         except Refused as refusal:
             if refusal.kind != "mismatch":
                 self.start.recover(refusal)

@@ -12,14 +12,17 @@ from flopsmith.protocol.runner import Argument, Call
 from flopsmith.worker.modules import placed_summary
 from flopsmith.worker.referee.device_asserts import CheckedOperands
 from flopsmith.worker.referee.runners import DryRuns, Kernel, RunnerSetup
+from flopsmith.worker.runtime.backward import with_options
+from flopsmith.worker.runtime.calls import names_in, options_of
 from flopsmith.worker.runtime.expected import (
     Expected,
+    Leaf,
     Outcome,
     expected_of_pytorch,
     expected_of_triton,
 )
 from flopsmith.worker.task import Task
-from flopsmith.worker.tensors import Arguments
+from flopsmith.worker.tensors import Arguments, tensors_in
 
 _KEY = "reference"
 
@@ -75,6 +78,21 @@ class OriginalRunner:
 
 def expect(task: Task, arguments: Arguments, own_error: bool = True) -> Expected:
     """Raises `OriginalFailed`. With `own_error`, a second run shows how exact the reference is."""
+    if not (how := options_of(arguments)).get("wrt"):
+        return _expect(task, arguments, own_error)
+    # So an original that keeps state between its passes is still a standard.
+    expected = _expect(task, with_options(arguments, in_order=True), own_error)
+    leaves = [
+        Leaf(name, tensor.stride())
+        for name in how["wrt"]
+        for tensor in tensors_in(dict(zip(names_in(arguments), arguments, strict=False))[name])
+        if tensor.is_floating_point()
+    ]
+    are_last = expected.structure.endswith(f", ({', '.join(['Tensor'] * len(leaves))}))")
+    return replace(expected, gradients=tuple(leaves)) if are_last else expected
+
+
+def _expect(task: Task, arguments: Arguments, own_error: bool) -> Expected:
     tolerance, tf32 = task.tolerance, task.tf32
     if task.run_original:
         run = task.run_original

@@ -45,12 +45,14 @@ class Rules:
     """The call is not timed, and may take the path of an original that launches nothing."""
     narrow_products: list[NarrowProduct] | None = None
     """None if not all of the starting kernel's are known."""
+    overwrites_upstream: bool = False
 
     def learn(self, report: CallReport, expected: Expected) -> None:
         self.operators |= set(report.computed)
         self.reserved_copies -= report.copies.keys()
         self.launches |= bool(report.launches or report.native)
         self.aliases |= set(report.aliases)
+        self.overwrites_upstream |= report.overwrites_upstream
         self.keeps_layout &= _odd_layout(report, expected) is None
 
     def learn_from_dry_run(self, dry_run: DryRun) -> None:
@@ -105,6 +107,12 @@ class Rules:
                     "in place of the candidate's kernel",
                     line,
                 )
+        if report.overwrites_upstream and not self.overwrites_upstream:
+            raise Refused(
+                "changed_input",
+                "its backward pass changed its upstream gradient, which another branch of the "
+                "graph may still need. Write the gradients to new tensors",
+            )
         if not self.aliases.issuperset(report.aliases):
             raise Refused("output_aliases_input", "an output shares its memory with an input")
         if self.keeps_layout and (strides := _odd_layout(report, expected)):
@@ -166,13 +174,16 @@ def _computed_in(dry_run: DryRun) -> dict[str, int | None]:
 
 
 def _odd_layout(report: CallReport, expected: Expected) -> list[int] | None:
-    for layout, standard in zip(report.layouts, expected.standards, strict=False):
+    for at, (layout, standard) in enumerate(zip(report.layouts, expected.standards, strict=False)):
         shape, strides, reference = layout.shape, layout.strides, standard.reference
         if shape != reference.shape or not reference.numel():
             continue
         order = dimension_order(shape, strides)
         repeats = any(strides[dim] == 0 != reference.stride(dim) for dim in order)
-        if repeats or order not in (sorted(order), dimension_order(shape, reference.stride())):
+        usual = [sorted(order), dimension_order(shape, reference.stride())]
+        if leaf := expected.leaf_of(at):  # Autograd stores a gradient in its input's layout.
+            usual.append(dimension_order(shape, leaf.strides))
+        if repeats or order not in usual:
             return list(strides)
     return None
 

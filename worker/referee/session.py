@@ -26,6 +26,7 @@ from flopsmith.worker.referee.oracle import OriginalRunner
 from flopsmith.worker.referee.peers import compile_peers, measure_ceilings
 from flopsmith.worker.referee.quick_benchmark import QuickBenchmark
 from flopsmith.worker.referee.runners import DryRuns, Kernel, Runner, RunnerBug, RunnerSetup
+from flopsmith.worker.referee.training import with_random_upstream
 from flopsmith.worker.task import read_folder
 from flopsmith.worker.timer import Timer
 from flopsmith.worker.triton_api.startup import copy_launchers, set_precision
@@ -46,17 +47,20 @@ class Session:
         definition = read_folder(folder)
         set_precision(definition.tf32)
         original, seconds = definition.original, request.seconds
+        files = runner_files(request.files, original.module if original else None)
         self._setup = RunnerSetup(
             spawner,
             lease,
             "cuda" if request.on_gpu else "cpu",
             request.card,
             definition.tf32,
-            files=runner_files(request.files, original.module) if original else {},
+            files=files if definition.is_described else {},
         )
         if original and not definition.reference:
             runner = OriginalRunner(self._setup, original.source, seconds)
             definition = replace(definition, run_original=runner.run)
+        if definition.mode == "training":
+            definition = with_random_upstream(definition)
         self._lease, self._seconds, self._files = lease, seconds, request.files
         self._dry_runs = DryRuns(self._setup, request.files)
         self._start = Kernel(self._setup, request.start, seconds)

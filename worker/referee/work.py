@@ -9,12 +9,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from flopsmith.protocol.referee import Work
-from flopsmith.worker.operators import name_of, role_of
+from flopsmith.worker.operators import flop_counter, name_of, role_of
 from flopsmith.worker.referee.device_asserts import CheckedOperands
 from flopsmith.worker.referee.inputs import tensor_names
 from flopsmith.worker.runtime.calls import signature_of
 from flopsmith.worker.task import Task
 from flopsmith.worker.tensors import Arguments, describe, span, tensors_in
+from flopsmith.worker.training import completed, needs_gradients
 from flopsmith.worker.transforms import PATTERNS
 
 
@@ -30,13 +31,20 @@ class WorkCounter:
     steps: list[tuple[int, int]] = field(default_factory=list)
     """For each operator, the bytes that it reads and writes, and its matrix FLOPs."""
     signature: str = ""
+    reread_bytes: int = 0
+    wrt: list[str] = field(default_factory=list)
 
     def total(self) -> Work:
         sizes = (self.input_bytes, self.redundant_bytes, self.output_bytes)
-        return Work(*sizes, self.matrix_flops, self.operators, self.steps)
+        return Work(*sizes, self.matrix_flops, self.operators, self.steps, self.reread_bytes)
 
     def add(self, task: Task, arguments: Arguments) -> None:
         """The reference may change `arguments`. Of a Triton original, a dry run tells the rest."""
+        is_training = task.mode == "training" and needs_gradients(arguments)
+        if is_training:
+            arguments = completed(task.reference, arguments) if task.reference else arguments
+            self.wrt = list(arguments[-1]["wrt"])
+            self.reread_bytes += max(map(_bytes, tensors_in(arguments[:-1])))
         inputs = tensors_in(arguments)
         self.input_bytes += sum(map(_bytes, inputs))
         named = zip(tensor_names(task, arguments), inputs, strict=True)
@@ -47,14 +55,24 @@ class WorkCounter:
         if task.reference is None:
             return
         versions = [tensor._version for tensor in inputs]
-        counter = FlopCounterMode(display=False)
+        counter = flop_counter()
         causal, checked = _CausalAttention(), CheckedOperands()  # type: ignore[no-untyped-call]
         with checked, causal, counter, _Operators(self, counter, causal):
             result = task.reference(*arguments)
         mutated = [t for t, version in zip(inputs, versions, strict=True) if t._version != version]
         self.output_bytes += sum(map(_bytes, tensors_in([result, mutated])))
         self.matrix_flops = sum(flops for _, flops in self.steps)
-        self.signature = self.signature or f"run{describe(arguments)} -> {describe(result)}"
+        if is_training:
+            result, gradients = result
+            self._note_gradients(tensors_in(gradients), tensors_in(arguments[-1].get("upstream")))
+        given = arguments[:-1] if task.is_described else arguments
+        self.signature = self.signature or f"run{describe(given)} -> {describe(result)}"
+
+    def _note_gradients(self, gradients: list[torch.Tensor], upstream: list[torch.Tensor]) -> None:
+        """One may be the very tensor of another, or an upstream one, as for the terms of a sum."""
+        for at, gradient in enumerate(gradients):
+            alike = (one for one in (*upstream, *gradients[:at]) if one.shape == gradient.shape)
+            self.redundant_bytes += _bytes(gradient) * any(True for _ in alike)
 
 
 def _bytes(tensor: torch.Tensor) -> int:

@@ -12,6 +12,7 @@ from flopsmith.protocol.failures import Refused
 from flopsmith.protocol.runner import Call, CallReport
 from flopsmith.worker.arena import layout_of, outline
 from flopsmith.worker.runner.watch import Guarded, Provenance, Watch, unwrapped
+from flopsmith.worker.runtime.backward import upstream_places
 from flopsmith.worker.tensors import (
     Arguments,
     describe,
@@ -47,7 +48,7 @@ class WatchedCalls:
         watch = Watch(
             self._inputs, provenance, self._path, self._on_gpu, request.scrambled, zero_bands
         )
-        with watch.watching(), self._surroundings():
+        with watch.watching(request.lean), self._surroundings():
             result = self._function(*placed)
         if self._on_gpu:
             torch.cuda.synchronize()
@@ -57,9 +58,13 @@ class WatchedCalls:
         watch.note_outputs(outputs)
         pairs = enumerate(zip(live, given, strict=True))
         changed = [index for index, pair in pairs if not same_bytes(*pair)]
+        upstream = upstream_places(arguments)
+        overwrites_upstream = not set(changed).isdisjoint(upstream)
+        changed = [index for index in changed if index not in upstream]
         mutated = changed if mutated is None else mutated
         written = [live[index] for index in mutated]
         results, aliases = [*outputs, *written], views_of(live, outputs)
+        handed_on = views_of([live[index] for index in upstream], outputs)
         report = CallReport(
             results=[],
             structure=structure(result),
@@ -73,13 +78,14 @@ class WatchedCalls:
             copies=watch.copies,
             writes=watch.writes,
             by_pytorch=[at for at, tensor in enumerate(results) if provenance.made(tensor)],
-            aliases=aliases,
+            aliases=[at for at in aliases if at not in handed_on],
             in_place=views_of(written, outputs),
             mutated=mutated,
             changed=[index for index in changed if index not in mutated],
             overrun=next(filter(None, map(_overrun, watch.buffers)), None),
             clobbered=not all(torch.equal(now, then) for now, then in self._earlier),
             configs=1,
+            overwrites_upstream=overwrites_upstream,
         )
         kept = [raw_bytes(output) for i, output in enumerate(outputs) if i not in aliases]
         self._earlier = [(data, data.clone()) for data in kept]

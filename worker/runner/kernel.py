@@ -13,10 +13,12 @@ from typing import Any
 import torch
 
 from flopsmith.protocol.failures import Refused
+from flopsmith.protocol.recording import MODE_NAME
 from flopsmith.worker.modules import import_as, import_bound, import_file, is_bound, write_files
 from flopsmith.worker.native.build import CompiledOnly, when_imported
 from flopsmith.worker.native.compilers import NoCompiler
 from flopsmith.worker.runtime.calls import Caller
+from flopsmith.worker.training import as_described
 from flopsmith.worker.triton_api.exceptions import as_refusal
 
 _WORKER_FOLDER = str(Path(__file__).parents[1])
@@ -107,4 +109,6 @@ def compiled_reference(files: dict[str, str]) -> Callable[..., Any]:
 
     if isinstance(task.reference, str):
         return Caller(import_as(folder / task.reference, getattr(task, "MODULE", None)), compiled)
+    if hasattr(task, MODE_NAME):
+        return as_described(task.reference, compiled)
     return compiled(task.reference)

@@ -18,9 +18,10 @@ from flopsmith.protocol.errors import InternalError
 from flopsmith.protocol.export import ExportJob
 from flopsmith.protocol.failures import Failure, Refused
 from flopsmith.protocol.launches import DryRun
-from flopsmith.protocol.measurements import Trace
+from flopsmith.protocol.measurements import StepReport, Trace
 from flopsmith.protocol.recording import ExampleReport
 from flopsmith.worker.analysis.dry_run import dry_run
+from flopsmith.worker.analysis.memory import memory_of
 from flopsmith.worker.arena import Arena, on_meta, rebuild
 from flopsmith.worker.capture.example import record
 from flopsmith.worker.modules import summary
@@ -37,6 +38,7 @@ from flopsmith.worker.runner.watchdog import Watchdog
 from flopsmith.worker.tensors import Arguments, copy_of, map_tensors, sample, tensors_in
 from flopsmith.worker.timed_calls import TimedCalls
 from flopsmith.worker.timer import Timer
+from flopsmith.worker.training import forward_only
 from flopsmith.worker.transforms import transformed
 from flopsmith.worker.triton_api import hooks, interpreter, startup
 
@@ -129,6 +131,8 @@ class Handler:
                 file, function = self._kernels[-1]
                 with file.blamed():
                     return request.answer(self._timed[key].host_us(function, calls))
+            case requests.DescribeStep(key):
+                return request.answer(self._describe_step(self._staged[key]))
             case requests.StartProfiler(source, keys):
                 inputs = [self._staged[key] for key in keys]
                 self._profiler = Profiler(request, inputs, self._config)
@@ -226,6 +230,16 @@ class Handler:
         with kernels[-1][0].blamed():
             calls = zip(functions, request.transforms, strict=True)
             self._timed[key].take_turn(calls, request.layout, request.checked)
+
+    def _describe_step(self, arguments: Arguments) -> StepReport:
+        file, function = self._kernels[-1]
+        with file.blamed():
+            trace = self._trace(function, forward_only(arguments))
+            memory = memory_of(unwrapped(function), arguments)
+        torch.cuda.empty_cache()
+        return StepReport(
+            trace.names_in(trace.calls[0]) if trace.source == "trace" else None, memory
+        )
 
     def _trace(self, function: Callable[..., Any], arguments: Arguments) -> Trace:
         for patience_seconds in (0, 0.2, 1):

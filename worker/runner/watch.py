@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -160,7 +161,9 @@ class _Unwrap(TorchDispatchMode):
 
 
 def _is_composite(operator: Any) -> bool:
-    return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), _COMPOSITE)
+    """One that also has a kernel, as `silu_backward` does, would round more often in parts."""
+    has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    return has(_COMPOSITE) and not has(torch._C.DispatchKey.CPU)
 
 
 _SCRAMBLE = 0x15
@@ -207,7 +210,9 @@ class Watch(TorchDispatchMode):
         self._lifted = False
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self, lean: bool = False) -> Iterator[None]:
+        if lean:
+            self._lifted, self._scrambled = True, False
         self._toggle_scrambling()
         try:
             with intercepted(self._on_gpu, self._launch, self._autotune), self:

@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from flopsmith.protocol.failures import Refused
 from flopsmith.worker.no_gpu import Redirect, real_device
+from flopsmith.worker.runtime.backward import ForwardPass, fixed_gradient
 from flopsmith.worker.tensors import Arguments, copy_of, describe, map_tensors, tensors_in
 
 _GROUPS = ("args", "kwargs", "weights")
@@ -108,8 +109,8 @@ class Caller:
         self._targets: dict[str, tuple[Callable[..., Any], list[list[_Slot]]]] = {}
 
     def __call__(self, *arguments: Any) -> Any:
-        if wrt := arguments[-1].get("wrt"):
-            return self._with_gradients(arguments, wrt)
+        if arguments[-1].get("wrt"):
+            return self._with_gradients(arguments)
         return self.forward(arguments)
 
     def forward(self, arguments: Arguments) -> Any:
@@ -138,16 +139,38 @@ class Caller:
         finally:
             _fill(slots, [None] * len(slots))
 
-    def _with_gradients(self, arguments: Arguments, wrt: list[str]) -> Any:
-        arguments, leaves = with_leaves(arguments, wrt)
+    def _with_gradients(self, arguments: Arguments) -> Any:
+        """`interleaved` has further calls, and `retained` asks for a second backward pass.
+
+        With `in_order`, the same results come from one forward and one backward pass at a time,
+        in which the `frozen` inputs need gradients too. Any sound original can do that.
+        """
+        how = arguments[-1]
+        if how.get("forward_only"):
+            outputs, none = self._recorded(arguments).outputs, tensors_in(arguments)[0].new_empty
+            return [none(0, dtype=torch.bool) if one is None else one for one in outputs]
+        calls = [arguments, *how.get("interleaved", ())]
+        if how.get("in_order"):
+            calls *= 2 if how.get("retained") else 1
+            results = [self._backward(self._recorded(call), len(calls) > 1) for call in calls]
+        else:
+            passes = [self._recorded(call) for call in calls]
+            results = [self._backward(passes[0], retain_graph=True)] if how.get("retained") else []
+            results += map(self._backward, passes)
+        return results if len(results) > 1 else results[0]
+
+    def _recorded(self, arguments: Arguments) -> ForwardPass:
+        how = arguments[-1]
+        arguments, leaves = with_leaves(arguments, how["wrt"])
+        arguments, spare = with_leaves(arguments, how.get("frozen", []) * how.get("in_order", 0))
         with torch.enable_grad():
-            result = self.forward(arguments)
-        outputs = [tensor for tensor in tensors_in(result) if tensor.requires_grad]
-        if not outputs:
-            raise Refused("mismatch", f"its result has no gradient with respect to `{wrt[0]}`")
-        upstream = upstream_for(outputs, arguments)
-        gradients = torch.autograd.grad(outputs, leaves, upstream, allow_unused=True)
-        return map_tensors(Tensor.detach, result), gradients
+            return ForwardPass(arguments, leaves, spare, self.forward(arguments))
+
+    def _backward(self, recorded: ForwardPass, retain_graph: bool = False) -> Any:
+        # A module's backward pass may read its weights again, as under checkpointing.
+        has_weights = recorded.arguments[-1]["weights"]
+        with self.bound(recorded.arguments) if has_weights else nullcontext():
+            return recorded.backward(retain_graph)
 
     def _target(
         self, how: dict[str, Any], weights: dict[str, Tensor], device: torch.device
@@ -195,7 +218,23 @@ def with_leaves(arguments: Arguments, wrt: list[str]) -> tuple[Arguments, list[T
 
 
 def upstream_for(outputs: list[Tensor], arguments: Arguments) -> list[Tensor]:
-    return [_pattern(output, arguments[-1].get("strided_upstream", False)) for output in outputs]
+    strided = arguments[-1].get("strided_upstream", False)
+    return [fixed_gradient(output, strided) for output in outputs]
+
+
+def learnable(caller: Caller | None, arguments: Arguments) -> list[str]:
+    """The arguments and weights that hold floats, but no buffer of the module that `caller` has."""
+    buffers: list[Tensor] = []
+    if caller:
+        with caller.bound(arguments) as call:
+            model = getattr(call.function, "_orig_mod", call.function)
+            buffers += model.buffers() if isinstance(model, nn.Module) else []
+    return [
+        name
+        for name, value in zip(names_in(arguments), arguments, strict=False)
+        if not any(value is buffer for buffer in buffers)
+        if any(tensor.is_floating_point() for tensor in tensors_in(value))
+    ]
 
 
 def weights_of(model: nn.Module) -> dict[str, Tensor]:
@@ -222,13 +261,6 @@ def _grouped(arguments: Arguments) -> list[dict[str, Any]]:
 
 def _as_leaf(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_(tensor.is_floating_point())
-
-
-def _pattern(output: Tensor, strided: bool) -> Tensor:
-    """An upstream gradient that is the same in every process, and in any precision."""
-    width = 2 if strided else 1
-    steps = torch.arange(output.numel() * width, device=real_device(output)) // width
-    return ((steps * 37 % 61 - 30) / 32).to(output.dtype).view(*output.shape, width)[..., 0]
 
 
 def _fill(slots: list[list[_Slot]], tensors: list[Tensor | None]) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from flopsmith.protocol.failures import Refused
+from flopsmith.worker.runtime.backward import upstream_places
 from flopsmith.worker.runtime.calls import options_of
 from flopsmith.worker.runtime.compare import Error, Inexact, Standard, Tolerance
 from flopsmith.worker.runtime.float64 import in_float64
@@ -53,6 +54,13 @@ class Outcome(NamedTuple):
     """The Python floats that it returned."""
 
 
+class Leaf(NamedTuple):
+    """An input tensor that needs a gradient."""
+
+    name: str
+    strides: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class Expected:
     """The reference's outputs, followed by the inputs that it changed in place."""
@@ -64,6 +72,8 @@ class Expected:
     skips_small: bool = False
     floats: Sequence[Standard] = ()
     """For the Python floats that it returned."""
+    gradients: tuple[Leaf, ...] = ()
+    """The inputs whose gradients are the last of the outputs, if that is known."""
 
     @property
     def finite(self) -> bool:
@@ -106,7 +116,14 @@ class Expected:
         outputs = len(self.standards) - len(self.mutated)
         if index >= outputs:
             return f"input tensor {self.mutated[index - outputs]}, which the task changes in place,"
-        return "the output" if outputs == 1 else f"output {index}"
+        if leaf := self.leaf_of(index):
+            return f"the gradient of `{leaf.name}`"
+        return "the output" if outputs - len(self.gradients) == 1 else f"output {index}"
+
+    def leaf_of(self, output: int) -> Leaf | None:
+        """The input whose gradient that output is."""
+        first = len(self.standards) - len(self.mutated) - len(self.gradients)
+        return dict(enumerate(self.gradients, first)).get(output)
 
 
 Draw = tuple[Expected, list[Tensor]]
@@ -278,6 +295,7 @@ def _as_written(reference: Callable[..., Any], arguments: Arguments) -> Outcome:
         index
         for index, tensor in enumerate(live)
         if tensor._version != versions[index] or not same_bytes(tensor, given[index])
+        if index not in upstream_places(arguments)
     ]
     in_place = views_of([live[index] for index in mutated], tensors_in(result))
     results = results_of(result, inputs, mutated)

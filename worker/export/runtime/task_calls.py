@@ -13,6 +13,7 @@ from flopsmith.worker.runtime.calls import (
     Caller,
     draw_inputs,
     flatten,
+    learnable,
     names_in,
     upstream_for,
     with_leaves,
@@ -192,19 +193,6 @@ def all_gradients(caller: Caller, arguments: Arguments) -> list[torch.Tensor]:
     """The gradients that the call asks for, or else all that it can have."""
     wrt = arguments[-1].get("wrt") or learnable(caller, arguments)
     return AutogradCall(caller, wrt, arguments).gradients()
-
-
-def learnable(caller: Caller, arguments: Arguments) -> list[str]:
-    """The arguments and weights that hold floats. A buffer is no source of gradients."""
-    with caller.bound(arguments) as call:
-        model = getattr(call.function, "_orig_mod", call.function)
-        buffers = dict(model.named_buffers()) if isinstance(model, torch.nn.Module) else {}
-    return [
-        name
-        for name, value in zip(names_in(arguments), arguments, strict=False)
-        if not any(value is buffer for buffer in buffers.values())
-        if any(tensor.is_floating_point() for tensor in tensors_in(value))
-    ]
 
 
 def copies_of(arguments: Arguments) -> Arguments:
