@@ -8,23 +8,9 @@ from tests.formats.judges import pool
 
 CASES = Path(__file__).parent / "cases"
 TWO_PASSES = CASES / "two_passes"
-GATED = (CASES / "gated.py").read_text()
-
-PLAIN = """
-def run(x, skip, gain):
-    h = x + skip
-    return h * h * gain, h
-"""
-TASK = f"""
-import torch
-
-LIBRARY_CALLS = True
-BENCH = [{{"rows": 8192, "cols": 2048}}]
-CHECK = [{{"rows": 5, "cols": 33}}, {{"rows": 40, "cols": 130}}]
-{PLAIN.replace("run", "reference")}
-def make_inputs(rows, cols):
-    return torch.randn(rows, cols), torch.randn(rows, cols), torch.randn(cols)
-"""
+TASK, PLAIN, GATED = (
+    (CASES / "gated" / name).read_text() for name in ("task.py", "kernel.py", "both_passes.py")
+)
 TRAINING = 'TIMED_MODE = "training"\n'
 
 

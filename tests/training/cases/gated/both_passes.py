@@ -1,4 +1,4 @@
-"""A kernel for the task of `tests/training/samples.py`, with both passes in Triton."""
+"""A kernel for this task, with both passes in Triton."""
 
 import torch
 import triton

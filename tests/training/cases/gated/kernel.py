@@ -1,0 +1,3 @@
+def run(x, skip, gain):
+    h = x + skip
+    return h * h * gain, h
