@@ -31,8 +31,9 @@ from flopsmith.protocol.failures import Failure
 from flopsmith.protocol.objective import Mode
 from flopsmith.report.result import RunDevice
 from flopsmith.store.settings import BUILTIN, OF_THE_JUDGE, Given, Settings
+from flopsmith.tuner.by_workload import tune_workloads
 from flopsmith.tuner.search import TriedConfig
-from flopsmith.tuner.tune import Effort, replaces, tune
+from flopsmith.tuner.tune import Effort, replaces
 from flopsmith.version import __version__
 
 _POLL_SECONDS = 0.05
@@ -353,7 +354,7 @@ def _tune(effort: Effort, asked: OneShotCheck, say: _Say) -> Tuned:
     )
     if not answer.verdict.correct:
         return answer
-    tuning = tune(judge, source, effort, say)
+    tuning = tune_workloads(judge, source, effort, say)
     answer.summary, answer.trials = tuning.summary, tuning.trials
     if tuning.source:
         say("timing the tuned kernel against the given one")

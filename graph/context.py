@@ -22,7 +22,8 @@ from flopsmith.store.journal import Journal, JournalledJudge, Key
 from flopsmith.store.page import PageWriter
 from flopsmith.store.replies import Transcript, involves_model_code
 from flopsmith.store.run_folder import ATTEMPTS, BEST, REPLIES, RunFolder, damaged, given_kernel
-from flopsmith.tuner.tune import Effort, Tuning, replaces, tune
+from flopsmith.tuner.by_workload import tune_workloads
+from flopsmith.tuner.tune import Effort, Tuning, replaces
 
 _SCALE_OF_EFFORT = {"quick": 0.5, "normal": 1, "thorough": 3}
 
@@ -127,7 +128,7 @@ class Run:
 
         def search() -> Tuning:
             earlier = self.last_search(source)
-            tuning = tune(
+            tuning = tune_workloads(
                 self.judge.against(best),
                 source,
                 effort,

@@ -61,6 +61,8 @@ class SandboxedJudge:
         self._setup: Setup | None = None
         self._evaluations: dict[tuple[str, str | None], Evaluation] = {}
         self._dry_runs: dict[str, DryRun] = {}
+        self._dry_runs_at: dict[int, dict[str, DryRun]] = {}
+        """Of one workload alone."""
 
     @classmethod
     def of(
@@ -157,8 +159,8 @@ class SandboxedJudge:
         with self._asking.on("dry run", source):
             return self._dry_run_all([source], self._timeout)[0]
 
-    def dry_run_variants(self, sources: Sequence[str]) -> list[DryRun]:
-        return self._dry_run_all(sources, min(self._timeout, _VARIANT_COMPILE_SECONDS))
+    def dry_run_variants(self, sources: Sequence[str], at: int | None = None) -> list[DryRun]:
+        return self._dry_run_all(sources, min(self._timeout, _VARIANT_COMPILE_SECONDS), at)
 
     def profile(self, source: str, counters: bool = False) -> Profile | Failure:
         """`counters` also runs ncu or rocprofv3, which takes some seconds."""
@@ -175,14 +177,17 @@ class SandboxedJudge:
             report = self._referees.ask(request, 2 * self._timeout)
         return build_profile(setup, _after_real_calls(dry_run), verdict.speed, report)
 
-    def time_quickly(self, sources: Sequence[str]) -> list[QuickTime]:
-        start = self.dry_run(self.setup.start_source)
-        times = [self._on_paper(dry_run, start) for dry_run in self.dry_run_variants(sources)]
+    def time_quickly(self, sources: Sequence[str], at: int | None = None) -> list[QuickTime]:
+        setup, start = self.setup, self.dry_run(self.setup.start_source)
+        if at is not None:
+            setup, start = setup.at(at), start.at(at)
+        times = [_on_paper(setup, dry_run, start) for dry_run in self.dry_run_variants(sources, at)]
         fit = [s for s, time in zip(sources, times, strict=True) if time.dropped is None]
         if not (self.has_gpu and fit):
             return times
         try:
-            timed = self._referees.ask(requests.TimeQuickly(fit), _VARIANT_RUN_SECONDS * len(fit))
+            request = requests.TimeQuickly(fit, at)
+            timed = self._referees.ask(request, _VARIANT_RUN_SECONDS * len(fit))
         except Disturbed:
             timed = [QuickTime(dropped="a variant in its batch took the referee down")] * len(fit)
         measured = dict(zip(fit, timed, strict=True))
@@ -286,40 +291,26 @@ class SandboxedJudge:
             verdict = speeds.with_estimated_speed(verdict, setup, mine, start, rival)
         return with_steps(verdict, setup, evaluation.benchmarks, mine, start)
 
-    def _on_paper(self, dry_run: DryRun, start: DryRun) -> QuickTime:
-        if dry_run.failure:
-            return QuickTime(dropped=dry_run.failure.message.partition("\n")[0])
-        if doubt := speeds.unwritten_output(self.setup, dry_run, start):
-            return QuickTime(dropped=doubt)
-        if excess := excess_memory(self.setup, dry_run, start):
-            return QuickTime(dropped=excess)
-        spills, allowed = (
-            max((launch.spills for launch in one.launches), default=0) for one in (dry_run, start)
-        )
-        if spills > max(_BAD_SPILLS, allowed):
-            return QuickTime(dropped=f"spills {spills} registers")
-        times = speeds.estimated_us(self.setup, dry_run, start)
-        if times is None and not self.has_gpu:
-            return QuickTime(dropped=dry_run.gap or "it launches nothing")
-        return QuickTime((times and sum(times)) or None)
-
-    def _dry_run_all(self, sources: Sequence[str], seconds: float) -> list[DryRun]:
+    def _dry_run_all(
+        self, sources: Sequence[str], seconds: float, at: int | None = None
+    ) -> list[DryRun]:
+        known = self._dry_runs if at is None else self._dry_runs_at.setdefault(at, {})
         found = {s: DryRun(failure=failure) for s in sources if (failure := unfit_source(s))}
-        new = [s for s in dict.fromkeys(sources) if s not in found and s not in self._dry_runs]
+        new = [s for s in dict.fromkeys(sources) if s not in found and s not in known]
         if new:
             try:
-                request = requests.DryRunKernels(new, seconds)
+                request = requests.DryRunKernels(new, seconds, at)
                 answers = self._referees.ask(request, seconds * len(new))
             except Disturbed as error:
                 answers = [DryRun(failure=Failure.of("took_the_judge_down", str(error)))] * len(new)
             found |= zip(new, answers, strict=True)
             # A time-out may not repeat under another limit.
-            self._dry_runs |= {
+            known |= {
                 source: dry_run
                 for source, dry_run in found.items()
                 if not (dry_run.failure and dry_run.failure.kind == "timeout")
             }
-        return [found.get(source) or self._dry_runs[source] for source in sources]
+        return [found.get(source) or known[source] for source in sources]
 
     def _ceilings(self) -> Ceilings:
         """Measured once for each card and version of torch, and kept in the user's cache."""
@@ -338,3 +329,21 @@ class SandboxedJudge:
 def _after_real_calls(dry_run: DryRun) -> DryRun:
     """A kernel that has run is not refuted by a failure on paper."""
     return DryRun(gap=dry_run.failure.message) if dry_run.failure else dry_run
+
+
+def _on_paper(setup: Setup, dry_run: DryRun, start: DryRun) -> QuickTime:
+    if dry_run.failure:
+        return QuickTime(dropped=dry_run.failure.message.partition("\n")[0])
+    if doubt := speeds.unwritten_output(setup, dry_run, start):
+        return QuickTime(dropped=doubt)
+    if excess := excess_memory(setup, dry_run, start):
+        return QuickTime(dropped=excess)
+    spills, allowed = (
+        max((launch.spills for launch in one.launches), default=0) for one in (dry_run, start)
+    )
+    if spills > max(_BAD_SPILLS, allowed):
+        return QuickTime(dropped=f"spills {spills} registers")
+    times = speeds.estimated_us(setup, dry_run, start)
+    if times is None and not setup.has_gpu:
+        return QuickTime(dropped=dry_run.gap or "it launches nothing")
+    return QuickTime(sum(times) if times else None)

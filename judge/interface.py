@@ -50,10 +50,10 @@ class Judge(Protocol):
 
     def dry_run(self, source: str) -> DryRun: ...
 
-    def dry_run_variants(self, sources: Sequence[str]) -> list[DryRun]:
-        """Compiles them side by side, under a short time limit."""
+    def dry_run_variants(self, sources: Sequence[str], at: int | None = None) -> list[DryRun]:
+        """Compiles them side by side, under a short time limit. `at` chooses one workload."""
 
-    def time_quickly(self, sources: Sequence[str]) -> list[QuickTime]:
+    def time_quickly(self, sources: Sequence[str], at: int | None = None) -> list[QuickTime]:
         """Cheap times for variants of a correct kernel: measured on a GPU, else estimated."""
 
 

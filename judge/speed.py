@@ -136,7 +136,7 @@ def _at(
     return WorkloadSpeed(
         **ratio.model_dump(),
         shape={name: size for name, size in workload.shape.items() if type(size) is int},
-        label=shape_text(workload.shape),
+        label=workload.label,
         mode=workload.mode,
         weight=workload.weight,
         time_us=time_us,

@@ -70,9 +70,11 @@ class Setup(BaseModel):
 
     def by_workload(self, *dry_runs: DryRun) -> Iterator[tuple["Setup", list[DryRun]]]:
         """The task and the dry runs as they would be with each workload alone."""
-        for index, workload in enumerate(self.workloads):
-            alone = self.model_copy(update={"workloads": [workload]})
-            yield alone, [dry_run.at(index) for dry_run in dry_runs]
+        for index in range(len(self.workloads)):
+            yield self.at(index), [dry_run.at(index) for dry_run in dry_runs]
+
+    def at(self, workload: int) -> "Setup":
+        return self.model_copy(update={"workloads": [self.workloads[workload]]})
 
     def starts_from_eager(self, start: DryRun) -> bool:
         """Whether the start, of which this is the dry run, leaves all its work to PyTorch."""

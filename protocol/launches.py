@@ -234,13 +234,18 @@ class DryRun:
         return {index for index in used if index is not None}
 
     def at(self, shape: int) -> "DryRun":
-        """What it does at one BENCH shape. Buffers keep their indices."""
+        """As if that BENCH shape were the only one. Buffers keep their indices."""
         return replace(
             self,
-            launches=[launch for launch in self.launches if launch.shape == shape],
-            operators=[operator for operator in self.operators if operator.shape == shape],
+            launches=[
+                replace(launch, shape=0) for launch in self.launches if launch.shape == shape
+            ],
+            operators=[replace(op, shape=0) for op in self.operators if op.shape == shape],
+            memory={0: self.memory[shape]} if shape in self.memory else {},
             buffers=[
-                buffer if buffer.shape == shape else replace(buffer, role="intermediate")
+                replace(buffer, shape=0)
+                if buffer.shape == shape
+                else replace(buffer, role="intermediate")
                 for buffer in self.buffers
             ],
         )

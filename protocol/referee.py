@@ -73,6 +73,21 @@ class Work:
 
 
 @dataclass(frozen=True)
+class Trait:
+    """Something that host code can ask of one argument, and the answer in one call."""
+
+    argument: int | str
+    """Its position in the call, or its keyword."""
+    kind: Literal["rows", "columns", "elements", "dtype", "value"]
+    """Rows and columns are the first and the last axis."""
+    value: bool | int | str
+
+    @property
+    def key(self) -> tuple[int | str, str]:
+        return self.argument, self.kind
+
+
+@dataclass(frozen=True)
 class BenchWorkload:
     """One BENCH shape, with what the task needs there."""
 
@@ -84,6 +99,16 @@ class BenchWorkload:
     """In training mode, the arguments and weights that need gradients."""
     signature: str = ""
     """The call there, with its dtypes."""
+    function: str = "run"
+    traits: list[Trait] = field(default_factory=list)
+
+    @property
+    def label(self) -> str:
+        return shape_text(self.shape)
+
+    def value_of(self, trait: Trait) -> bool | int | str | None:
+        """This call's answer to the same question."""
+        return next((own.value for own in self.traits if own.key == trait.key), None)
 
 
 @dataclass(frozen=True)
@@ -157,6 +182,8 @@ class Evaluate(Request[Evaluation]):
 class DryRunKernels(Request[list[DryRun]]):
     sources: list[str]
     seconds: float
+    workload: int | None = None
+    """An index into BENCH, if only that shape is wanted."""
 
 
 @dataclass(frozen=True)
@@ -171,6 +198,7 @@ class QuickTime:
 @dataclass(frozen=True)
 class TimeQuickly(Request[list[QuickTime]]):
     sources: list[str]
+    workload: int | None = None
 
 
 @dataclass(frozen=True)

@@ -132,12 +132,12 @@ class JournalledJudge:
     def dry_run(self, source: str) -> DryRun:
         return self.judge.dry_run(source)
 
-    def dry_run_variants(self, sources: Sequence[str]) -> list[DryRun]:
-        return self.judge.dry_run_variants(sources)
+    def dry_run_variants(self, sources: Sequence[str], at: int | None = None) -> list[DryRun]:
+        return self.judge.dry_run_variants(sources, at)
 
-    def time_quickly(self, sources: Sequence[str]) -> list[QuickTime]:
+    def time_quickly(self, sources: Sequence[str], at: int | None = None) -> list[QuickTime]:
         inputs = {"variants": len(sources)}
-        return traced("sandbox.screen", inputs, lambda: self.judge.time_quickly(sources))
+        return traced("sandbox.screen", inputs, lambda: self.judge.time_quickly(sources, at))
 
     def _once(self, what: str, key: Key, kind: type[Stored], work: Callable[[], Stored]) -> Stored:
         in_a_span = partial(traced, f"sandbox.{what}", {"kernel": key[0]}, work)

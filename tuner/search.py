@@ -7,7 +7,7 @@ from math import inf
 from statistics import geometric_mean, median
 from typing import NamedTuple
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from flopsmith.judge.interface import Judge
 from flopsmith.profiler.cost import occupancy
@@ -50,17 +50,22 @@ class TriedConfig(BaseModel):
     basis: Basis
     footprint: str = ""
     """What its largest launch takes of a unit, which often explains its time."""
+    workload: str | None = Field(default=None, exclude_if=lambda label: label is None)
+    """Where it was timed, if the task has several."""
 
 
 class TrialHistory:
     """The times of the configs tried, made comparable across batches."""
 
-    def __init__(self, judge: Judge, space: Space, known: Sequence[TriedConfig]) -> None:
-        """`known` is from an earlier search on the same kernel."""
-        self._judge = judge
+    def __init__(
+        self, judge: Judge, space: Space, known: Sequence[TriedConfig], at: int | None = None
+    ) -> None:
+        """`known` is from an earlier search on the same kernel. `at` is the workload to time."""
+        self._judge, self._at = judge, at
+        self._label = None if at is None else judge.setup.workloads[at].label
         self._space = space
         self._duplicates = _DuplicateBinaries()
-        self._losers = _losers(space, known)
+        self._losers = _losers(space, [trial for trial in known if trial.workload == self._label])
         self._noisy = judge.setup.has_gpu
         self.basis: Basis = "measured" if self._noisy else "estimated"
         self._times: dict[str, list[float]] = defaultdict(list)
@@ -82,7 +87,7 @@ class TrialHistory:
         anchors = self.ranking()[:_ANCHORS] if self._noisy else []
         sources = {config: self._space.source(config) for config in configs}
         self.tried |= sources
-        dry_runs = self._judge.dry_run_variants(list(sources.values()))
+        dry_runs = self._judge.dry_run_variants(list(sources.values()), self._at)
         for config, dry_run in zip(sources, dry_runs, strict=True):
             self._dry_runs[config] = dry_run
             if dry_run.failure:
@@ -136,6 +141,7 @@ class TrialHistory:
             config={knob.label: value for knob, value in self._space.values(config).items()},
             basis=self.basis,
             footprint=_footprint(self._dry_runs[config], self._space.card),
+            workload=self._label,
         )
 
     def _time(self, source: str) -> float:
@@ -145,7 +151,7 @@ class TrialHistory:
     def _time_quickly(self, sources: list[str]) -> None:
         sources = list(dict.fromkeys(sources))
         times = {}
-        for source, trial in zip(sources, self._judge.time_quickly(sources), strict=True):
+        for source, trial in zip(sources, self._judge.time_quickly(sources, self._at), strict=True):
             if trial.time_us:
                 times[source] = trial.time_us
             elif source not in self._times:  # A leader outlives a batch that another one broke.

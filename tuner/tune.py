@@ -1,7 +1,6 @@
 """Searches the parameters of any kernel, validates the best, and writes it as a small edit."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping, Sequence
 from math import inf
 from typing import Literal
 
@@ -16,11 +15,13 @@ from flopsmith.pysource.protected import has_protected_regions, violation
 from flopsmith.tuner.config_lists import has_config_list, pin_lists, with_other_firsts
 from flopsmith.tuner.knobs import Knob
 from flopsmith.tuner.search import SearchBudget, TrialHistory, TriedConfig, search
-from flopsmith.tuner.space import Config, Space
+from flopsmith.tuner.space import Space
+from flopsmith.tuner.validation import Validation, drop_likely_wrong, first_line, validate
 
 Effort = Literal["brief", "thorough"]
 
 _LONGEST_REASON = 120
+_LEADERS = 3
 
 
 class Tuning(BaseModel):
@@ -81,37 +82,105 @@ def tune(
     """
     say = on_progress or (lambda _: None)
     try:
-        space = read_space(judge, source)
+        searched = Search(judge, source, effort, scale, known)
     except Unreadable as reason:
-        return Tuning(summary=f"not tuned: {_first_line(str(reason))}")
-    history, budget = TrialHistory(judge, space, known), _budget(judge, effort, scale)
-    most = budget.trials + (len({space.start, *space.proposed()}) if space.listed else 0)
-
-    def report() -> None:
-        times = [history.trial(config).time_us for config in history.ranking()[:1]]
-        best = f", best {times[0]:.1f} us ({history.basis})" if times else ""
-        say(f"tried {len(history.tried)} of at most {most} configs{best}")
-
-    say(f"searching {', '.join(knob.label for knob in space.knobs)}")
-    cut_short = not search(space, history, budget, report)
-    found = _validate(judge, space, history, budget.checks, say)
-    trials = sorted(map(history.trial, history.tried), key=lambda trial: trial.time_us or inf)
+        return Tuning(summary=f"not tuned: {first_line(str(reason))}")
+    searched.run(say)
+    found, trials, cut_short = searched.validate(say), searched.trials(), searched.cut_short
     if found.winner is None:
-        summary, failed = _why_nothing(found.refusals, trials), bool(found.refusals)
+        summary, failed = why_nothing(found.refusals, trials), bool(found.refusals)
         return Tuning(summary=summary, trials=trials, failed_a_check=failed, cut_short=cut_short)
-    winner, summary = found.winner, _what_changed(space, found.winner, found.left_alone)
-    return Tuning(source=history.tried[winner], summary=summary, trials=trials, cut_short=cut_short)
+    winner = searched.space.source(found.winner)
+    return Tuning(
+        source=winner, summary=searched.describe(winner), trials=trials, cut_short=cut_short
+    )
 
 
-def read_space(judge: Judge, source: str) -> Space:
+class Search:
+    """The search of one kernel's parameters. Making one raises `Unreadable` if it has none."""
+
+    def __init__(
+        self,
+        judge: Judge,
+        source: str,
+        effort: Effort,
+        scale: float,
+        known: Sequence[TriedConfig],
+        at: int | None = None,
+    ) -> None:
+        """`at` is the workload to time, if the task has several."""
+        self._judge, self.space = judge, read_space(judge, source, at)
+        self._history = TrialHistory(judge, self.space, known, at)
+        self._budget = _budget(judge, effort, scale)
+        self._where = "" if at is None else f" at {judge.setup.workloads[at].label}"
+        self._left_alone: list[Knob] = []
+        self.cut_short = False
+
+    def run(self, say: Callable[[str], None], seeds: Sequence[Mapping[str, int]] = ()) -> None:
+        """`seeds` are configs by their knobs' labels, to try before the budget begins."""
+        space, history = self.space, self._history
+        say(f"searching {', '.join(knob.label for knob in space.knobs)}{self._where}")
+        near = (
+            space.set(space.start, {k: s.get(k.label, k.start) for k in space.knobs}) for s in seeds
+        )
+        if first := list(filter(space.may_fit, near)):
+            history.measure(list(dict.fromkeys([space.start, *first])))
+        own = {space.start, *space.proposed()} if space.listed else set()
+        most = self._budget.trials + len({*own, *history.tried})
+
+        def report() -> None:
+            times = [history.trial(config).time_us for config in history.ranking()[:1]]
+            best = f", best {times[0]:.1f} us ({history.basis})" if times else ""
+            say(f"tried {len(history.tried)} of at most {most} configs{self._where}{best}")
+
+        self.cut_short = not search(space, history, self._budget, report)
+
+    def leaders(self) -> list[dict[str, int]]:
+        history = self._history
+        return [history.trial(config).config for config in history.ranking()[:_LEADERS]]
+
+    def fastest(self) -> str | None:
+        """The source of the best config, if that is worth taking. It has not been checked."""
+        winners = self._history.winners(self._history.ranking())
+        return self._history.tried[winners[0]] if winners else None
+
+    def validate(self, say: Callable[[str], None]) -> Validation:
+        found = validate(self._judge, self.space, self._history, self._budget.checks, say)
+        self._left_alone = found.left_alone
+        return found
+
+    def avoid(self, source: str, labels: Collection[str]) -> None:
+        """Drops a source that failed the full check, and what changes the knobs to blame for it."""
+        for config in (c for c, tried in self._history.tried.items() if tried == source):
+            self._history.drop(config, "failed the full check")
+        blamed = [knob for knob in self.space.knobs if knob.label in labels]
+        drop_likely_wrong(self.space, self._history, blamed)
+
+    def trials(self) -> list[TriedConfig]:
+        """The fastest first."""
+        trials = map(self._history.trial, self._history.tried)
+        return sorted(trials, key=lambda trial: trial.time_us or inf)
+
+    def describe(self, source: str) -> str:
+        """What was changed in one of the sources that were tried."""
+        config = next(config for config, tried in self._history.tried.items() if tried == source)
+        changes = self.space.changes(config).items()
+        phrases = [f"{knob.label} {knob.start} -> {value}" for knob, value in changes]
+        summary = ", ".join(["pinned one config", *phrases] if self.space.listed else phrases)
+        if labels := ", ".join(knob.label for knob in self._left_alone):
+            summary += f"; left {labels} alone after a failed check"
+        return summary
+
+
+def read_space(judge: Judge, source: str, at: int | None = None) -> Space:
     """The space of a kernel, once its lists are pinned. Raises `Unreadable` if it has no knob."""
     card, source = judge.setup.card, _with_a_fit_first(judge, source)
-    code, dry_run = Code(source), _dry_run(judge, source)
+    code, dry_run = Code(source), _dry_run(judge, source, at)
     pinned, lists = pin_lists(code, dry_run, card)
     if violation(source, pinned):
         raise Unreadable("its list of configs lies outside the EVOLVE-BLOCK markers")
     if lists:
-        code, dry_run = Code(pinned), _dry_run(judge, pinned)
+        code, dry_run = Code(pinned), _dry_run(judge, pinned, at)
     space = Space(code, dry_run, card, lists)
     if not space.knobs and space.sites and has_protected_regions(source):
         raise Unreadable("its parameters lie outside the EVOLVE-BLOCK markers")
@@ -127,8 +196,8 @@ def _with_a_fit_first(judge: Judge, source: str) -> str:
     return next((other for other in others if judge.dry_run(other).failure is None), source)
 
 
-def _dry_run(judge: Judge, source: str) -> DryRun:
-    dry_run = judge.dry_run(source)
+def _dry_run(judge: Judge, source: str, at: int | None = None) -> DryRun:
+    dry_run = judge.dry_run(source) if at is None else judge.dry_run_variants([source], at)[0]
     reason = dry_run.failure.message if dry_run.failure else dry_run.gap
     if reason and not dry_run.launches:
         raise Unreadable(reason)
@@ -145,98 +214,18 @@ def _budget(judge: Judge, effort: Effort, scale: float) -> SearchBudget:
     return SearchBudget(round(trials * scale), batch, seconds * scale, checks)
 
 
-@dataclass
-class _Validation:
-    winner: Config | None = None
-    refusals: list[str] = field(default_factory=list)
-    left_alone: list[Knob] = field(default_factory=list)
-    """The knobs that the refusals point to."""
-
-
-def _validate(
-    judge: Judge, space: Space, history: TrialHistory, checks: int, say: Callable[[str], None]
-) -> _Validation:
-    """Finds the fastest config that passes the full check.
-
-    Reading code can mistake a number for a knob, such as a block size that is also the size of a
-    quantization group. Each refusal narrows down which one it was.
-    """
-    found = _Validation()
-    refused: list[set[Knob]] = []
-    suspects: list[Knob] = []
-    for checks_left in reversed(range(checks)):
-        # A config must leave one suspect alone, and all of them for the last check.
-        needed = min(len(suspects), 1) if checks_left else len(suspects)
-        ranking = history.ranking()
-        likely = [c for c in ranking if len(suspects - space.changes(c).keys()) >= needed]
-        if not (winners := history.winners(likely)):
-            break
-        say("checking the next config" if refused else "checking the fastest config")
-        verdict, changed = judge.check(history.tried[winners[0]]), space.changes(winners[0])
-        # No knob is to blame if the kernel's speed depends on the data as it was written.
-        is_fragile = _is_fragile(verdict) and not _is_fragile(
-            judge.check(history.tried[space.start])
-        )
-        if verdict.correct and not is_fragile:
-            found.winner, found.left_alone = winners[0], [k for k in suspects if k not in changed]
-            _drop_likely_wrong(space, history, found.left_alone)
-            break
-        reason = _first_line(verdict.failure.message) if verdict.failure else "it could not be run"
-        if is_fragile:
-            reason = "its speed depends on the data"
-        found.refusals.append(reason)
-        history.drop(winners[0], f"failed the full check: {reason}")
-        refused.append({knob for knob in changed if not knob.is_option} or set(changed))
-        # One knob that explains every refusal is likelier than several.
-        likeliest = set.intersection(*refused) or set.union(*refused)
-        suspects = [knob for knob in space.knobs if knob in likeliest]
-        if checks_left:
-            _step_back(space, history, winners[0], suspects)
-    return found
-
-
-def _is_fragile(verdict: Verdict) -> bool:
-    return verdict.speed is not None and verdict.speed.depends_on_the_data
-
-
-def _step_back(space: Space, history: TrialHistory, config: Config, suspects: list[Knob]) -> None:
-    """Times the refused config without each suspect in turn, and without them all."""
-    retreats = [space.reset(config, knobs) for knobs in (*([k] for k in suspects), suspects)]
-    if new := [c for c in dict.fromkeys(retreats) if c not in history.tried and space.may_fit(c)]:
-        history.measure(new)
-
-
-def _drop_likely_wrong(space: Space, history: TrialHistory, knobs: list[Knob]) -> None:
-    """Drops the configs that change all these knobs, so that the table shows none as fast."""
-    labels = ", ".join(knob.label for knob in knobs)
-    for config in history.ranking() if knobs else []:
-        if space.changes(config).keys() >= set(knobs):
-            history.drop(config, f"changes {labels}, like a config that failed the full check")
-
-
-def _what_changed(space: Space, winner: Config, left_alone: list[Knob]) -> str:
-    changes = [f"{k.label} {k.start} -> {value}" for k, value in space.changes(winner).items()]
-    summary = ", ".join(["pinned one config", *changes] if space.listed else changes)
-    if labels := ", ".join(knob.label for knob in left_alone):
-        summary += f"; left {labels} alone after a failed check"
-    return summary
-
-
-def _why_nothing(refusals: list[str], trials: list[TriedConfig]) -> str:
+def why_nothing(refusals: list[str], trials: list[TriedConfig]) -> str:
     if refusals:
         return f"the faster configs failed the full check: {refusals[0]}"
     if reason := trials[0].dropped:
-        return f"no config could be timed: {_first_line(reason)}"
+        return f"no config could be timed: {first_line(reason)}"
     return f"none of {len(trials)} configs beat the kernel by more than noise ({trials[0].basis})"
 
 
 def _row(trial: TriedConfig) -> str:
     values = ", ".join(f"{name}={value}" for name, value in trial.config.items())
+    values = f"at {trial.workload}: {values}" if trial.workload else values
     if trial.dropped:
         return f"{values}: {shortened(trial.dropped, _LONGEST_REASON)}"
     footprint = f"; {trial.footprint}" if trial.footprint else ""
     return f"{values}: {trial.time_us:.1f} us ({trial.basis}){footprint}"
-
-
-def _first_line(message: str) -> str:
-    return message.strip().partition("\n")[0]

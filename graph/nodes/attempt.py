@@ -28,6 +28,7 @@ from flopsmith.judge.verdict import Verdict
 from flopsmith.protocol.failures import Failure
 from flopsmith.store.replies import Assignment, answered
 from flopsmith.store.run_folder import ATTEMPTS, BEST
+from flopsmith.tuner.by_workload import join_fastest
 from flopsmith.tuner.tune import with_first_config
 
 _TABLE_ROWS = 32
@@ -100,8 +101,29 @@ def tune(run: Run, branch: Branch) -> Command[Any]:
     """A brief search, so that a new algorithm is not judged by its first parameters."""
     source = branch["source"]
     is_tuned = run.models.is_builtin and branch["round"] != GIVEN_ROUND
-    if source is None or is_tuned or not run.settings.tune:
-        return Command(goto=Send("judge", branch))
+    if source is not None and run.settings.tune and not is_tuned:
+        branch = _tuned(run, branch, source)
+    if branch["source"] is not None and len(run.judge.setup.workloads) > 1:
+        branch = _joined_with_best(run, branch, branch["source"])
+    return Command(goto=Send("judge", branch))
+
+
+def _joined_with_best(run: Run, branch: Branch, source: str) -> Branch:
+    """A kernel that wins at some shapes and loses at others keeps the best one for those."""
+    best = run.best(branch["round"]).source
+    speed = run.judge.check(source, best).speed
+    if speed is None or speed.is_barred or not speed.losses:
+        return branch
+    gains = [at.gain.speedup for at in speed.workloads]
+    joined = join_fastest(run.judge.setup, best, {source: gains})
+    if joined is None or not run.judge.check(joined[0], best).beats_best:
+        return branch
+    losses = ", ".join(f"{at.gain.speedup:.2f}x at {at.label}" for at in speed.losses)
+    summary = f"{branch['summary']}{TUNING_MARK}joined with the best kernel, being {losses}]"
+    return branch | {"source": joined[0], "summary": summary}
+
+
+def _tuned(run: Run, branch: Branch, source: str) -> Branch:
     run.events.working(f"attempt {branch['id']}: checking")
     untuned, best = _before_tuning(run, source), run.best(branch["round"]).source
     if (as_written := run.judge.check(untuned, best)).correct:
@@ -112,7 +134,7 @@ def tune(run: Run, branch: Branch) -> Command[Any]:
             branch = branch | {"source": tuning.source, "summary": summary}
         if tuning.failed_a_check:  # The fault may be the kernel's own.
             run.judge.check(untuned, best, thorough=True)
-    return Command(goto=Send("judge", branch))
+    return branch
 
 
 def _rank(verdict: Verdict) -> tuple[float, float]:

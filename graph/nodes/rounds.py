@@ -12,6 +12,7 @@ from flopsmith.report.result import Translation
 from flopsmith.store.events import describe_trace
 from flopsmith.store.replies import copy_replies
 from flopsmith.store.run_folder import RESULT, START, TRANSLATION
+from flopsmith.tuner.by_workload import join_fastest
 from flopsmith.tuner.tune import replaces
 
 
@@ -47,18 +48,37 @@ def settle(run: Run, state: State) -> Update:
 
 
 def polish(run: Run, state: State) -> Update:
-    """A thorough parameter search on the winner, unless that is how it was found."""
+    """A thorough parameter search on the winner, unless that is how it was found.
+
+    It is then joined with any attempt that is faster at some of the shapes.
+    """
     best = run.best()
     if run.models.is_builtin or not (run.settings.tune and run.settings.optimize):
         # What an earlier search found still counts, such as a pinned config that is merely as fast.
         tuning = run.earlier_search(best.source, "thorough")
     else:
         tuning = run.search(best.source, "thorough", best.source)
-    if not (tuning and tuning.source):
-        return {"finalist": None}
-    summary = "; then ".join(filter(None, [best.tuning, tuning.summary]))
-    pays = replaces(run.judge.check(tuning.source, best.source), best.source)
-    return {"finalist": {"source": tuning.source, "summary": summary} if pays else None}
+    source, changes = best.source, [best.tuning]
+    if tuning and tuning.source and replaces(run.judge.check(tuning.source, source), source):
+        source, changes = tuning.source, [*changes, tuning.summary]
+    if joined := _with_gains_of_others(run, source):
+        source, changes = joined[0], [*changes, f"took other attempts at {'; '.join(joined[1])}"]
+    summary = "; then ".join(filter(None, changes))
+    return {"finalist": None if source == best.source else {"source": source, "summary": summary}}
+
+
+def _with_gains_of_others(run: Run, source: str) -> tuple[str, list[str]] | None:
+    """The winner, joined with the attempts that are faster at some shapes, if that pays."""
+    if len(run.judge.setup.workloads) == 1:
+        return None
+    own, gains = run.judge.check(source, run.best().source).speed, {}
+    for attempt in run.attempts():
+        speed = attempt.verdict.speed
+        if own and speed and speed.workloads and not speed.is_barred:
+            pairs = zip(speed.workloads, own.workloads, strict=False)
+            gains[run.kernel(attempt.id).source] = [a.speedup / b.speedup for a, b in pairs]
+    joined = join_fastest(run.judge.setup, source, gains) if own and own.workloads else None
+    return joined if joined and run.judge.check(joined[0], source).beats_best else None
 
 
 def confirm(run: Run, state: State) -> Update:

@@ -130,8 +130,8 @@ class ScriptedJudge:
     def dry_run(self, source):
         return DryRun(gap="a scripted judge compiles nothing")
 
-    def dry_run_variants(self, sources):
+    def dry_run_variants(self, sources, at=None):
         return [self.dry_run(source) for source in sources]
 
-    def time_quickly(self, sources):
+    def time_quickly(self, sources, at=None):
         return [QuickTime(dropped="a scripted judge times nothing") for _ in sources]

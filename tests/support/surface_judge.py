@@ -40,10 +40,10 @@ class SurfaceJudge:
     def dry_run(self, source):
         return DryRun(launches=self.launches(source))
 
-    def dry_run_variants(self, sources):
+    def dry_run_variants(self, sources, at=None):
         return [self.dry_run(source) for source in sources]
 
-    def time_quickly(self, sources):
+    def time_quickly(self, sources, at=None):
         self.batches.append(list(sources))
         drift = self._noise(0.05)
         costs = [self._cost(self.launches(source)) for source in sources]

@@ -121,10 +121,10 @@ class ToyJudge(TaskJudge):
     def dry_run(self, source):
         return self._surface(source).dry_run(source)
 
-    def dry_run_variants(self, sources):
+    def dry_run_variants(self, sources, at=None):
         return [self.dry_run(source) for source in sources]
 
-    def time_quickly(self, sources):
+    def time_quickly(self, sources, at=None):
         self.note("screen", sources[0])
         return self._surface(sources[0]).time_quickly(sources)
 
@@ -160,7 +160,7 @@ class AnyTaskJudge(ToyJudge):
     def dry_run(self, source):
         return DryRun(gap="this judge compiles nothing")
 
-    def time_quickly(self, sources):
+    def time_quickly(self, sources, at=None):
         return [QuickTime(dropped="this judge times nothing") for _ in sources]
 
     def _launches(self, source):

@@ -7,6 +7,7 @@ from dataclasses import replace
 from flopsmith.protocol.errors import Disturbed
 from flopsmith.protocol.failures import Note, Refused
 from flopsmith.protocol.runner import CallReport
+from flopsmith.worker.referee.boundaries import boundary_cases
 from flopsmith.worker.referee.checked_call import MOST_DRAWS, CheckedCall, RuleCheck
 from flopsmith.worker.referee.inputs import Case, one_signed, scalings
 from flopsmith.worker.referee.open_task import OpenTask
@@ -57,6 +58,10 @@ class CorrectnessCheck:
         hidden = [] if self._is_the_reference else task.hidden
         cases = task.checks_and(*hidden, *task.example_calls, *task.bench_inputs)
         self._make_all(map(task.call_at, cases))
+        if not self._is_the_reference:
+            boundaries, notes = boundary_cases(task, self._candidate.source)
+            self.notes += notes
+            self._make_all(map(task.call_at, boundaries))
 
     def make_altered_calls(self) -> None:
         """Calls on altered and scrambled inputs, at the same address, and many in a row."""

@@ -16,7 +16,7 @@ from flopsmith.protocol.errors import Disturbed, EnvironmentFault, FlopsmithErro
 from flopsmith.protocol.export import ListedShape
 from flopsmith.protocol.failures import Failure, Note, Refused
 from flopsmith.protocol.launches import DryRun
-from flopsmith.protocol.referee import BenchWorkload, OpenedTask
+from flopsmith.protocol.referee import BenchWorkload, OpenedTask, Trait
 from flopsmith.protocol.runner import Argument, CallReport
 from flopsmith.worker.arena import outline
 from flopsmith.worker.referee.checked_call import CheckedCall, fresh_inputs
@@ -25,8 +25,9 @@ from flopsmith.worker.referee.oracle import OriginalFailed, expect
 from flopsmith.worker.referee.rules import Rules, reserved_copies
 from flopsmith.worker.referee.runners import Kernel
 from flopsmith.worker.referee.steadiness import is_empty, require_repeatable, shortcuts
+from flopsmith.worker.referee.traits import function_of, traits_of
 from flopsmith.worker.referee.work import WorkCounter
-from flopsmith.worker.task import Task, broken, is_rare, most_check_bytes
+from flopsmith.worker.task import Shape, Task, broken, is_rare, most_check_bytes
 from flopsmith.worker.tensors import Arguments, copy_of, map_tensors, tensors_in
 from flopsmith.worker.transforms import transformed
 
@@ -53,6 +54,7 @@ class OpenTask:
         self.starts_from_original = task.is_original(start.source)
         self._work = {case: WorkCounter() for case in self.benches}
         self._functions: list[str] = []
+        self._further: dict[str, Case | None] = {}
         spares = task.bench if task.reference or device == "cuda" else []  # Or slow to interpret.
         self._spares = [Case(shape, "CHECK") for shape in spares if shape not in task.check]
         """The user's own shapes, for when the original takes none of those made up for CHECK."""
@@ -89,6 +91,16 @@ class OpenTask:
         with suppress(Exception):
             return outline(self.bench_inputs.get(case) or self._without_values(case))
         return None
+
+    def traits_at(self, case: Case) -> list[Trait]:
+        return list(traits_of(self._outlined(case)))
+
+    def case_at(self, shape: Shape) -> Case | None:
+        """A further shape to check at, if the reference and the starting kernel agree there."""
+        if (key := repr(shape)) not in self._further:
+            case = Case(shape, "CHECK")
+            self._further[key] = case if self._is_usable(case) else None
+        return self._further[key]
 
     def check_start(self, is_settled: Callable[[], bool]) -> None:
         """Raises `Refused` if the starting kernel is wrong, unless that `is_settled` otherwise."""
@@ -151,6 +163,8 @@ class OpenTask:
                 "training" if work.wrt else "forward",
                 work.wrt,
                 work.signature,
+                function=function_of(self._outlined(case)),
+                traits=self.traits_at(case),
             )
             for (case, work), weight in zip(
                 self._work.items(), self.definition.bench_weights, strict=True
@@ -223,17 +237,25 @@ class OpenTask:
     def _usable(self, case: Case) -> Case | None:
         """That hidden shape or another like it, at which the reference and the start agree."""
         for _ in range(_TRIES_FOR_A_HIDDEN_SHAPE):
-            try:
-                self._learn_from(self.call_at(case))
-                if not self._lacks_an_answer(case):
-                    return case
-            except (FlopsmithError, torch.AcceleratorError):
-                raise
-            except Exception:  # Even `make_inputs` may refuse the shape.
-                pass
+            if self._is_usable(case):
+                return case
             assert case.kind in ("ragged", "aligned")
             case = Case(hidden_shape(self.definition, case.kind), case.kind)
         return None
+
+    def _is_usable(self, case: Case) -> bool:
+        try:
+            self._learn_from(self.call_at(case))
+        except (FlopsmithError, torch.AcceleratorError):
+            raise
+        except Exception:  # Even `make_inputs` may refuse the shape.
+            return False
+        return not self._lacks_an_answer(case)
+
+    def _outlined(self, case: Case) -> Arguments:
+        with suppress(Exception):
+            return self.bench_inputs.get(case) or self._without_values(case)
+        return ()
 
     def _try_shuffling(self) -> None:
         """Timed calls get shuffled inputs, unless the original cannot take those."""

@@ -28,17 +28,22 @@ class QuickBenchmark:
         self._expected = [call.expected.sampled(self._seed, SAMPLED_ELEMENTS) for call in calls]
         self._runner: Runner | None = None
         self._numbers: dict[str, int] = {}
-        """Of the variants that the runner has loaded, and that gave the right output."""
+        """Of the variants that the runner has loaded."""
+        self._right: set[tuple[str, int]] = set()
+        """Those of them that gave the right output, with the shape."""
+        self._shapes: list[int] = []
+        """Those that are being timed."""
         self._layout = 0
 
-    def time(self, sources: list[str], gpu_seconds: float) -> list[QuickTime]:
+    def time(self, sources: list[str], gpu_seconds: float, shape: int | None) -> list[QuickTime]:
         """Imports and first calls are over before the GPU is taken alone."""
         self._layout += 1
+        self._shapes = list(range(len(self._calls))) if shape is None else [shape]
         if self._runner is None:
             self._start()
         found: dict[str, QuickTime] = {}
-        with self._setup.lease.held("none" if self._numbers.keys() >= {*sources} else "shared"):
-            while waiting := [s for s in sources if s not in found and s not in self._numbers]:
+        with self._setup.lease.held("none" if all(map(self._is_ready, sources)) else "shared"):
+            while waiting := [s for s in sources if s not in found and not self._is_ready(s)]:
                 if reason := self._load(waiting[0], gpu_seconds):
                     found[waiting[0]] = QuickTime(dropped=reason)
         loaded = [source for source in dict.fromkeys(sources) if source not in found]
@@ -54,16 +59,20 @@ class QuickBenchmark:
             found |= dict.fromkeys(loaded, QuickTime(dropped="a variant in its batch failed"))
         return [found[source] for source in sources]
 
+    def _is_ready(self, source: str) -> bool:
+        return all((source, shape) in self._right for shape in self._shapes)
+
     def _load(self, source: str, gpu_seconds: float) -> str | None:
         """Returns why the variant is dropped, if it is."""
         runner = self._runner or self._start()
-        runner.allow(_SECONDS_A_VARIANT * len(self._calls))
+        runner.allow(_SECONDS_A_VARIANT * len(self._shapes))
         try:
-            number = runner.ask(requests.Load(source, gpu_seconds))
+            if source not in self._numbers:
+                self._numbers[source] = runner.ask(requests.Load(source, gpu_seconds))
             runner.ask(requests.StartTimer(traced=False))
             samples = []
-            for call in self._calls:
-                self._call(runner, call, [number], checked=True)
+            for call in (self._calls[shape] for shape in self._shapes):
+                self._call(runner, call, [self._numbers[source]], checked=True)
                 layouts = runner.ask(requests.Inspect(call.case.key, [self._seed]))
                 samples.append(runner.read([layout for one in layouts for layout in one]))
             runner.ask(requests.StopTimer())
@@ -71,11 +80,11 @@ class QuickBenchmark:
             self._stop()
             return str(failure).partition("\n")[0]
         try:
-            for expected, results in zip(self._expected, samples, strict=True):
-                expected.judge(results)
+            for shape, results in zip(self._shapes, samples, strict=True):
+                self._expected[shape].judge(results)
         except Refused:
             return "wrong output"
-        self._numbers[source] = number
+        self._right |= {(source, shape) for shape in self._shapes}
         return None
 
     def _times(
@@ -83,7 +92,7 @@ class QuickBenchmark:
     ) -> dict[str, float]:
         """Calls the variants in turn, and sums each one's `summary` over the shapes."""
         totals, runner = dict.fromkeys(sources, 0.0), self._runner
-        for call in self._calls if sources else []:
+        for call in (self._calls[shape] for shape in self._shapes if sources):
             assert runner
             self._setup.lease.between_turns()
             runner.allow(_SECONDS_A_VARIANT)
@@ -110,4 +119,4 @@ class QuickBenchmark:
     def _stop(self) -> None:
         if self._runner:
             self._runner.stop()
-        self._runner, self._numbers = None, {}
+        self._runner, self._numbers, self._right = None, {}, set()

@@ -111,7 +111,8 @@ class Session:
         return evaluation
 
     def dry_run(self, request: requests.DryRunKernels) -> list[DryRun]:
-        inputs = [self._task.outline(case) for case in self._task.benches]
+        benches, at = self._task.benches, request.workload
+        inputs = [self._task.outline(case) for case in (benches if at is None else [benches[at]])]
         jobs = [
             self._dry_runs.start(source, inputs, self._variants_folder, request.seconds)
             for source in request.sources
@@ -119,7 +120,7 @@ class Session:
         return [job.result() for job in jobs]
 
     def time_quickly(self, request: requests.TimeQuickly) -> list[QuickTime]:
-        return self._quick_benchmark.time(request.sources, self._gpu_seconds)
+        return self._quick_benchmark.time(request.sources, self._gpu_seconds, request.workload)
 
     def read_counters(self, request: requests.ReadCounters) -> CounterReport:
         kernel, inputs = self._kernel(request.source, request.seconds), self._task.bench_inputs
