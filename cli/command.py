@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from flopsmith.graph.judges import Judges
 
 TASK_HELP = (
-    "A built-in task, a task folder, FILE.py:FUNCTION, or a TritonBench, GEAK or KernelBench file."
+    "A built-in task, a task folder, FILE.py:FUNCTION, a TritonBench, GEAK or KernelBench file, "
+    "or the folder of a GPU MODE or SOL-ExecBench problem."
 )
 Task = Annotated[str, Option(metavar="NAME_OR_PATH", help=TASK_HELP)]
 RunTask = Annotated[str | None, Option(metavar="NAME_OR_PATH", help=TASK_HELP)]

@@ -9,7 +9,7 @@ from flopsmith.export.branches import fast_lines
 from flopsmith.export.guards import PatchPlan, plans_for
 from flopsmith.export.module import ModuleWriter, identifier, pytest_source
 from flopsmith.export.outcome import INTERPRETER, Export, NoModule, VerifiedMachine
-from flopsmith.export.patch import Patch, make_patch, patched_file
+from flopsmith.export.patch import Patch, make_patch
 from flopsmith.formats.task import TaskSources
 from flopsmith.judge.pool import Connection
 from flopsmith.judge.referees import DEFAULT_TARGET
@@ -62,20 +62,9 @@ class Bundle:
         self._setup = jobs.ExportSetup(task.files, card, self._on_gpu, seconds, judged.dropped)
         self._name = identifier(task.name)
         self._report: OpReport | None = None
-        speed = result.best.verdict.speed if was_judged else None
-        # A run also reports the start with its autotuner pinned, which may be no faster.
-        improved = winner != task.start and (speed is None or speed.standing == "faster")
-        self.export = Export(
-            task=task.name, improved=improved, speed=speed, patched_file=patched_file(task)
-        )
+        self.export = Export.of(task, result, winner, was_judged, judged.not_judged)
         self.export.domain = judged.domain
         self.files: dict[str, bytes] = {}
-        if judged.not_judged:
-            text = f"The winner could not be judged again here: {judged.not_judged.rstrip('.')}."
-            self.export.note("not_judged_again", text)
-        if not was_judged:
-            text = f"{result.best.file} has been edited, so the run's speed is not its own."
-            self.export.note("edited_winner", text)
 
     def build(self, working: Callable[[str], None]) -> None:
         """Fills `export` and `files`. `working` is told of each step."""

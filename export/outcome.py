@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 from rich.console import Console
 
 from flopsmith.files import write_atomically
+from flopsmith.formats.registry import format_of
 from flopsmith.formats.task import TaskSources
 from flopsmith.judge.coverage import coverage
 from flopsmith.judge.verdict import Speed
@@ -25,6 +26,7 @@ from flopsmith.report.text import ratio_text
 INTERPRETER = "Triton's interpreter (no card)"
 """As the exported module calls it, in `worker/export/runtime/op_launches.py`."""
 _INDEX = "export.json"
+_BUILT_IN_FILE = "kernel.py"
 _CHECKS = {
     "values": "values",
     "opcheck": "opcheck",
@@ -94,6 +96,8 @@ class Export(BaseModel):
     patch_checks: list[CheckResult] = []
     patch_unchecked: str | None = None
     """Why the patched file was not run."""
+    submission: str | None = None
+    """For a leaderboard's problem, in place of a patch and a module."""
     module: str | None = None
     no_module: str | None = None
     test: str | None = None
@@ -108,6 +112,30 @@ class Export(BaseModel):
     files: dict[str, str] = {}
     """The SHA-256 of each, by which a later export knows what it may replace."""
 
+    @classmethod
+    def of(
+        cls,
+        task: TaskSources,
+        result: Result,
+        winner: str,
+        was_judged: bool,
+        not_judged: str | None,
+    ) -> Self:
+        """With no files yet. `was_judged` is false if the winner has been edited since the run."""
+        speed = result.best.verdict.speed if was_judged else None
+        # A run also reports the start with its autotuner pinned, which may be no faster.
+        improved = winner != task.start and (speed is None or speed.standing == "faster")
+        export = cls(
+            task=task.name, improved=improved, speed=speed, patched_file=patched_file(task)
+        )
+        if not_judged:
+            text = f"The winner could not be judged again here: {not_judged.rstrip('.')}."
+            export.note("not_judged_again", text)
+        if not was_judged:
+            text = f"{result.best.file} has been edited, so the run's speed is not its own."
+            export.note("edited_winner", text)
+        return export
+
     def note(self, code: NoteCode, text: str) -> None:
         self.codes.append(code)
         self.notes.append(text)
@@ -115,7 +143,7 @@ class Export(BaseModel):
     @property
     def gain(self) -> str:
         if not self.improved:
-            return "Nothing beat the start, so the op is no faster than the original."
+            return "Nothing beat the start, so this is no faster than the original."
         if self.speed is None:
             return "Its speed is not known."
         return f"{ratio_text(self.speed)} over the start, {self.speed.basis}."
@@ -152,6 +180,10 @@ class Export(BaseModel):
         yield from _results(shown, "the op")
 
 
+def patched_file(task: TaskSources) -> str:
+    return task.origin.path if task.origin else _BUILT_IN_FILE
+
+
 def _results(checks: list[CheckResult], subject: str) -> Iterator[tuple[str, str]]:
     failed = {check.check: check.problem for check in checks if check.problem}
     ran = {check.check for check in checks}
@@ -165,7 +197,9 @@ def show_export(export: Export, console: Console) -> None:
     folder = Path(export.folder)
     folder = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
     lines = [("Winner", export.gain), *coverage(export.domain)]
-    if export.patch:
+    if export.submission:
+        lines.append(("Submission", str(folder / export.submission)))
+    elif export.patch:
         lines.append(("Patch", f"{folder / export.patch}, for git apply on {export.patched_file}"))
         lines += export.about_the_patch()
     else:
@@ -174,7 +208,7 @@ def show_export(export: Export, console: Console) -> None:
     if export.module:
         lines.append(("Module", f"{folder / export.module}, with {', '.join(export.functions)}"))
         lines += [*export.about_the_module(), ("Test", str(folder / str(export.test)))]
-    else:
+    elif not export.submission:
         lines.append(("No module", f"{export.no_module}."))
     for label, text in (*lines, *(("Note", note) for note in export.notes)):
         is_caveat = label in ("No card", "Failed", "Unchecked", "No module", "Note")
@@ -184,7 +218,7 @@ def show_export(export: Export, console: Console) -> None:
 def gradient_cautions(task: TaskSources, result: Result) -> list[str]:
     """What a run says to someone who would copy its winner over their own file."""
     may_have_gradients = result.starts_from_eager or "def backward" in task.start
-    if result.best.is_start or not task.origin:
+    if result.best.is_start or not task.origin or format_of(task).submission:
         return []
     if (domain := result.best.verdict.domain) and domain.functions:
         return [

@@ -8,6 +8,7 @@ from flopsmith.export.diff import diff
 from flopsmith.export.fast_paths import GuardedFile, add_fast_paths
 from flopsmith.export.guards import PatchPlan
 from flopsmith.export.merge import comments_in, merge
+from flopsmith.export.outcome import patched_file
 from flopsmith.export.saved import Saved
 from flopsmith.formats.registry import format_of
 from flopsmith.formats.task import TaskSources
@@ -27,7 +28,6 @@ from flopsmith.pysource.statements import (
     text_of,
 )
 
-_BUILT_IN_FILE = "kernel.py"
 _ANSWER = "ModelNew"
 
 
@@ -42,10 +42,6 @@ class Patch:
     has_guard: bool
     runs_winner: bool
     """False if the winner is added beside the judged functions, which stay as they are."""
-
-
-def patched_file(task: TaskSources) -> str:
-    return task.origin.path if task.origin else _BUILT_IN_FILE
 
 
 def make_patch(

@@ -9,7 +9,14 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 from flopsmith.files import expanded, read_text
-from flopsmith.formats import function, kernelbench, task_folder, tritonbench
+from flopsmith.formats import (
+    function,
+    gpu_mode,
+    kernelbench,
+    sol_execbench,
+    task_folder,
+    tritonbench,
+)
 from flopsmith.formats.task import Format, Shape, TaskLocation, TaskSources, mode_in
 from flopsmith.formats.task_folder import BUILT_IN
 from flopsmith.protocol.errors import UsageError
@@ -17,7 +24,10 @@ from flopsmith.protocol.objective import Mode
 from flopsmith.protocol.recording import MODE_NAME, ImportJob
 from flopsmith.pysource.protected import require_paired_markers
 
-FORMATS = (task_folder.FORMAT, function.FORMAT, kernelbench.FORMAT, tritonbench.FORMAT)
+FORMATS = (
+    *(gpu_mode.FORMAT, sol_execbench.FORMAT, task_folder.FORMAT),
+    *(function.FORMAT, kernelbench.FORMAT, tritonbench.FORMAT),
+)
 """The first that detects a task reads it."""
 
 

@@ -102,6 +102,10 @@ class TaskLocation:
         return text
 
 
+Submit = Callable[[TaskSources, str, str], tuple[str, str]]
+"""From a task, its winner and a sentence about that, to the name and text of a submission."""
+
+
 @dataclass(frozen=True)
 class Format:
     """One way to give a task, and all that the rest of flopsmith may know about it."""
@@ -113,6 +117,8 @@ class Format:
     """Other code imports the file, so all its names and every default must keep their meaning."""
     answer_is_added: bool = False
     """The file states a problem. A winner goes in beside it, and may rename its parameters."""
+    submission: Submit | None = None
+    """For a leaderboard's problem, whose export is this and no patch."""
 
 
 def mode_in(task_source: str) -> Mode:

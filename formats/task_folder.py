@@ -13,6 +13,8 @@ MAX_TASK_FILES = 32
 _MAX_DATA_BYTES = 16 * 2**20
 _REQUIRED = ("task.py", "kernel.py")
 _ORIGINAL = re.compile(r"^reference\s*=\s*[\"']([\w .-]+\.py)[\"']", re.MULTILINE)
+_SUBMISSION = re.compile(r"^SUBMISSION\s*=\s*[\"'](gpu_mode|sol_execbench)[\"']", re.MULTILINE)
+"""A folder that was made from a leaderboard's problem is still exported as its submission."""
 
 
 def _detect(given: TaskLocation) -> bool:
@@ -39,7 +41,8 @@ def _read(given: TaskLocation) -> TaskSources:
         for name in (VALUES_FILE, DATA_FILE, CALLS_FILE):
             if (folder / name).exists():
                 files[name] = read_text(folder / name, _MAX_DATA_BYTES)
-    origin = None if folder.parent == BUILT_IN else Origin.of(FORMAT.name, folder / "kernel.py")
+    format = named[1] if (named := _SUBMISSION.search(files["task.py"])) else FORMAT.name
+    origin = None if folder.parent == BUILT_IN else Origin.of(format, folder / "kernel.py")
     return TaskSources(name=folder.resolve().name, files=files, start=start, origin=origin)
 
 

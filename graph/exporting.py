@@ -6,7 +6,9 @@ from pathlib import Path
 
 from flopsmith.export.bundle import Bundle
 from flopsmith.export.outcome import Export, require_folder, write_export
+from flopsmith.export.submission import submission
 from flopsmith.files import decode, expanded
+from flopsmith.formats.registry import format_of
 from flopsmith.graph.judges import Judges
 from flopsmith.graph.rejudging import judge_again
 from flopsmith.protocol.errors import UsageError
@@ -58,6 +60,10 @@ def export_run(
             judges.require_isolation(settings)
         working("judging the winner again")
         judged = judge_again(task, result, winner, was_judged, settings, judges)
+        if submit := format_of(task).submission:
+            export, files = submission(submit, task, result, winner, was_judged, judged)
+            with writing(out):
+                return write_export(out, export, files)
         workers = judges.pool(settings)
         connection = workers.take(Place())
         try:

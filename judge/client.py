@@ -9,6 +9,7 @@ from typing import Self
 from pydantic import TypeAdapter
 
 from flopsmith.files import cache_folder, write_atomically
+from flopsmith.formats.registry import format_of
 from flopsmith.formats.task import ORIGINAL, TaskSources
 from flopsmith.judge import speed as speeds
 from flopsmith.judge.coverage import coverage
@@ -276,13 +277,15 @@ class SandboxedJudge:
         if failure:
             return Verdict.refusal(failure)
         mine, start = _after_real_calls(evaluation.dry_run), self.dry_run(setup.start_source)
+        # A submission has no guard, and so no original to fall back on.
+        domain = None if format_of(self.task).submission else evaluation.domain
         verdict = Verdict(
             correct=evaluation.correct,
             accuracy=evaluation.accuracy if evaluation.correct else None,
             language=evaluation.language,
             sanitized=evaluation.sanitized,
-            domain=evaluation.domain if setup.functions else None,
-            coverage=[f"{label}: {text}" for label, text in coverage(evaluation.domain)],
+            domain=domain if setup.functions else None,
+            coverage=[f"{label}: {text}" for label, text in coverage(domain)],
         ).noting(*self.task.notes, *precision_warnings(setup, source, mine), *evaluation.notes)
         if self.has_gpu:
             verdict = speeds.with_measured_speed(verdict, setup, evaluation.benchmarks, start, mine)

@@ -20,6 +20,22 @@ NOTHING_NEW = "only the values differ from an earlier call's, with no new sentin
 
 
 @dataclass(frozen=True)
+class Problem:
+    """A leaderboard's problem. Its task.py is `head`, the shapes and settings, and `body`."""
+
+    head: str
+    body: str
+    tests: list[dict[str, bool | int | float | str]]
+    benchmarks: list[dict[str, bool | int | float | str]]
+    free: list[str] = field(default_factory=list)
+    """The sizes that may have any value. Of the others, a kernel may rely on a common divisor."""
+    has_buffers: bool = False
+    """Some inputs may be there only to be written. `body` reads their names from `BUFFERS`."""
+    checks_properties: bool = False
+    """Its own check tests what a result must satisfy, and does not compare it with another."""
+
+
+@dataclass(frozen=True)
 class ImportJob:
     """What a referee needs in order to write a task's task.py."""
 
@@ -42,6 +58,7 @@ class ImportJob:
     example_name: str | None = None
     example_files: dict[str, str] = field(default_factory=dict)
     """In base64, by their place in a runner's folder."""
+    problem: Problem | None = None
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ _OBSTACLES: dict[NoteCode, str] = {
     "calls_unchecked": "Some of the example's calls were not checked.",
     "original_reads_out_of_bounds": "The original, which it was held to, reads out of bounds.",
     "constant_result": "The task's result does not depend on its inputs.",
+    "not_accepted": "It fails the problem's own check.",
     "too_small_to_time": "The timed shapes are too small to show a gain that carries over.",
     "skipped_work": "It seems to skip work that the original does.",
 }

@@ -160,6 +160,8 @@ class Redirect(TorchFunctionMode):
                 return 0
         if self._device != "cuda" and func in (Tensor.pin_memory, Tensor.record_stream):
             return args[0] if func is Tensor.pin_memory else None
+        if func is torch._scaled_mm and _is_nvfp4_on_the_cpu(*args):
+            func = _nvfp4_product
         if func is not torch.device:
             args, kwargs = self._redirected_call(func, list(args), dict(kwargs or {}))
         with self._in_backward() if func in _BACKWARD_PASSES else nullcontext():
@@ -195,6 +197,35 @@ class Redirect(TorchFunctionMode):
 
         with patch.object(BackwardCFunction, "apply", apply):
             yield
+
+
+def _is_nvfp4_on_the_cpu(a: Tensor, *_: Any) -> bool:
+    return a.dtype == torch.float4_e2m1fn_x2 and real_device(a).type == "cpu"
+
+
+def _nvfp4_product(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype = torch.bfloat16,
+) -> Tensor:
+    """`torch._scaled_mm` of 4-bit floats with a scale for every 16, which only a GPU has."""
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float32, device="cpu")
+
+    def unpacked(matrix: Tensor, scales: Tensor) -> Tensor:
+        pairs = matrix.view(torch.uint8).long()
+        codes = torch.stack([pairs & 15, pairs >> 4], -1).flatten(1)
+        values = torch.cat([magnitudes.float(), -magnitudes.float()])[codes]
+        rows, groups = len(values), values.shape[1] // 16
+        # cuBLAS takes the scales in tiles of 128 rows by 4, with rows 32 apart side by side.
+        tiles = scales.float().reshape(-(-rows // 128), -(-groups // 4), 32, 4, 4)
+        plain = tiles.permute(0, 3, 2, 1, 4).flatten(0, 2).flatten(1)
+        return values * plain[:rows, :groups].repeat_interleave(16, 1)
+
+    product = unpacked(a, scale_a) @ unpacked(b.t(), scale_b).t()
+    return (product if bias is None else product + bias).to(out_dtype)
 
 
 def real_device(tensor: Tensor) -> torch.device:

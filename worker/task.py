@@ -84,6 +84,10 @@ class Task:
     """The original has no callers but the task, so one result for all inputs is no flaw."""
     may_shuffle: bool = True
     """False if the original cannot take the shuffled inputs of timed calls."""
+    accept: Callable[[Shape, list[Any], list[torch.Tensor], list[torch.Tensor]], Any] | None = None
+    """A further check, of a call's arguments, outputs and expected ones. It returns its reason."""
+    accept_at: list[Shape] | None = None
+    """The shapes for which its tolerance was set, on a GPU. None if it holds anywhere."""
     bench_weights: list[float] = field(default_factory=list)
     """How much each BENCH shape counts in the speedup."""
     mode: Mode = "forward"
@@ -154,6 +158,8 @@ def read_folder(folder: Path) -> Task:
         library_calls=library_calls,
         original=original,
         may_be_constant=bool(original and getattr(module, "MAY_BE_CONSTANT", False)),
+        accept=getattr(module, "accept", None) if original else None,
+        accept_at=getattr(module, "ACCEPT_AT", None),
         example_calls=example_calls,
         example_data=_example_data(folder, example_calls),
         is_described=original is not None,

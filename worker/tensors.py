@@ -86,6 +86,8 @@ def describe(value: Any) -> str:
         return f"{dtype_name(value.dtype)}{list(value.shape)}{layout}"
     if isinstance(value, tuple | list):
         return f"({', '.join(map(describe, value))})"
+    if isinstance(value, dict) and tensors_in(value):
+        return f"{{{', '.join(f'{key!r}: {describe(item)}' for key, item in value.items())}}}"
     return repr(value)
 
 

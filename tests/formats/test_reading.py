@@ -12,6 +12,7 @@ from flopsmith.pysource.protected import violation
 from flopsmith.store.settings import Settings
 from flopsmith.worker.capture.registry import IMPORTERS
 from tests.formats.samples import KERNEL_ABOVE_TESTS, OPS, PROBLEM, TESTS, edited, write
+from tests.problems.samples import gpu_mode, sol
 from tests.support.model_server import block
 
 _SAVED = {
@@ -52,12 +53,13 @@ def test_a_file_that_is_no_task_is_explained(tmp_path, text, suffix, message):
 def test_each_format_is_detected_and_has_its_traits(tmp_path):
     write(tmp_path, {"k.py": PROBLEM, "t.py": KERNEL_ABOVE_TESTS + TESTS, "ops.py": OPS})
     write(tmp_path, {"f/task.py": "", "f/kernel.py": ""})
-    given = ["f/kernel.py", "ops.py:pick", "k.py", "t.py"]
+    given = [gpu_mode(tmp_path), sol(tmp_path), "f/kernel.py", "ops.py:pick", "k.py", "t.py"]
     found = [format_of(read_task(tmp_path / name)) for name in given]
     assert found == list(FORMATS)
-    assert format_of(read_task("softmax")) == found[0]
+    assert format_of(read_task("softmax")) == found[2]
     assert [format.name for format in found if format.has_callers] == ["function"]
-    assert [format.name for format in found if format.answer_is_added] == ["kernelbench"]
+    assert [format.name for format in found[2:] if format.answer_is_added] == ["kernelbench"]
+    assert [format.name for format in found if format.submission] == ["gpu_mode", "sol_execbench"]
     jobs = [read_task(tmp_path / name, shapes=[{"n": 1}]).pending for name in given]
     assert {job.importer for job in jobs} == IMPORTERS.keys()
 

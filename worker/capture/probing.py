@@ -35,7 +35,7 @@ _MOST_META_OPERATORS = 3000
 _WORTH_HALVING = 0.6
 _COPIES_OF_INPUTS, _COPIES_OF_OUTPUTS, _COPIES_OF_INTERMEDIATES = 14, 14, 8
 """In the referee and two runners together. A runner keeps every intermediate of a checked call."""
-_USABLE_MEMORY = 0.75
+USABLE_MEMORY = 0.75
 """The rest is for a third runner, the libraries' workspaces and fragmentation."""
 _SMALLEST_SIZE = 4
 _SLOW_SECONDS = 0.3
@@ -110,7 +110,7 @@ class Probe:
         self._most_slow_elements = math.inf
         self._results: dict[str, ProbeResult] = {}
         self._repeated: set[object] = set()
-        self._runs_on_meta = task.reference is not None
+        self.runs_on_meta = task.reference is not None
         self.needs_finite = True
         """An original that meets a shape it was not written for reads or leaves poison."""
         self.last_error = "it has no shape that is small enough to check"
@@ -236,14 +236,14 @@ class Probe:
             return None
         inputs = tensors_in(arguments)
         outputs, made = list[Tensor](), _Intermediates()  # type: ignore[no-untyped-call]
-        if self._runs_on_meta and self._task.reference:
+        if self.runs_on_meta and self._task.reference:
             try:
                 with made:
                     outputs = tensors_in(self._task.reference(*arguments))
             except Exception:
                 if self._sizes and made.operators <= _MOST_META_OPERATORS:
                     return None
-                self._runs_on_meta = False  # Not even at its own shape, so it needs values.
+                self.runs_on_meta = False  # Not even at its own shape, so it needs values.
         # Without values, some versions of PyTorch give an empty result where a real call raises.
         if self._sizes and _is_emptied(inputs, outputs):
             return None
@@ -305,7 +305,7 @@ class ShapeSearch:
             size = self._probe.size(of)
             return size.gpu_bytes if size else 0
 
-        while (now := needs(shape)) > _USABLE_MEMORY * gpu_bytes:
+        while (now := needs(shape)) > USABLE_MEMORY * gpu_bytes:
             names = sorted(_sizes(shape), key=lambda name: "batch" not in name)
             groups = [[name] for name in names] + _tied(shape)
             halved = list(filter(None, (self._halved(shape, group) for group in groups)))

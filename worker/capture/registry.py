@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from flopsmith.protocol.referee import ImportedTask, ImportTask
-from flopsmith.worker.capture import function, kernelbench
+from flopsmith.worker.capture import function, kernelbench, problem
 from flopsmith.worker.capture.bench import bench_at
 from flopsmith.worker.capture.probing import drafted
 from flopsmith.worker.referee.runners import RunnerSetup
@@ -22,4 +22,5 @@ IMPORTERS: dict[str, Callable[[RunnerSetup, ImportTask], ImportedTask]] = {
     "task_folder": _with_other_bench,
     "function": function.import_task,
     "kernelbench": kernelbench.import_task,
+    "problem": problem.import_task,
 }

@@ -98,6 +98,10 @@ class CheckedCall:
         first = self.expected, results
         return judge_draws(first, lambda: self._draw_again(runner, rules), pools), report
 
+    def results(self, runner: Runner) -> list[Tensor]:
+        """What the runner gives, unjudged."""
+        return self._call(runner, lambda report, expected: None)[0]
+
     def _call(
         self, runner: Runner, rules: RuleCheck, sampling: tuple[int, int] | None = None
     ) -> tuple[list[Tensor], CallReport]:

@@ -2,11 +2,13 @@
 
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from flopsmith.protocol.errors import Disturbed
 from flopsmith.protocol.failures import Note, Refused
 from flopsmith.protocol.runner import CallReport
+from flopsmith.worker.referee.acceptance import check_acceptance
 from flopsmith.worker.referee.boundaries import boundary_cases
 from flopsmith.worker.referee.checked_call import MOST_DRAWS, CheckedCall, RuleCheck
 from flopsmith.worker.referee.inputs import Case, one_signed, scalings
@@ -69,6 +71,7 @@ class CorrectnessCheck:
             self._make_all(self._altered_calls())
             if not self._is_eager:
                 self._require_own_work()
+            self._require_acceptance()
             self._make_backward_calls()
 
     def _make_backward_calls(self) -> None:
@@ -128,6 +131,13 @@ class CorrectnessCheck:
                     return also
             raise refusal.during(str(call)) from None
         return None
+
+    def _require_acceptance(self) -> None:
+        task = self._task
+        for case in (*task.checks, *task.bench_inputs) if task.definition.accept else ():
+            with suppress(OriginalFailed):
+                if note := check_acceptance(task.call_at(case), self._candidate.runner):
+                    self.notes += [note] * all(note.code != known.code for known in self.notes)
 
     def _require_own_work(self) -> None:
         # At the smallest shapes a copy of an input can be the answer, honestly.

@@ -20,10 +20,14 @@ from torch.utils._python_dispatch import _disable_current_modes
 from flopsmith.protocol.failures import Refused
 from flopsmith.worker.no_gpu import Redirect, real_device
 from flopsmith.worker.runtime.backward import ForwardPass, fixed_gradient
+from flopsmith.worker.runtime.passing import held, passed
 from flopsmith.worker.tensors import Arguments, copy_of, describe, map_tensors, tensors_in
 
 _GROUPS = ("args", "kwargs", "weights")
-_OPTIONS = ("init", "grid", "wrt", "strided_upstream", "seed", "training", "default_device")
+_OPTIONS = (
+    *("init", "grid", "wrt", "strided_upstream", "seed", "training", "default_device"),
+    *("packed", "buffers"),
+)
 
 _Slot = tuple[dict[str, Any], str]
 """Where a module keeps a tensor."""
@@ -34,7 +38,9 @@ def draw_inputs(
 ) -> Arguments:
     seed_all(seed)
     # A seed that the task sets itself would be no secret.
-    with patch.object(torch, "manual_seed", lambda _: torch.default_generator):
+    unseeded = patch.object(torch, "manual_seed", lambda _: torch.default_generator)
+    # A distribution that checks its parameters reads them, and so could not draw on `meta`.
+    with unseeded, patch.object(torch.distributions.Distribution, "_validate_args", False):
         arguments = _made(make_inputs, shape, device)
     if not isinstance(arguments, tuple | list):
         raise TypeError(f"make_inputs must return a tuple, not a {type(arguments).__name__}")
@@ -64,6 +70,8 @@ def flatten(call: Any) -> Arguments:
         raise TypeError('make_inputs must return a dict such as {"function": "f", "args": {...}}')
     if unknown := call.keys() - {"function", *_GROUPS, *_OPTIONS}:
         raise TypeError(f"make_inputs returns the unknown key {min(unknown)!r}")
+    if (args := held(call.get("args", {}), call.get("buffers", []))) is not None:
+        call = call | {"args": args, "is_held": True}
     how = {**call, **{group: list(call.get(group, {})) for group in _GROUPS}}
     return (*(value for group in _GROUPS for value in call.get(group, {}).values()), how)
 
@@ -78,9 +86,19 @@ def names_in(arguments: Arguments) -> list[str]:
     return [name for group in _GROUPS for name in arguments[-1][group]]
 
 
+def positional(arguments: Arguments) -> list[Any]:
+    """The positional arguments, as the function gets them."""
+    how, args = arguments[-1], list(_grouped(arguments)[0].values())
+    if how.get("is_held"):
+        args = passed(args, next(map(real_device, tensors_in(arguments)), torch.device("cpu")))
+    return [tuple(args)] if how.get("packed") else args
+
+
 def signature_of(arguments: Arguments) -> str:
     how, (args, kwargs, _) = arguments[-1], _grouped(arguments)
+    args = passed(args, torch.device("meta")) if how.get("is_held") else args
     given = [f"{name}: {describe(value)}" for name, value in args.items()]
+    given = [f"data=({', '.join(given)})"] if how.get("packed") else given
     given += [f"{name}={describe(value)}" for name, value in kwargs.items()]
     target = how["function"]
     if "init" in how:
@@ -125,7 +143,7 @@ class Caller:
     @contextmanager
     def bound(self, arguments: Arguments) -> Iterator[Bound]:
         """The function with its arguments. A module holds the call's weights meanwhile."""
-        how, (args, kwargs, weights) = arguments[-1], _grouped(arguments)
+        how, (_, kwargs, weights) = arguments[-1], _grouped(arguments)
         device = next(map(real_device, tensors_in(arguments)), torch.device("cpu"))
         init = map_tensors(describe, how.get("init"))
         key = repr([init, device, *map(how.get, ("function", "grid", "weights", "training"))])
@@ -135,7 +153,7 @@ class Caller:
         _fill(slots, list(weights.values()))
         try:
             with device if how.get("default_device") else nullcontext():
-                yield Bound(function, list(args.values()), kwargs)
+                yield Bound(function, positional(arguments), kwargs)
         finally:
             _fill(slots, [None] * len(slots))
 
