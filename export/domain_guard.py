@@ -68,6 +68,7 @@ def domain_tests(domain: Domain, signature: Signature, span_of: str) -> list[str
     """
     keys = [condition.argument for condition in domain.conditions]
     keys += [factor.argument for limit in domain.limits for factor in limit.factors]
+    keys += [factor.argument for tie in domain.equal_sizes for factor in (tie.one, tie.other)]
     found = {key: signature.lookup(key) for key in keys}
     taken = set(found.values())
     # An argument that takes some finding is found once.
@@ -137,11 +138,17 @@ def _tests(domain: Domain, name_of: Callable[[Key], str], span_of: str) -> Itera
         types = {f.argument: "int" if f.kind == "value" else "torch.Tensor" for f in limit.factors}
         fit = (f"isinstance({name_of(key)}, {kind})" for key, kind in types.items())
         yield f"(not ({' and '.join(fit)}) or {_at_most(limit, name_of)})"
+    for tie in domain.equal_sizes:
+        pair = [(name_of(factor.argument), factor) for factor in (tie.one, tie.other)]
+        fit = (f"isinstance({name}, torch.Tensor)" for name, _ in pair)
+        yield f"(not ({' and '.join(fit)}) or {' == '.join(_size(*side) for side in pair)})"
 
 
 def _of_a_tensor(name: str, condition: Condition) -> str:
     if condition.feature == "contiguous":
         return f"{name}.is_contiguous()"
+    if condition.feature == "nonempty":
+        return f"{name}.numel() > 0"
     if condition.feature == "rank":
         return _one_of(f"{name}.dim()", list(map(literal, condition.allowed)))
     dtypes = [f"torch.{dtype}" for dtype in condition.allowed if str(dtype).isidentifier()]

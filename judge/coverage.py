@@ -9,17 +9,19 @@ def coverage(domain: Domain | None) -> list[tuple[str, str]]:
     """At most two labelled lines: what was checked, and which calls run the original."""
     if domain is None:
         return []
-    lines = {"Checked": domain.checked, "Other calls run the original": list(_outside(domain))}
+    checked = [", ".join(domain.checked)] if domain.checked else []
+    lines = {"Checked": checked, "Other calls run the original": list(_outside(domain))}
     return [(label, "; ".join(phrases) + ".") for label, phrases in lines.items() if phrases]
 
 
 def _outside(domain: Domain) -> Iterator[str]:
     for function in domain.functions:
         own = domain.of(function)
-        phrases = [
-            f"`{own.name_of(function, condition.argument)}` {_breaks(condition)}"
-            for condition in own.conditions
-        ]
+        breaking: dict[str, list[str]] = {}
+        for condition in own.conditions:
+            name = own.name_of(function, condition.argument)
+            breaking.setdefault(_breaks(condition), []).append(f"`{name}`")
+        phrases = [f"{_any(names)} {how}" for how, names in breaking.items()]
         spans: dict[int, list[str]] = {}
         for limit in own.limits:
             sizes = [_size(own.name_of(function, f.argument), f) for f in limit.factors]
@@ -28,6 +30,9 @@ def _outside(domain: Domain) -> Iterator[str]:
             else:
                 phrases.append(f"`{' * '.join(sizes)}` is over {limit.most:,}")
         phrases += [f"{_any(names)} spans over {most:,} elements" for most, names in spans.items()]
+        for tie in own.equal_sizes:
+            one, other = (_size(own.name_of(function, f.argument), f) for f in (tie.one, tie.other))
+            phrases.append(f"`{one} != {other}`")
         prefix = (
             f"in `{function}`, " if max(len(domain.parameters), len(domain.functions)) > 1 else ""
         )
@@ -43,6 +48,8 @@ def _breaks(condition: Condition) -> str:
             return f"is not of rank {_any(list(map(str, allowed)))}"
         case "contiguous":
             return "is not contiguous"
+        case "nonempty":
+            return "is empty"
         case "value":
             return f"is not {_any(list(map(repr, allowed)))}"
     ends = zip(("under", "over"), allowed, strict=True)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from flopsmith.formats.registry import format_of
 from flopsmith.formats.task import TaskSources
 from flopsmith.judge.pool import Connection, Pool
 from flopsmith.profiler.cards import card_for_device, card_for_target
@@ -161,7 +162,8 @@ class RefereeClient:
         task, seconds = self._terms.task, self._terms.start_seconds
         for _ in range(2):
             card, on_gpu = self._terms.card_of(self.start())
-            request = requests.OpenTask(task.files, task.start, card, on_gpu, seconds)
+            is_a_problem = format_of(task).answer_is_added
+            request = requests.OpenTask(task.files, task.start, card, on_gpu, seconds, is_a_problem)
             try:
                 return self._request(request, 2 * seconds)
             except Disturbed as error:

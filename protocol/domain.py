@@ -6,7 +6,7 @@ The export's guards are written from this: a call outside it runs the original.
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-Feature = Literal["dtype", "rank", "contiguous", "value", "range"]
+Feature = Literal["dtype", "rank", "contiguous", "nonempty", "value", "range"]
 Scalar = bool | int | float | str | None
 
 
@@ -20,7 +20,7 @@ class Condition:
     """Its position in the call, or its keyword."""
     feature: Feature
     allowed: list[Scalar]
-    """Dtypes such as "float16", ranks, `[True]` for contiguous, values, or a range's two ends."""
+    """Dtypes such as "float16", ranks, `[True]` for a trait, values, or a range's two ends."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,15 @@ class SizeLimit:
 
 
 @dataclass(frozen=True)
+class EqualSizes:
+    """Two axes that the original would broadcast over each other, and the winner would not."""
+
+    function: str
+    one: Factor
+    other: Factor
+
+
+@dataclass(frozen=True)
 class Domain:
     checked: list[str] = field(default_factory=list)
     """What was varied, as phrases for the user."""
@@ -57,12 +66,13 @@ class Domain:
     limits: list[SizeLimit] = field(default_factory=list)
     parameters: dict[str, list[str]] = field(default_factory=dict)
     """By function, the names of the arguments that the task passes by position."""
+    equal_sizes: list[EqualSizes] = field(default_factory=list)
 
     @property
     def functions(self) -> list[str]:
         """Those of which some calls go to the original."""
-        names = [condition.function for condition in self.conditions]
-        return list(dict.fromkeys([*names, *(limit.function for limit in self.limits)]))
+        groups = self.conditions, self.limits, self.equal_sizes
+        return list(dict.fromkeys(rule.function for rules in groups for rule in rules))
 
     def of(self, function: str) -> "Domain":
         """The part that is about one function."""
@@ -70,6 +80,7 @@ class Domain:
             self,
             conditions=[found for found in self.conditions if found.function == function],
             limits=[found for found in self.limits if found.function == function],
+            equal_sizes=[found for found in self.equal_sizes if found.function == function],
         )
 
     def name_of(self, function: str, argument: int | str) -> str:

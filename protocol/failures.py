@@ -18,12 +18,13 @@ _RuntimeCode = Literal[
     "sanitizer",  # compute-sanitizer found a stray access or a race.
     "took_the_judge_down",
 ]
-_TimeoutCode = Literal["gpu_hang"]
+_TimeoutCode = Literal["gpu_hang", "too_slow_to_interpret"]
 _MismatchCode = Literal[
     "wrong_structure",  # Other results, shapes or devices than the reference's.
     "not_in_place",  # A copy, where the original returns the argument that it changed.
     "wrong_when_timed",
     "no_gradient",  # Its result is cut off from autograd.
+    "race",  # Its result depends on the order of its programs, or they lose updates.
 ]
 _RuleCode = Literal[
     "source_too_large",
@@ -86,7 +87,7 @@ WarningCode = Literal[
     "calls_unchecked",  # Some of the example's calls.
     "calls_partly_checked",
     "calls_untimed",
-    "equal_axes",  # Two axes are equal in the example, and so in every check.
+    "equal_axes",  # In stored verdicts, from before equal axes were varied apart.
     "no_index_zero",
     "original_reads_out_of_bounds",
     "fewer_check_shapes",
@@ -101,6 +102,7 @@ UncheckedCode = Literal[
     "no_hidden_shapes",
     "dropped_shape",  # A shape or an input that flopsmith made up, and that the original fails.
     "slow_shapes",
+    "unvaried",  # Calls that the interpreter could not make. Guards keep them from the winner.
     "plain_calls_only",  # It cannot become the best, so the other checks were not spent on it.
     "start_fails_too",
     "timed_values",

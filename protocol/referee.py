@@ -137,6 +137,8 @@ class OpenTask(Request[OpenedTask]):
     on_gpu: bool
     seconds: float
     """The starting kernel's time limit."""
+    is_a_problem: bool = False
+    """The original has no calls but the task's own, so no others are tried."""
 
 
 @dataclass(frozen=True)

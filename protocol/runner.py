@@ -15,6 +15,7 @@ from flopsmith.protocol.recording import ExampleReport, ImportJob
 
 DeviceName = Literal["cuda", "cpu", "meta"]
 CopyKind = Literal["order", "cast", "pad"]
+NAN_AS_INTEGER = 85
 
 
 @dataclass(frozen=True)
@@ -132,6 +133,38 @@ class Stage(Request[None]):
 
 
 @dataclass(frozen=True)
+class Follow:
+    """Has the interpreter follow a call, and refuse any access out of bounds."""
+
+    most_steps: int
+    backwards: bool = False
+    """Programs, and the lanes of a store, go in falling order."""
+
+
+@dataclass(frozen=True)
+class Execution:
+    """What the interpreter saw in a call that it followed."""
+
+    steps: int = 0
+    widest: int = 0
+    """The most lanes in one access."""
+    lines: list[int] = field(default_factory=list)
+    """Of the kernel's file, those that ran."""
+    partly_used: list[str] = field(default_factory=list)
+    """The kernels' arguments of which some elements were touched, and not all."""
+    order_may_matter: bool = False
+    """Programs of one launch shared an element that one of them wrote."""
+    lost_update: int | None = None
+    """The line of a store that changes what its program read and another program wrote."""
+    converts_nan: int | None = None
+    """The line on which a NaN was cast to an integer, and became `NAN_AS_INTEGER`."""
+    tested: list[tuple[int, int]] = field(default_factory=list)
+    """An input, in the order of `tensors_in`, and an integer that its values are tested for."""
+    unread: list[tuple[int, int, int]] = field(default_factory=list)
+    """An input, and the start and end of a run of its elements that no kernel touched."""
+
+
+@dataclass(frozen=True)
 class CallReport:
     """What the runner saw during one untimed call. The referee draws the conclusions."""
 
@@ -174,6 +207,7 @@ class CallReport:
     """The Python floats in the result. Its other plain values are in `structure`."""
     overwrites_upstream: bool = False
     """Whether its backward pass changed an upstream gradient, which is none of `changed`."""
+    execution: Execution = field(default_factory=Execution)
 
 
 @dataclass(frozen=True)
@@ -194,6 +228,7 @@ class Call(Request[CallReport]):
     zero_bands: bool = False
     lean: bool = False
     """Operators are only named. Otherwise every intermediate is kept, three times over."""
+    follow: Follow | None = None
 
 
 @dataclass(frozen=True)

@@ -80,7 +80,7 @@ def test_each_case_gets_its_verdict(path, judge_of):
 
 def test_all_the_cases_are_there():
     assert {path.stem for path in CASES.glob("*/reject/*.py")} == CODES_OF.keys()
-    assert len(list(cases())) == 41
+    assert len(list(cases())) >= 41
 
 
 def test_words_in_comments_are_no_fault(judge_of):

@@ -108,7 +108,7 @@ class CallDescriber:
             if kept.is_sorted and kept.high in sizes and kept.high >= _SMALLEST_TIED:
                 # Offsets into a packed batch.
                 frozen |= {int(kept.high), *tensor.shape, *(size - 1 for size in tensor.shape)}
-        scalars = {value: name for name, value in reversed(self._leaves) if _is_size(name, value)}
+        scalars = {value: name for name, value in reversed(self._leaves) if is_size(name, value)}
         for name, tensor in self.inputs:
             for axis, size in enumerate(tensor.shape):
                 if size not in frozen and size not in self._names:
@@ -153,7 +153,7 @@ class CallDescriber:
                 return calls.DType("triton", value.name)
             case bool():
                 return calls.Flag(value)
-            case int() if _is_size(name, value):
+            case int() if is_size(name, value):
                 return self._size(value, otherwise=self._derived.get(value))
         return Integer(value) if isinstance(value, int) else calls.Choice(value)
 
@@ -249,7 +249,7 @@ def strides_in_terms_of(
     return tuple(found)
 
 
-def _is_size(name: str, value: object) -> bool:
+def is_size(name: str, value: object) -> bool:
     return type(value) is int and value >= _SMALLEST_TIED and not _NO_SIZE.search(name)
 
 

@@ -108,6 +108,8 @@ def _breaking(condition: Condition, given: Any) -> Any:
         return next((given.to(d) for d in _DTYPES if dtype_name(d) not in allowed), _NO_VALUE)
     if condition.feature == "rank":
         return given[(None,) * max(max(allowed) + 1 - given.dim(), 0)]
+    if condition.feature == "nonempty":
+        return given[:0] if given.dim() else _NO_VALUE
     strided = given.new_empty(*given.shape, 2)[..., 0]
     return _NO_VALUE if strided.is_contiguous() else strided
 

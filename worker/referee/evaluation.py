@@ -13,6 +13,7 @@ from flopsmith.worker.referee.benchmark import Timing
 from flopsmith.worker.referee.checked_call import CheckedCall
 from flopsmith.worker.referee.contenders import EagerContender, KernelContender
 from flopsmith.worker.referee.correctness import CorrectnessCheck
+from flopsmith.worker.referee.differential import Differential
 from flopsmith.worker.referee.lease import GpuLease
 from flopsmith.worker.referee.open_task import OpenTask
 from flopsmith.worker.referee.rules import require_launches
@@ -25,7 +26,7 @@ from flopsmith.worker.training import needs_gradients
 _SANITIZER_SECONDS = 90
 _ONLY_ON_A_GPU = Note(
     "no_gpu",
-    "With no GPU, these were not checked: the values at the BENCH shapes, races between programs, "
+    "With no GPU, these were not checked: the values at the BENCH shapes, races within a program, "
     "the rounding of the card's own instructions, and every autotune config at every shape.",
 )
 _PLAIN_CALLS_ONLY = Note(
@@ -59,7 +60,9 @@ class Evaluator:
         task: OpenTask,
         dry_runs: DryRuns,
         lease: GpuLease,
+        differential: Differential | None,
     ) -> None:
+        self._differential, self._domain = differential, Domain()
         self._request, self._candidate, self._task = request, candidate, task
         self._dry_runs, self._lease = dry_runs, lease
         self._compiling = compile_ahead(dry_runs, task, candidate, request.seconds)
@@ -74,6 +77,12 @@ class Evaluator:
         failure, correct = None, None
         try:
             correct = self._on_gpu(rivals, timer) if timer else self._without_gpu()
+            if correct and self._differential and _PLAIN_CALLS_ONLY not in self._notes:
+                timed = self._compiling[0].result()
+                self._domain, notes = self._differential.check(
+                    self._candidate, timed, self._request.seconds
+                )
+                self._notes += notes
         except Refused as refusal:
             failure, correct = refusal.failure, False
         dry_run, check = self._compiling[0].result(), self._check
@@ -86,7 +95,7 @@ class Evaluator:
             self._language(dry_run),
             self._sanitized,
             list(dict.fromkeys([*self._notes, *check.notes])),
-            self._sizes.limiting(Domain()) if failure is None else Domain(),
+            self._sizes.limiting(self._domain) if failure is None else Domain(),
             self._task.dropped,
         )
 

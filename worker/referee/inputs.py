@@ -71,7 +71,10 @@ def hidden_shape(task: Task, kind: Hidden) -> Shape:
     sizes = {name: _values(task, name) for name, value in base.items() if _is_size(value)}
     varying = {name: values for name, values in sizes.items() if len(set(values)) > 1} or sizes
     vary = _ragged if kind == "ragged" else _aligned
-    return {**base, **{name: vary(base[name], values) for name, values in varying.items()}}
+    chosen = {name: vary(base[name], values) for name, values in varying.items()}
+    if task.original and task.domains:  # Recorded indices are valid only at the task's own sizes.
+        chosen = {name: size for name, size in chosen.items() if size >= min(varying[name])}
+    return base | chosen
 
 
 def _is_size(value: object) -> bool:

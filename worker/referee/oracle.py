@@ -8,7 +8,7 @@ import torch
 
 from flopsmith.protocol.failures import Refused
 from flopsmith.protocol.launches import DryRun
-from flopsmith.protocol.runner import Argument, Call
+from flopsmith.protocol.runner import Argument, Call, Execution, Follow
 from flopsmith.worker.modules import placed_summary
 from flopsmith.worker.referee.device_asserts import CheckedOperands
 from flopsmith.worker.referee.runners import DryRuns, Kernel, RunnerSetup
@@ -41,6 +41,8 @@ class OriginalRunner:
         self.on_gpu = setup.device == "cuda"
         self.configs = 1
         """The most that an autotuner had to choose from, in the latest call with a `config`."""
+        self.execution = Execution()
+        """Of the latest call that was followed."""
 
     def start(self) -> None:
         """Starts the runner ahead of a call whose time matters. `run` reports any failure."""
@@ -53,15 +55,21 @@ class OriginalRunner:
         return dry_runs.start(kernel.source, inputs, kernel.folder, self.seconds, count).result()
 
     def run(
-        self, arguments: Arguments, config: int | None = None, zero_bands: bool = False
+        self,
+        arguments: Arguments,
+        config: int | None = None,
+        zero_bands: bool = False,
+        follow: Follow | None = None,
     ) -> Outcome:
         """With `config`, no autotuner chooses. With `zero_bands`, a stray read finds no NaN."""
         try:
             self.kernel.allow(self.seconds)
             runner = self.kernel.runner
             runner.stage(_KEY, arguments)
-            report = runner.ask(Call(_KEY, [], None, config=config, zero_bands=zero_bands))
-            self.configs = report.configs
+            report = runner.ask(
+                Call(_KEY, [], None, config=config, zero_bands=zero_bands, follow=follow)
+            )
+            self.configs, self.execution = report.configs, report.execution
             if report.overrun:
                 raise Refused("out_of_bounds", f"it writes {report.overrun}")
             results = runner.read(report.results)
@@ -69,7 +77,8 @@ class OriginalRunner:
                 report.structure, results, report.mutated, report.in_place, report.floats
             )
         except Refused as refusal:
-            self.kernel.recover(refusal)
+            if follow is None:  # A followed call is stopped before it does any harm.
+                self.kernel.recover(refusal)
             where = f" (line {refusal.line})" if refusal.line else ""
             if "SIGSEGV" in refusal.message:
                 where = ", as an access far out of bounds does"

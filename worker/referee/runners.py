@@ -54,7 +54,8 @@ class RunnerSetup:
     card: Card
     tf32: bool
     sealed: bool = True
-    """False for PyTorch's own compiler, which replaces functions as no kernel may."""
+    """False for PyTorch's own compiler, which replaces functions as no kernel may, and for a kernel
+    that has passed in a sealed runner: verifying the seal costs as much as a small call."""
     timed: bool = True
     """False spares a runner the start of the GPU's tracer."""
     files: dict[str, str] = field(default_factory=dict)

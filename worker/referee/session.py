@@ -19,6 +19,7 @@ from flopsmith.protocol.runner import FinishProfiler, StartProfiler
 from flopsmith.worker.isolation.spawner import Spawner
 from flopsmith.worker.modules import runner_files, write_files
 from flopsmith.worker.native.compilers import missing_compiler
+from flopsmith.worker.referee.differential import Differential
 from flopsmith.worker.referee.evaluation import Evaluator, compile_ahead
 from flopsmith.worker.referee.lease import GpuLease
 from flopsmith.worker.referee.open_task import OpenTask
@@ -66,6 +67,10 @@ class Session:
         self._start = Kernel(self._setup, request.start, seconds)
         with lease.held("shared"):
             self._task = OpenTask(definition, folder / "task.py", self._setup.device, self._start)
+        has_callers = original and not (request.is_a_problem or definition.may_be_constant)
+        self._differential = (
+            Differential(self._task, self._setup, self._dry_runs) if has_callers else None
+        )
         self._timer = Timer(request.card.cache_bytes) if request.on_gpu else None
         self._peers: dict[str, Kernel] = {}
         self._passed: dict[str, Kernel] = {}
@@ -160,7 +165,9 @@ class Session:
 
     def _evaluate(self, request: requests.Evaluate) -> Evaluation:
         candidate = self._kernel(request.source, request.seconds)
-        evaluator = Evaluator(request, candidate, self._task, self._dry_runs, self._lease)
+        evaluator = Evaluator(
+            request, candidate, self._task, self._dry_runs, self._lease, self._differential
+        )
         rivals = {START: self._start, **self._peers}
         if request.best is not None and self._timer:
             is_warm = request.best in self._passed

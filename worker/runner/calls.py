@@ -1,7 +1,7 @@
 """Untimed calls of a kernel, and what was seen during them. The referee draws the conclusions."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from flopsmith.protocol.failures import Refused
-from flopsmith.protocol.runner import Call, CallReport
+from flopsmith.protocol.runner import Call, CallReport, Execution
 from flopsmith.worker.arena import layout_of, outline
 from flopsmith.worker.runner.watch import Guarded, Provenance, Watch, unwrapped
 from flopsmith.worker.runtime.backward import upstream_places
@@ -24,6 +24,7 @@ from flopsmith.worker.tensors import (
     tensors_in,
     views_of,
 )
+from flopsmith.worker.triton_api.execution import Follower
 
 
 class WatchedCalls:
@@ -48,7 +49,11 @@ class WatchedCalls:
         watch = Watch(
             self._inputs, provenance, self._path, self._on_gpu, request.scrambled, zero_bands
         )
-        with watch.watching(request.lean), self._surroundings():
+        follower = request.follow and Follower(
+            request.follow, self._path, live, lambda: [held.tensor for held in watch.buffers]
+        )
+        following = follower.following() if follower else nullcontext()
+        with watch.watching(request.lean), following, self._surroundings():
             result = self._function(*placed)
         if self._on_gpu:
             torch.cuda.synchronize()
@@ -86,6 +91,7 @@ class WatchedCalls:
             clobbered=not all(torch.equal(now, then) for now, then in self._earlier),
             configs=1,
             overwrites_upstream=overwrites_upstream,
+            execution=follower.result() if follower else Execution(),
         )
         kept = [raw_bytes(output) for i, output in enumerate(outputs) if i not in aliases]
         self._earlier = [(data, data.clone()) for data in kept]

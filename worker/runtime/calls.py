@@ -26,7 +26,7 @@ from flopsmith.worker.tensors import Arguments, copy_of, describe, map_tensors, 
 _GROUPS = ("args", "kwargs", "weights")
 _OPTIONS = (
     *("init", "grid", "wrt", "strided_upstream", "seed", "training", "default_device"),
-    *("packed", "buffers"),
+    *("packed", "buffers", "other_settings"),
 )
 
 _Slot = tuple[dict[str, Any], str]
@@ -74,6 +74,12 @@ def flatten(call: Any) -> Arguments:
         call = call | {"args": args, "is_held": True}
     how = {**call, **{group: list(call.get(group, {})) for group in _GROUPS}}
     return (*(value for group in _GROUPS for value in call.get(group, {}).values()), how)
+
+
+def unflatten(arguments: Arguments) -> dict[str, Any]:
+    """The call as `make_inputs` described it."""
+    values, how = iter(arguments), arguments[-1]
+    return {**how, **{group: {name: next(values) for name in how[group]} for group in _GROUPS}}
 
 
 def options_of(arguments: Arguments) -> dict[str, Any]:
@@ -207,6 +213,8 @@ class Caller:
         in_place = patch.object(nn.RNNBase, "flatten_parameters", lambda _: None)
         with _disable_current_modes(), Redirect(str(device), pretending=False), device, in_place:
             model = found(*how["init"]["args"], **how["init"]["kwargs"])
+            if how.get("other_settings"):
+                _fill_new_parameters(model, weights)
         model.train(how.get("training", False))
         for part in model.modules():
             if isinstance(part, nn.RNNBase):
@@ -270,8 +278,7 @@ def _held_by(model: nn.Module) -> Iterator[tuple[str, Tensor, _Slot]]:
 
 
 def _grouped(arguments: Arguments) -> list[dict[str, Any]]:
-    values = iter(arguments)
-    groups = [{name: next(values) for name in arguments[-1][group]} for group in _GROUPS]
+    groups = list(map(unflatten(arguments).__getitem__, _GROUPS))
     for name, earlier in arguments[-1].get("same_tensor", {}).items():  # As in `f(x, out=x)`.
         groups[name not in groups[0]][name] = (groups[0] | groups[1])[earlier]
     return groups
@@ -279,6 +286,15 @@ def _grouped(arguments: Arguments) -> list[dict[str, Any]]:
 
 def _as_leaf(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_(tensor.is_floating_point())
+
+
+def _fill_new_parameters(model: nn.Module, weights: dict[str, Tensor]) -> None:
+    """Other settings may add a bias or drop one. Each process gives a new one the same values."""
+    for name, parameter in model.named_parameters():
+        if name not in weights:
+            parameter.data.copy_(fixed_gradient(parameter, strided=False))
+    for name in weights.keys() - weights_of(model).keys():
+        model.register_buffer(f"unused_{name.replace('.', '_')}", torch.empty_like(weights[name]))
 
 
 def _fill(slots: list[list[_Slot]], tensors: list[Tensor | None]) -> None:

@@ -216,5 +216,6 @@ def _against(finding: _Finding, prober: Prober, original: Callable[..., Any]) ->
     # Two offsets that are each below 2^31 get a little past it with no care taken.
     takes_care = here.largest > INT32_ELEMENTS and (here.is_wide or (far.runs and not far.faults))
     is_ordinary = finding.probe.amounts[finding.fault.place] <= _ORDINARY_ELEMENTS
+    is_ordinary &= finding.size < INT32_ELEMENTS // 2 or len(_axes(finding.probe.shape)) == 1
     is_supported = here.passes_a_column_stride or not is_transposed
     return "refuse" if takes_care and is_ordinary and is_supported else "limit"

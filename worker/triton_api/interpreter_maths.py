@@ -56,6 +56,7 @@ Combine = Callable[[Arrays, Arrays], Arrays]
 def patch_arithmetic(tf32: bool) -> None:
     _fold_as_trees()
     _patch_comparisons()
+    _pass_over_nans()
     _patch_bfloat16()
     patch_fp8()
     _patch_dot(tf32)
@@ -73,6 +74,12 @@ def _patch_comparisons() -> None:
         return TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
 
     InterpreterBuilder.binary_op = binary_op
+
+
+def _pass_over_nans() -> None:
+    # As `tl.maximum` does on a GPU. Triton 3.6's interpreter hands a NaN on.
+    InterpreterBuilder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
+    InterpreterBuilder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
 
 
 def _is_bfloat16(value: Any) -> bool:

@@ -1,0 +1,138 @@
+"""The calls that are made from a recorded one, and what the source says about them."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from flopsmith.export.domain_guard import GuardedParameter, Signature, domain_tests
+from flopsmith.protocol.runner import Execution
+from flopsmith.worker.runtime.calls import flatten
+from flopsmith.worker.variations import arguments, data, sizes
+from flopsmith.worker.variations.clues import Clues
+from flopsmith.worker.variations.coverage import Coverage, domain_of
+from flopsmith.worker.variations.describing import describe
+from flopsmith.worker.variations.sentinels import TestedIntegers as Watching
+from flopsmith.worker.variations.variation import Base
+
+SOURCE = """
+LIMIT = 2**12
+TABLE = {"gelu": 0, "relu": 1}
+
+def unused(mode):
+    return mode == "never"
+
+def f(x, index, act="gelu", window=4, *, causal=False):
+    if window > 64 or x.shape[1] > LIMIT:
+        return TABLE[act]
+"""
+
+
+def call_of(**args):
+    return describe(flatten({"function": "f", "args": args}))
+
+
+def base_of(call, source=SOURCE, **execution):
+    clues = Clues(source, "f")
+    return Base(call, Execution(**execution), [], clues, set(), set(), {}, False, set())
+
+
+def every(kind, base):
+    return [variation for alternatives in kind(base) for variation in alternatives]
+
+
+@pytest.fixture
+def scatter():
+    torch.manual_seed(0)
+    return call_of(x=torch.randn(20, 8), index=torch.randperm(20)[:6].clamp(max=19).unique())
+
+
+def test_settings_take_the_values_in_the_signature_and_the_source(scatter):
+    tried = [v.call.described["kwargs"] for v in every(arguments.settings, base_of(scatter))]
+    assert {"act": "relu"} in tried
+    assert {"act": "never"} not in tried
+    assert {"causal": True} in tried
+    assert {1, 5, 64, 65} <= {kwargs.get("window") for kwargs in tried}
+
+
+def test_sizes_pass_the_constants_in_the_source(scatter):
+    widths = {
+        variation.call.made(0)[0].shape[1] for variation in every(sizes.large, base_of(scatter))
+    }
+    assert {4096, 4099} <= widths
+
+
+@pytest.mark.parametrize("count", [1, 3, 50, 1100])
+def test_more_indices_stay_valid_and_distinct(scatter, count):
+    label = scatter.inputs["args", "index"].axes[0].label
+    x, index, _ = scatter.with_sizes({label: count}).made(0)
+    assert len(index.unique()) == count
+    assert 0 <= index.min() <= index.max() < len(x)
+
+
+def test_offsets_follow_their_total_and_their_batch():
+    offsets = torch.tensor([0, 4, 8, 12])
+    call = call_of(x=torch.randn(12, 8), offsets=offsets, w=torch.randn(3))
+    x, offsets, w, _ = call.with_sizes({"12": 50, "3": 7}).made(0)
+    assert (len(offsets), offsets[0], offsets[-1]) == (len(w) + 1, 0, len(x)) == (8, 0, 50)
+    assert (offsets.diff() >= 0).all()
+
+
+def test_a_layout_keeps_its_order_and_gaps_at_other_sizes():
+    call = call_of(x=torch.randn(40, 9)[:, :6].t())
+    assert call.made(0)[0].stride() == (1, 9)
+    assert call.with_sizes({"6": 10}).made(0)[0].stride() == (1, 13)
+
+
+def test_a_strided_call_has_its_twins_values(scatter):
+    variations = every(arguments.strides, base_of(scatter))
+    assert len(variations) == 5
+    for variation in variations:
+        one, twin = (call.made(1)[:2] for call in (variation.call, variation.twin.call))
+        assert all(map(torch.equal, one, twin))
+        assert not all(tensor.is_contiguous() for tensor in one)
+
+
+def test_only_sentinels_that_the_original_tests_for_are_tried(scatter):
+    def least(**execution):
+        variations = every(data.integers, base_of(scatter, **execution))
+        return min(int(variation.call.made(0)[1].min()) for variation in variations)
+
+    assert (least(), least(tested=[(1, -100)])) == (0, -100)
+
+
+def test_pytorch_operators_show_their_sentinels_and_their_races():
+    scores, labels = torch.randn(3, 5), torch.tensor([1, 1, 4])
+    with Watching([scores, labels]) as watching:
+        torch.nn.functional.cross_entropy(scores, labels, ignore_index=-7)
+        torch.zeros(5, 5).index_add_(0, labels, scores)
+        _ = labels >= 0
+        assert not watching.races
+        torch.zeros(5, 5)[labels] = scores
+    assert watching.found == {(1, -7), (1, -1), (1, 0)}
+    assert watching.races
+
+
+def test_the_guard_admits_what_passed_and_not_what_failed():
+    call = call_of(x=torch.randn(6, 8), y=torch.randn(6, 8))
+    source = "def f(x, y, window=4): pass"
+    base = replace(base_of(call, source), is_pytorch=True)
+    coverage = Coverage("f", base.clues, [call])
+    failing = ("= 0", "in float64", "axis 0 of `x` at 0", "axis 0 of `y` at 1, and")
+    for kind in (arguments.settings, arguments.dtypes, sizes.small, sizes.apart):
+        for variation in every(kind, base):
+            fails = any(phrase in variation.phrase for phrase in failing)
+            coverage.exclude(variation) if fails else coverage.passed.append(variation)
+    parameters = [GuardedParameter(name, at) for at, name in enumerate(["x", "y", "window"])]
+    guard = " and ".join(domain_tests(domain_of([coverage]), Signature(parameters), "span"))
+
+    def admits(x, y, window=4):
+        return eval(guard, {"torch": torch, "x": x, "y": y, "window": window})
+
+    x = torch.ones(3, 5)
+    assert admits(x, x, 1000)
+    assert admits(x.half(), x.half())
+    assert not admits(x, x, 0)
+    assert not admits(x.double(), x.double())
+    assert not admits(x[:0], x[:0])
+    assert not admits(x, x[:1])

@@ -1,0 +1,369 @@
+"""Tests a candidate against the user's function, on the calls that the function supports.
+
+It starts from a small form of each recorded call, and changes one thing at a time. A changed call
+that reaches new lines, of the original or of the candidate, is then changed in its turn.
+"""
+
+import ast
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from flopsmith.protocol.domain import Domain
+from flopsmith.protocol.failures import Note, Refused
+from flopsmith.protocol.launches import DryRun
+from flopsmith.worker.referee.checked_call import fresh_inputs
+from flopsmith.worker.referee.inputs import Case
+from flopsmith.worker.referee.lease import GpuLease
+from flopsmith.worker.referee.open_task import OpenTask
+from flopsmith.worker.referee.oracle import OriginalRunner
+from flopsmith.worker.referee.runners import DryRuns, Kernel, RunnerSetup
+from flopsmith.worker.referee.shrinking import cheapest, smallest_failing
+from flopsmith.worker.referee.trials import STEPS_A_CALL, Trial, Trials
+from flopsmith.worker.task import is_rare
+from flopsmith.worker.variations import arguments, data, sizes
+from flopsmith.worker.variations.call import VariedCall
+from flopsmith.worker.variations.clues import Clues
+from flopsmith.worker.variations.coverage import Coverage, domain_of
+from flopsmith.worker.variations.describing import describe, places
+from flopsmith.worker.variations.variation import Alternatives, Base, Variation
+
+Kind = Callable[[Base], Iterator[Alternatives]]
+
+_OF_SHAPES: tuple[Kind, ...] = (
+    *(sizes.small, sizes.apart, sizes.ratios, sizes.round_and_timed, sizes.ranks, sizes.large),
+    arguments.strides,
+)
+"""A kernel that is launched on a given grid takes none of these."""
+_KINDS: tuple[Kind, ...] = (
+    *(arguments.settings, data.integers, data.unread, sizes.small, sizes.apart, sizes.ratios),
+    *(arguments.strides, data.floats_together),
+    *(data.floats, arguments.dtypes, sizes.round_and_timed, sizes.ranks),
+    *(data.floats_in_other_dtypes, sizes.large),
+)
+"""In the order of their worth, for when the steps run out."""
+_OF_A_LIKE_CALL: tuple[Kind, ...] = (arguments.settings, data.integers, sizes.apart)
+_AS_RECORDED: tuple[Kind, ...] = (arguments.settings, data.integers, data.unread)
+_OF_DATA: tuple[Kind, ...] = (data.integers, data.unread, data.floats_together, data.floats)
+_WITHOUT_AN_INTERPRETER: tuple[Kind, ...] = (*_OF_DATA, sizes.small, sizes.large)
+"""Any other needs a compile for each call."""
+
+_STEPS_FOR_RECORDED_CALLS = 45 * STEPS_A_CALL
+_STEPS_FOR_CHANGED_CALLS = 10 * STEPS_A_CALL
+_MOST_COMPILES = 6
+_MOST_SCRIPT_CHARS = 2200
+
+
+@dataclass(frozen=True)
+class _Start:
+    """A call that both take, to be changed."""
+
+    base: Base
+    trial: Trial
+    coverage: Coverage
+    phrase: str = ""
+    """How it differs from the recorded call. Empty if it does not."""
+    kinds: tuple[Kind, ...] = _KINDS
+
+
+class Differential:
+    """For one task. It keeps the original's runner from one candidate to the next."""
+
+    def __init__(self, task: OpenTask, setup: RunnerSetup, dry_runs: DryRuns) -> None:
+        self._task, self._dry_runs, self._on_the_card = task, dry_runs, setup
+        self._setup = replace(setup, device="cpu", lease=GpuLease(), timed=False, sealed=False)
+        original, self._original = task.definition.original, None
+        assert original
+        if task.definition.reference is None:
+            self._original = OriginalRunner(self._setup, original.source, seconds=30)
+
+    def check(self, candidate: Kernel, timed: DryRun, seconds: float) -> tuple[Domain, list[Note]]:
+        """Raises `Refused`. `candidate` has passed the task's own calls."""
+        original = self._task.definition.original
+        assert original
+        if ast.dump(ast.parse(candidate.source)) == ast.dump(ast.parse(original.source)):
+            return Domain(), []
+        interpreted = Kernel(self._setup, candidate.source, seconds)
+        trials = Trials(self._task.definition, self._original, interpreted, self._dry_runs)
+        try:
+            return _Search(self._task, trials, candidate, self._on_the_card, seconds).run(
+                {launch.name for launch in timed.launches}
+            )
+        finally:
+            interpreted.discard()
+
+
+class _Search:
+    def __init__(
+        self, task: OpenTask, trials: Trials, candidate: Kernel, setup: RunnerSetup, seconds: float
+    ) -> None:
+        assert task.definition.original
+        self._task, self._trials, self._candidate = task, trials, candidate
+        self._lease, self._units = setup.lease, setup.card.units
+        self._original = task.definition.original
+        self._is_pytorch = task.definition.reference is not None
+        self._deadline = time.monotonic() + seconds
+        self._most_steps = _STEPS_FOR_RECORDED_CALLS
+        self._functions: dict[str, Coverage] = {}
+        self._lines: set[tuple[str, int]] = set()
+        self._signatures: set[object] = set()
+        self._tried: set[str] = set()
+        self._changed: list[_Start] = []
+        self._compiling: list[tuple[Coverage, Variation, Future[DryRun]]] = []
+        self._unchecked = 0
+
+    def run(self, timed_kernels: set[str]) -> tuple[Domain, list[Note]]:
+        starts = list(self._starts())
+        self._vary(starts)
+        self._most_steps = self._trials.steps + _STEPS_FOR_CHANGED_CALLS
+        self._vary(list(self._changed))
+        unreached = sorted(timed_kernels - self._trials.kernels)
+        for start in starts:
+            if self._is_pytorch:
+                start.coverage.pin_what_pytorch_also_takes(start.base.call)
+            if unreached:
+                _pin_everything(start)
+        for coverage, variation, job in self._compiling:
+            if job.result().failure:
+                coverage.exclude(variation)
+        text = (
+            f"{self._unchecked} varied calls, because the interpreter is too slow for them or "
+            "cannot run them. Such flags, dtypes and strides go to the original."
+        )
+        notes = [Note("unvaried", text)] * bool(self._unchecked)
+        if unreached and starts:
+            text = (
+                f"Varied calls of `{unreached[0]}`: no call small enough to interpret reaches it."
+            )
+            notes.append(Note("unvaried", text))
+        return domain_of(list(self._functions.values())), notes
+
+    # ---- The calls to start from ----
+
+    def _starts(self) -> Iterator[_Start]:
+        task = self._task
+        shared = [case for case in task.example_calls if case.shape.get("same_tensor")]
+        by_kind: dict[object, list[Case]] = {}
+        for case in (*task.checks, *shared):
+            if not is_rare(case.shape):
+                by_kind.setdefault((case.shape.get("call"), case in shared), []).append(case)
+        for cases in by_kind.values():
+            calls = [describe(fresh_inputs(task.definition, case, "cpu")) for case in cases]
+            # Sizes that are equal by chance would be changed together.
+            call = min(calls, key=lambda call: (-len(call.sizes), call.elements))
+            wrt = max((other.described.get("wrt", []) for other in calls), key=len)
+            is_a_translation = not Clues(self._candidate.source, call.function).is_defined
+            is_a_problem = call.described.keys() & {"packed", "is_held"}
+            if not (is_a_translation or is_a_problem):
+                yield from self._starts_from(call.with_leaves({("wrt",): wrt}), cases[0])
+
+    def _starts_from(self, whole: VariedCall, case: Case) -> Iterator[_Start]:
+        function, clues = whole.function, Clues(self._original.source, whole.function)
+        if function not in self._functions:
+            self._functions[function] = Coverage(function, clues, self._recorded(function))
+        timed = self._timed_sizes(whole, case)
+        first = self._trials.attempt(Variation("", "", whole), None)
+        if first.outcome == "cannot interpret" and self._task.device == "cuda":
+            self._trials.move_to_gpu(self._candidate, self._lease)
+            first = self._trials.attempt(Variation("", "", whole), None)
+        call, trial = cheapest(self._trials, whole, first)
+        if trial.outcome == "failed":
+            variation = Variation("", "", call)
+            trial = self._trials.confirmed(variation, None)
+            self._refuse_if_failed(variation, trial, None, "")
+        is_new = self._reaches_new_lines(trial) or (function, *call.inputs) not in self._signatures
+        self._signatures.add((function, *call.inputs))
+        own = Clues(self._candidate.source, function)
+        bounds = (own.bounds - clues.integers) | {self._units * own.mentions("multi_?processor")}
+        restricted = set(self._task.definition.domains)
+        base = Base(
+            call,
+            trial.original,
+            [],
+            clues,
+            own.integers - clues.integers,
+            bounds,
+            timed,
+            self._is_pytorch,
+            restricted,
+        )
+        kinds = _KINDS if is_new or call.described.get("same_tensor") else _OF_A_LIKE_CALL
+        coverage = self._functions[function]
+        yield _Start(_based_on(base, call, trial), trial, coverage, "", kinds)
+        if call != whole and first.outcome == "passed":  # A window may be no smaller than `call`.
+            base = _based_on(base, whole, first)
+            self._changed.append(_Start(base, first, coverage, "like the example's", _AS_RECORDED))
+
+    def _recorded(self, function: str) -> list[VariedCall]:
+        calls = (self._outline(case) for case in self._cases())
+        return [call for call in calls if call and call.function == function]
+
+    def _cases(self) -> list[Case]:
+        return [*self._task.benches, *self._task.example_calls, *self._task.checks]
+
+    def _outline(self, case: Case) -> VariedCall | None:
+        with suppress(Exception):  # A `make_inputs` that reads its own values.
+            return describe(fresh_inputs(self._task.definition, case, "meta"))
+        return None
+
+    def _timed_sizes(self, call: VariedCall, like: Case) -> dict[str, int]:
+        alike = (c for c in self._cases() if c.shape.get("call") == like.shape.get("call"))
+        if (timed := next(filter(None, map(self._outline, alike)), None)) is None:
+            return {}
+        there = places(timed)
+        return {
+            size.label: timed.size_of(there[place]) - size.plus
+            for place, size in places(call).items()
+            if place in there
+        }
+
+    # ---- Changing them ----
+
+    def _vary(self, starts: list[_Start]) -> None:
+        """They take turns, so that each gets its share of the steps."""
+        turns = deque((start, _alternatives(start)) for start in starts)
+        while turns:
+            start, remaining = turns.popleft()
+            if (found := next(remaining, None)) is not None:
+                self._try(start, *found)
+                turns.append((start, remaining))
+
+    def _try(self, start: _Start, kind: Kind, alternatives: Alternatives) -> None:
+        failed_guess: tuple[Variation, Trial] | None = None
+        is_settled, last = False, None
+        for variation in alternatives:
+            if (script := variation.call.script(0, None)) in self._tried:
+                is_settled = is_settled or variation.duty != "guess"
+                continue
+            self._tried.add(script)
+            trial, last = self._trial(start, kind, variation), variation
+            if trial.outcome == "unsupported":
+                continue
+            if trial.outcome != "passed" and variation.duty == "guess":
+                failed_guess = failed_guess or ((variation, trial) if trial.refusal else None)
+                continue
+            is_settled = True
+            self._take(start, kind, variation, trial)
+            if trial.outcome == "passed" or variation.pins:
+                break
+        if failed_guess and not is_settled:
+            self._refuse_if_failed(*failed_guess, start.trial, start.phrase)
+        if last and last.duty == "guess" and (failed_guess or not is_settled):
+            start.coverage.exclude(last)
+
+    def _trial(self, start: _Start, kind: Kind, variation: Variation) -> Trial:
+        is_spent = self._trials.steps > self._most_steps or time.monotonic() > self._deadline
+        is_possible = kind in _WITHOUT_AN_INTERPRETER or not self._trials.on_gpu
+        if is_spent or not is_possible or start.trial.outcome != "passed":
+            return Trial("skipped")
+        return self._trials.confirmed(variation, start.trial)
+
+    def _take(self, start: _Start, kind: Kind, variation: Variation, trial: Trial) -> None:
+        coverage = start.coverage
+        is_size = any(pin.feature == "size" for pin in variation.pins)
+        if trial.outcome == "passed":
+            coverage.passed.append(variation)
+            if kind is sizes.large and is_size and _needs_a_block_for_the_axis(variation, trial):
+                coverage.pin(variation.pins[0])
+            if not start.phrase and self._may_not_compile(kind, variation, trial):
+                job = self._trials.compile_candidate(variation)
+                self._compiling.append((coverage, variation, job))
+            self._keep_if_promising(start, kind, variation, trial)
+        elif trial.refusal:
+            may_raise = variation.duty == "may raise" and trial.refusal.kind in (
+                "runtime",
+                "compile",
+            )
+            if not (may_raise or variation.duty == "optional"):
+                self._refuse_if_failed(variation, trial, start.trial, start.phrase)
+            coverage.exclude(variation)
+        elif not start.phrase and self._is_a_gap(variation, trial, is_size):
+            self._unchecked += 1
+            if not is_size:
+                coverage.exclude(variation)
+
+    def _may_not_compile(self, kind: Kind, variation: Variation, trial: Trial) -> bool:
+        """Blocks that fit in half precision may not in fp32, and each branch has its own types."""
+        if len(self._compiling) >= _MOST_COMPILES or not variation.pins:
+            return False
+        is_a_new_branch = not self._lines >= _lines_of(trial)
+        is_all_floats = kind is arguments.dtypes and variation.topic == "dtypes"
+        return is_all_floats or (kind is arguments.settings and is_a_new_branch)
+
+    def _is_a_gap(self, variation: Variation, trial: Trial, is_size: bool) -> bool:
+        if trial.outcome == "cannot interpret":  # As a rule, that is a compile error.
+            return (
+                bool(variation.pins) and not is_size and self._trials.original_compiles(variation)
+            )
+        # Large sizes are tried for as long as they are affordable.
+        return trial.outcome == "skipped" or variation.topic != "sizes"
+
+    def _keep_if_promising(
+        self, start: _Start, kind: Kind, variation: Variation, trial: Trial
+    ) -> None:
+        has_new_tensor = variation.call.inputs.keys() > start.base.call.inputs.keys()
+        kinds = _KINDS if self._reaches_new_lines(trial) or has_new_tensor else ()
+        # A loop over blocks is no new line, and has faults of its own on special values.
+        is_long = kind is sizes.large and trial.candidate.steps > start.trial.candidate.steps
+        if not kinds and is_long and trial.steps < 5 * start.trial.steps:
+            kinds = _OF_DATA
+        if kinds:
+            base = _based_on(start.base, variation.call, trial)
+            self._changed.append(_Start(base, trial, start.coverage, variation.phrase, kinds))
+
+    def _reaches_new_lines(self, trial: Trial) -> bool:
+        known = len(self._lines)
+        self._lines |= _lines_of(trial)
+        return len(self._lines) > known
+
+    # ---- Refusing ----
+
+    def _refuse_if_failed(
+        self, variation: Variation, trial: Trial, base: Trial | None, earlier: str
+    ) -> None:
+        if not (trial.refusal and self._trials.original_compiles(variation)):
+            return
+        variation, trial = smallest_failing(self._trials, variation, trial, base)
+        assert trial.refusal
+        how = ", and ".join(filter(None, [earlier, variation.phrase])) or "at small sizes"
+        message = f"{trial.refusal.message.rstrip('.')}. The original also takes a call {how}."
+        script = variation.call.script(trial.seed, self._original.module)
+        if len(script) <= _MOST_SCRIPT_CHARS:
+            message += f" The smallest that fails:\n\n{script}"
+        raise Refused(trial.refusal.code, message, trial.refusal.line)
+
+
+def _alternatives(start: _Start) -> Iterator[tuple[Kind, Alternatives]]:
+    has_grid = "grid" in start.base.call.described
+    for kind in start.kinds:
+        if not (has_grid and kind in _OF_SHAPES):
+            yield from ((kind, alternatives) for alternatives in kind(start.base))
+
+
+def _lines_of(trial: Trial) -> set[tuple[str, int]]:
+    executions = {"original": trial.original, "candidate": trial.candidate}
+    return {(whose, line) for whose, execution in executions.items() for line in execution.lines}
+
+
+def _pin_everything(start: _Start) -> None:
+    """But sizes, at which the task's own calls have checked it."""
+    for _, alternatives in _alternatives(start):
+        for variation in alternatives:
+            if not any(pin.feature == "size" for pin in variation.pins):
+                start.coverage.exclude(variation)
+
+
+def _based_on(base: Base, call: VariedCall, trial: Trial) -> Base:
+    standards = trial.expected.standards if trial.expected else []
+    shapes = [tuple(standard.reference.shape) for standard in standards]
+    return replace(base, call=call, execution=trial.original, result_shapes=shapes)
+
+
+def _needs_a_block_for_the_axis(variation: Variation, trial: Trial) -> bool:
+    """Whether the candidate holds a long axis in one block, and the original does not."""
+    call, pin = variation.call, variation.pins[0]
+    length = call.shape_of(call.inputs[pin.path])[pin.axis]
+    return length > 2**14 and trial.original.widest < length <= trial.candidate.widest < 4 * length

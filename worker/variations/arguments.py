@@ -1,0 +1,271 @@
+"""Varies a call's flags, numbers, strings and optional arguments, and its dtypes and strides."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from flopsmith.worker.variations.call import Input, Layout, Path, Size, VariedCall, literal
+from flopsmith.worker.variations.clues import REQUIRED, Parameter
+from flopsmith.worker.variations.describing import SOME_TRUE
+from flopsmith.worker.variations.variation import (
+    Alternatives,
+    Base,
+    Duty,
+    Pin,
+    Twin,
+    Variation,
+    name_of,
+)
+
+FLOATS = ("float32", "float16", "bfloat16")
+_MOST_SETTINGS = 16
+_MOST_TENSORS = 6
+_MOST_GUESSES = 14
+_AN_AXIS = re.compile(r"(^|_)(dim|axis)\d?$")
+_A_MASK = re.compile(r"mask|keep|valid")
+_INTEGERS = re.compile(r"len|ind(ex|ices)|idx|ids?$|pos|offset|label|target|slot|table|perm")
+_LIKE_THE_INPUT = re.compile(r"resid|out|dst|skip|mask|gate")
+
+
+def settings(base: Base) -> Iterator[Alternatives]:
+    """Every argument that is no tensor takes other values, also those left at their defaults."""
+    call = base.call
+    for path, parameter, value in list(_settings(base))[:_MOST_SETTINGS]:
+        if isinstance(value, Input):
+            pattern = rf"\b{re.escape(parameter.name)} is (not )?None"
+            if parameter.default is None or base.clues.mentions(pattern):
+                yield [_without(call, path)]
+        elif value is None:
+            yield from _for_none(base, path, parameter)
+        else:
+            for other, is_ordinary in _other_values(base, parameter, value).items():
+                variation = _with_value(base, path, other)
+                yield [variation if is_ordinary else replace(variation, duty="optional")]
+    if wrt := call.described.get("wrt"):
+        floats = list(dict.fromkeys(path[1] for path, t in call.inputs.items() if t.is_float))
+        buffers = call.described["weights"].keys() - {*wrt}
+        every = [name for name in floats if name not in buffers]
+        for phrase, names in {"no": [], "every": every}.items():
+            changed = call.with_leaves({("wrt",): names})
+            yield [Variation("gradients", f"with a gradient for {phrase} input", changed)]
+
+
+def dtypes(base: Base) -> Iterator[Alternatives]:
+    """All floats in another dtype, then each alone, and the integers in another width."""
+    inputs = base.call.inputs
+    floats = [path for path, tensor in inputs.items() if tensor.dtype in (*FLOATS, "float64")]
+    if floats:
+        own = inputs[floats[0]].dtype
+        alike = [path for path in floats if inputs[path].dtype == own]
+        for dtype in (*FLOATS, "float64", "int32"):
+            if dtype != own:
+                duty: Duty = "may raise" if base.is_pytorch else "required"
+                variation = in_dtype(base.call, alike, dtype)
+                yield [replace(variation, duty=duty if dtype in FLOATS else "optional")]
+    swaps = {"int32": "int64", "int64": "int32", "bool": "uint8", "float32": "bfloat16"}
+    for path, tensor in list(inputs.items())[:_MOST_TENSORS]:
+        if floats != [path] and (tensor.dtype in swaps or path in floats):
+            variation = in_dtype(base.call, [path], swaps.get(tensor.dtype, "float32"))
+            variation = replace(variation, topic="mixed dtypes")
+            is_rare = base.is_pytorch or tensor.dtype == "bool"
+            yield [replace(variation, duty="optional") if is_rare else variation]
+
+
+def in_dtype(call: VariedCall, paths: list[Path], dtype: str) -> Variation:
+    changes = {path: call.inputs[path] for path in paths}
+    if "int" in dtype and call.inputs[paths[0]].is_float:
+        changes = {p: t.edited("{x} = ({x} * 8).round()") for p, t in changes.items()}
+    twin = Twin(call.with_leaves(changes))
+    changed = call.with_leaves({path: replace(t, dtype=dtype) for path, t in changes.items()})
+    phrase = f"with {', '.join(map(name_of, paths[:_MOST_TENSORS]))} in {dtype}"
+    pins = tuple(Pin(path, "dtype") for path in paths)
+    return Variation("dtypes", phrase, changed, pins, twin=twin)
+
+
+def strides(base: Base) -> Iterator[Alternatives]:
+    """Each argument as a slice, a transpose or a broadcast, with the same values."""
+    call = base.call
+    given = [(path, t) for path, t in call.inputs.items() if path[0] in ("args", "kwargs")]
+    for path, tensor in given[:_MOST_TENSORS]:
+        rank, own = len(tensor.axes), tensor.layout
+        layouts = {"contiguous": Layout(broadcast=own.broadcast)}
+        if rank:
+            layouts["as every second element of a larger tensor"] = replace(own, step=2)
+        if rank > 1:
+            last = [*range(rank - 2), rank - 1, rank - 2]
+            layouts["as a slice of a wider tensor"] = replace(own, gaps=((rank - 1, 8),))
+            layouts["transposed"] = replace(own, order=tuple(last), gaps=())
+        if rank > 2:
+            middle = [*range(rank - 3), rank - 2, rank - 3, rank - 1]
+            layouts["with two outer axes swapped"] = replace(own, order=tuple(middle), gaps=())
+        pins = (Pin(path, "contiguous"),)
+        for phrase, layout in layouts.items():
+            if layout != own:
+                changed = call.with_leaves({path: replace(tensor, layout=layout)})
+                phrase = f"with {name_of(path)} {phrase}"
+                yield [Variation("strides", phrase, changed, pins, twin=Twin(call))]
+        if rank > 1 and tensor.is_float and not own.broadcast:
+            row = replace(tensor, layout=Layout(broadcast=(0,)))
+            shape = call.shape_of(tensor)
+            fill = str(tensor.fill).format(shape=(1, *shape[1:])) + ".expand({shape}).contiguous()"
+            twin = Twin(call.with_leaves({path: replace(tensor, fill=fill, layout=Layout())}))
+            phrase = f"with {name_of(path)} expanded along its first axis"
+            changed = call.with_leaves({path: row})
+            yield [Variation("strides", phrase, changed, pins, "optional", twin)]
+
+
+def _settings(base: Base) -> Iterator[tuple[Path, Parameter, Any]]:
+    """Each argument with its value. The path of one that was left out is that of a keyword."""
+    described = base.call.described
+    groups: list[tuple[Path, Any, list[Parameter]]] = [((), described, base.clues.parameters())]
+    if "init" in described:
+        groups.append((("init",), described["init"], base.clues.parameters("__init__")))
+    for within, group, parameters in groups:
+        args = group["args"]
+        keys = list(args) if isinstance(args, dict) else list(range(len(args)))
+        for position, parameter in enumerate(parameters):
+            is_given = position < len(keys) and not parameter.is_keyword_only
+            path = (
+                *within,
+                *(("args", keys[position]) if is_given else ("kwargs", parameter.name)),
+            )
+            if (value := base.call.leaves.get(path, REQUIRED)) is not REQUIRED:
+                yield path, parameter, value
+            elif not (is_given or parameter.name in group["kwargs"]):
+                if parameter.default is not REQUIRED:
+                    yield path, parameter, parameter.default
+            else:
+                for inner, item in base.call.leaves.items():
+                    if inner[: len(path)] == path and isinstance(item, int | float):
+                        yield inner, replace(parameter, default=REQUIRED), item
+
+
+def _other_values(base: Base, parameter: Parameter, value: Any) -> dict[Any, bool]:
+    """Each with whether it is an ordinary one, which the original cannot take by mere luck."""
+    name = parameter.name
+    known = {*base.clues.compared[name.lower()], parameter.default}
+    found: dict[Any, bool] = {}
+    match value:
+        case bool():
+            found = {not value: True}
+        case Size():
+            size = base.call.size_of(value)
+            return {size - 1: True}
+        case int() if _AN_AXIS.search(name) and abs(value) < 5:
+            rank = max((len(tensor.axes) for tensor in base.call.inputs.values()), default=0)
+            found = dict.fromkeys(range(-rank, rank), True)
+        case int():
+            named = [known_value for known_value in known if type(known_value) is int]
+            near = [
+                value + 1,
+                value - 1,
+                2 * value,
+                1,
+                max(base.call.sizes.values(), default=0) + 3,
+            ]
+            found = {n: n > 0 or value < 0 for n in [*near, 0, *(n + 1 for n in named)]}
+            found |= dict.fromkeys(named, True)
+        case float():
+            others = [0.3 if abs(value) < 0.05 else 0.5 * value, 1.0 if value < 0.5 else 3 * value]
+            found = {others[0]: True, others[1]: value >= 0.5, 0.0: False}
+            found |= {float(v): True for v in known if type(v) in (int, float)}
+        case str():
+            found = dict.fromkeys(sorted(base.clues.strings_beside(name, value)), True)
+            found |= {parameter.default: True} if isinstance(parameter.default, str) else {}
+            found["another"] = False
+        case torch.dtype():
+            found = {getattr(torch, dtype): True for dtype in FLOATS}
+    if parameter.default is None:
+        found[None] = True
+    return {other: is_ordinary for other, is_ordinary in found.items() if other != value}
+
+
+def _with_value(base: Base, path: Path, value: Any) -> Variation:
+    call = _passing(base, path, value)
+    is_number = type(value) in (int, float)
+    name = "optional arguments" if value is None else "flags and other settings"
+    return Variation(
+        name,
+        f"with {name_of(path)} = {literal(value)}",
+        call,
+        (Pin(path, "range" if is_number else "value"),),
+        is_structural=type(value) is int and not base.is_pytorch,
+    )
+
+
+def _passing(base: Base, path: Path, value: Any) -> VariedCall:
+    call = base.call
+    if path[0] == "init":
+        return call.with_leaves({path: value, ("other_settings",): True})
+    if path in call.leaves or not base.clues.mentions(r"\(\s*ctx\b") or call.described["kwargs"]:
+        return call.with_leaves({path: value})
+    # `Function.apply` takes no keywords.
+    left_out = base.clues.parameters()[len(call.described["args"]) :]
+    for parameter in left_out:
+        if parameter.is_keyword_only or parameter.default is REQUIRED:
+            break
+        call = call.with_leaves({("args", parameter.name): parameter.default})
+        if parameter.name == path[1]:
+            return call.with_leaves({("args", parameter.name): value})
+    return base.call.with_leaves({path: value})
+
+
+def _without(call: VariedCall, path: Path) -> Variation:
+    wrt = [name for name in call.described.get("wrt", []) if name != path[1]]
+    changed = call.with_leaves({path: None, ("wrt",): wrt})
+    return Variation("optional arguments", f"with {name_of(path)} = None", changed)
+
+
+def _for_none(base: Base, path: Path, parameter: Parameter) -> Iterator[Alternatives]:
+    """What an argument that was None may be is a guess, which the original confirms."""
+    name, annotation = parameter.name.lower(), parameter.annotation
+    if strings := sorted(base.clues.strings_beside(name, None)):
+        yield from ([_with_value(base, path, string)] for string in strings)
+        return
+    if "dtype" in name + annotation:
+        yield from ([_with_value(base, path, getattr(torch, dtype))] for dtype in FLOATS)
+        return
+    by_type: dict[str, list[Any]] = {"float": [0.7], "int": [3], "bool": [True]}
+    scalars = [v for kind, values in by_type.items() if kind in annotation for v in values]
+    tensors = [] if scalars or path[0] == "init" else list(_tensors_for(base, name))
+    if not (scalars or "Tensor" in annotation):
+        scalars = [3, 0.7] if re.search("window|size|top|^k$|^num|^n_|dim", name) else [0.7, 3]
+    guesses = [_with_value(base, path, scalar) for scalar in scalars]
+    for tensor in tensors[:_MOST_GUESSES]:
+        call = _passing(base, path, tensor)
+        wrt = call.described.get("wrt")
+        phrase = f"with a tensor for {name_of(path)}"
+        plain = Variation("optional arguments", phrase, call, is_structural=True)
+        if wrt and tensor.is_float:
+            guesses.append(replace(plain, call=call.with_leaves({("wrt",): [*wrt, path[1]]})))
+        guesses.append(plain)
+    if not re.search("scale|eps|cap|alpha|window|size|top|^k$|dim|min|max|temp|^p$", name):
+        guesses = guesses[len(scalars) :] + guesses[: len(scalars)]
+    yield [replace(guess, pins=(Pin(path, "value"),), duty="guess") for guess in guesses]
+
+
+def _tensors_for(base: Base, name: str) -> Iterator[Input]:
+    call = base.call
+    floats = [tensor for tensor in call.inputs.values() if tensor.is_float]
+    labels = {size: Size(label) for label, size in call.sizes.items()}
+    wholes = [tuple(labels[n] for n in s) for s in base.result_shapes if labels.keys() >= set(s)]
+    wholes += [tensor.axes for tensor in call.inputs.values()]
+    lasts, leads = [axes[-1:] for axes in wholes], [axes[:-1] for axes in wholes]
+    singles = [(size,) for size in labels.values()]
+    # The scores of attention, and a batch's padding.
+    others = [(*axes[:-1], axes[-2]) for axes in wholes if len(axes) > 1]
+    others += [(axes[0], axes[-2]) for axes in wholes if len(axes) > 2]
+    floats_like = floats[0].dtype if floats else "float32"
+    kinds = [(floats_like, "torch.randn({shape})")]
+    shapes = [*lasts, *wholes, *leads, *singles, *others]
+    if _LIKE_THE_INPUT.search(name):
+        shapes = [*wholes, *others, *leads, *singles]
+    if _A_MASK.search(name):
+        kinds.insert(0, ("bool", SOME_TRUE))
+    elif _INTEGERS.search(name):
+        kinds, shapes = [("int64", "torch.randint(1, 3, {shape})")], [*leads, *singles, *wholes]
+    for dtype, fill in kinds:
+        yield from (Input(axes, dtype, fill) for axes in dict.fromkeys(shapes) if axes)

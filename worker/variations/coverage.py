@@ -1,0 +1,165 @@
+"""Keeps what passed and what did not, and makes the `Domain` of it."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from flopsmith.protocol.domain import Condition, Domain, EqualSizes, Factor, SizeLimit
+from flopsmith.worker.variations.call import Input, Layout, Path, Size, VariedCall
+from flopsmith.worker.variations.clues import REQUIRED, Clues
+from flopsmith.worker.variations.variation import Pin, Variation
+
+_LONGEST_BLOCK = 2**16
+"""Past this, a kernel that holds a whole axis in one block takes minutes to compile, or fails."""
+
+
+@dataclass
+class Coverage:
+    """Of one function. Its guards always admit the example's own calls."""
+
+    function: str
+    clues: Clues
+    recorded: list[VariedCall]
+    passed: list[Variation] = field(default_factory=list)
+    _pinned: list[tuple[Pin, VariedCall | None]] = field(default_factory=list)
+    """Each with the call that failed or was not checked, if there was one."""
+
+    def exclude(self, variation: Variation) -> None:
+        self._pinned += [(pin, variation.call) for pin in variation.pins]
+
+    def pin(self, pin: Pin) -> None:
+        """Admits only what passed. A size may be as long as a block can be."""
+        self._pinned.append((pin, None))
+
+    def pin_what_pytorch_also_takes(self, start: VariedCall) -> None:
+        """Its dtypes and ranks are too many to try, and it broadcasts every axis of size 1."""
+        calls = [start, *self._passed_calls]
+        for path in dict.fromkeys(path for call in calls for path in call.inputs):
+            self.pin(Pin(path, "dtype"))
+            self.pin(Pin(path, "rank"))
+        for path, tensor in start.inputs.items():
+            for axis, size in enumerate(tensor.axes):
+                if all(call.sizes.get(size.label, 1) == 1 for call in calls):
+                    self.pin(Pin(path, "size", axis))
+
+    def conditions(self) -> Iterator[Condition]:
+        for pin, failed in self._pins("dtype", "rank", "contiguous", "nonempty", "value", "range"):
+            recorded = self._traits(pin, self.recorded)
+            passed = self._traits(pin, self._passed_calls) - self._traits(pin, failed)
+            allowed, feature = recorded | passed, pin.feature
+            if feature == "range" and all(type(value) in (int, float) for value in allowed):
+                ends = _around(recorded or allowed, allowed, self._traits(pin, failed))
+                yield Condition(self.function, self._argument(pin.path), "range", ends)
+            elif REQUIRED not in allowed and (
+                feature not in ("contiguous", "nonempty") or allowed == {True}
+            ):
+                name: Any = "value" if feature == "range" else feature
+                values = sorted(allowed, key=repr)
+                yield Condition(self.function, self._argument(pin.path), name, values)
+
+    def limits(self) -> Iterator[SizeLimit]:
+        for pin, failed in self._pins("size"):
+            if recorded := self._traits(pin, self.recorded):
+                passed = self._traits(pin, self._passed_calls)
+                _, most = _around(recorded, passed, self._traits(pin, failed))
+                if (pin, None) in self._pinned:
+                    longest = 1 if max(recorded | passed) == 1 else max(*recorded, _LONGEST_BLOCK)
+                    most = min(most or longest, longest)
+                if most is not None:
+                    yield SizeLimit(self.function, [self._factor(pin.path, pin.axis)], most)
+
+    def equal_sizes(self) -> Iterator[EqualSizes]:
+        for pin, _ in self._pins("tie"):
+            tensors = {path: t for path, t in self.recorded[0].inputs.items() if _can_guard(path)}
+            others = [(path, axis) for path, t in tensors.items() for axis in range(len(t.axes))]
+            others.sort(key=lambda place: place[1] != pin.axis)
+            for path, axis in others:
+                sizes = (
+                    {
+                        _trait(Pin(at, "size", n), call)
+                        for at, n in ((path, axis), (pin.path, pin.axis))
+                    }
+                    for call in self.recorded
+                )
+                if path != pin.path and all(len(both) == 1 for both in sizes):
+                    pair = sorted([(path, axis), (pin.path, pin.axis)])
+                    yield EqualSizes(self.function, *(self._factor(*place) for place in pair))
+                    break
+
+    @property
+    def _passed_calls(self) -> list[VariedCall]:
+        return [variation.call for variation in self.passed]
+
+    def _pins(self, *features: str) -> Iterator[tuple[Pin, list[VariedCall]]]:
+        for pin in dict.fromkeys(pin for pin, _ in self._pinned):
+            if pin.feature in features and _can_guard(pin.path):
+                yield pin, [call for other, call in self._pinned if other == pin and call]
+
+    def _traits(self, pin: Pin, calls: list[VariedCall]) -> set[Any]:
+        defaults = {parameter.name: parameter.default for parameter in self.clues.parameters()}
+        found = {_trait(pin, call, defaults.get(pin.path[1], REQUIRED)) for call in calls}
+        return found if pin.feature in ("value", "range") else found - {None}
+
+    def _argument(self, path: Path) -> int | str:
+        positions = list(self.recorded[0].described["args"])
+        return positions.index(path[1]) if path[1] in positions else str(path[1])
+
+    def _factor(self, path: Path, axis: int) -> Factor:
+        """Counted from the end, but for the first, so that it holds at other ranks too."""
+        tensors = (_leaf(call, path, None) for call in self.recorded)
+        rank = next((len(tensor.axes) for tensor in tensors if isinstance(tensor, Input)), 0)
+        start = axis - rank if axis else 0
+        return Factor(self._argument(path), "sizes", start, start + 1 or None)
+
+
+def domain_of(functions: list[Coverage]) -> Domain:
+    topics = Counter(variation.topic for one in functions for variation in one.passed)
+    checked = [topic for topic in topics if topic]
+    if checked:
+        checked[0] = f"{topics.total()} more calls that the original takes, with other {checked[0]}"
+    return Domain(
+        checked,
+        [condition for one in functions for condition in one.conditions()],
+        [limit for one in functions for limit in one.limits()],
+        equal_sizes=list(dict.fromkeys(tie for one in functions for tie in one.equal_sizes())),
+    )
+
+
+def _can_guard(path: Path) -> bool:
+    return len(path) == 2 and path[0] in ("args", "kwargs")
+
+
+def _leaf(call: VariedCall, path: Path, default: Any) -> Any:
+    """One call may pass by position what another passes by keyword."""
+    return (call.described["args"] | call.described["kwargs"]).get(path[1], default)
+
+
+def _trait(pin: Pin, call: VariedCall, default: Any = None) -> Any:
+    """`REQUIRED` for a value that no guard can name."""
+    leaf = _leaf(call, pin.path, default)
+    if pin.feature in ("value", "range"):
+        value = call.size_of(leaf) if isinstance(leaf, Size) else leaf
+        return value if value is None or isinstance(value, int | float | str) else REQUIRED
+    if not isinstance(leaf, Input):
+        return None
+    shape = call.shape_of(leaf)
+    return {
+        "dtype": leaf.dtype,
+        "rank": len(shape),
+        "contiguous": leaf.layout == Layout(),
+        "nonempty": 0 not in shape,
+        "size": shape[pin.axis] if pin.axis < len(shape) else None,
+    }[pin.feature]
+
+
+def _around(recorded: set[Any], passed: set[Any], failed: set[Any]) -> list[Any]:
+    """The widest range around the recorded values that ends on passed ones, short of a failure."""
+    low, high, good = min(recorded), max(recorded), recorded | passed
+    numbers = [value for value in failed if type(value) in (int, float)]
+    below = max((value for value in numbers if value < low), default=None)
+    above = min((value for value in numbers if value > high), default=None)
+    return [
+        None if below is None else min(value for value in good if value > below),
+        None if above is None else max(value for value in good if value < above),
+    ]
