@@ -116,6 +116,10 @@ class Bundle:
         export.verified = machines
         if left_out := ", ".join(report.left_out):
             export.note("left_out_shapes", f"With no GPU the module leaves out {left_out}.")
+        for reason in report.ranges_left_out:
+            text = f"The module runs the winner only at the timed sizes of {reason}."
+            export.note("left_out_shapes", text)
+        export.ranges = [r.sizes for op in report.ops for r in op.ranges.values()]
         about = [
             f"{task.name} as a PyTorch op, exported by flopsmith. {export.gain}",
             f"Call {', '.join(export.functions)} as you would the original.",
@@ -132,7 +136,9 @@ class Bundle:
     def _check(self, source: str, report: OpReport) -> list[CheckResult]:
         shapes = [at for at in report.shapes if self._on_gpu or at[0] == "CHECK"]
         try:
-            results = self._ask(jobs.CheckModule(self._setup, source, shapes, report.samples))
+            results = self._ask(
+                jobs.CheckModule(self._setup, source, shapes, report.samples, report.ranges)
+            )
         except Refused as refusal:
             raise NoModule("cannot_run", f"it fails as an op: {refusal}") from None
         if self._on_gpu or any(map(_is_fatal, results)):

@@ -30,15 +30,31 @@ from flopsmith.export.linker import (
 from flopsmith.export.outcome import NoModule, VerifiedMachine
 from flopsmith.formats.task import TaskSources
 from flopsmith.protocol.domain import Domain
-from flopsmith.protocol.export import FunctionSchema, OpReport, OpSchema, ParameterSpec, ValueSpec
+from flopsmith.protocol.export import (
+    Formula,
+    FunctionSchema,
+    OpReport,
+    OpSchema,
+    ParameterSpec,
+    ValueFormula,
+    ValueSpec,
+)
 from flopsmith.pysource.renaming import unused_name
 from flopsmith.pysource.statements import File, names_bound, reached
 
 _WIDTH = 100
-_ALWAYS = ("dispatch", "traceable", "skippable", "trust_this_machine", "Returned")
+_ALWAYS = (
+    "dispatch",
+    "traceable",
+    "skippable",
+    "trust_this_machine",
+    "Returned",
+    "counts_of",
+    "compile_all",
+)
 _FOR_MODULES = ("functional", "settings_of", "weights_named", "weights_of")
 """With `_ALWAYS`, what the module's template names of the export runtime."""
-_FIXED_NAMES = ("VERIFIED", "FUNCTIONS", "ORIGINALS", "op")
+_FIXED_NAMES = ("VERIFIED", "FUNCTIONS", "ORIGINALS", "op", "call_counts", "compile_ahead")
 _REGISTERS_AN_OP = re.compile(r"\b(custom_op|triton_op|library\.Library|library\.define)\(")
 _NEEDS_A_GPU = re.compile(r"torch\.cuda\.(?!is_available)|\bdriver\b|libdevice|\.warmup\(")
 _TEST_IMPORTS = "import contextlib, importlib.util, sys, pytest\nfrom pathlib import Path\n"
@@ -168,7 +184,13 @@ def pytest_source(task: TaskSources, winner: str, report: OpReport, is_faster: b
         gpu_only = "Triton's interpreter is wrong for bfloat16"
     redirects = "cuda" in code and not gpu_only
     linker = Linker([], _TEST_IMPORTS)
-    wanted = ["OpChecks", "time_both", *["surround", "Redirect"] * redirects]
+    wanted = [
+        "OpChecks",
+        "calls_in_range",
+        "check_range",
+        "time_both",
+        *["surround", "Redirect"] * redirects,
+    ]
     checks = linker.add(runtime_source("op_checks"), wanted, "_")
     judged_gradients = [call.at for call in report.calls if call.has_gradients]
     return _render(
@@ -178,6 +200,7 @@ def pytest_source(task: TaskSources, winner: str, report: OpReport, is_faster: b
         checks=checks.text,
         shapes=report.shapes,
         samples=report.samples,
+        ranges=report.ranges,
         with_gradients=list(dict.fromkeys([*report.samples, *judged_gradients])),
         is_faster=is_faster,
         gpu_only=gpu_only,
@@ -207,6 +230,28 @@ def code_of(spec: ValueSpec) -> str:
         "output": f"Returned({literal(spec.value)})",
         "argument": f"Returned({literal(spec.value)}, is_argument=True)",
     }[spec.kind]
+
+
+def _layouts(values: list[ValueFormula]) -> str:
+    """The expression for an op's inputs or outputs in terms of a range's sizes."""
+
+    def number(formula: Formula | float) -> str:
+        if not isinstance(formula, Formula):
+            return literal(formula)
+        factors = [*[str(formula.factor)] * (formula.factor != 1), *formula.sizes]
+        terms = [" * ".join(factors)] * bool(formula.sizes)
+        return " + ".join(terms + [str(formula.offset)] * bool(formula.offset or not terms))
+
+    def numbers(formulas: tuple[Formula, ...]) -> str:
+        return f"({', '.join(map(number, formulas))}{',' * (len(formulas) == 1)})"
+
+    parts = (
+        f"(torch.{value.dtype}, {numbers(value.shape)}, {numbers(value.strides)})"
+        if value.number is None
+        else number(value.number)
+        for value in values
+    )
+    return f"[{', '.join(parts)}]"
 
 
 def _callable_in(linked: Linked, name: str) -> str:
@@ -286,7 +331,12 @@ def _environment() -> Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"literal": literal, "code": code_of, "prose": _prose}
+    environment.filters |= {
+        "literal": literal,
+        "code": code_of,
+        "prose": _prose,
+        "layouts": _layouts,
+    }
     return environment
 
 

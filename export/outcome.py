@@ -33,6 +33,8 @@ _CHECKS = {
     "compiles": "torch.compile(fullgraph=True)",
     "gradients": "gradients",
     "fallback": "the fallback",
+    "fast_path": "the eager fast path",
+    "range": "each range, also under torch.compile(dynamic=True)",
     "cuda_graph": "a CUDA graph",
     "trace": "tracing through wrap_triton",
     "double_backward": "double backward (right, or raises)",
@@ -105,6 +107,8 @@ class Export(BaseModel):
     ops: list[str] = []
     gradients: dict[str, OpGradients] = {}
     verified: list[VerifiedMachine] = []
+    ranges: list[dict[str, tuple[int, int]]] = []
+    """The sizes throughout which the module runs the winner."""
     checks: list[CheckResult] = []
     notes: list[str] = []
     codes: list[NoteCode] = []
@@ -167,6 +171,9 @@ class Export(BaseModel):
     def about_the_module(self) -> Iterator[tuple[str, str]]:
         """Labelled lines for the terminal and the module's docstring."""
         yield "Verified on", "; ".join(map(str, self.verified)) + ". Elsewhere the original runs."
+        ends = (", ".join(f"{n}={a}..{b}" for n, (a, b) in sizes.items()) for sizes in self.ranges)
+        if ranges := "; ".join(dict.fromkeys(ends)):
+            yield "Ranges", f"{ranges}. compile_ahead() compiles all of that before the first call."
         if all(machine.device == INTERPRETER for machine in self.verified):
             yield (
                 "No card",

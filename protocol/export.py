@@ -32,6 +32,8 @@ CheckName = Literal[
     "gradients",
     "fallback",
     "cuda_graph",
+    "fast_path",
+    "range",
     "trace",
     "winner",
     "double_backward",
@@ -97,6 +99,45 @@ class OpCall:
     """The judge checked gradients in this call."""
 
 
+@dataclass(frozen=True)
+class Formula:
+    """`factor` times the product of some free sizes, plus `offset`."""
+
+    factor: int
+    sizes: tuple[str, ...]
+    offset: int
+
+    def __post_init__(self) -> None:
+        _require_names(*self.sizes)
+
+
+@dataclass(frozen=True)
+class ValueFormula:
+    """A tensor's layout in terms of the free sizes, or else a `number`."""
+
+    dtype: str = "unknown"
+    shape: tuple[Formula, ...] = ()
+    strides: tuple[Formula, ...] = ()
+    number: Formula | float | None = None
+
+    def __post_init__(self) -> None:
+        _require_names(self.dtype)
+
+
+@dataclass(frozen=True)
+class OpRange:
+    """The calls of an op at one of the task's RANGES."""
+
+    sizes: dict[str, tuple[int, int]]
+    found_at: list[tuple[int, int | None]]
+    """For each size, the input that is it, or that has it as an axis."""
+    inputs: list[ValueFormula]
+    outputs: list[ValueFormula] | None
+
+    def __post_init__(self) -> None:
+        _require_names(*self.sizes)
+
+
 @dataclass
 class OpSchema:
     """One op, for the calls of a function that differ only in their tensors and numbers."""
@@ -110,6 +151,8 @@ class OpSchema:
     is_random: bool = False
     gradients: OpGradients = "none"
     calls: list[OpCall] = field(default_factory=list)
+    ranges: dict[int, OpRange] = field(default_factory=dict)
+    """By their index in RANGES."""
 
 
 @dataclass(frozen=True)
@@ -167,6 +210,8 @@ class OpReport:
     functions: list[FunctionSchema] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
     """The BENCH shapes whose op cannot be known without running them on a GPU."""
+    ranges_left_out: list[str] = field(default_factory=list)
+    """Each with the reason."""
     unsupported: str | None = None
     """Why a call cannot become an op."""
 
@@ -180,6 +225,11 @@ class OpReport:
     @property
     def calls(self) -> list[OpCall]:
         return [call for op in self.ops for call in op.calls]
+
+    @property
+    def ranges(self) -> list[int]:
+        """Those that are exported, as indices into RANGES."""
+        return sorted(index for op in self.ops for index in op.ranges)
 
     @property
     def shapes(self) -> list[ShapeIndex]:
@@ -274,6 +324,7 @@ class CheckModule(ExportJob[list[CheckResult]]):
     source: str
     shapes: list[ShapeIndex]
     samples: list[ShapeIndex]
+    ranges: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

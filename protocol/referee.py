@@ -1,5 +1,6 @@
 """What the orchestrator asks of a referee."""
 
+import re
 from dataclasses import astuple, dataclass, field
 from typing import Literal
 
@@ -18,6 +19,12 @@ DEFAULT_TIMEOUT = 120.0
 
 Language = Literal["triton", "native", "mixed"]
 ShapeValues = dict[str, bool | int | float | str | None]
+
+
+def size_range(value: object) -> tuple[int, int] | None:
+    """The ends of a range such as "1..4096". None for any other value."""
+    found = re.fullmatch(r"(\d{1,10}) *\.\. *(\d{1,10})", value) if isinstance(value, str) else None
+    return (int(found[1]), int(found[2])) if found and 0 < int(found[1]) < int(found[2]) else None
 
 
 def shape_text(shape: ShapeValues) -> str:

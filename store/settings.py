@@ -12,7 +12,7 @@ from flopsmith.agents.access.secrets import without_credentials
 from flopsmith.agents.models import COMMAND
 from flopsmith.protocol.errors import UsageError
 from flopsmith.protocol.objective import MAX_MEMORY, Mode
-from flopsmith.protocol.referee import DEFAULT_TIMEOUT
+from flopsmith.protocol.referee import DEFAULT_TIMEOUT, size_range
 from flopsmith.sandbox.choose import SandboxKind
 
 BUILTIN = "builtin"
@@ -94,7 +94,9 @@ class Settings(BaseModel):
         None, "FILE", "A script or pytest file that calls the task's function."
     )
     shape: str | _Shape | list[str | _Shape] = _flag(
-        [], "NAME=VALUE,...", "A shape to time, in place of the task's. May repeat."
+        [],
+        "NAME=VALUE,...",
+        "A shape to time, in place of the task's. m=1..4096 is a range. May repeat.",
     )
     mode: Mode | None = _flag(
         None,
@@ -189,5 +191,10 @@ def _parse_shape(text: str) -> _Shape:
             parsed = json.loads(value)
         if not isinstance(parsed, int | float | str) or (type(parsed) is int and parsed < 0):
             raise UsageError(f"--shape sets {name} to {value}. Give a size, a float or a word.")
+        if ".." in value and not size_range(value):
+            raise UsageError(
+                f"--shape sets {name} to {value}. Write a range like 1..4096, from 1 or more "
+                "up to a larger size."
+            )
         shape[name] = parsed
     return shape

@@ -15,6 +15,7 @@ import torch
 from flopsmith.protocol.errors import UsageError
 from flopsmith.protocol.objective import Mode
 from flopsmith.protocol.recording import DATA_FILE, MODE_NAME
+from flopsmith.protocol.referee import size_range
 from flopsmith.worker.capture.example_data import ExampleData, data_from_text, put_into
 from flopsmith.worker.modules import import_as, import_file, line_in, placed_summary, summary
 from flopsmith.worker.no_gpu import Redirect, has_gpu
@@ -37,6 +38,18 @@ Domain = tuple[float, float] | str
 """A range, "fixed", or one of `PATTERNS`."""
 EXAMPLE_KEYS = ("example_call", "fresh_floats", "same_tensor")
 """Of a shape in EXAMPLE_CALLS: they are no arguments of `make_inputs`."""
+
+
+def free_sizes(shape: Shape) -> dict[str, tuple[int, int]]:
+    """The sizes that a shape gives as a range, with their ends."""
+    return {name: ends for name, value in shape.items() if (ends := size_range(value))}
+
+
+def index_of_largest(shape: Shape, bench: list[Shape]) -> int | None:
+    """Where the upper end of a range stands among the timed shapes."""
+    largest = shape | {name: high for name, (_, high) in free_sizes(shape).items()}
+    plain = [without_gradients(timed) for timed in bench]
+    return plain.index(wanted) if (wanted := without_gradients(largest)) in plain else None
 
 
 def is_rare(shape: Shape) -> bool:
@@ -90,6 +103,8 @@ class Task:
     """The shapes for which its tolerance was set, on a GPU. None if it holds anywhere."""
     bench_weights: list[float] = field(default_factory=list)
     """How much each BENCH shape counts in the speedup."""
+    ranges: list[Shape] = field(default_factory=list)
+    """Shapes with free sizes, all of which the export is to serve."""
     mode: Mode = "forward"
     """In training mode, each BENCH and CHECK shape says whether its call has `gradients`."""
     is_described: bool = False
@@ -149,6 +164,7 @@ def read_folder(folder: Path) -> Task:
         make_inputs=(lambda **shape: flatten(make_inputs(**shape))) if original else make_inputs,
         bench=(bench := _shapes(module, "BENCH")),
         bench_weights=_weights(getattr(module, "BENCH_WEIGHTS", [1] * len(bench)), len(bench)),
+        ranges=_ranges(getattr(module, "RANGES", []), bench),
         check=_shapes(module, "CHECK"),
         names=names,
         tf32=bool(getattr(module, "TF32", False)),
@@ -190,6 +206,7 @@ def _in_mode(task: Task, module: ModuleType, reference: Any) -> Task:
         bench=[shape for shape, _ in bench.values()],
         bench_weights=[weight for _, weight in bench.values()],
         check=list(checks.values()),
+        ranges=list(map(in_training if mode == "training" else without_gradients, task.ranges)),
         mode=mode,
         is_described=True,
     )
@@ -279,6 +296,19 @@ def _weights(declared: Any, count: int) -> list[float]:
             "shape. Without it, all shapes count alike."
         )
     return list(declared)
+
+
+def _ranges(declared: Any, bench: list[Shape]) -> list[Shape]:
+    def is_timed(shape: Any) -> bool:
+        is_range = isinstance(shape, dict) and free_sizes(shape)
+        return bool(is_range and index_of_largest(shape, bench) is not None)
+
+    if not (isinstance(declared, list) and all(map(is_timed, declared))):
+        raise UsageError(
+            'RANGES in task.py must list shapes such as {"m": "1..4096", "n": 64}, and BENCH must '
+            "have each with its largest sizes. --shape m=1..4096 writes both."
+        )
+    return declared
 
 
 def _tolerance(declared: Any) -> Tolerance | None:

@@ -37,7 +37,7 @@ def passed(export):
 
 
 def test_both_modules_pass_every_check(axpy, library):
-    everywhere = {"values", "opcheck", "compiles", "gradients", "fallback"}
+    everywhere = {"values", "opcheck", "compiles", "gradients", "fast_path", "fallback"}
     assert passed(axpy) == passed(library) == everywhere | {"cuda_graph" if has_gpu() else "trace"}
 
 
@@ -92,7 +92,7 @@ def test_as_a_user_calls_it(axpy, library):
 def test_the_test_file_passes_without_flopsmith(axpy):
     script = "import sys, pytest; sys.modules['flopsmith'] = None; sys.exit(pytest.main(['-q']))"
     output = python("-c", script, cwd=axpy["folder"], TRITON_INTERPRET="1")
-    assert "6 passed, 3 skipped" in output
+    assert "7 passed, 3 skipped" in output
 
 
 @pytest.mark.skipif(has_gpu(), reason="the GPU tests take the same path for real")

@@ -80,8 +80,9 @@ def import_task(setup: RunnerSetup, request: ImportTask) -> ImportedTask:
         import_as(folder / "original.py", None)
     torch.set_default_device(None)
     problem = Problem(files["original.py"], has_neighbours=len(files) > 1)
-    bench = bench_at([problem.shape], job.shapes).shapes
-    own = bench[0]
+    timed = bench_at([problem.shape], job.shapes)
+    bench = timed.shapes
+    own = bench[-1] if timed.ranges else bench[0]
     with drafted(files | {"task.py": problem.task_source(bench, bench, is_seeded=True)}) as task:
         search = ShapeSearch(probe := Probe(task, setup.device, request.seconds), floors={})
         if setup.device == "cuda" and not job.shapes:
@@ -98,13 +99,15 @@ def import_task(setup: RunnerSetup, request: ImportTask) -> ImportedTask:
         settings["DOMAIN"] = _patterns(task, small, setup.device)
     if job.mode == "training":
         settings[MODE_NAME] = job.mode
-    source = problem.task_source(bench, checks, is_seeded, **settings)
+    source = problem.task_source(bench, checks, is_seeded, RANGES=timed.ranges, **settings)
     cuts = [f"{name}={size} and not {own[name]}" for name, size in bench[0].items() - own.items()]
     text = (
         f"It is timed with {', '.join(sorted(cuts))}, because the judge's copies at the file's own "
         "sizes would not fit this GPU. --shape chooses other sizes."
     )
-    return ImportedTask({"task.py": source}, [Note("smaller_bench", text)] * bool(cuts))
+    return ImportedTask(
+        {"task.py": source}, [Note("smaller_bench", text)] * bool(cuts and not job.shapes)
+    )
 
 
 def _patterns(task: Task, shape: Shape, device: str) -> dict[str, str]:

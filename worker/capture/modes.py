@@ -64,7 +64,7 @@ class Training:
         """Each timed shape, once for each way in which the example calls it."""
         if self.mode == "forward":
             return bench
-        timed = Bench()
+        timed = Bench(ranges=bench.ranges)
         for shape, weight in zip(bench.shapes, bench.weights, strict=True):
             signature = self._of(shape)
             if not self._is_trained(signature):

@@ -17,12 +17,18 @@ from flopsmith.worker.export.autograd import describe_gradients
 from flopsmith.worker.export.observing import find_stores
 from flopsmith.worker.export.op_schemas import describe_ops
 from flopsmith.worker.export.patch_checks import check_patch, run_check
-from flopsmith.worker.export.runtime.op_checks import OpChecks
+from flopsmith.worker.export.runtime.op_checks import OpChecks, calls_in_range, check_range
 from flopsmith.worker.export.workspace import Workspace
 from flopsmith.worker.modules import summary
 from flopsmith.worker.runner.kernel import is_ours
 
-_AT_SAMPLES: tuple[jobs.CheckName, ...] = ("opcheck", "compiles", "gradients", "fallback")
+_AT_SAMPLES: tuple[jobs.CheckName, ...] = (
+    "opcheck",
+    "compiles",
+    "gradients",
+    "fast_path",
+    "fallback",
+)
 
 
 def answer(job: jobs.ExportRequest) -> Answer:
@@ -70,6 +76,9 @@ def _check_module(workspace: Workspace, job: jobs.CheckModule) -> list[CheckResu
             results += [run_check(name, getattr(checks, name)) for name in _AT_SAMPLES]
         elif checks.call.wrt:
             results.append(run_check("gradients", checks.gradients))
+    for shape in (workspace.task.RANGES[index] for index in job.ranges):
+        if calls := calls_in_range(shape, workspace.call_at):
+            results.append(run_check("range", partial(check_range, module, calls)))
     if workspace.on_gpu:
         # Last, because a capture that fails leaves the stream and the random generator unusable.
         results += [run_check("cuda_graph", checks.cuda_graph) for checks in sampled]

@@ -22,16 +22,18 @@ from flopsmith.protocol.export import (
     ShapeIndex,
     ValueSpec,
 )
+from flopsmith.protocol.referee import shape_text
 from flopsmith.worker.export.observing import call_signature, trace_winner
+from flopsmith.worker.export.ranges import NoFormula, Values, describe_range
 from flopsmith.worker.export.runtime.op_arguments import flags_in
 from flopsmith.worker.export.runtime.op_dispatch import settings_of
 from flopsmith.worker.export.runtime.task_calls import NoGradient, TaskCall, all_gradients
 from flopsmith.worker.export.runtime.unrecorded_calls import random_state
 from flopsmith.worker.export.workspace import Workspace
 from flopsmith.worker.runtime.calls import Bound, Caller, weights_of
-from flopsmith.worker.task import is_rare
+from flopsmith.worker.task import Shape, index_of_largest, is_rare
 from flopsmith.worker.tensors import dtype_name, raw_bytes, tensors_in
-from flopsmith.worker.triton_api.hooks import intercepted
+from flopsmith.worker.triton_api.hooks import given_grids, intercepted
 
 _ANY_ARGUMENTS = inspect.signature(lambda *args: None)
 
@@ -55,7 +57,7 @@ class _Op:
 
 
 def describe_ops(workspace: Workspace, job: DescribeOps) -> OpReport:
-    winner = trace_winner(workspace, workspace.load("winner", job.winner))
+    winner = trace_winner(workspace, loaded := workspace.load("winner", job.winner))
     report = OpReport(winner, workspace.module_name, workspace.has_reference, workspace.tf32)
     schemas = _Schemas(workspace, workspace.load("start", job.start))
     stores = dict(enumerate(job.stores))
@@ -68,7 +70,13 @@ def describe_ops(workspace: Workspace, job: DescribeOps) -> OpReport:
         return replace(report, unsupported=str(reason))
     if not schemas.functions:
         return replace(report, unsupported="the original takes none of the CHECK shapes")
-    return replace(report, functions=schemas.functions, left_out=schemas.left_out)
+    report = replace(report, functions=schemas.functions, left_out=schemas.left_out)
+    for index, shape in enumerate(getattr(workspace.task, "RANGES", [])):
+        try:
+            schemas.add_range(index, shape, loaded)
+        except NoFormula as reason:
+            report.ranges_left_out.append(f"{shape_text(shape)}, because {reason}")
+    return report
 
 
 class _Schemas:
@@ -111,6 +119,42 @@ class _Schemas:
             if runs and not op.schema.calls:
                 op.schema.gradients = self._whose_gradients(call, caller)
         op.schema.calls.append(record)
+
+    def add_range(self, index: int, shape: Shape, winner: ModuleType) -> None:
+        """Gives it to the op of its largest call. Raises `NoFormula`."""
+        workspace = self._workspace
+        top = "BENCH", index_of_largest(shape, workspace.task.BENCH)
+        ops = (op.schema for _, ops in self._functions.values() for op in ops)
+        schema = next((op for op in ops if any(call.at == top for call in op.calls)), None)
+        if schema is None:
+            raise NoFormula("its largest call is left out")
+        if not schema.can_fall_back:
+            raise NoFormula("its result holds a number")
+        names = [name for name, _ in schema.inputs]
+
+        def inputs_at(point: Shape) -> Values:
+            call = workspace.call_at(point, "meta")
+            caller = call.reference_or(Caller(self._original))
+            with call.surroundings(), caller.bound(call.arguments()) as bound:
+                found = list(
+                    _inputs_in(_named_arguments(call, bound, self._signature(call, bound)))
+                )
+            if [name for name, _, _ in found] != names:
+                raise NoFormula("its arguments change with the sizes")
+            return [value for _, _, value in found]
+
+        def outputs_at(point: Shape) -> Values:
+            call = workspace.call_at(point, "meta")
+            with (
+                call.surroundings(),
+                torch.no_grad(),
+                given_grids(lambda *_: lambda *_, **__: None),
+            ):
+                results = tensors_in(Caller(winner).forward(call.arguments()))
+            kinds = _tensor_kinds(schema.returns)
+            return [t for t, kind in zip(results, kinds, strict=True) if kind == "output"]
+
+        schema.ranges[index] = describe_range(shape, inputs_at, outputs_at)
 
     def _signature(self, call: TaskCall, bound: Bound) -> inspect.Signature:
         if self._workspace.has_reference:
@@ -267,6 +311,13 @@ def _inputs_in(value: Any, name: str = "") -> Iterator[tuple[str, InputType, Any
         yield name, "torch.Tensor", value
     elif type(value) in (int, float):
         yield name, "int" if type(value) is int else "float", value
+
+
+def _tensor_kinds(returns: ValueSpec) -> Iterator[str]:
+    if returns.kind in ("output", "argument"):
+        yield returns.kind
+    for item in returns.items:
+        yield from _tensor_kinds(item)
 
 
 def _integers(arguments: Named) -> list[int | None]:

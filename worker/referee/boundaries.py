@@ -6,7 +6,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from flopsmith.protocol.failures import Note
-from flopsmith.worker.referee.inputs import Case
+from flopsmith.protocol.referee import shape_text
+from flopsmith.worker.referee.inputs import Case, volume
 from flopsmith.worker.referee.open_task import OpenTask
 from flopsmith.worker.task import Shape, is_rare
 
@@ -22,7 +23,7 @@ class _Limit(NamedTuple):
 
 
 def boundary_cases(task: OpenTask, source: str) -> tuple[list[Case], list[Note]]:
-    """Those that lie between two timed shapes, and a note on any that cannot be tried."""
+    """Those between two timed shapes and some inside each range, and a note on any left out."""
     wanted: dict[str, tuple[Shape, float, str]] = {}
     for limit in _limits(source) if len(task.benches) > 1 else ():
         for base, axis in _bases(task, limit):
@@ -30,6 +31,10 @@ def boundary_cases(task: OpenTask, source: str) -> tuple[list[Case], list[Note]]
                 shape = base.shape | {axis: size}
                 seconds = base.seconds * max(size / base.shape[axis], 1)
                 wanted.setdefault(repr(shape), (shape, seconds, f"{axis}={size}"))
+    for shape in task.inside_ranges:
+        seconds = min(case.seconds * volume(shape) / volume(case.shape) for case in task.checks)
+        if task.device == "cuda" or seconds < _INTERPRETED_SECONDS / len(task.inside_ranges):
+            wanted.setdefault(repr(shape), (shape, seconds, shape_text(shape)))
     cases: list[Case] = []
     missed, spent = [], 0.0
     for shape, seconds, where in sorted(wanted.values(), key=lambda found: found[1]):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from flopsmith.protocol.errors import UsageError
 from flopsmith.protocol.runner import CallReport, Transform
-from flopsmith.worker.task import Shape, Task, is_rare
+from flopsmith.worker.task import Shape, Task, free_sizes, is_rare
 from flopsmith.worker.tensors import Arguments, flat, tensors_in
 from flopsmith.worker.transforms import PATTERNS, can_have
 
@@ -66,7 +66,7 @@ def hidden_shape(task: Task, kind: Hidden) -> Shape:
     plain = [shape for shape in task.check if not is_rare(shape)]
     if any(shape.get("gradients") is True for shape in task.bench):
         plain = [shape for shape in plain if shape.get("gradients") is True] or plain
-    by_size = sorted(plain or task.check, key=_volume)
+    by_size = sorted(plain or task.check, key=volume)
     base = _random.choice(by_size[len(by_size) // 2 :])
     sizes = {name: _values(task, name) for name, value in base.items() if _is_size(value)}
     varying = {name: values for name, values in sizes.items() if len(set(values)) > 1} or sizes
@@ -77,11 +77,17 @@ def hidden_shape(task: Task, kind: Hidden) -> Shape:
     return base | chosen
 
 
+def shape_inside(shape: Shape) -> Shape:
+    """A random one of a range, evenly on a log scale."""
+    free = free_sizes(shape).items()
+    return shape | {n: round(low * (high / low) ** _random.random()) for n, (low, high) in free}
+
+
 def _is_size(value: object) -> bool:
     return type(value) is int and value > 0
 
 
-def _volume(shape: Shape) -> int:
+def volume(shape: Shape) -> int:
     return math.prod(filter(_is_size, shape.values()))
 
 

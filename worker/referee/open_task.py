@@ -20,7 +20,14 @@ from flopsmith.protocol.referee import BenchWorkload, OpenedTask, Trait
 from flopsmith.protocol.runner import Argument, CallReport
 from flopsmith.worker.arena import outline
 from flopsmith.worker.referee.checked_call import CheckedCall, fresh_inputs
-from flopsmith.worker.referee.inputs import Case, Hidden, hidden_shape, scalings, shuffle
+from flopsmith.worker.referee.inputs import (
+    Case,
+    Hidden,
+    hidden_shape,
+    scalings,
+    shape_inside,
+    shuffle,
+)
 from flopsmith.worker.referee.oracle import OriginalFailed, expect
 from flopsmith.worker.referee.rules import Rules, reserved_copies
 from flopsmith.worker.referee.runners import Kernel
@@ -36,6 +43,7 @@ _COPIES_ON_A_GPU = 12
 """An estimate, for the referee with its float64 run and the runners together."""
 _TRIES_FOR_A_HIDDEN_SHAPE = 3
 _TELLING_SCALINGS = 8
+_SHAPES_INSIDE_A_RANGE = 3
 _SMALLER = "Give a smaller one with --shape NAME=VALUE"
 
 
@@ -49,6 +57,7 @@ class OpenTask:
         self.example_calls = [Case(shape, "CHECK") for shape in task.example_calls]
         self.benches = [Case(shape, "BENCH") for shape in task.bench]
         self.hidden = [Case(hidden_shape(task, kind), kind) for kind in get_args(Hidden)]
+        self.inside_ranges = list(map(shape_inside, task.ranges * _SHAPES_INSIDE_A_RANGE))
         self.bench_inputs: dict[Case, Arguments] = {}
         """Drawn once, so that a rival that stays between verdicts is sent them once."""
         self.starts_from_original = task.is_original(start.source)

@@ -64,7 +64,10 @@ def op_inputs(recorded: Any, arguments: Any) -> list[Any] | None:
 def inputs_match(recorded: Sequence[Any], inputs: Sequence[Any]) -> bool:
     """Whether each tensor has the recorded layout, and each number the recorded value."""
     for leaf, value in zip(recorded, inputs, strict=True):
-        if not (_has_layout(value, leaf) if isinstance(leaf, RecordedTensor) else value == leaf):
+        if isinstance(leaf, RecordedTensor):
+            if not has_layout(value, leaf.dtype, leaf.shape, leaf.strides):
+                return False
+        elif value != leaf:
             return False
     return True
 
@@ -110,11 +113,13 @@ def _has_type_of(leaf: Any, value: Any) -> bool:
     return isinstance(value, kinds) and not isinstance(value, bool)
 
 
-def _has_layout(tensor: torch.Tensor, recorded: RecordedTensor) -> bool:
-    if tensor.dtype != recorded.dtype or tensor.dim() != len(recorded.shape):
+def has_layout(
+    tensor: torch.Tensor, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]
+) -> bool:
+    if tensor.dtype != dtype or tensor.dim() != len(shape):
         return False
-    for dim, size in enumerate(recorded.shape):
-        if tensor.size(dim) != size or (size > 1 and tensor.stride(dim) != recorded.strides[dim]):
+    for dim, size in enumerate(shape):
+        if tensor.size(dim) != size or (size > 1 and tensor.stride(dim) != strides[dim]):
             return False
     # The judge's tensors were aligned to 16 bytes. A compiled graph sees to that by itself.
     return torch.compiler.is_compiling() or tensor.storage_offset() * tensor.itemsize % 16 == 0

@@ -24,6 +24,8 @@ from flopsmith.worker.export.runtime.task_calls import (
 from flopsmith.worker.runtime.calls import Caller
 from flopsmith.worker.tensors import Arguments, tensors_in
 
+_MOST_INTERPRETED_ELEMENTS = 2**17
+
 
 class OpChecks:
     """The checks of an exported module in one call. Each raises if the module fails it."""
@@ -40,6 +42,15 @@ class OpChecks:
         seen = _OpsSeen()
         self._require_right(partial(self._watched, seen))
         assert seen.calls, "a verified call fell back to the original"
+
+    def fast_path(self) -> None:
+        """In plain eager mode, where no op is called, the winner runs and is right too."""
+        self.require_winner(self.call.surrounded(partial(inference, self.exported)))
+
+    def require_winner(self, version: Version) -> None:
+        before = self._module.call_counts()
+        self._require_right(version)
+        assert self._module.call_counts()["winner"] > before["winner"], "the winner did not run"
 
     def fallback(self) -> None:
         """On another machine the original runs, also inside a compiled graph."""
@@ -100,7 +111,7 @@ class OpChecks:
     @cached_property
     def _op(self) -> Any:
         ops = self._module.FUNCTIONS[self.call.function].ops
-        return next(op for op in ops if op.name == self._op_call[0].name())
+        return next(op for op in ops if self._op_call[0].name().startswith(op.name))
 
     @property
     def _op_has_gradients(self) -> bool:
@@ -154,6 +165,27 @@ class OpChecks:
         """Compares `version` with what `run` gives on the reference."""
         reference = partial(run, self._reference)
         self.call.require(version, reference, self.call.has_pytorch_reference)
+
+
+def calls_in_range(shape: dict[str, Any], call_at: Callable[..., TaskCall]) -> list[TaskCall]:
+    """Between a range's ends and at them. With no GPU, those that are small enough to interpret."""
+    ends = {k: [*map(int, v.split(".."))] for k, v in shape.items() if ".." in str(v)}
+    calls = []
+    for share in (0.55, 0.3, 0, 1):
+        sizes = {name: round(low * (high / low) ** share) for name, (low, high) in ends.items()}
+        inputs = tensors_in(call_at(shape | sizes, "meta").arguments())
+        is_small = sum(tensor.numel() for tensor in inputs) <= _MOST_INTERPRETED_ELEMENTS
+        if is_small or not triton.knobs.runtime.interpret:
+            calls.append(call_at(shape | sizes))
+    return calls
+
+
+def check_range(module: Any, calls: list[TaskCall]) -> None:
+    """The winner runs in each call: eagerly, and in one function compiled for dynamic sizes."""
+    compiled = OpChecks(module, calls[0]).compiled(dynamic=True)
+    for checks in (OpChecks(module, call) for call in calls):
+        checks.fast_path()
+        checks.require_winner(partial(inference, compiled))
 
 
 class _OpsSeen(TorchDispatchMode):

@@ -6,20 +6,31 @@ A module's `forward` goes the same way, as a function of its weights.
 import inspect
 from collections.abc import Callable, Iterable
 from itertools import combinations
+from operator import itemgetter
 from typing import Any
 
 import torch
 
 from flopsmith.worker.export.runtime.op_arguments import from_op_outputs, inputs_match, op_inputs
-from flopsmith.worker.export.runtime.op_launches import verified_shapes
+from flopsmith.worker.export.runtime.op_launches import (
+    INTERPRETING,
+    VERIFIED,
+    verified_shapes,
+    with_direct_launches,
+)
+from flopsmith.worker.export.runtime.op_ranges import sizes_in
 from flopsmith.worker.export.runtime.op_registration import (
     NO_BACKWARD,
     ExportedFunction,
     ExportedOp,
 )
+from flopsmith.worker.export.runtime.op_routes import plain_call_key
 from flopsmith.worker.export.runtime.unrecorded_calls import overlap
 from flopsmith.worker.runtime.calls import weights_of
 from flopsmith.worker.tensors import tensors_in
+
+_MOST_ROUTES = 16384
+_machine_of = itemgetter("device", "torch", "triton")
 
 
 def dispatch(
@@ -28,24 +39,74 @@ def dispatch(
     original: Callable[[], Any],
     in_domain: bool = True,
 ) -> Any:
-    """Makes a call through the winner's op, through the original's, or by calling `original`."""
-    tensors = tensors_in(list(arguments.values()))
+    """Makes a call through the winner's op, through the original's, or by calling `original`.
+
+    A plain eager call needs no op, and calls the winner or the original itself.
+    """
+    key = None if torch.compiler.is_compiling() else plain_call_key(arguments)
+    if key is None:
+        return _through_an_op(function, arguments, original, in_domain)
+    key = key, *map(_machine_of, VERIFIED["machines"])
+    op = function.routes.get(key, function)
+    if op is function:
+        if len(function.routes) >= _MOST_ROUTES:
+            function.routes.clear()
+        found, _, winner_op = _op_for(function, arguments, tensors_in(list(arguments.values())))
+        op = function.routes[key] = found if winner_op else None
+    if isinstance(op, ExportedOp) and in_domain:
+        if op.is_random or (op.mutates and not _may_change_in_place(op, arguments)):
+            return _through_an_op(function, arguments, original, in_domain)
+        function.counts["winner"] += 1
+        return with_direct_launches(function.winner, arguments)
+    function.counts["original"] += 1
+    return original()
+
+
+def counts_of(functions: dict[str, ExportedFunction], reset: bool) -> dict[str, int]:
+    counts = {"winner": 0, "original": 0}
+    for function in functions.values():
+        for version, count in function.counts.items():
+            counts[version] += count
+            function.counts[version] = 0 if reset else count
+    return counts
+
+
+def compile_all(functions: dict[str, ExportedFunction], device: str | torch.device | None) -> None:
+    place = torch.empty(0, device=device or ("cpu" if INTERPRETING else "cuda")).device
+    if verified_shapes(place):
+        with torch.no_grad(), torch.random.fork_rng([place] if place.type == "cuda" else []):
+            for op in (op for function in functions.values() for op in function.ops):
+                op.compile_ahead(place)
+
+
+def _through_an_op(
+    function: ExportedFunction,
+    arguments: dict[str, Any],
+    original: Callable[[], Any],
+    in_domain: bool,
+) -> Any:
+    tensors, compiling = tensors_in(list(arguments.values())), torch.compiler.is_compiling()
     learns = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    op, inputs, is_verified = _op_for(function, arguments, tensors)
-    is_verified = is_verified and in_domain
+    op, inputs, winner_op = _op_for(function, arguments, tensors)
+    if op is not None and op.mutates and _repeats_a_tensor(tensors):
+        op = None
+    is_verified = winner_op is not None and in_domain
     nearest = op or function.ops[0]
     gradients = nearest.gradients
     # The op's backward runs the forward again, and that must give the same.
     cannot_rerun = nearest.mutates or (nearest.is_random and gradients != "none")
     if op is not None and not (learns and cannot_rerun):
-        compiling = torch.compiler.is_compiling()
         # The original's backward needs the original's forward, so the winner would only add time.
         is_needless = learns and gradients == "original" and not compiling
         if not is_needless and (is_verified or (op.can_fall_back and (compiling or learns))):
-            call = op.winner_op if is_verified else op.original_op
+            call = winner_op if is_verified else op.original_op
+            if not (compiling or op.is_opaque) and call is op.winner_op:  # The others count.
+                function.counts["winner"] += 1
             return from_op_outputs(op.returns, call(*inputs), inputs)
     if learns and gradients == "none" and nearest.mutates:  # Autograd would miss the change.
         raise RuntimeError(NO_BACKWARD)
+    if not compiling:
+        function.counts["original"] += 1
     if learns and function.reference is not None:
         return function.reference(**arguments)
     return original()
@@ -53,31 +114,44 @@ def dispatch(
 
 def _op_for(
     function: ExportedFunction, arguments: dict[str, Any], tensors: list[torch.Tensor]
-) -> tuple[ExportedOp | None, list[Any], bool]:
-    """The op whose schema fits, if any, its inputs, and whether this very call was verified."""
+) -> tuple[ExportedOp | None, list[Any], Any]:
+    """The op whose schema fits, if any, its inputs, and what to call if the call was verified."""
     fitting = []
     for op in function.ops:
         inputs = op_inputs(op.signature, arguments)
         if inputs and all(any(bool(inputs[at] == n) for n in values) for at, values in op.flags):
             fitting.append((op, inputs))
     if not fitting:
-        return None, [], False
+        return None, [], None
     device = tensors[0].device
     # Under autocast, PyTorch's own operators and `custom_fwd` give other dtypes.
     if function.heeds_autocast and device.type != "meta" and torch.is_autocast_enabled(device.type):
-        return None, [], False
+        return None, [], None
     verified = verified_shapes(device)
     for op, inputs in fitting:
-        if op.mutates and _repeats_a_tensor(tensors):
-            return None, [], False
+        # Ranges come first, because a comparison with each recorded size would pin it.
+        for record in op.ranges if verified else ():
+            if sizes_in(record, inputs) is not None:
+                return op, inputs, op.ranged_op
+    for op, inputs in fitting:
         for shapes, recorded in op.calls:
             if shapes in verified and inputs_match(recorded, inputs):
-                return op, inputs, True
+                return op, inputs, op.winner_op
     for op, inputs in fitting[1:]:  # They differ in what they return.
         for _, recorded in op.calls:
             if inputs_match(recorded, inputs):
-                return op, inputs, False
-    return fitting[0][0], fitting[0][1], False
+                return op, inputs, None
+    return fitting[0][0], fitting[0][1], None
+
+
+def _may_change_in_place(op: ExportedOp, arguments: dict[str, Any]) -> bool:
+    """If so, tells autograd of the change, as the op would."""
+    changed = [arguments.get(name) for name in op.mutates]
+    tensors = [value for value in changed if isinstance(value, torch.Tensor)]
+    if len(tensors) < len(changed) or _repeats_a_tensor(tensors_in(list(arguments.values()))):
+        return False
+    torch.autograd.graph.increment_version(tensors)
+    return True
 
 
 def _repeats_a_tensor(tensors: list[torch.Tensor]) -> bool:

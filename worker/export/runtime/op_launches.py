@@ -1,5 +1,7 @@
 """Stands between the user's code and each kernel that it launches, on the machine at hand."""
 
+import math
+import re
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -16,7 +18,7 @@ from flopsmith.worker.tensors import map_tensors, tensors_in
 
 INTERPRETER = "Triton's interpreter (no card)"
 INTERPRETING = bool(triton.knobs.runtime.interpret)
-VERIFIED: dict[str, Any] = {"machines": [], "calls": {}}
+VERIFIED: dict[str, Any] = {"machines": [], "calls": {}, "ranges": {}}
 """Each export puts its own record in the place of this one."""
 _NOT_TRACEABLE = "No op stands for this call, and Triton's interpreter cannot be traced."
 _launching = threading.local()
@@ -66,6 +68,8 @@ def _warn_once(device: torch.device) -> None:
 
 def traceable(kernel: Any) -> Any:
     """Wraps a kernel of the winner. `wrap_triton` alone takes no pinned config or heuristic."""
+    if type(kernel) is triton.JITFunction and _launch_mode() == "direct":
+        return kernel
     return _Launcher(kernel) if isinstance(kernel, triton.KernelInterface) else kernel
 
 
@@ -86,6 +90,15 @@ def launches(mode: Literal["skipped", "direct"]) -> Iterator[None]:
     before, _launching.mode = _launch_mode(), mode
     try:
         yield
+    finally:
+        _launching.mode = before
+
+
+def with_direct_launches(run: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    """As under `launches("direct")`, whose generator would cost a microsecond."""
+    before, _launching.mode = _launch_mode(), "direct"
+    try:
+        return run(**arguments)
     finally:
         _launching.mode = before
 
@@ -143,7 +156,10 @@ def _pinned_config(tuner: Any, named: dict[str, Any], kwargs: dict[str, Any]) ->
     """The config that the autotuner chose during the export. None leaves the choice to it."""
     given = named | kwargs
     record = machine_record(tensors_in(list(given.values()))[0].device) or {"configs": {}}
-    pinned = record["configs"].get(tuner.base_fn.__name__, {}).get(config_key(tuner, given))
+    by_key, key = record["configs"].get(tuner.base_fn.__name__, {}), config_key(tuner, given)
+    if by_key and key not in by_key and VERIFIED["ranges"]:
+        key = _nearest_key(key, tuple(by_key))
+    pinned = by_key.get(key)
     if len(tuner.configs) == 1:
         return tuner.configs[0]
     if pinned is None and not INTERPRETING:
@@ -152,6 +168,17 @@ def _pinned_config(tuner: Any, named: dict[str, Any], kwargs: dict[str, Any]) ->
     configs = tuner.prune_configs(kwargs)
     tuner.nargs = None  # It would keep the call's tensors alive.
     return next((config for config in configs if config_settings(config) == pinned), configs[0])
+
+
+@cache
+def _nearest_key(key: str, known: tuple[str, ...]) -> str:
+    """On a log scale, for a size inside a range, at which nothing may be tuned at run time."""
+
+    def distance(other: str) -> float:
+        pairs = zip(*(re.findall(r"=(\d+)", text) for text in (key, other)), strict=False)
+        return sum(abs(math.log1p(int(own)) - math.log1p(int(theirs))) for own, theirs in pairs)
+
+    return min(known, key=distance)
 
 
 def config_key(tuner: Any, named: dict[str, Any]) -> str:

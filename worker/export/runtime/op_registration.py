@@ -8,12 +8,14 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 from flopsmith.worker.export.runtime.op_arguments import (
+    RecordedTensor,
     flags_in,
     from_op_inputs,
     op_inputs,
@@ -24,8 +26,10 @@ from flopsmith.worker.export.runtime.op_launches import (
     VERIFIED,
     launches,
     output_shapes,
+    verified_shapes,
     with_fixed_sizes,
 )
+from flopsmith.worker.export.runtime.op_ranges import sizes_in, sizes_to_compile, tensors_like
 from flopsmith.worker.export.runtime.unrecorded_calls import (
     RANDOM_BACKWARD,
     FirstCalls,
@@ -58,6 +62,9 @@ class ExportedFunction:
     """The task's, in plain PyTorch, for an original that has no backward of its own."""
     heeds_autocast: bool = False
     ops: list["ExportedOp"] = field(default_factory=list)
+    counts: dict[str, int] = field(default_factory=lambda: {"winner": 0, "original": 0})
+    routes: dict[Any, "ExportedOp | None"] = field(default_factory=dict)
+    """For each plain eager call that has been seen, the op of its winner. None is the original."""
 
 
 @dataclass
@@ -83,25 +90,56 @@ class ExportedOp:
         self.signature = calls[0]["arguments"]
         self.calls = [(c["shapes"], op_inputs(self.signature, c["arguments"]) or []) for c in calls]
         self.flags = flags_in([inputs for _, inputs in self.calls])
+        self.ranges = VERIFIED["ranges"].get(self.name, [])
         self._names = list(inspect.signature(body).parameters)
         self._forwards, self._backwards = FirstCalls(), FirstCalls()
         self.function.ops.append(self)
         schema = torch.library.infer_schema(body, mutates_args=self.mutates)
-        if INTERPRETING or not self.is_traceable or self.is_random:
-            op = self._custom_op(self.name, schema, self.run_winner, self.run_winner)
+        self.is_opaque = INTERPRETING or not self.is_traceable or self.is_random
+        winner_shapes = partial(output_shapes, self.run_winner)
+        if self.is_opaque:
+            op = self._custom_op("", schema, self.run_winner, winner_shapes)
         else:
             op = torch.library.triton_op(self.name, body, mutates_args=self.mutates)
         fallback = self._custom_op(
-            f"{self.name}_original", schema, self._watch_original, self._run_original
+            "_original", schema, self._watch_original, partial(output_shapes, self._run_original)
+        )
+        # Called whole, so that one compiled graph serves a range, whatever its host code decides.
+        ranged = self.ranges and self._custom_op(
+            "_ranged", schema, self.run_winner, self._shapes_in_range
         )
         if not self.mutates:
             backward = self._backward(schema[1 : schema.rindex(") ->")])
-            register_gradients(op, backward)
-            register_gradients(fallback, backward)
+            for registered in (op, fallback, *[ranged] * bool(self.ranges)):
+                register_gradients(registered, backward)
         namespace, _, name = self.name.partition("::")
         self.winner_op = getattr(getattr(torch.ops, namespace), name).default
         self.original_op = getattr(getattr(torch.ops, namespace), f"{name}_original").default
+        if self.ranges:
+            self.ranged_op = getattr(getattr(torch.ops, namespace), f"{name}_ranged").default
         return op
+
+    def compile_ahead(self, device: torch.device) -> None:
+        """Launches the winner on zeros, at the timed shapes and throughout each range."""
+        timed = [
+            [(v.dtype, v.shape, v.strides) if isinstance(v, RecordedTensor) else v for v in inputs]
+            for shapes, inputs in self.calls
+            if shapes == "BENCH" and shapes in verified_shapes(device)
+        ]
+        ranged = (r["inputs"](*sizes) for r in self.ranges for sizes in sizes_to_compile(r))
+        for layouts in chain(timed, ranged):
+            inputs = tensors_like(layouts, device)
+            for tensor in tensors_in(inputs):
+                tensor.untyped_storage().fill_(0)  # type: ignore[attr-defined]
+            with launches("direct"):
+                self.run_winner(*inputs)
+
+    def _shapes_in_range(self, *inputs: Any) -> Any:
+        for record in self.ranges:
+            if record["outputs"] and (sizes := sizes_in(record, inputs)) is not None:
+                outputs = tensors_like(record["outputs"](*sizes), tensors_in(inputs)[0].device)
+                return tuple(outputs) if len(outputs) > 1 else next(iter(outputs), None)
+        return output_shapes(self.run_winner, *inputs)
 
     def run_winner(self, *inputs: Any) -> Any:
         fixed = with_fixed_sizes(inputs)
@@ -141,16 +179,19 @@ class ExportedOp:
         return version(**from_op_inputs(self.signature, inputs))
 
     def _custom_op(
-        self, name: str, schema: str, run: Callable[..., Any], run_for_shapes: Callable[..., Any]
+        self, suffix: str, schema: str, run: Callable[..., Any], shapes_of: Callable[..., Any]
     ) -> Any:
+        name, version = self.name + suffix, "original" if suffix == "_original" else "winner"
+
         def call(*inputs: Any) -> Any:
+            self.function.counts[version] += 1
             guard = refusing_to_capture_a_seed(inputs) if self.is_random else nullcontext()
             with launches("direct"), guard:
                 return run(*inputs)
 
         def shapes(*inputs: Any) -> Any:
             self._require_apart_if_compiling(inputs)
-            return output_shapes(run_for_shapes, *inputs)
+            return shapes_of(*inputs)
 
         op = torch.library.custom_op(name, call, mutates_args=self.mutates, schema=schema)
         op.register_fake(shapes)
