@@ -67,6 +67,12 @@ def test_it_opens_with_the_calls_the_rival_and_the_diff_unfolded():
     assert places == sorted(places)
 
 
+def test_with_nothing_faster_the_original_is_not_compared_with_itself():
+    text = text_of(render_page(make_record((0.9, None))), "verdict")
+    assert "In 2 attempts, no kernel proved" in text
+    assert ("Worst error" in text, "Over the original" in text) == (False, False)
+
+
 def test_a_small_gain_is_tagged_as_a_gain_and_never_slow():
     page = render_page(make_record((1.1, 1.2, 1.0, 0.5)))
     for tagged in ("1 faster 1.10x", "2 winner 1.20x", "3 no gain 1.00x", "4 slower 0.50x"):
