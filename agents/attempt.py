@@ -164,5 +164,5 @@ def route_of(verdict: Verdict) -> Route:
     speed = verdict.speed
     if speed is None or speed.is_barred or lags_behind_triton(verdict):
         return "slow"
-    has_a_loss = any(at.standing == "slower" for at in speed.losses)
-    return "good" if speed.speedup > GOOD_SPEEDUP and not has_a_loss else "slow"
+    has_a_loss = any(at.standing == "slower" for at in (speed, *speed.losses))
+    return "good" if speed.score > GOOD_SPEEDUP and not has_a_loss else "slow"

@@ -20,7 +20,7 @@ from flopsmith.store.settings import (
 )
 
 
-@command(*OF_THE_MODELS, *OF_THE_BUDGET, *OF_THE_SEARCH, *OF_THE_JUDGE, "out")
+@command(*OF_THE_MODELS, *OF_THE_BUDGET, *OF_THE_SEARCH, *OF_THE_JUDGE, "objective", "out")
 def bench(
     cli: Command,
     task: Annotated[

@@ -5,7 +5,7 @@ from flopsmith.cli.output import REFUSED
 from flopsmith.store.settings import OF_THE_JUDGE, OF_THE_TASK, Settings
 
 
-@command(*OF_THE_TASK, "max_memory", *OF_THE_JUDGE)
+@command(*OF_THE_TASK, "objective", "max_memory", *OF_THE_JUDGE)
 def check(cli: Command, task: Task, kernel: Kernel = None) -> int:
     """Give one verdict: is this kernel right, and how fast is it?"""
     from flopsmith.graph.judges import one_shot_check, starts_from_eager

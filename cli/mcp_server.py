@@ -28,7 +28,7 @@ from flopsmith.judge.verdict import Verdict
 from flopsmith.profiler.profile import Profile
 from flopsmith.protocol.errors import FlopsmithError, UsageError
 from flopsmith.protocol.failures import Failure
-from flopsmith.protocol.objective import Mode
+from flopsmith.protocol.objective import Goal, Mode
 from flopsmith.report.result import RunDevice
 from flopsmith.store.settings import BUILTIN, OF_THE_JUDGE, Given, Settings
 from flopsmith.tuner.by_workload import tune_workloads
@@ -60,6 +60,10 @@ _Mode = Annotated[
     Field(
         description="training times the backward pass too. Default: as the task or example has it."
     ),
+]
+_Objective = Annotated[
+    Goal | None,
+    Field(description="The time that a winner must improve. Default: auto, which takes either."),
 ]
 _MaxMemory = Annotated[
     float | None,
@@ -105,11 +109,12 @@ class _Question(NamedTuple):
     shape: _Shape | list[_Shape] | None
     mode: Mode | None
     max_memory: float | None
+    objective: Goal | None
 
     @property
     def settings(self) -> Given:
         timing = {"shape": self.shape, "mode": self.mode, "max_memory": self.max_memory}
-        return {"example": self.example or None, **timing}
+        return {"example": self.example or None, "objective": self.objective, **timing}
 
 
 class _StrictServer(MCPServer[Any]):
@@ -165,6 +170,7 @@ class Tools:
         shape: _Shapes = None,
         mode: _Mode = None,
         max_memory: _MaxMemory = None,
+        objective: _Objective = None,
     ) -> Checked:
         """Judge a Triton kernel in a sandbox: is it right, and how fast is it?
 
@@ -174,7 +180,7 @@ class Tools:
         cannot run on this machine. `speed.basis` is "measured" (with a 95% interval from `low`
         to `high`) or, with no GPU, "estimated".
         """
-        question = _Question(task, kernel, source, example, shape, mode, max_memory)
+        question = _Question(task, kernel, source, example, shape, mode, max_memory, objective)
         return await self._answer(context, lambda say: _check(self._open(question, say), say))
 
     async def profile(
@@ -187,6 +193,7 @@ class Tools:
         shape: _Shapes = None,
         mode: _Mode = None,
         max_memory: _MaxMemory = None,
+        objective: _Objective = None,
     ) -> Profiled:
         """Say where a Triton kernel's time goes, and what would make it faster.
 
@@ -194,7 +201,7 @@ class Tools:
         floor, and findings ranked by expected gain, each with a line and a technique. `at_floor`
         means that little is left to gain. A profile is no proof of correctness: use check.
         """
-        question = _Question(task, kernel, source, example, shape, mode, max_memory)
+        question = _Question(task, kernel, source, example, shape, mode, max_memory, objective)
         return await self._answer(context, lambda say: _profile(self._open(question, say), say))
 
     async def tune(
@@ -208,6 +215,7 @@ class Tools:
         shape: _Shapes = None,
         mode: _Mode = None,
         max_memory: _MaxMemory = None,
+        objective: _Objective = None,
     ) -> Tuned:
         """Search a correct Triton kernel's block sizes, warps and stages.
 
@@ -215,7 +223,7 @@ class Tools:
         save `source` yourself if `changed` is true. Tune a new algorithm before you compare it
         with another. It can take a minute or more.
         """
-        asked = _Question(task, kernel, source, example, shape, mode, max_memory)
+        asked = _Question(task, kernel, source, example, shape, mode, max_memory, objective)
         return await self._answer(context, lambda say: _tune(search, self._open(asked, say), say))
 
     async def export(
@@ -232,6 +240,7 @@ class Tools:
         shape: _Shapes = None,
         mode: _Mode = None,
         max_memory: _MaxMemory = None,
+        objective: _Objective = None,
     ) -> Export:
         """Write a winner as a patch for `git apply`, a PyTorch op, and a test that checks it again.
 
@@ -239,7 +248,9 @@ class Tools:
         runs/, and exported only if it is right and faster than the start. Paths in the answer are
         relative to `folder`. The patch is not applied, and no file of the user's is overwritten.
         """
-        question = _Question(task or "", kernel, source, example, shape, mode, max_memory)
+        question = _Question(
+            task or "", kernel, source, example, shape, mode, max_memory, objective
+        )
         if not (task if run is None else not any(question)):
             raise ToolError("Give `run` alone, or `task` with `kernel` or `source`.")
 

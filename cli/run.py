@@ -16,7 +16,7 @@ OF_ANY_RUN = (
 )
 
 
-@command(*OF_ANY_RUN, *settings.OF_THE_SEARCH, "max_memory", "kernel", "translate")
+@command(*OF_ANY_RUN, *settings.OF_THE_SEARCH, "objective", "max_memory", "kernel", "translate")
 def run(cli: Command, task: RunTask = None, resume: Resume = None, reply: Replies = None) -> int:
     """Make a task's kernel faster, and prove it."""
     return begin_or_resume(cli, cli.given, task, resume, reply or [])
@@ -78,7 +78,7 @@ def _require_same_run(run: Path, task: str | None, given: Given) -> None:
         raise UsageError(
             "--kernel is the first attempt of a new run. Give --task, and no --resume."
         )
-    for name in ("mode", "max_memory"):
+    for name in ("mode", "max_memory", "objective"):
         if given.get(name) and given[name] != (kept := getattr(read_plain_run(run).task, name)):
             flag = f"--{name.replace('_', '-')}"
             raise UsageError(

@@ -49,13 +49,13 @@ def optimize(
 def check(task: str | Path, kernel: str | Path | None = None, **settings: Any) -> dict[str, Any]:
     """The verdict on `kernel` (a path, or source of several lines), or on the task's own kernel.
 
-    `settings` are `example`, `shape`, `mode`, `max_memory`, `target`, `sandbox`, `python` and
-    `timeout`.
+    `settings` are `example`, `shape`, `mode`, `objective`, `max_memory`, `target`, `sandbox`,
+    `python` and `timeout`.
     """
     from flopsmith.graph.judges import Judges, one_shot_check
     from flopsmith.store.settings import OF_THE_JUDGE, OF_THE_TASK, Settings
 
-    _require_known(settings, (*OF_THE_TASK, "max_memory", *OF_THE_JUDGE))
+    _require_known(settings, (*OF_THE_TASK, "objective", "max_memory", *OF_THE_JUDGE))
     with (
         closing(Judges()) as judges,
         one_shot_check(task, kernel, Settings.of(settings), judges) as asked,

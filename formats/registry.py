@@ -20,7 +20,7 @@ from flopsmith.formats import (
 from flopsmith.formats.task import Format, Shape, TaskLocation, TaskSources, mode_in
 from flopsmith.formats.task_folder import BUILT_IN
 from flopsmith.protocol.errors import UsageError
-from flopsmith.protocol.objective import Mode
+from flopsmith.protocol.objective import Goal, Mode
 from flopsmith.protocol.recording import MODE_NAME, ImportJob
 from flopsmith.pysource.protected import require_paired_markers
 
@@ -53,6 +53,7 @@ def read_task(
     shapes: Sequence[Shape] = (),
     mode: Mode | None = None,
     max_memory: float | None = None,
+    objective: Goal | None = None,
 ) -> TaskSources:
     """If the result is `pending`, the judge that is made for it writes its task.py."""
     try:
@@ -63,7 +64,7 @@ def read_task(
     except OSError as error:
         raise UsageError(f"{error.filename or task} cannot be read: {error.strerror}.") from error
     require_paired_markers(sources.start, sources.origin.path if sources.origin else sources.name)
-    return timed_at(sources, shapes, mode, max_memory)
+    return timed_at(sources, shapes, mode, max_memory, objective)
 
 
 def read_kernel(task: TaskSources, kernel: str | Path) -> str:
@@ -77,8 +78,10 @@ def timed_at(
     shapes: Sequence[Shape],
     mode: Mode | None = None,
     max_memory: float | None = None,
+    objective: Goal | None = None,
 ) -> TaskSources:
-    """The task, with `--shape`, `--mode` and `--max-memory` in place of its own."""
+    """The task, with `--shape`, `--mode`, `--max-memory` and `--objective` in place of its own."""
+    sources.objective = objective or sources.objective
     sources.max_memory = max_memory or sources.max_memory
     if mode and "task.py" in sources.files:
         if mode != sources.mode:

@@ -15,7 +15,7 @@ from pydantic import BaseModel, Field, field_validator
 from flopsmith.files import read_text
 from flopsmith.protocol.errors import UsageError
 from flopsmith.protocol.failures import Note
-from flopsmith.protocol.objective import MAX_MEMORY, Mode
+from flopsmith.protocol.objective import MAX_MEMORY, Goal, Mode
 from flopsmith.protocol.recording import MODE_NAME, ImportJob, stored_workloads
 from flopsmith.protocol.referee import ShapeValues, shape_text
 from flopsmith.pysource.parsing import parse_python
@@ -62,6 +62,7 @@ class TaskSources(BaseModel):
     """None for a built-in task."""
     notes: list[Note] = []
     """What could not be taken over from the user's file or example."""
+    objective: Goal = "auto"
     max_memory: float = MAX_MEMORY
     """In training mode, the most peak memory that a winner may need, over the start's."""
     pending: ImportJob | None = Field(default=None, exclude=True)

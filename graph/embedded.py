@@ -110,7 +110,7 @@ class _Runs:
 
     def _read(self, name: str | Path, state: Mapping[str, Any]) -> TaskSources:
         """The task, with the input's example, shapes and mode in place of the graph's."""
-        own = self._models.settings.model_dump(include={*OF_THE_TASK, "max_memory"})
+        own = self._models.settings.model_dump(include={*OF_THE_TASK, "max_memory", "objective"})
         of_input = {key: state[key] for key in OF_THE_TASK if state.get(key) not in (None, "")}
         settings = Settings.of(own | of_input)
         return read_task(name, settings.example, *settings.timing)

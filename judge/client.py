@@ -215,6 +215,7 @@ class SandboxedJudge:
             functions=opened.functions,
             library_calls=opened.library_calls,
             max_memory=self.task.max_memory,
+            objective=self.task.objective,
             card=self.card,
             ceilings=self._ceilings() if self.has_gpu else datasheet_ceilings(self.card),
             has_gpu=self.has_gpu,
@@ -254,7 +255,9 @@ class SandboxedJudge:
     def _evaluate(
         self, source: str, best: str | None, thorough: bool, timed: bool = True
     ) -> Evaluation:
-        request = requests.Evaluate(source, best, self._timeout, thorough, timed)
+        request = requests.Evaluate(
+            source, best, self._timeout, thorough, timed, self.task.objective
+        )
         try:
             return self._referees.ask(request, 4 * self._timeout)
         except Disturbed as error:

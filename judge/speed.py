@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from flopsmith.judge.verdict import Ratio, Speed, Stress, Verdict, WorkloadSpeed
+from flopsmith.judge.wall_time import wall_note, with_estimated_wall, with_measured_wall
 from flopsmith.profiler.cards import peaks_of
 from flopsmith.profiler.cost import LAUNCH_US, operator_us
 from flopsmith.profiler.roofline import (
@@ -39,7 +40,7 @@ _SHORTEST_TIMED_US = 2.0
 def with_measured_speed(
     verdict: Verdict, setup: Setup, benchmarks: Sequence[Benchmark], start: DryRun, mine: DryRun
 ) -> Verdict:
-    speed = _measured_speed(setup, benchmarks)
+    speed = with_measured_wall(_measured_speed(setup, benchmarks), setup, benchmarks)
     # PyTorch multiplies zeros too, so only a start that is a kernel shows what a task needs.
     counts_its_own, flops, usual = setup.starts_from_eager(start), 0.0, 0.0
     for at, (alone, (own, starts)) in zip(
@@ -50,7 +51,13 @@ def with_measured_speed(
         if failure := _impossible_time(alone, at, starts, done):
             return Verdict.refusal(failure)
         flops, usual = flops + done, usual + needed
-    notes = [_losses(speed), _too_small(setup), _fewer_flops(flops, usual), _host_bound(speed)]
+    notes = [
+        _losses(speed),
+        wall_note(speed),
+        _too_small(setup),
+        _fewer_flops(flops, usual),
+        _host_bound(speed),
+    ]
     verdict = _completed(verdict, speed, *notes)
     if speed.stress and speed.depends_on_the_data:
         verdict = verdict.noting(_data_dependent(speed, speed.stress))
@@ -75,8 +82,9 @@ def with_estimated_speed(
     if why := mine.gap or start.gap or unwritten_output(setup, mine, start):
         return verdict.noting(Note("no_estimate", f"There is no estimate of its speed. {why}"))
     speed = _estimated_speed(setup, mine, start, best)
-    losses = _losses(speed) if speed else None
-    return _completed(verdict, speed, losses, _skipped_work(setup, mine, start))
+    speed = speed and with_estimated_wall(speed, setup, mine, start, best)
+    notes = (_losses(speed), wall_note(speed)) if speed else ()
+    return _completed(verdict, speed, *notes, _skipped_work(setup, mine, start))
 
 
 def _completed(verdict: Verdict, speed: Speed | None, *notes: Note | None) -> Verdict:
@@ -150,9 +158,9 @@ def _losses(speed: Speed) -> Note | None:
     if not speed.losses or all(at.gain.standing != "faster" for at in speed.workloads):
         return None
     places = (
-        f"{at.speedup:.2f}x over the start at {at.label}"
+        f"{at.score:.2f}x over the start at {at.label}{' in wall time' * at.is_by_wall_time}"
         if at.standing == "slower"
-        else f"{at.gain.speedup:.2f}x over the best kernel at {at.label}"
+        else f"{at.gain.score:.2f}x over the best kernel at {at.label}"
         for at in speed.losses
     )
     return Note(

@@ -2,21 +2,34 @@
 
 from typing import Any, Self
 
-from pydantic import BaseModel, field_validator
+from pydantic import BaseModel, Field, field_validator
 
 from flopsmith.protocol.domain import Domain
 from flopsmith.protocol.failures import Failure, Note, NoteCode
 from flopsmith.protocol.measurements import TracedKernel
-from flopsmith.protocol.objective import Basis, Interval, Mode, Objective, Standing
+from flopsmith.protocol.objective import Basis, Goal, Interval, Mode, Objective, Standing
 from flopsmith.protocol.referee import Accuracy, Language
 
 
+class Wall(BaseModel):
+    """A ratio of wall times. A call's is the longer of its host time and its device time."""
+
+    objective: Goal
+    speedup: float
+    low: float | None = None
+    high: float | None = None
+    time_us: float
+    rival_us: float
+
+
 class Ratio(BaseModel):
-    """Another kernel's time over this one's. A measured ratio has a 95% interval."""
+    """Another kernel's device time over this one's. A measured ratio has a 95% interval."""
 
     speedup: float
     low: float | None = None
     high: float | None = None
+    wall: Wall | None = Field(default=None, exclude_if=lambda wall: wall is None)
+    """Over the start or the best kernel, unless only device time counts."""
 
     @classmethod
     def of(cls, interval: Interval) -> "Ratio":
@@ -24,10 +37,26 @@ class Ratio(BaseModel):
 
     @property
     def standing(self) -> Standing:
-        """Whether this kernel is faster or slower beyond the noise."""
-        objective = Objective("estimated" if self.low is None else "measured")
-        low, high = self.low or self.speedup, self.high or self.speedup
-        return objective.standing(Interval(self.speedup, low, high))
+        """Whether this kernel is faster or slower beyond the noise, in the time that counts."""
+        goal = self.wall.objective if self.wall else "device"
+        objective = Objective("estimated" if self.low is None else "measured", goal)
+        return objective.standing(interval_of(self), interval_of(self.wall) if self.wall else None)
+
+    @property
+    def is_by_wall_time(self) -> bool:
+        """Whether device time alone would give it another standing."""
+        return self.standing != self.model_copy(update={"wall": None}).standing
+
+    @property
+    def score(self) -> float:
+        """The speedup in the time that decides."""
+        wall = self.wall
+        is_wall = wall and (wall.objective == "wall" or self.is_by_wall_time)
+        return wall.speedup if wall and is_wall else self.speedup
+
+
+def interval_of(ratio: Ratio | Wall) -> Interval:
+    return Interval(ratio.speedup, ratio.low or ratio.speedup, ratio.high or ratio.speedup)
 
 
 class Stress(BaseModel):
@@ -191,7 +220,7 @@ class Verdict(BaseModel):
     @property
     def gain(self) -> float:
         """Its speedup over the best kernel of its time. 0 for one that can win nowhere."""
-        return self._sound.gain.speedup if self._sound else 0
+        return self._sound.gain.score if self._sound else 0
 
     @property
     def beats_best(self) -> bool:

@@ -18,7 +18,7 @@ from flopsmith.profiler.cost import (
 )
 from flopsmith.protocol.launches import DryRun, Launch, Operator
 from flopsmith.protocol.machine import Card, Ceilings
-from flopsmith.protocol.objective import MAX_MEMORY, Mode
+from flopsmith.protocol.objective import MAX_MEMORY, Goal, Mode
 from flopsmith.protocol.referee import BenchWorkload, ShapeValues, Work
 
 Limit = Literal["memory", "compute", "launch"]
@@ -41,6 +41,7 @@ class Setup(BaseModel):
     """Those that the task calls, if not `run`."""
     library_calls: bool = False
     """Whether PyTorch's operators may stay beside a candidate's kernels."""
+    objective: Goal = "auto"
     max_memory: float = MAX_MEMORY
     """In training mode, the most peak memory that a winner may need, over the start's."""
     card: Card

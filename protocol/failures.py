@@ -72,6 +72,7 @@ WarningCode = Literal[
     "slower_at_a_shape",
     "more_memory",  # In training mode, more than --max-memory allows.
     "host_bound",
+    "decided_by_wall_time",
     "too_small_to_time",
     "fp32_dot",  # Judged in full precision, while Triton's own default is TF32.
     "fewer_flops",

@@ -1,7 +1,9 @@
 """Timed calls, from a runner's trace to each contender's measurement at each workload."""
 
 import math
+import statistics
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Literal
 
 from flopsmith.protocol.launches import StepMemory
@@ -74,8 +76,12 @@ class Measurement:
     """The usual sequence of a call, each with its median time."""
     library_us: float = 0
     """The part of that in kernels that are not its own."""
-    host_us: float | None = None
-    """The median of calls in a row."""
+    host_turns_us: list[list[float]] = field(default_factory=list)
+    """For each process that it was timed in, the median of each turn of calls in a row."""
+
+    @property
+    def host_us(self) -> float | None:
+        return statistics.median(chain(*self.host_turns_us)) if self.host_turns_us else None
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ and what bias may be left is added to the interval.
 import math
 import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from itertools import accumulate, combinations_with_replacement
 from typing import Literal
 
@@ -17,6 +17,8 @@ from flopsmith.protocol.measurements import Measurement
 
 Basis = Literal["measured", "estimated"]
 Mode = Literal["forward", "training"]
+Goal = Literal["auto", "device", "wall"]
+"""The time that counts. `auto` is a gain in one, and no loss over 5% in the other."""
 Standing = Literal["faster", "level", "slower"]
 
 MAX_MEMORY = 1.1
@@ -35,6 +37,10 @@ _COPY_BIAS_US = 0.3
 """A traced memcpy includes a launch gap, which differs from process to process like the others."""
 _TIMER_RESOLUTION_US = 0.01
 _TAIL = 0.025
+_HOST_BIAS = 0.35
+"""How far a process can shift host time, through its core and its memory. It is set, not fitted."""
+_MOST_LOSS = 1.05
+"""In one kind of time, for a gain in the other."""
 
 
 @dataclass(frozen=True)
@@ -66,13 +72,26 @@ class Objective:
     """When one kernel counts as better than another."""
 
     basis: Basis
+    goal: Goal = "device"
 
     @property
     def margin(self) -> float:
         """The least speedup that counts."""
         return _MARGINS[self.basis]
 
-    def standing(self, speedup: Interval) -> Standing:
+    def standing(self, device: Interval, wall: Interval | None = None) -> Standing:
+        if wall is None or self.goal == "device":
+            return self._standing_in(device)
+        if self.goal == "wall":
+            return self._standing_in(wall)
+        # A loss in wall time must be sure, since its interval is wide.
+        if min(device.high, wall.high) * _MOST_LOSS < 1:
+            return "slower"
+        on_device, on_wall = self._standing_in(device), self._standing_in(wall)
+        pays_on_wall = on_wall == "faster" and device.median * _MOST_LOSS >= 1
+        return "faster" if pays_on_wall else on_device
+
+    def _standing_in(self, speedup: Interval) -> Standing:
         if speedup.low > self.margin:
             return "faster"
         return "slower" if speedup.high * self.margin < 1 else "level"
@@ -109,6 +128,44 @@ def overall_speedup(
     interval = _interval([geomean(turn, weights) for turn in by_turn], bias)
     median = geomean([speedup(*pair).median for pair in pairs], weights)
     return Interval(median, min(interval.low, median), max(interval.high, median))
+
+
+def wall_us(device_us: float, host: Measurement) -> float:
+    """Of calls in a row, whose pace the slower of the GPU and the host sets."""
+    return max(device_us, host.host_us or 0)
+
+
+def wall_speedup(
+    mine: Measurement, over: Measurement, device_us: float, device: Interval
+) -> Interval:
+    """`device_us` is the kernel's own, and `device` its speedup in that.
+
+    Where the GPU sets the pace, this is `device`. Otherwise the interval spans those of all
+    pairs of processes, each widened by the bias that a process may have.
+    """
+    if not (mine.host_us and over.host_us):
+        return device
+    pairs = zip(mine.host_turns_us, over.host_turns_us, strict=False)
+    hosts = [
+        _interval([b / a for a, b in zip(own, other, strict=True)], _HOST_BIAS)
+        for own, other in pairs
+    ]
+    level = math.sqrt(mine.host_us * over.host_us)
+
+    def ratio(on_device: float, on_host: float) -> float:
+        spread = math.sqrt(on_host)
+        return max(device_us * on_device, level * spread) / max(device_us, level / spread)
+
+    return Interval(
+        ratio(device.median, statistics.geometric_mean(host.median for host in hosts)),
+        ratio(device.low, min(host.low for host in hosts)),
+        ratio(device.high, max(host.high for host in hosts)),
+    )
+
+
+def overall_wall(walls: Sequence[Interval], weights: Sequence[float]) -> Interval:
+    """The weighted geomean of each part, as if the workloads' errors all went one way."""
+    return Interval(*(geomean(part, weights) for part in zip(*map(astuple, walls), strict=True)))
 
 
 def geomean(values: Sequence[float], weights: Sequence[float]) -> float:

@@ -11,7 +11,7 @@ from flopsmith.protocol.failures import Failure, Note
 from flopsmith.protocol.launches import CounterReport, DryRun
 from flopsmith.protocol.machine import Card, Ceilings, Machine
 from flopsmith.protocol.measurements import Benchmark
-from flopsmith.protocol.objective import Mode
+from flopsmith.protocol.objective import Goal, Mode
 from flopsmith.protocol.recording import ImportJob
 
 DEFAULT_TIMEOUT = 120.0
@@ -185,6 +185,7 @@ class Evaluate(Request[Evaluation]):
     thorough: bool = True
     """If not, a kernel that cannot become the best gets only plain calls and a short timing."""
     timed: bool = True
+    goal: Goal = "device"
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import re
 import unicodedata
 
 from flopsmith.agents.attempt import Attempt, Route
-from flopsmith.judge.verdict import Ratio, Speed
+from flopsmith.judge.verdict import Ratio, Speed, Wall
 from flopsmith.profiler.units import time_text
 
 ALLOWED_UNITS = 3
@@ -40,7 +40,7 @@ def outcome_of(attempt: Attempt) -> tuple[str, Route]:
     return {"faster": "uneven", "level": "no gain", "slower": "slower"}[standing], "slow"
 
 
-def ratio_text(ratio: Ratio | None) -> str:
+def ratio_text(ratio: Ratio | Wall | None) -> str:
     if ratio is None:
         return "-"
     interval = "" if ratio.low is None else f" ({ratio.low:.2f} to {ratio.high:.2f})"

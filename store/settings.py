@@ -11,7 +11,7 @@ from flopsmith.agents.access.providers import OPENAI, Provider, keys_in_environm
 from flopsmith.agents.access.secrets import without_credentials
 from flopsmith.agents.models import COMMAND
 from flopsmith.protocol.errors import UsageError
-from flopsmith.protocol.objective import MAX_MEMORY, Mode
+from flopsmith.protocol.objective import MAX_MEMORY, Goal, Mode
 from flopsmith.protocol.referee import DEFAULT_TIMEOUT, size_range
 from flopsmith.sandbox.choose import SandboxKind
 
@@ -104,6 +104,12 @@ class Settings(BaseModel):
         "What is timed: forward, or training for the backward pass too. Default: the task's, or "
         "training if the example runs a backward pass.",
     )
+    objective: Goal | None = _flag(
+        None,
+        "TIME",
+        "What a winner must improve: device (for users of CUDA graphs), wall, or auto: a gain in "
+        "one and no loss over 5% in the other. Default: auto.",
+    )
     max_memory: float | None = _flag(
         None,
         "RATIO",
@@ -134,9 +140,9 @@ class Settings(BaseModel):
         return [_parse_shape(shape) if isinstance(shape, str) else shape for shape in given]
 
     @property
-    def timing(self) -> tuple[list[_Shape], Mode | None, float | None]:
+    def timing(self) -> tuple[list[_Shape], Mode | None, float | None, Goal | None]:
         """What `read_task` and `timed_at` take last."""
-        return self.shapes, self.mode, self.max_memory
+        return self.shapes, self.mode, self.max_memory, self.objective
 
     @property
     def hints(self) -> list[str]:

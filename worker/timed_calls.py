@@ -86,6 +86,8 @@ class TimedCalls:
         """Times calls in a row, as a model makes them: a lone call finds the host's caches cold."""
         arguments, times = self._placement.take(layout=0), []
         for _ in range(calls):
+            # As new values would, or a kernel could recognise the call and skip its work.
+            torch.autograd.graph.increment_version(tensors_in(arguments))
             began = time.perf_counter()
             function(*arguments)
             times.append(time.perf_counter() - began)

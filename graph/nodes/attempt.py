@@ -114,11 +114,13 @@ def _joined_with_best(run: Run, branch: Branch, source: str) -> Branch:
     speed = run.judge.check(source, best).speed
     if speed is None or speed.is_barred or not speed.losses:
         return branch
-    gains = [at.gain.speedup for at in speed.workloads]
+    gains = [
+        min(at.score, at.gain.score) if at.is_a_loss else at.gain.score for at in speed.workloads
+    ]
     joined = join_fastest(run.judge.setup, best, {source: gains})
     if joined is None or not run.judge.check(joined[0], best).beats_best:
         return branch
-    losses = ", ".join(f"{at.gain.speedup:.2f}x at {at.label}" for at in speed.losses)
+    losses = ", ".join(f"{at.gain.score:.2f}x at {at.label}" for at in speed.losses)
     summary = f"{branch['summary']}{TUNING_MARK}joined with the best kernel, being {losses}]"
     return branch | {"source": joined[0], "summary": summary}
 

@@ -76,7 +76,7 @@ def _with_gains_of_others(run: Run, source: str) -> tuple[str, list[str]] | None
         speed = attempt.verdict.speed
         if own and speed and speed.workloads and not speed.is_barred:
             pairs = zip(speed.workloads, own.workloads, strict=False)
-            gains[run.kernel(attempt.id).source] = [a.speedup / b.speedup for a, b in pairs]
+            gains[run.kernel(attempt.id).source] = [a.score / b.score for a, b in pairs]
     joined = join_fastest(run.judge.setup, source, gains) if own and own.workloads else None
     return joined if joined and run.judge.check(joined[0], source).beats_best else None
 

@@ -18,7 +18,7 @@ def asked(monkeypatch):
 
     seen = []
 
-    def read(task, example, shapes, mode, max_memory):
+    def read(task, example, shapes, mode, max_memory, objective):
         seen.append((example and str(example), shapes))
         return read_task(task)
 

@@ -35,7 +35,7 @@ def steady(times):
 
 def verdict_on(host_us=10, setup=GEMM, mine=None, stress=(), **times):
     contenders = steady(times)
-    contenders["candidate"] = replace(contenders["candidate"], host_us=host_us)
+    contenders["candidate"] = replace(contenders["candidate"], host_turns_us=[[host_us]])
     benchmark = Benchmark(contenders, {data: steady(there) for data, there in dict(stress).items()})
     return with_measured_speed(
         Verdict(correct=True), setup, [benchmark], DryRun(), mine or DryRun()

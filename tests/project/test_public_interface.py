@@ -31,11 +31,11 @@ _AGENTS = (
 _SEARCH = "--width --tune --no-tune --effort"
 FLAGS = {
     "run": f"{_TASK} {_AGENTS} {_SEARCH} --reply --translate --no-translate --hint --kernel"
-    " --max-memory",
-    "check": f"{_TASK} --kernel --max-memory",
+    " --max-memory --objective",
+    "check": f"{_TASK} --kernel --max-memory --objective",
     "profile": f"{_TASK} --kernel",
     "translate": f"{_TASK} {_AGENTS} --kernel --reply --hint",
-    "bench": f"--task --suite --json --jobs --replies {_WHERE} {_AGENTS} {_SEARCH}",
+    "bench": f"--task --suite --json --jobs --replies --objective {_WHERE} {_AGENTS} {_SEARCH}",
     "export": "run --out --sandbox --python --timeout --json",
     "report": "run --json",
     "init": f"folder --out {_TASK}",

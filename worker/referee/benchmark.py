@@ -17,8 +17,18 @@ from flopsmith.protocol.measurements import (
     START,
     Trace,
 )
-from flopsmith.protocol.objective import Interval, Objective, device_times, overall_speedup
+from flopsmith.protocol.objective import (
+    Goal,
+    Interval,
+    Objective,
+    device_times,
+    overall_speedup,
+    overall_wall,
+    speedup,
+    wall_speedup,
+)
 from flopsmith.worker.referee.contenders import Contender, KernelContender, RivalFailed
+from flopsmith.worker.referee.host_time import time_hosts
 from flopsmith.worker.referee.inputs import stress_data
 from flopsmith.worker.referee.lease import GpuLease
 from flopsmith.worker.referee.oracle import OriginalFailed
@@ -60,6 +70,7 @@ class Timing:
         rivals: dict[str, Kernel],
         eager: Contender | None,
         lease: GpuLease,
+        goal: Goal,
     ) -> None:
         """`rivals` has the start, and perhaps the best and `torch.compile`."""
         self._shapes, self._lease = shapes, lease
@@ -70,6 +81,7 @@ class Timing:
         self._all: dict[str, Contender] = {**self._kernels, **({EAGER: eager} if eager else {})}
         self._calls_a_turn: dict[TimedShape, int] = {}
         self._turn_count = 0
+        self._objective = Objective("measured", goal)
         self.notes: list[Note] = []
 
     def measure(self, thorough: bool) -> None:
@@ -78,18 +90,74 @@ class Timing:
         with self._lease.held("alone"):
             while not self._is_clear(thorough, us_a_turn):
                 self._take_batch()
-            if self.beats(BEST) or (thorough and self.beats(START)):
+            if wins_on_device := self._wins(thorough):
                 self._stress()
-        candidate = self._kernels[CANDIDATE]
-        for shape, calls in self._calls_a_turn.items():
+        for shape in self._shapes:
             with _at(shape):
                 of_trace = shape.check_trace(self._starts_from_original)
                 self.notes += filter(None, [of_trace, self._check_values(shape)])
-                shape.host_us = candidate.host_us(shape.call, calls * _USUAL_TURNS)
+        self._time_hosts()
+        if not wins_on_device and self._wins(thorough):
+            with self._lease.held("alone"):
+                self._stress()
+        if (wins_on_device or self._wins(thorough)) and self._host_time_decides():
+            self._exchange_processes()
+            self._time_hosts()
 
     def beats(self, rival: str) -> bool:
         """The start stands in for a rival that takes no part."""
-        return _OBJECTIVE.standing(self._speedup_over(rival)) == "faster"
+        wall = overall_wall([wall for _, wall in self._by_shape(rival)], self._weights)
+        has_hosts = self._shapes[0].host_turns_us[CANDIDATE]
+        standing = self._objective.standing(self._speedup_over(rival), wall if has_hosts else None)
+        return standing == "faster"
+
+    @property
+    def _weights(self) -> list[float]:
+        return self._shapes[0].call.task.bench_weights
+
+    @property
+    def _host_timed(self) -> dict[str, KernelContender]:
+        names = [CANDIDATE] if self._objective.goal == "device" else [CANDIDATE, START, BEST]
+        return {name: self._kernels[name] for name in names if name in self._kernels}
+
+    def _wins(self, thorough: bool) -> bool:
+        return self.beats(BEST) or (thorough and self.beats(START))
+
+    def _by_shape(self, rival: str) -> Iterator[tuple[Interval, Interval]]:
+        """The speedup in device time and in wall time."""
+        rival = rival if rival in self._kernels else START
+        for found in (shape.measurements() for shape in self._shapes):
+            times = device_times(found)
+            device, own_us = speedup(times[CANDIDATE], times[rival]), times[CANDIDATE].median_us
+            yield device, wall_speedup(found[CANDIDATE], found[rival], own_us, device)
+
+    def _time_hosts(self) -> None:
+        for shape, calls in self._calls_a_turn.items():
+            device_us = {
+                n: time.median_us for n, time in device_times(shape.measurements()).items()
+            }
+            with _at(shape):
+                found = time_hosts(shape.call, self._host_timed, device_us, calls * _USUAL_TURNS)
+            for name, turns in found.items():
+                shape.host_turns_us[name].append(turns)
+
+    def _host_time_decides(self) -> bool:
+        """Whether it shows a gain or a loss that device time does not, at any shape."""
+        return any(
+            self._objective.standing(device, wall) not in ("level", _OBJECTIVE.standing(device))
+            for rival in (BEST, START)
+            for device, wall in self._by_shape(rival)
+        )
+
+    def _exchange_processes(self) -> None:
+        """Host time is partly a process's own, so what it decides must hold in new ones too."""
+        for kernel in self._host_timed.values():
+            kernel.restart()
+            kernel.start(traced=False, patience_seconds=0)
+            for shape in self._shapes:
+                with _at(shape):
+                    kernel.time(shape.call, [[] for _ in range(_WARM_UP_CALLS)], 0, checked=False)
+            kernel.stop()
 
     def _check_values(self, shape: TimedShape) -> Note | None:
         try:
@@ -104,7 +172,7 @@ class Timing:
     def _speedup_over(self, rival: str) -> Interval:
         by_shape = (device_times(shape.measurements()) for shape in self._shapes)
         pairs = [(times[CANDIDATE], times.get(rival, times[START])) for times in by_shape]
-        return overall_speedup(pairs, self._shapes[0].call.task.bench_weights)
+        return overall_speedup(pairs, self._weights)
 
     def _warm_up(self) -> float:
         """Sets how many calls a turn has and how long it may take. Returns its device time."""

@@ -1,5 +1,6 @@
 """The sides of a benchmark behind one interface: kernels in their runners, and eager PyTorch."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
@@ -105,7 +106,15 @@ class KernelContender:
 
     def host_us(self, call: CheckedCall, calls: int) -> float:
         with self._blame():
-            return self._kernel.runner.ask(requests.TimeHost(call.case.key, calls))
+            host_us = self._kernel.runner.ask(requests.TimeHost(call.case.key, calls))
+            if not 0 < host_us < math.inf:
+                raise Refused("forged_reply", "its process reported a host time that no call takes")
+            return host_us
+
+    def restart(self) -> None:
+        """In a new process, whose first turn loads the kernel and so has no time limit yet."""
+        self._kernel.reset()
+        self.seconds_a_turn = None
 
     def step(self, call: CheckedCall) -> StepReport:
         with self._blame():

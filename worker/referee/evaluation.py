@@ -116,7 +116,7 @@ class Evaluator:
             shapes = [TimedShape(task.call_at(c), self._check.reports[c]) for c in task.benches]
             reference = task.definition.reference
             eager = EagerContender(reference, timer, self._lease) if reference else None
-            timing = Timing(shapes, self._candidate, rivals, eager, self._lease)
+            timing = Timing(shapes, self._candidate, rivals, eager, self._lease, self._request.goal)
             timing.measure(thorough)
             steps = [self._steps(shape.call, rivals[START]) for shape in shapes]
             if not thorough and timing.beats(BEST):

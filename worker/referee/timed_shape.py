@@ -56,7 +56,7 @@ class TimedShape:
         self.call, self._report = call, report
         self.turns: dict[str, list[list[Timed]]] = defaultdict(list)
         self.stress: dict[str, dict[str, Measurement]] = {}
-        self.host_us: float | None = None
+        self.host_turns_us: dict[str, list[list[float]]] = defaultdict(list)
         self._draws: list[Draw] = []
         self._kept: Draw | None = None
         """The one whose whole results the runners have kept."""
@@ -74,11 +74,15 @@ class TimedShape:
         return keep
 
     def measurements(self) -> dict[str, Measurement]:
-        return {name: measurement_of(turns) for name, turns in self.turns.items()}
+        return {
+            name: replace(measurement_of(turns), host_turns_us=self.host_turns_us[name])
+            for name, turns in self.turns.items()
+        }
 
     def result(self) -> Benchmark:
-        found = {name: _with_kernels(measurement_of(own), own) for name, own in self.turns.items()}
-        found[CANDIDATE] = replace(found[CANDIDATE], host_us=self.host_us)
+        found = {
+            name: _with_kernels(m, self.turns[name]) for name, m in self.measurements().items()
+        }
         return Benchmark(found, self.stress)
 
     def check_trace(self, starts_from_original: bool) -> Note | None:

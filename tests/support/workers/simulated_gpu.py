@@ -1,6 +1,8 @@
 """The real worker on a GPU that is not there: CPU tensors, the interpreter and a made-up trace.
 
 A launch takes a microsecond, and a tenth more for each load. Each process has its own launch gap.
+The host takes a microsecond for each launch, and as many as a kernel's file says in `HOST_US`. Each
+process has its own pace.
 A file named `lose` in SIMULATED_GPU makes every process lose the last marker of so many traces.
 One named `memory` has the bytes that the GPU reports.
 """
@@ -14,7 +16,7 @@ import torch
 from triton.runtime import interpreter as tritons
 
 from flopsmith.protocol.machine import Device, Machine
-from flopsmith.worker import serve, timer
+from flopsmith.worker import serve, timed_calls, timer
 from flopsmith.worker.no_gpu import Redirect, pretend_gpu
 from flopsmith.worker.referee import main as referee
 from flopsmith.worker.referee import peers
@@ -78,6 +80,7 @@ def mend_cuda():
 
 def prepare(self, request, real=runner.Handler._prepare):
     gpu.gap_ns, gpu.traces = random.SystemRandom().choice([960, 1180]), 0
+    gpu.pace = random.SystemRandom().uniform(0.85, 1.15)
     interpreter.enable(self._config.card, self._config.tf32)
     launch, load = tritons.GridExecutor.__call__, tritons.InterpreterBuilder.create_masked_load
 
@@ -94,6 +97,14 @@ def prepare(self, request, real=runner.Handler._prepare):
     tritons.GridExecutor.__call__ = timed_launch
     tritons.InterpreterBuilder.create_masked_load = counted_load
     real(self, request)
+
+
+def host_us(self, function, calls):
+    before = len(gpu.trace)
+    function(*self._placement.take(layout=0))
+    self._placement.give_back()
+    extra_us = getattr(function, "__globals__", {}).get("HOST_US", 0)
+    return (max(len(gpu.trace) - before, 1) + extra_us) * gpu.pace
 
 
 def start_referee(self, channel, real=referee.Referee.__init__):
@@ -119,6 +130,7 @@ if __name__ == "__main__":
     hooks.record_kernel_names = lambda: gpu.names
     timer._MIN_FLUSH_BYTES, timer.profiler = 4, SimpleNamespace(profile=Profile)
     timer.Timer._finish_trace = finish_trace
+    timed_calls.TimedCalls.host_us = host_us
     peers._COPY_BYTES, peers._MATRIX_SIDE = 64, 4
     real_time = timer.Timer.time
     # PyTorch's own work leaves no record here, and no call may take no time.
