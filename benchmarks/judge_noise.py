@@ -35,16 +35,17 @@ class Series:
         return read_task(self.task, self.example, [self.shape] if self.shape else [])
 
 
-def _own_code(folder: str, function: str) -> Series:
-    return Series(f"{_NOISE / folder / 'ops.py'}:{function}", _NOISE / folder / "try_it.py")
+def _own_code(folder: str, function: str, **shape: int) -> Series:
+    place = _NOISE / folder
+    return Series(f"{place / 'ops.py'}:{function}", place / "try_it.py", dict(shape))
 
 
 _AFFINE = str(_NOISE / "affine")
 SERIES = {
     "affine_3us": Series(_AFFINE),
-    "tiny_launches": _own_code("tiny_launches", "smooth"),
+    "tiny_launches": _own_code("tiny_launches", "smooth", a_0=24),
     "affine_10us": Series(_AFFINE, shape={"n": 3_000_000}),
-    "torch_prelude": _own_code("torch_prelude", "weighted_sum"),
+    "torch_prelude": _own_code("torch_prelude", "weighted_sum", x_0=3),
     "norms": Series(str(_NOISE / "norms")),
     "softmax": Series("softmax"),
     "gemm_2ms": Series("gemm_fp16", shape={"m": 8192, "n": 4096, "k": 4096}),
@@ -70,11 +71,13 @@ def summary(name: str, speeds: list[Speed]) -> str:
     speedups = [speed.speedup for speed in speeds]
     hold_one = sum((speed.low or 0) <= 1 <= (speed.high or 0) for speed in speeds)
     promoted = sum(speed.standing == "faster" for speed in speeds)
+    walls = [speed.wall.speedup for speed in speeds if speed.wall]
     return (
         f"{name:14} {statistics.median(speed.time_us for speed in speeds):7.1f} us, "
         f"{len(speeds[0].kernels):2} launches: {len(speeds)} trials, "
         f"{promoted} promoted, {hold_one} intervals hold 1; "
-        f"speedup {statistics.median(speedups):.3f} ({min(speedups):.3f} to {max(speedups):.3f})"
+        f"speedup {statistics.median(speedups):.3f} ({min(speedups):.3f} to {max(speedups):.3f}), "
+        f"in wall time {min(walls):.2f} to {max(walls):.2f}"
     )
 
 

@@ -129,7 +129,7 @@ def _speed_table(speed: Speed, name: str, starts_from_eager: bool) -> Table:
     caption = (
         "Measured device time, with 95% intervals." if measured else "Estimated, not measured."
     )
-    if (wall := speed.wall) and (wall.time_us > speed.time_us or speed.is_by_wall_time):
+    if (wall := speed.wall) and round(wall.speedup, 2) != round(speed.speedup, 2):
         times_text = f"{time_text(wall.time_us)} against {time_text(wall.rival_us)}"
         caption += f" Wall time: {times_text}, {ratio_text(wall)}."
     if speed.host_us is not None:

@@ -70,6 +70,13 @@ class Signature:
         launches = self.call.behaviour.launches
         return [self.shape_of(call) for call in self.calls if call.behaviour.launches == launches]
 
+    def lacks_an_axis_of(self, others: "list[Signature]") -> bool:
+        """Whether another signature of its function has all of its axes, and more."""
+        own = self.spec.floors.keys()
+        return any(
+            s.spec.function == self.spec.function and own < s.spec.floors.keys() for s in others
+        )
+
     def shape_of(self, call: RecordedCall) -> Shape:
         return call.shape if self.name == "make_inputs" else {"call": self.name, **call.shape}
 

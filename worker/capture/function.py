@@ -136,9 +136,7 @@ class Recording:
             return probe_of(self.draft([signature]), deadline - time.monotonic())
 
         for signature in searched:
-            siblings = (s.spec for s in searched if s.spec.function == signature.spec.function)
-            has_batch = any(len(spec.axes) > len(signature.spec.axes) for spec in siblings)
-            untie(signature, alone, frees_batch=not has_batch)
+            untie(signature, alone, frees_batch=not signature.lacks_an_axis_of(searched))
         if all(square_tensor(signature.spec) for signature in searched):
             self._note(
                 "equal_axes",

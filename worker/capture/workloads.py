@@ -75,6 +75,8 @@ class Workloads:
                 continue
             if not growth.is_too_small(signature.shapes[0]):
                 has_large.add(signature.spec.function)
+            elif signature.lacks_an_axis_of(self.signatures):  # Its batch is 1, and stays so.
+                continue
             elif shape := growth.grown(signature, self._checked_at[signature]):
                 # It counts as much as the small calls that it stands beside.
                 weight = sum(own.get(key, 0) for key in set(map(repr, signature.shapes)))
