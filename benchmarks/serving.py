@@ -1,0 +1,119 @@
+"""One run for 1..4096 rows, against a run for each of 20 sizes that it was not tuned at.
+
+    python benchmarks/serving.py [TASK ...] [--sizes 20] [--target sm_90]
+
+With no GPU the speeds are estimates. With one, the exported module is also called at each size,
+and its host time is compared with that of the winner's own `run`.
+"""
+
+import argparse
+import importlib.util
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import flopsmith
+from flopsmith.formats.registry import read_task
+from flopsmith.judge.client import SandboxedJudge
+from flopsmith.sandbox.choose import choose_sandbox
+
+AXES = {"gemm_fp16": "m", "gemm_w4a16": "m", "rmsnorm_residual": "rows"}
+_LARGEST = 4096
+_HOST_TURNS, _HOST_CALLS = 15, 50
+
+
+def untuned_sizes(count: int) -> list[int]:
+    """Evenly on a log scale, and odd, as no tuned size above 1 is."""
+    return sorted({round(3 * (_LARGEST / 3) ** ((at + 0.5) / count)) | 1 for at in range(count)})
+
+
+def tuned(task: str, size: object, folder: Path, target: str | None) -> tuple[str, float]:
+    """The winner of a run with no model, and the run's seconds."""
+    began = time.monotonic()
+    shape = f"{AXES[task]}={size}"
+    flopsmith.optimize(task, model="builtin", shape=shape, target=target, out=folder)
+    return (folder / "best.py").read_text(), time.monotonic() - began
+
+
+def load(path: Path) -> Any:
+    spec = importlib.util.spec_from_file_location(f"{path.parent.name}_{path.stem}", path)
+    assert spec
+    assert spec.loader
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def host_us(call: Callable[[], Any]) -> float:
+    import torch
+
+    torch.cuda.synchronize()
+    began = time.perf_counter()
+    for _ in range(_HOST_CALLS):
+        call()
+    return (time.perf_counter() - began) * 1e6 / _HOST_CALLS
+
+
+def call_the_export(task: str, run: Path, sizes: list[int]) -> None:
+    import torch
+
+    export = flopsmith.export(run)
+    folder = Path(export["folder"])
+    module, plain = load(folder / export["module"]), load(run / "best.py")
+    inputs = load(folder / f"{task}_task" / "task.py")
+    module.compile_ahead()
+    with torch.device("cuda"):
+        calls = [inputs.make_inputs(**inputs.BENCH[0] | {AXES[task]: size}) for size in sizes]
+    for function in (module.run, torch.compile(module.run, dynamic=True, fullgraph=True)):
+        for arguments in calls:
+            function(*arguments)
+    print(f"  eager and compiled, the module's calls: {module.call_counts()}")
+    versions = [partial(version.run, *calls[0]) for version in (module, plain)]
+    turns = [list(map(host_us, versions)) for _ in range(_HOST_TURNS)]
+    exported, direct = map(statistics.median, zip(*turns, strict=True))
+    print(f"  host time: {exported:.1f} us exported, {direct:.1f} us as a plain Triton call")
+
+
+def measure(task: str, sizes: list[int], target: str | None, top: Path) -> None:
+    winner, range_seconds = tuned(task, f"1..{_LARGEST}", top / "range", target)
+    shares, seconds, losses = [], [], 0
+    for size in sizes:
+        alone, took = tuned(task, size, top / str(size), target)
+        sources = read_task(task, None, [{AXES[task]: size}], objective="device")
+        with SandboxedJudge.alone(sources, choose_sandbox("auto"), target) as judge:
+            speed, has_gpu = judge.check(winner, alone).speed, judge.has_gpu
+        assert speed, f"the winner has no time at {size}"
+        shares.append(speed.gain.speedup)
+        seconds.append(took)
+        losses += speed.standing == "slower"
+        print(
+            f"  {size:5}: {speed.speedup:.2f}x over the start, {shares[-1]:.2f}x over its own run"
+        )
+    print(
+        f"{task} ({speed.basis}): slower than the start at {losses} of {len(sizes)} sizes; "
+        f"{statistics.geometric_mean(shares):.3f}x over tuning each alone; the range took "
+        f"{range_seconds / statistics.median(seconds):.1f} times as long as one shape",
+        flush=True,
+    )
+    if has_gpu:
+        call_the_export(task, top / "range", sizes)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tasks", nargs="*", default=list(AXES), help=", ".join(AXES))
+    parser.add_argument("--sizes", type=int, default=20)
+    parser.add_argument("--target")
+    options = parser.parse_args()
+    for task in options.tasks:
+        with tempfile.TemporaryDirectory() as top:
+            measure(task, untuned_sizes(options.sizes), options.target, Path(top))
+
+
+if __name__ == "__main__":
+    main()
