@@ -53,6 +53,7 @@ _WITHOUT_AN_INTERPRETER: tuple[Kind, ...] = (*_OF_DATA, sizes.small, sizes.large
 
 _STEPS_FOR_RECORDED_CALLS = 45 * STEPS_A_CALL
 _STEPS_FOR_CHANGED_CALLS = 10 * STEPS_A_CALL
+_MOST_LONG_STARTS = 2
 _MOST_COMPILES = 6
 _MOST_SCRIPT_CHARS = 2200
 
@@ -273,11 +274,7 @@ class _Search:
                 self._compiling.append((coverage, variation, job))
             self._keep_if_promising(start, kind, variation, trial)
         elif trial.refusal:
-            may_raise = variation.duty == "may raise" and trial.refusal.kind in (
-                "runtime",
-                "compile",
-            )
-            if not (may_raise or variation.duty == "optional"):
+            if _is_required(variation, trial.refusal):
                 self._refuse_if_failed(variation, trial, start.trial, start.phrase)
             coverage.exclude(variation)
         elif not start.phrase and self._is_a_gap(variation, trial, is_size):
@@ -308,7 +305,8 @@ class _Search:
         kinds = _KINDS if self._reaches_new_lines(trial) or has_new_tensor else ()
         # A loop over blocks is no new line, and has faults of its own on special values.
         is_long = kind is sizes.large and trial.candidate.steps > start.trial.candidate.steps
-        if not kinds and is_long and trial.steps < 5 * start.trial.steps:
+        has_room = sum(other.kinds is _OF_DATA for other in self._changed) < _MOST_LONG_STARTS
+        if not kinds and is_long and has_room and trial.steps < 5 * start.trial.steps:
             kinds = _OF_DATA
         if kinds:
             base = _based_on(start.base, variation.call, trial)
@@ -341,6 +339,14 @@ def _alternatives(start: _Start) -> Iterator[tuple[Kind, Alternatives]]:
     for kind in start.kinds:
         if not (has_grid and kind in _OF_SHAPES):
             yield from ((kind, alternatives) for alternatives in kind(start.base))
+
+
+def _is_required(variation: Variation, refusal: Refused) -> bool:
+    """If not, such calls go to the original."""
+    if refusal.kind == "compile" and any(pin.feature == "dtype" for pin in variation.pins):
+        return False
+    only_raises = refusal.kind in ("runtime", "compile")
+    return variation.duty != "optional" and not (variation.duty == "may raise" and only_raises)
 
 
 def _lines_of(trial: Trial) -> set[tuple[str, int]]:

@@ -14,6 +14,7 @@ _LARGER = (75, 1100, 17000)
 """Just past the block sizes in common use."""
 _LARGEST_CONSTANT = 2**17
 _MOST_CONSTANTS = 2
+_FEW = 9
 _MOST_SPLITS = 14
 _MOST_RATIOS = 24
 _EFFORT_FOR_A_BOUND = 10
@@ -97,7 +98,12 @@ def large(base: Base) -> Iterator[Alternatives]:
         effort = _EFFORT_FOR_A_BOUND if constant in chosen[0][-1:] else 1
         for label in labels:
             yield [_resized(base, label, constant)]
-            yield (replace(one, effort=effort) for one in _grown(base, label, constant + 3))
+            grown = list(_grown(base, label, constant + 3))
+            if effort > 1:  # The other counts of programs go to 1, to make it affordable.
+                few = {other: 1 for other, size in call.sizes.items() if size <= _FEW}
+                narrow = grown[0].call.with_sizes(few | {label: constant + 3})
+                grown.insert(0, replace(grown[0], call=narrow))
+            yield (replace(variation, effort=effort) for variation in grown)
 
 
 def _largest(constants: set[int]) -> list[int]:
