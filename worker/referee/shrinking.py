@@ -11,6 +11,7 @@ _CHEAP_STEPS = 1000
 _WORTH_SHRINKING = 0.75
 _SMALL_SIZES = (3, 5, 7, 9, 11, 13, 15, 17, 19)
 _MOST_TRIES = 12
+_STEPS_FOR_TRIES = 40_000
 
 
 def cheapest(trials: Trials, call: VariedCall, trial: Trial) -> tuple[VariedCall, Trial]:
@@ -36,11 +37,11 @@ def smallest_failing(
     trials: Trials, variation: Variation, trial: Trial, base: Trial | None
 ) -> tuple[Variation, Trial]:
     """The same failure at the smallest sizes that a few tries find."""
-    tries = 0
+    tries, most = 0, min(_MOST_TRIES, _STEPS_FOR_TRIES // max(trial.steps, 1))
     for label in _free_labels(variation.call):
         old = variation.call.sizes[label]
         for size in _below(old, 2, 4, old // 8, old // 2):
-            if (tries := tries + 1) > _MOST_TRIES:
+            if (tries := tries + 1) > most:
                 return variation, trial
             twin = variation.twin
             smaller = replace(

@@ -211,6 +211,8 @@ class Trials:
         if refusal.code == "not_runnable":  # The compiler says whether the interpreter is at fault.
             failure = self._compile_failure(self._candidate.source, arguments)
             return failure or _LeftOut("cannot interpret")
+        if refusal.message.startswith("AssertionError"):  # Triton checks types with `assert`.
+            return self._compile_failure(self._candidate.source, arguments) or refusal
         return _LeftOut(outcome) if (outcome := _why_not(refusal)) else refusal
 
     def _compile(self, source: str, arguments: Arguments) -> Future[DryRun]:
