@@ -55,6 +55,26 @@ def apply(cls, *args, **kwargs):
         return {fast}.apply(*args, **kwargs)
     return super().apply(*args, **kwargs)
 """
+_CHOICE_HELPERS = """
+
+def {stem}_was_checked(*args, **kwargs):
+    return {guard}
+
+
+{stem}_forward, {stem}_backward = {fast}.forward, {fast}.backward
+"""
+_DELEGATIONS = {
+    "forward": """\
+# torch.compile skips `apply`, so there the choice is made here.
+if torch.compiler.is_compiling() and {stem}_was_checked({passed}):
+    {ctx}.is_fast_ = True
+    return {stem}_forward({ctx}, {passed})
+""",
+    "backward": """\
+if getattr({ctx}, "is_fast_", False):
+    return {stem}_backward({ctx}, {passed})
+""",
+}
 _FIRST_ORDER_ONLY = """\
 if torch.is_grad_enabled():
     raise RuntimeError("This backward cannot be differentiated, as create_graph=True asks.")
@@ -146,6 +166,50 @@ def with_guarded_apply(function: Statement, fast: str, guard: str) -> Statement:
     text = _APPLY.format(name=function.name, fast=fast, guard=_nested(guard, 1), comment=_COMMENT)
     apply = as_member(text)
     return Statement(module.with_changes(body=[with_lines(old, [*lines_of(old), apply])]).code)
+
+
+def with_compiled_choice(function: Statement, fast: Statement, stem: str) -> str | None:
+    """The `autograd.Function`, whose passes are those of `fast` when compiled, if its guard holds.
+
+    None unless both have plain passes that share their context.
+    """
+    module = cst.parse_module(function.text)
+    for statement in (function, fast):
+        assert isinstance(statement.node, ast.ClassDef)
+        methods = {m.name: m for m in statement.node.body if isinstance(m, ast.FunctionDef)}
+        passes = [methods.get("forward"), methods.get("backward")]
+        if "setup_context" in methods or not all(
+            one and one.args.args and not (one.args.kwonlyargs or one.args.kwarg) for one in passes
+        ):
+            return None
+
+    def delegating(node: cst.FunctionDef) -> cst.BaseStatement:
+        ctx, *names = (parameter.name.value for parameter in node.params.params)
+        star = node.params.star_arg
+        passed = ", ".join(
+            [*names, *([f"*{star.name.value}"] if isinstance(star, cst.Param) else [])]
+        )
+        text = _DELEGATIONS[node.name.value].format(ctx=ctx, passed=passed, stem=stem)
+        added = cst.parse_module(text)
+        first = added.body[0].with_changes(leading_lines=added.header)
+        lines = lines_of(node)
+        at = int(matchers.matches(lines[0], DOCSTRING))
+        return with_lines(node, [*lines[:at], first, *lines[at:]])
+
+    old = class_in(module)
+    is_a_pass = matchers.FunctionDef(name=matchers.Name("forward") | matchers.Name("backward"))
+    members = [
+        delegating(cst.ensure_type(line, cst.FunctionDef))
+        if matchers.matches(line, is_a_pass)
+        else line
+        for line in lines_of(old)
+    ]
+    return module.with_changes(body=[with_lines(old, members)]).code
+
+
+def choice_helpers(stem: str, fast: str, guard: str) -> str:
+    """What `with_compiled_choice` calls. The compiler cannot call another class's `backward`."""
+    return _CHOICE_HELPERS.format(stem=stem, fast=fast, guard=_nested(guard, 1))
 
 
 def refusing_double_backward(function: Statement) -> Statement:

@@ -112,7 +112,10 @@ class Bundle:
         )
         export.module, export.test = f"{self._name}_op.py", f"test_{self._name}_op.py"
         export.functions, export.ops = [function.name for function in report.functions], writer.ops
-        export.gradients = {f.name: f.ops[0].gradients for f in report.functions}
+        export.gradients = {
+            f.name: "winner" if any(op.trains for op in f.ops) else f.ops[0].gradients
+            for f in report.functions
+        }
         export.verified = machines
         if left_out := ", ".join(report.left_out):
             export.note("left_out_shapes", f"With no GPU the module leaves out {left_out}.")
@@ -137,7 +140,9 @@ class Bundle:
         shapes = [at for at in report.shapes if self._on_gpu or at[0] == "CHECK"]
         try:
             results = self._ask(
-                jobs.CheckModule(self._setup, source, shapes, report.samples, report.ranges)
+                jobs.CheckModule(
+                    self._setup, source, shapes, report.samples, report.ranges, report.trained
+                )
             )
         except Refused as refusal:
             raise NoModule("cannot_run", f"it fails as an op: {refusal}") from None

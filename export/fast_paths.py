@@ -341,8 +341,7 @@ class _FastPaths:
         others = {other: unused_name(f"{other}_fast", self._taken) for other in fast.names}
         fast = fast.renamed(others | {name: new})
         if is_autograd_function(original.statement):
-            guarded = branches.with_guarded_apply(original.statement, new, guard)
-            return [original.with_text(guarded.text), fast]
+            return self._guarded_function(original, fast, guard)
         guard = rename_globals(guard, {name: old}).strip()
         if is_kernel(original.statement.node):
             kind = unused_name(f"_{name}_launcher", self._taken)
@@ -351,6 +350,22 @@ class _FastPaths:
             chooser = branches.dispatcher(name, old, new, guard, self._marker)
         dispatcher = indented_like(self._before, chooser)
         return [original.renamed({name: old}), fast, original.with_text(dispatcher)]
+
+    def _guarded_function(self, original: Part, fast: Part, guard: str) -> list[Part]:
+        """An `autograd.Function` that chooses in `apply`, and for training also when compiled."""
+        new = str(fast.statement.name)
+        guarded = branches.with_guarded_apply(original.statement, new, guard)
+        # Inside `forward`, gradients are off, and nothing shows which of them the call needs.
+        can_choose = self._helpers.names["needs_autograd"] not in guard
+        if self._plan.trains_by_kernels and can_choose:
+            stem = f"_{new}"
+            if text := branches.with_compiled_choice(guarded, fast.statement, stem):
+                helpers = indented_like(self._before, branches.choice_helpers(stem, new, guard))
+                added = [
+                    original.with_text(one.text) for one in File.of(f"pass\n{helpers}").body[1:]
+                ]
+                return [original.with_text(text), fast, *added]
+        return [original.with_text(guarded.text), fast]
 
 
 def _registers(part: Part) -> bool:

@@ -132,6 +132,14 @@ class GradModeOff:
 
 
 @dataclass(frozen=True)
+class NoAutocast:
+    """Autocast is off, as it was in the judge."""
+
+    def code(self, site: GuardSite) -> str:
+        return f"not {site.helpers['under_autocast']}()"
+
+
+@dataclass(frozen=True)
 class JudgedMode:
     """The module is in the mode that it was judged in."""
 
@@ -162,6 +170,7 @@ class PatchPlan:
     gradients: dict[str, PatchGradients] = field(default_factory=dict)
     refuses_double_backward: bool = False
     """The winner's backward raises under `create_graph=True`."""
+    trains_by_kernels: bool = False
     tensor_holders: frozenset[str] = frozenset()
     renamed_weights: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
 
@@ -195,7 +204,9 @@ def _plans_for_gradients(
         yield PatchPlan(dict.fromkeys(functions, safest), safest, unknown)
         return
     if any(gradients.were_judged for gradients in report.functions.values()):
-        yield (trained := _plan(report, NoGradients(), winner_trains=True))
+        trained = _plan(report, NoGradients(), winner_trains=True)
+        if not report.trains_by_kernels:  # Autograd would take their results for constants.
+            yield trained
         yield replace(trained, refuses_double_backward=True)
     yield _plan(report, NoGradients(), winner_trains=False)
     yield _plan(report, GradModeOff(), winner_trains=False)
@@ -221,12 +232,14 @@ def _plan(
         guards[name] = [
             JudgedGradients(gradients, report.is_pytorch) if trains else without_gradients,
             *([] if gradients.only_mode is None else [JudgedMode(gradients.only_mode)]),
+            *([NoAutocast()] if gradients.heeds_autocast else []),
             *([NotOverridden()] if report.is_pytorch or not trains else []),
         ]
     return PatchPlan(
         guards,
         (without_gradients, NotOverridden()),
         whose,
+        trains_by_kernels=winner_trains and report.trains_by_kernels,
         tensor_holders=frozenset(report.tensor_holders),
         renamed_weights={name: found.renamed_weights for name, found in report.functions.items()},
     )

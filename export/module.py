@@ -201,6 +201,7 @@ def pytest_source(task: TaskSources, winner: str, report: OpReport, is_faster: b
         shapes=report.shapes,
         samples=report.samples,
         ranges=report.ranges,
+        trained=report.trained,
         with_gradients=list(dict.fromkeys([*report.samples, *judged_gradients])),
         is_faster=is_faster,
         gpu_only=gpu_only,

@@ -32,6 +32,7 @@ _CHECKS = {
     "opcheck": "opcheck",
     "compiles": "torch.compile(fullgraph=True)",
     "gradients": "gradients",
+    "training": "the winner's backward pass (interleaved, checkpointed and compiled)",
     "fallback": "the fallback",
     "fast_path": "the eager fast path",
     "range": "each range, also under torch.compile(dynamic=True)",
@@ -47,6 +48,7 @@ _PATCH_GRADIENTS = {
     "none": "There are none, because the original has none.",
 }
 _OP_GRADIENTS = {
+    "winner": "They come from the winner's own backward pass, which has no second derivative.",
     "reference": "They come from differentiating the PyTorch reference, which runs again for that.",
     "original": "It keeps the original's backward, so only the patch makes training faster.",
     "none": "There are none, because the original has none. Asking for one raises.",

@@ -21,7 +21,7 @@ ShapeIndex = tuple[Shapes, int]
 """One shape of a task, such as `("CHECK", 0)`."""
 ListedShape = tuple[Literal["CHECK", "EXAMPLE_CALLS"], int]
 InputType = Literal["torch.Tensor", "int", "float"]
-OpGradients = Literal["reference", "original", "none"]
+OpGradients = Literal["winner", "reference", "original", "none"]
 """Whose gradients an op has."""
 PatchGradients = Literal["original", "winner", "none"]
 """Whose gradients a patched function has."""
@@ -30,6 +30,7 @@ CheckName = Literal[
     "opcheck",
     "compiles",
     "gradients",
+    "training",
     "fallback",
     "cuda_graph",
     "fast_path",
@@ -153,6 +154,8 @@ class OpSchema:
     calls: list[OpCall] = field(default_factory=list)
     ranges: dict[int, OpRange] = field(default_factory=dict)
     """By their index in RANGES."""
+    trains: list[int] = field(default_factory=list)
+    """The inputs whose gradients come from the winner's own backward pass, in training mode."""
 
 
 @dataclass(frozen=True)
@@ -245,6 +248,16 @@ class OpReport:
         )
         return [calls[:2][-1].at for calls in ordinary]
 
+    @property
+    def trained(self) -> list[ShapeIndex]:
+        """For each op with the winner's own backward pass, a small call that has one."""
+        found = (
+            [c.at for c in op.calls if c.at[0] == "CHECK" and c.has_gradients and not c.is_rare]
+            for op in self.ops
+            if op.trains
+        )
+        return [places[:2][-1] for places in found if places]
+
 
 @dataclass(frozen=True)
 class DescribeOps(ExportJob[OpReport]):
@@ -271,6 +284,8 @@ class FunctionGradients:
     """For each weight that has another name in the winner's module, the original's name."""
     only_mode: bool | None = None
     """A module's `training` in all judged calls, if it computes something else in the other."""
+    heeds_autocast: bool = False
+    """Under autocast the original returns other dtypes, or the winner computes in others."""
 
     def __post_init__(self) -> None:
         for path in (*self.renamed_weights, *self.renamed_weights.values()):
@@ -289,6 +304,8 @@ class GradientReport:
     """The original's globals that may hold a tensor."""
     is_pytorch: bool = False
     """The original launches no Triton kernel."""
+    trains_by_kernels: bool = False
+    """The run was in training mode, and the winner's backward pass launches a kernel."""
 
     def __post_init__(self) -> None:
         _require_names(*self.functions)
@@ -325,6 +342,7 @@ class CheckModule(ExportJob[list[CheckResult]]):
     shapes: list[ShapeIndex]
     samples: list[ShapeIndex]
     ranges: list[int] = field(default_factory=list)
+    trained: list[ShapeIndex] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """A task: what to compute, on which inputs, and how exactly."""
 
-import inspect
 import math
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -28,6 +27,7 @@ from flopsmith.worker.training import (
     UPSTREAM,
     as_described,
     in_training,
+    parameter_names,
     training_inputs,
     without_gradients,
 )
@@ -150,7 +150,7 @@ def read_folder(folder: Path) -> Task:
     for name in ("make_inputs",) if original else ("reference", "make_inputs"):
         if not callable(getattr(module, name, None)):
             raise UsageError(f"task.py defines no function `{name}`. Add it.")
-    make_inputs, names = module.make_inputs, [] if original else _parameter_names(reference)
+    make_inputs, names = module.make_inputs, [] if original else parameter_names(reference)
     library_calls = bool(getattr(module, "LIBRARY_CALLS", False))
     if original:
         reference = None
@@ -194,18 +194,15 @@ def _in_mode(task: Task, module: ModuleType, reference: Any) -> Task:
     for shape, weight in zip(task.bench, task.bench_weights, strict=True):
         timed = in_training(shape) if mode == "training" else without_gradients(shape)
         bench[repr(timed)] = timed, weight + bench.get(repr(timed), (timed, 0))[1]
-    checked = map(in_training, task.check) if mode == "training" else task.check
-    checks = {repr(sorted(shape.items())): shape for shape in checked}
-    fixed = [name for name, domain in task.domains.items() if domain == "fixed"]
     if task.original is None:
         described = _where_its_inputs_are(as_described(reference))
         task, reference = replace(task, reference=described), None
     return replace(
         task,
-        make_inputs=training_inputs(module, task.names, fixed, reference),
+        make_inputs=training_inputs(module, reference),
         bench=[shape for shape, _ in bench.values()],
         bench_weights=[weight for _, weight in bench.values()],
-        check=list(checks.values()),
+        check=list(map(in_training, task.check)) if mode == "training" else task.check,
         ranges=list(map(in_training if mode == "training" else without_gradients, task.ranges)),
         mode=mode,
         is_described=True,
@@ -266,14 +263,6 @@ def _where_its_inputs_are(reference: Callable[..., Any]) -> Callable[..., Any]:
             return reference(*arguments)
 
     return call
-
-
-def _parameter_names(function: Any) -> list[str]:
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except ValueError:  # A built-in, such as `reference = torch.relu`.
-        return []
-    return [given.name for given in parameters if given.kind < given.VAR_POSITIONAL]
 
 
 def _shapes(module: ModuleType, name: str) -> list[Shape]:

@@ -1,14 +1,13 @@
 """A task in training mode: which of its inputs need gradients, and its random upstream ones."""
 
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from flopsmith.protocol.errors import UsageError
 from flopsmith.worker.no_gpu import real_device
 from flopsmith.worker.runtime.backward import with_options
 from flopsmith.worker.runtime.calls import Caller, flatten, learnable, options_of
@@ -37,13 +36,13 @@ def as_described(reference: Callable[..., Any], prepare: Any = lambda f: f) -> C
     return Caller(SimpleNamespace(run=reference), prepare)
 
 
-def training_inputs(
-    task: ModuleType, names: list[str], fixed: Collection[str], original: Caller | None
-) -> Callable[..., Arguments]:
+def training_inputs(task: ModuleType, original: Caller | None) -> Callable[..., Arguments]:
     """A `make_inputs` that describes each call, and whose shapes may have `gradients`.
 
-    `names` are the parameters of a `reference` function. `original` is PyTorch code, if any.
+    `original` is the user's code, if that can be imported here.
     """
+    names = [] if isinstance(task.reference, str) else parameter_names(task.reference)
+    fixed = [name for name, domain in getattr(task, "DOMAIN", {}).items() if domain == "fixed"]
 
     def make_inputs(**shape: Any) -> Arguments:
         if isinstance(task.reference, str) and _chooses_gradients(task, shape):
@@ -61,13 +60,21 @@ def training_inputs(
             return arguments if gradients else with_options(arguments, wrt=[])
         wrt = _asked_for(made) or [n for n in learnable(original, arguments) if n not in fixed]
         if not wrt:
-            raise UsageError(
-                "Training mode needs a float input to differentiate, and the task has none that "
-                'is not "fixed" in DOMAIN. Give --mode forward.'
+            raise ValueError(
+                "training mode needs a float input to differentiate, and there is none that "
+                'is not "fixed" in DOMAIN'
             )
         return with_options(arguments, wrt=wrt, strided_upstream=gradients == "strided")
 
     return make_inputs
+
+
+def parameter_names(function: Any) -> list[str]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # A built-in, such as `reference = torch.relu`.
+        return []
+    return [given.name for given in parameters if given.kind < given.VAR_POSITIONAL]
 
 
 def _chooses_gradients(task: ModuleType, shape: dict[str, Any]) -> bool:

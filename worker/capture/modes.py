@@ -58,7 +58,11 @@ class Training:
             is_trained = signature in seen and self._is_trained(signature)
             marked.append(shape if is_trained else _for_inference(shape))
             seen.append(signature)
-        return marked
+        return [
+            shape
+            for shape in marked
+            if shape | {"gradients": True} not in marked or "gradients" in shape
+        ]
 
     def workloads(self, bench: Bench, report: ExampleReport) -> Bench:
         """Each timed shape, once for each way in which the example calls it."""

@@ -1,8 +1,9 @@
 """Finds out which gradients the original has, and with which of them the winner was judged."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 
 from flopsmith.protocol.export import DescribeGradients, FunctionGradients, GradientReport
+from flopsmith.worker.export.autocast import autocast_matters
 from flopsmith.worker.export.runtime.task_calls import (
     AutogradCall,
     NoGradient,
@@ -20,6 +22,7 @@ from flopsmith.worker.export.runtime.task_calls import (
 from flopsmith.worker.export.workspace import Workspace
 from flopsmith.worker.runtime.calls import Caller, learnable, weights_of
 from flopsmith.worker.tensors import Arguments, tensors_in
+from flopsmith.worker.triton_api.hooks import intercepted
 
 _DEEPEST = 8
 """How many levels of objects are searched for the tensors that a global holds."""
@@ -28,14 +31,33 @@ _DEEPEST = 8
 def describe_gradients(workspace: Workspace, job: DescribeGradients) -> GradientReport:
     module = workspace.load_beside("start", job.start)
     holders, hidden = _tensor_holders(module), list(global_leaves(module).values())
-    original, winner = Caller(module), Caller(workspace.load_beside("winner", job.winner))
-    functions = {}
+    winners = workspace.load_beside("winner", job.winner)
+    original, winner = Caller(module), Caller(winners)
+    functions, by_kernels = {}, False
     for function, calls in workspace.ordinary_calls().items():
         with requiring_grad(hidden):
             is_differentiable = any(_is_differentiable(original, call) for call in calls)
         with workspace.surroundings():
             functions[function] = _function_gradients(original, winner, calls, is_differentiable)
-    return GradientReport(functions, holders, workspace.original_is_pytorch)
+        trained = [call for call in calls if call.is_trained]
+        by_kernels |= any(_launches_in_backward(winner, call, workspace) for call in trained)
+        if trained or workspace.original_is_pytorch:
+            heeds = autocast_matters(module, winners, calls, workspace.on_gpu)
+            functions[function] = replace(functions[function], heeds_autocast=heeds)
+    return GradientReport(functions, holders, workspace.original_is_pytorch, by_kernels)
+
+
+def _launches_in_backward(winner: Caller, call: TaskCall, workspace: Workspace) -> bool:
+    in_backward: list[bool] = []
+
+    def note(launch: Callable[[], Any]) -> Any:
+        in_backward.append(torch._C._current_graph_task_id() >= 0)
+        return launch()
+
+    watching = intercepted(workspace.on_gpu, note, lambda benchmark: benchmark())
+    with suppress(Exception), call.surroundings(), watching:
+        winner(*call.arguments())
+    return any(in_backward)
 
 
 @contextmanager

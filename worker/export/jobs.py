@@ -76,6 +76,8 @@ def _check_module(workspace: Workspace, job: jobs.CheckModule) -> list[CheckResu
             results += [run_check(name, getattr(checks, name)) for name in _AT_SAMPLES]
         elif checks.call.wrt:
             results.append(run_check("gradients", checks.gradients))
+        if (shapes, index) in job.trained:
+            results.append(run_check("training", checks.training))
     for shape in (workspace.task.RANGES[index] for index in job.ranges):
         if calls := calls_in_range(shape, workspace.call_at):
             results.append(run_check("range", partial(check_range, module, calls)))

@@ -119,6 +119,10 @@ class _Schemas:
             if runs and not op.schema.calls:
                 op.schema.gradients = self._whose_gradients(call, caller)
         op.schema.calls.append(record)
+        if call.is_trained:
+            learning = [v for name, v in zip(call.names, inputs, strict=False) if name in call.wrt]
+            places = _places_of(tensors_in(learning), arguments)
+            op.schema.trains = sorted({*op.schema.trains, *places})
 
     def add_range(self, index: int, shape: Shape, winner: ModuleType) -> None:
         """Gives it to the op of its largest call. Raises `NoFormula`."""

@@ -147,10 +147,14 @@ class Caller:
         return None if "grid" in how else result
 
     @contextmanager
-    def bound(self, arguments: Arguments) -> Iterator[Bound]:
-        """The function with its arguments. A module holds the call's weights meanwhile."""
+    def bound(self, arguments: Arguments, built_for: str | None = None) -> Iterator[Bound]:
+        """The function with its arguments. A module holds the call's weights meanwhile.
+
+        It is built on the arguments' device, or on `built_for`.
+        """
         how, (_, kwargs, weights) = arguments[-1], _grouped(arguments)
         device = next(map(real_device, tensors_in(arguments)), torch.device("cpu"))
+        device = torch.device(built_for) if built_for else device
         init = map_tensors(describe, how.get("init"))
         key = repr([init, device, *map(how.get, ("function", "grid", "weights", "training"))])
         if key not in self._targets:

@@ -15,6 +15,10 @@ def needs_autograd(*values: object) -> bool:
     return torch.is_grad_enabled() and may_require_grad(values, depth=12)
 
 
+def under_autocast() -> bool:
+    return torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
+
+
 def may_require_grad(value: object, depth: int) -> bool:
     if isinstance(value, torch.Tensor):
         return value.requires_grad

@@ -11,8 +11,10 @@ from unittest.mock import patch
 import torch
 import triton.testing
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 from flopsmith.worker.export.runtime.task_calls import (
+    AutogradCall,
     Surroundings,
     TaskCall,
     Version,
@@ -21,8 +23,9 @@ from flopsmith.worker.export.runtime.task_calls import (
     inference,
     surrounded,
 )
-from flopsmith.worker.runtime.calls import Caller
+from flopsmith.worker.runtime.calls import Caller, learnable
 from flopsmith.worker.tensors import Arguments, tensors_in
+from flopsmith.worker.training import completed
 
 _MOST_INTERPRETED_ELEMENTS = 2**17
 
@@ -88,6 +91,36 @@ class OpChecks:
         self._require_right(eager, all_gradients)
         if self._op_has_gradients:
             self._require_right(partial(all_gradients, self.compiled()), all_gradients)
+
+    def training(self) -> None:
+        """The winner's own backward pass gives the gradients, however the step is arranged."""
+
+        with self.call.surroundings():
+            wrt = [n for n in self.call.wrt if n in learnable(self.original, self.call.arguments())]
+
+        def interleaved(caller: Caller, arguments: Arguments) -> list[torch.Tensor]:
+            first = AutogradCall(caller, wrt, arguments)
+            AutogradCall(caller, wrt, self.call.other_arguments())
+            return first.gradients()
+
+        def checkpointed(function: Callable[..., Any]) -> Callable[..., Any]:
+            return partial(checkpoint, function, use_reentrant=False)
+
+        seen = _OpsSeen()
+        with self.call.surroundings(), seen:
+            all_gradients(self.exported, self.call.arguments())
+        assert not seen.calls, "the backward pass is not the winner's"
+        callers = [self.exported]
+        if "init" not in self.call.how and self._op_has_gradients:
+            callers.append(self.call.caller(self._function, checkpointed))
+        for caller in callers:
+            self._require_right(self.call.surrounded(partial(interleaved, caller)), all_gradients)
+        if self._op_has_gradients:
+            self._require_right(partial(interleaved, self.compiled()), all_gradients)
+
+    def step_of(self, caller: Caller) -> Callable[[], Any]:
+        """The forward and the backward pass, as the run timed them."""
+        return partial(caller, *completed(self._reference, self.call.arguments()))
 
     def cuda_graph(self) -> None:
         self._require_right(self._replayed)
@@ -208,6 +241,7 @@ def surround(module: Any, surroundings: Surroundings) -> None:
             if getattr(function, version):
                 setattr(function, version, surrounded(getattr(function, version), surroundings))
     module.differentiate = surrounded(module.differentiate, surroundings)
+    module.run_backward = surrounded(module.run_backward, surroundings)
 
 
 def time_both(

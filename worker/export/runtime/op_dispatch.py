@@ -25,6 +25,12 @@ from flopsmith.worker.export.runtime.op_registration import (
     ExportedOp,
 )
 from flopsmith.worker.export.runtime.op_routes import plain_call_key
+from flopsmith.worker.export.runtime.op_training import (
+    autocast_changes_dtypes,
+    has_static_sizes,
+    needs_only,
+    under_autograd,
+)
 from flopsmith.worker.export.runtime.unrecorded_calls import overlap
 from flopsmith.worker.runtime.calls import weights_of
 from flopsmith.worker.tensors import tensors_in
@@ -91,6 +97,14 @@ def _through_an_op(
     if op is not None and op.mutates and _repeats_a_tensor(tensors):
         op = None
     is_verified = winner_op is not None and in_domain
+    if learns and is_verified and op is not None and op.trains and needs_only(op.trains, inputs):
+        if not compiling:
+            function.counts["winner"] += 1
+            return under_autograd(function.winner, arguments)
+        # The step's ops are made for one shape, and a graph with dynamic sizes serves a range.
+        is_static = winner_op is op.winner_op or has_static_sizes(inputs)
+        if is_static and not (op.mutates or op.is_random):
+            return from_op_outputs(op.returns, op.step_op(*inputs), inputs)
     nearest = op or function.ops[0]
     gradients = nearest.gradients
     # The op's backward runs the forward again, and that must give the same.
@@ -125,7 +139,8 @@ def _op_for(
         return None, [], None
     device = tensors[0].device
     # Under autocast, PyTorch's own operators and `custom_fwd` give other dtypes.
-    if function.heeds_autocast and device.type != "meta" and torch.is_autocast_enabled(device.type):
+    is_autocast = device.type != "meta" and torch.is_autocast_enabled(device.type)
+    if is_autocast and _heeds_autocast(*fitting[0], device):
         return None, [], None
     verified = verified_shapes(device)
     for op, inputs in fitting:
@@ -152,6 +167,16 @@ def _may_change_in_place(op: ExportedOp, arguments: dict[str, Any]) -> bool:
         return False
     torch.autograd.graph.increment_version(tensors)
     return True
+
+
+def _heeds_autocast(op: ExportedOp, inputs: list[Any], device: torch.device) -> bool:
+    """A winner from training mode runs under autocast too, if the original returns the same."""
+    if not op.trains:
+        return op.function.heeds_autocast
+    dtypes = [value.dtype for value in inputs if isinstance(value, torch.Tensor)]
+    return bool(
+        autocast_changes_dtypes(op.name, device, torch.get_autocast_dtype(device.type), *dtypes)
+    )
 
 
 def _repeats_a_tensor(tensors: list[torch.Tensor]) -> bool:

@@ -132,7 +132,9 @@ class _Launcher:
             else:
                 break
             kernel = kernel.fn
-        is_direct = INTERPRETING or _launch_mode() == "direct"
+        # In eager mode the winner's backward pass comes later, and on another thread.
+        in_backward = torch._C._current_graph_task_id() >= 0 and not torch.compiler.is_compiling()
+        is_direct = INTERPRETING or in_backward or _launch_mode() == "direct"
         wrapped = kernel if is_direct else torch.library.wrap_triton(kernel)
         if wrapped is not kernel and any(map(_hides_a_tensor, (*args, *kwargs.values()))):
             # The compiler would take it for a constant, and silently drop or misorder the launch.

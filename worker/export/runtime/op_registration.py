@@ -30,6 +30,8 @@ from flopsmith.worker.export.runtime.op_launches import (
     with_fixed_sizes,
 )
 from flopsmith.worker.export.runtime.op_ranges import sizes_in, sizes_to_compile, tensors_like
+from flopsmith.worker.export.runtime.op_step import CompiledStep, autograd_inside_an_op
+from flopsmith.worker.export.runtime.op_training import watch_autocast, without_autocast
 from flopsmith.worker.export.runtime.unrecorded_calls import (
     RANDOM_BACKWARD,
     FirstCalls,
@@ -66,6 +68,11 @@ class ExportedFunction:
     routes: dict[Any, "ExportedOp | None"] = field(default_factory=dict)
     """For each plain eager call that has been seen, the op of its winner. None is the original."""
 
+    @property
+    def fallback(self) -> Callable[..., Any]:
+        """The version that has every gradient."""
+        return self.reference or self.original
+
 
 @dataclass
 class ExportedOp:
@@ -83,6 +90,8 @@ class ExportedOp:
     """False if the compiler cannot follow the winner's host code, and must call it whole."""
     is_random: bool = False
     """It is then called whole too, since the compiler would draw other numbers."""
+    trains: tuple[int, ...] = ()
+    """The inputs whose gradients the winner's own backward pass gives. Others' are `gradients`."""
 
     def register(self, body: Callable[..., Any]) -> Any:
         """A decorator for the function whose parameters are the op's schema."""
@@ -112,6 +121,8 @@ class ExportedOp:
             backward = self._backward(schema[1 : schema.rindex(") ->")])
             for registered in (op, fallback, *[ranged] * bool(self.ranges)):
                 register_gradients(registered, backward)
+        if self.trains:
+            self._register_step(schema)
         namespace, _, name = self.name.partition("::")
         self.winner_op = getattr(getattr(torch.ops, namespace), name).default
         self.original_op = getattr(getattr(torch.ops, namespace), f"{name}_original").default
@@ -141,10 +152,24 @@ class ExportedOp:
                 return tuple(outputs) if len(outputs) > 1 else next(iter(outputs), None)
         return output_shapes(self.run_winner, *inputs)
 
+    def _register_step(self, schema: str) -> None:
+        def outputs_of(version: Callable[..., Any], inputs: Sequence[Any]) -> list[torch.Tensor]:
+            return op_outputs(self.returns, self._result(version, inputs))
+
+        function, recorded = self.function, [inputs for _, inputs in self.calls]
+        watch_autocast(self.name, recorded, lambda inputs: outputs_of(function.fallback, inputs))
+        if not (self.mutates or self.is_random):
+            name = f"{self.name}_step"
+            self._step = CompiledStep(
+                name, schema, lambda given: outputs_of(function.winner, given), function.counts
+            )
+            self.step_op = self._step.op
+
     def run_winner(self, *inputs: Any) -> Any:
         fixed = with_fixed_sizes(inputs)
         self._require_apart_if_compiling(fixed)
-        return self._as_outputs(self._result(self.function.winner, fixed), fixed)
+        with without_autocast(fixed) if self.trains else nullcontext():
+            return self._as_outputs(self._result(self.function.winner, fixed), fixed)
 
     def _run_original(self, *inputs: Any) -> Any:
         result = self._result(self.function.original, inputs)
@@ -203,8 +228,7 @@ class ExportedOp:
         def forward(inputs: list[Any]) -> list[torch.Tensor]:
             if self.is_random:
                 raise UnrecordedCall(RANDOM_BACKWARD)
-            version = self.function.reference or self.function.original
-            return op_outputs(self.returns, self._result(version, inputs))
+            return op_outputs(self.returns, self._result(self.function.fallback, inputs))
 
         def watched_forward(inputs: list[Any]) -> list[torch.Tensor]:
             watch = self._backwards.checking(inputs)
@@ -252,7 +276,7 @@ def opaque_backward(name: str, parameters: str, forward: Forward | None) -> Back
     def backward(upstream: list[torch.Tensor], wanted: list[bool], *inputs: Any) -> list[Any]:
         if forward is None:
             raise RuntimeError(NO_BACKWARD)
-        with _autograd_inside_an_op():
+        with autograd_inside_an_op():
             values = [
                 value.detach().clone().requires_grad_() if wanted[at] else value
                 for at, value in enumerate(inputs)
@@ -283,11 +307,3 @@ def differentiate(
     inputs = [value for at, value in enumerate(values) if wanted[at]]
     options = {"create_graph": keeps_graph, "materialize_grads": True}
     return list(torch.autograd.grad(outputs, inputs, gradients, **options))
-
-
-def _autograd_inside_an_op() -> ExitStack:
-    """Turns autograd on. PyTorch runs an op's code below it, where `enable_grad` does nothing."""
-    stack, keys = ExitStack(), torch._C.DispatchKey
-    for name in ("AutogradFunctionality", "AutogradOther", "ADInplaceOrView"):
-        stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(getattr(keys, name), False))
-    return stack

@@ -29,6 +29,7 @@ from flopsmith.worker.runtime.expected import (
     results_of,
 )
 from flopsmith.worker.tensors import Arguments, copy_of, map_tensors, same_bytes, tensors_in
+from flopsmith.worker.training import in_training, training_inputs
 
 Surroundings = Callable[[], AbstractContextManager[Any]]
 """Entered around the user's code. Without a GPU it stands in for one."""
@@ -64,12 +65,18 @@ class TaskCall:
         self.function: str = self.how["function"]
         self.names = names_in(self._first)
         self.wrt: list[str] = self.how.get("wrt") or []
+        self.is_trained = bool(self.wrt) and is_training(task)
+        """Whether the run timed the backward pass of such a call."""
         library_calls = bool(getattr(task, "LIBRARY_CALLS", False))
         self.has_pytorch_reference = callable(task.reference) or library_calls
 
     def arguments(self) -> Arguments:
         """The same values each time, in new tensors."""
         return copies_of(self._first)
+
+    def other_arguments(self) -> Arguments:
+        """Of another draw."""
+        return self._draw(seed=2**16)
 
     def caller(self, function: Any, prepare: Callable[[Any], Any] = lambda f: f) -> Caller:
         """Calls `function` where the task names its own."""
@@ -121,7 +128,14 @@ class TaskCall:
             return self._draw_inputs(self._shape, seed, self.device)
 
 
+def is_training(task: Any) -> bool:
+    return getattr(task, "TIMED_MODE", None) == "training"
+
+
 def _flat_inputs(task: Any, /, **shape: Any) -> Arguments:
+    if hasattr(task, "TIMED_MODE"):
+        make_inputs = training_inputs(task, Caller(task) if hasattr(task, "ModelNew") else None)
+        return make_inputs(**in_training(shape) if is_training(task) else shape)
     made = task.make_inputs(**shape)
     if callable(task.reference):
         made = {"function": "run", "args": {f"input {at}": value for at, value in enumerate(made)}}
@@ -191,7 +205,8 @@ class AutogradCall:
 
 def all_gradients(caller: Caller, arguments: Arguments) -> list[torch.Tensor]:
     """The gradients that the call asks for, or else all that it can have."""
-    wrt = arguments[-1].get("wrt") or learnable(caller, arguments)
+    possible = learnable(caller, arguments)
+    wrt = [name for name in arguments[-1].get("wrt") or possible if name in possible]
     return AutogradCall(caller, wrt, arguments).gradients()
 
 
