@@ -78,6 +78,11 @@ def test_calls_without_gradients_are_a_workload_of_their_own(tmp_path):
         assert workloads(judge) == [("training", 512, ["x", "gain"]), ("forward", 512, [])]
 
 
+def test_a_module_is_built_for_the_width_of_its_weights(tmp_path):
+    with module_judge(tmp_path, TRAINS) as judge:
+        assert '"init": {"args": [x_1]' in judge.task.files["task.py"]
+
+
 def test_a_backward_pass_for_the_weights_alone_is_training(tmp_path):
     with module_judge(tmp_path, TRAINS.replace(", requires_grad=True", "")) as judge:
         assert workloads(judge) == [("training", 24, ["gain"])]

@@ -156,7 +156,9 @@ class Caller:
         device = next(map(real_device, tensors_in(arguments)), torch.device("cpu"))
         device = torch.device(built_for) if built_for else device
         init = map_tensors(describe, how.get("init"))
-        key = repr([init, device, *map(how.get, ("function", "grid", "weights", "training"))])
+        # With their shapes, or a module that was built for some weights would take any others.
+        shapes = {name: weight.shape for name, weight in weights.items()}
+        key = repr([init, device, shapes, *map(how.get, ("function", "grid", "training"))])
         if key not in self._targets:
             self._targets[key] = self._target(how, weights, device)
         function, slots = self._targets[key]
