@@ -43,7 +43,13 @@ def settings(base: Base) -> Iterator[Alternatives]:
         else:
             for other, is_ordinary in _other_values(base, parameter, value).items():
                 variation = _with_value(base, path, other)
-                yield [variation if is_ordinary else replace(variation, duty="optional")]
+                variation = variation if is_ordinary else replace(variation, duty="optional")
+                yield [variation, *_with_sizes_to_match(variation, value, other)]
+    # The patch of a PyTorch module keeps to the mode that was judged.
+    if "init" in call.described and base.clues.mentions(r"\.training") and not base.is_pytorch:
+        trains = not call.described.get("training")
+        changed = call.with_leaves({("training",): trains})
+        yield [Variation("modes", f"after `.{'train' if trains else 'eval'}()`", changed)]
     if wrt := call.described.get("wrt"):
         floats = list(dict.fromkeys(path[1] for path, t in call.inputs.items() if t.is_float))
         buffers = call.described["weights"].keys() - {*wrt}
@@ -194,6 +200,19 @@ def _with_value(base: Base, path: Path, value: Any) -> Variation:
         (Pin(path, "range" if is_number else "value"),),
         is_structural=type(value) is int and not base.is_pytorch,
     )
+
+
+def _with_sizes_to_match(variation: Variation, old: Any, new: Any) -> Iterator[Variation]:
+    """For an integer such as a group's size, which takes more data or leaves fewer groups."""
+    if not (type(old) is type(new) is int and min(old, new) > 1):
+        return
+    if max(old, new) % min(old, new) == 0:
+        call = variation.call
+        for times, over in ((new, old), (old, new)):
+            for label, size in list(call.sizes.items())[:_MOST_TENSORS]:
+                if size * times % over == 0:
+                    resized = call.with_sizes({label: size * times // over})
+                    yield replace(variation, call=resized, pins=(), is_structural=True)
 
 
 def _passing(base: Base, path: Path, value: Any) -> VariedCall:

@@ -14,6 +14,8 @@ from flopsmith.worker.variations.variation import Alternatives, Base, Twin, Vari
 _MOST_FLOAT_TENSORS = 4
 _MOST_SENTINELS = 3
 """From each end of the values that the original tests for."""
+_MANY = 8
+"""Integers that lie beyond every axis are data, and no indices, if there are this many."""
 _MEANS = {"float16": 100, "bfloat16": 30}
 """As large as leaves the spread a few bits."""
 _LARGE = {"float16": (300, 1e4)}
@@ -57,15 +59,20 @@ def floats_together(base: Base) -> Iterator[Alternatives]:
     given = [(path, t) for path, t in _floats(base) if t.axes and path[0] != "weights"]
     if len(given) < 2:
         return
-    first, changes = given[0][0], {"scaled by 100": "{x} *= 100", "scaled by 0.001": "{x} *= 0.001"}
+    changes = {"scaled by 100": "{x} *= 100", "scaled by 0.001": "{x} *= 0.001"}
     if _takes_ties(base):
         changes["zero in the first half of each row"] = f"{_FIRST_HALF} = 0"
     if _takes_minus_inf(base):
         changes["-inf in the first half of each row"] = f"{_FIRST_HALF} = {_MINUS_INF}"
-    for phrase, edit in changes.items():
-        others = base.call.with_leaves({path: tensor.edited(edit) for path, tensor in given[1:]})
-        together = _extreme(replace(base, call=others), first, "", f"and the others {phrase}", edit)
-        yield [replace(together, non_finite="absorbed")]
+    alike = [[(path, t) for path, t in given if t.axes == like.axes] for _, like in given]
+    for group in dict.fromkeys(tuple(group) for group in [given, *alike] if len(group) > 1):
+        (first, _), *others = group
+        for phrase, edit in changes.items():
+            call = base.call.with_leaves({path: tensor.edited(edit) for path, tensor in others})
+            phrase = f"and {', '.join(name_of(path) for path, _ in others)} {phrase}"
+            together = _extreme(replace(base, call=call), first, "", phrase, edit)
+            yield [replace(together, non_finite="absorbed")]
+    first = given[0][0]
     for path, tensor in given[1:_MOST_FLOAT_TENSORS]:
         if tensor.axes == given[0][1].axes and _takes_ties(base):
             copy = f"{{x}} = {base.call.variable(first)}.clone()"
@@ -261,6 +268,12 @@ def _indices(base: Base, path: Path, fill: Indices, sentinels: list[int]) -> Ite
         base, path, "indices and lengths", f"ending in {last}", f"{{x}}.view(-1)[-1] = {last}"
     )
     yield [ending]
+    count = len(fill.values)
+    if fill.bound is None and count >= _MANY and not re.search("len|count|size", str(path[1])):
+        yield [_edited(base, path, "negative integers", "partly negative", f"{{x}} -= {top // 2}")]
+        has_floats = any(tensor.is_float for tensor in call.inputs.values())
+        if call.inputs[path].dtype == "int64" and not has_floats:
+            yield [_edited(base, path, "", "beyond 32 bits", "{x} += 2**33")]
     for value in sentinels:
         for phrase, part in {"partly": "[::2]", "all": "[:]"}.items():
             edit = f"{{x}}.view(-1){part} = {value}"
