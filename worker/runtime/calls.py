@@ -324,8 +324,6 @@ def _slots(model: nn.Module, weights: dict[str, Tensor]) -> list[list[_Slot]]:
     for name, weight in weights.items():
         if name not in slots:
             alike = next((place for place in places if place.shape == weight.shape), None)
-            if alike is None and name in named and named[name] in places:
-                alike = named[name]  # The module was built at its default sizes.
             if alike is None:
                 raise Refused(
                     "rule",

@@ -208,10 +208,10 @@ def _with_sizes_to_match(variation: Variation, old: Any, new: Any) -> Iterator[V
         return
     if max(old, new) % min(old, new) == 0:
         call = variation.call
-        for times, over in ((new, old), (old, new)):
+        for times, over in ((old, new), (new, old)):
             for label, size in list(call.sizes.items())[:_MOST_TENSORS]:
-                if size * times % over == 0:
-                    resized = call.with_sizes({label: size * times // over})
+                if (matching := -(-size * times // over)) > 1:
+                    resized = call.with_sizes({label: matching})
                     yield replace(variation, call=resized, pins=(), is_structural=True)
 
 

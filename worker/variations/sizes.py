@@ -112,35 +112,36 @@ def _largest(constants: set[int]) -> list[int]:
 
 
 def ranks(base: Base) -> Iterator[Alternatives]:
-    """One more leading axis and one fewer, in the tensors that share the first one's."""
+    """One more axis and one fewer, in the tensors that share the first one's leading axis."""
     call = base.call
     inputs = {p: t for p, t in call.inputs.items() if t.axes and p[0] in ("args", "kwargs")}
     if not inputs:
         return
     first = next(iter(inputs))
     batched = [path for path, tensor in inputs.items() if tensor.axes[0] == inputs[first].axes[0]]
-    extra = Size(f"leading {len(call.sizes)}")
-    for phrase, kept in (("one more leading axis", 0), ("no leading axis", 1)):
-
-        def with_rank(paths: list[Path], phrase: str = phrase, kept: int = kept) -> Variation:
-            changes = {
-                path: replace(
-                    inputs[path],
-                    axes=inputs[path].axes[1:] if kept else (extra, *inputs[path].axes),
-                    layout=Layout(),
-                )
-                for path in paths
-            }
-            return Variation(
+    extra = Size(f"extra {len(call.sizes)}")
+    ways = {
+        "one more leading axis": {path: (extra, *inputs[path].axes) for path in batched},
+        "no leading axis": {path: inputs[path].axes[1:] for path in batched},
+        "one more trailing axis": {path: (*inputs[path].axes, extra) for path in batched},
+    }
+    for phrase, axes in ways.items():
+        yield [
+            Variation(
                 "ranks",
                 f"with {phrase} in {', '.join(map(name_of, paths))}",
-                replace(call.with_leaves(changes), sizes={**call.sizes, extra.label: 2}),
+                replace(call, sizes={**call.sizes, extra.label: 2}).with_leaves(
+                    {
+                        path: replace(inputs[path], axes=axes[path], layout=Layout())
+                        for path in paths
+                    }
+                ),
                 tuple(Pin(path, "rank") for path in paths),
                 "optional" if base.is_pytorch else "required",
                 is_structural=True,
             )
-
-        yield map(with_rank, [batched] if batched == [first] else [batched, [first]])
+            for paths in (batched, [first])
+        ]
 
 
 def groups(call: VariedCall) -> dict[str, list[Place]]:
