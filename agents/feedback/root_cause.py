@@ -7,6 +7,7 @@ from difflib import SequenceMatcher
 from flopsmith.agents.attempt import AttemptOutcome, Feedback, Section
 from flopsmith.agents.feedback.mistakes import GENERAL, KNOWN, Mistake
 from flopsmith.agents.feedback.native_mistakes import NATIVE_GENERAL, NATIVE_KNOWN
+from flopsmith.agents.feedback.training_mistakes import TRAINING_KNOWN
 from flopsmith.agents.wording import describe_verdict
 from flopsmith.profiler.units import shortened
 from flopsmith.protocol.failures import Failure, FailureKind
@@ -91,7 +92,7 @@ def root_cause(failure: Failure, source: str, parent_source: str) -> RootCause:
     """Matches the failure with a known mistake, and finds the likeliest line if it names none."""
     if is_native(source) or failure.code == "not_native":
         return _native_root_cause(failure, source)
-    mistake = _recognise(failure, KNOWN, GENERAL)
+    mistake = _recognise(failure, (*KNOWN, *TRAINING_KNOWN), GENERAL)
     if failure.kind == "edit" or not source:
         return RootCause(None, mistake.fix, mistake.why)
     changed, _ = _compare(parent_source, source)

@@ -118,7 +118,8 @@ def test_mistakes_are_tool_errors_and_the_server_lives_on(tmp_path):
     tools = asyncio.run(session())
     arguments = {tool.name: list(tool.input_schema["properties"]) for tool in tools}
     kernel = ["task", "kernel", "source"]
-    plain, tuning = [*kernel, "example", "shape"], [*kernel, "search", "example", "shape"]
+    timing = ["example", "shape", "mode", "max_memory"]
+    plain, tuning = [*kernel, *timing], [*kernel, "search", *timing]
     export = ["run", "out", *plain]
     assert arguments == {"check": plain, "profile": plain, "tune": tuning, "export": export}
     assert all("device" in tool.output_schema["properties"] for tool in tools[:3])
@@ -141,6 +142,8 @@ def test_an_agent_times_its_own_shapes_and_exports_only_a_winner(tmp_path):
             small = await ask("check", task="relu", shape={"rows": 1024})
             large = await ask("check", task="relu", shape="rows=16384")
             assert large["speed"]["time_us"] > 4 * small["speed"]["time_us"]
+            trained = await ask("check", task="relu", mode="training")
+            assert trained["failure"]["code"] == "no_gradient"
             wrong = START.replace("0.0", "0.5")
             assert "Failed (mismatch)" in await ask("export", task="relu", source=wrong)
             assert "`run` alone" in await ask("export", task="relu", run="runs")

@@ -51,6 +51,8 @@ def test_each_training_task_starts_from_a_correct_kernel(name):
     assert verdict.correct
     assert "no_float64" not in verdict.codes
     assert 0 < profile.floor_us < profile.step.backward_us
+    lines = judge.task.start.count("\n")
+    assert all((finding.line or 0) <= lines for finding in profile.findings)
 
 
 @pytest.mark.slow

@@ -49,7 +49,9 @@ def test_the_op_trains_with_the_winners_backward_pass(exported, tmp_path, _):  #
     )
     assert "training" in [check.check for check in export.checks]
     script, module = Path(__file__).with_name("as_a_trainer.py"), Path(export.folder, export.module)
-    assert "all as expected" in python(script, module, DEVICE, **WHERE)
+    # Inductor's cache does not tell graphs that may be retained from others.
+    cache = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
+    assert "all as expected" in python(script, module, DEVICE, **WHERE, **cache)
     python("-m", "pytest", "-q", "-p", "no:cacheprovider", export.test, cwd=export.folder)
     assert "autocast" not in patched(export, tmp_path)
 

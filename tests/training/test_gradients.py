@@ -2,6 +2,7 @@
 
 import pytest
 
+from flopsmith.agents.feedback.root_cause import root_cause
 from tests.formats.samples import write
 from tests.training.samples import GATED, TWO_PASSES, edited, judge_of, write_task
 
@@ -44,6 +45,15 @@ WRONG = {
         "the loss uses output",
     ),
 }
+ADVICE = {
+    "weight_gradient": "Derive that gradient again",
+    "no_backward": "`torch.autograd.Function`",
+    "global_state": "in `ctx`",
+    "overwrites_what_it_saved": "to new tensors",
+    "assumes_dense_upstream": "`.contiguous()`",
+    "one_flag_for_two_inputs": "needs_input_grad",
+    "unused_output": "`None` for zeros",
+}
 
 
 @pytest.fixture(scope="module")
@@ -68,9 +78,10 @@ def test_a_right_kernel_wins_and_has_both_passes_in_its_profile(judge):
 @pytest.mark.parametrize("fault", WRONG)
 def test_a_wrong_backward_pass_is_refused(judge, fault):
     changes, words = WRONG[fault]
-    verdict = judge.check(edited(GATED, *changes))
+    verdict = judge.check(source := edited(GATED, *changes))
     assert verdict.correct is False
     assert words in verdict.failure.message
+    assert ADVICE.get(fault, "") in root_cause(verdict.failure, source, GATED).fix
 
 
 def test_a_fast_path_for_round_sizes_gets_the_same_calls(judge):

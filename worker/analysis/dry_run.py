@@ -281,6 +281,8 @@ def candidate_line() -> int | None:
     # A library may wrap the autotuner or the launch, and its frames lie below `kernel[grid](...)`.
     frame = caller_of_launch() or inspect.currentframe()
     while frame and f"{frame.f_globals.get('__name__')}.".startswith(_LIBRARIES):
+        if frame.f_code is torch.autograd.grad.__code__:  # Autograd's own operators have no line.
+            return None
         frame = frame.f_back
     return frame.f_lineno if frame else None
 
