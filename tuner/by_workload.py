@@ -14,9 +14,11 @@ from flopsmith.tuner.search import TriedConfig
 from flopsmith.tuner.tune import Effort, Search, Tuning, tune, why_nothing
 from flopsmith.tuner.validation import first_line
 
-_SEARCHES_IN_ALL = 2.0
-"""All workloads together get the budget of this many searches."""
+_SHARE_OF_AN_END = 0.6
+"""Of one search's budget, for the smallest workload and for the largest."""
+_SHARE_OF_THE_REST = 1.2
 _LEAST_SHARE = 0.2
+_MOST_SEEDS = 4
 _TIMINGS_ON_A_GPU = 2
 _MOST_PLANS = 4
 
@@ -34,19 +36,24 @@ def tune_workloads(
     setup, say = judge.setup, on_progress or (lambda _: None)
     if len(setup.workloads) == 1:
         return tune(judge, source, effort, say, scale=scale, known=known)
-    share = min(1, max(_LEAST_SHARE, _SEARCHES_IN_ALL / len(setup.workloads)))
     own = [kernel_at(setup, source, workload) for workload in setup.workloads]
+    by_size = sorted(range(len(own)), key=lambda at: setup.workloads[at].work.input_bytes)
     searches: dict[int, Search] = {}
-    reason, leaders = "", list[dict[str, int]]()
-    # From the largest down, each beginning with the leaders of its neighbour.
-    for at in sorted(range(len(own)), key=lambda at: -setup.workloads[at].work.input_bytes):
+    reason, ends = "", [by_size[-1], by_size[0]]
+    share = min(max(_SHARE_OF_THE_REST / max(len(own) - 2, 1), _LEAST_SHARE), _SHARE_OF_AN_END)
+    for at in [*ends, *_middles_first(by_size[1:-1])]:
+        budget = scale * (_SHARE_OF_AN_END if at in ends else share)
         try:
-            searches[at] = search = Search(judge, own[at], effort, scale * share, known, at)
+            search = Search(judge, own[at], effort, budget, known, at)
         except Unreadable as error:
             reason = first_line(str(error))
             continue
-        search.run(say, leaders)
-        own[at], leaders = search.space.source(search.space.start), search.leaders()
+        # Between two workloads, the best config is seldom far from both of theirs.
+        nearest = sorted(searches, key=lambda other: abs(by_size.index(other) - by_size.index(at)))
+        leaders = zip_longest(*(searches[other].leaders() for other in nearest[:2]))
+        seeds = [seed for seed in chain.from_iterable(leaders) if seed]
+        search.run(say, [] if at in ends else seeds[:_MOST_SEEDS])
+        searches[at], own[at] = search, search.space.source(search.space.start)
     if not searches:
         return Tuning(summary=f"not tuned: {reason}")
     finals = _Finals(judge, source, own, searches, say)
@@ -60,6 +67,13 @@ def tune_workloads(
         failed_a_check=found is None and bool(finals.refusals),
         cut_short=any(search.cut_short for search in searches.values()),
     )
+
+
+def _middles_first(items: list[int]) -> list[int]:
+    if not items:
+        return []
+    middle = len(items) // 2
+    return [items[middle], *_middles_first(items[:middle]), *_middles_first(items[middle + 1 :])]
 
 
 def join_fastest(

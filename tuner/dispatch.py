@@ -14,6 +14,7 @@ _TOLERANCES = (1.02, 1.05, 1.1, 1.25, math.inf)
 """How far behind a workload's fastest kernel another may be, if that saves a branch."""
 _NO_LOSS = 1.005
 _MOST_TRAITS = 4
+_NEAR = 4
 
 Times = Mapping[str, float]
 """Of kernels at one workload, by their source, on any scale. The first is what runs there now."""
@@ -127,7 +128,12 @@ def _tests(
 
 
 def _boundary(low: int, high: int) -> int:
-    """Halfway on a log scale, and a power of two if there is one, since tiles end there."""
+    """The last size for the kernel that won at `low`.
+
+    A config that just fills the card there needs a second wave a little above it. The other
+    takes no longer than at `high`, so it gets all between, unless the two are far apart.
+    """
+    if high <= _NEAR * low:
+        return low
     middle = math.isqrt(max(low, 1) * max(high, 1))
-    power = 1 << round(math.log2(middle))
-    return next(limit for limit in (power, middle, low) if low <= limit < high)
+    return min(max(low, 1 << (middle.bit_length() - 1)), high - 1)

@@ -22,6 +22,8 @@ Effort = Literal["brief", "thorough"]
 
 _LONGEST_REASON = 120
 _LEADERS = 3
+_MOST_A_BATCH = 16
+_SEEDS_WITHOUT_GPU = 6
 
 
 class Tuning(BaseModel):
@@ -124,7 +126,11 @@ class Search:
             space.set(space.start, {k: s.get(k.label, k.start) for k in space.knobs}) for s in seeds
         )
         if first := list(filter(space.may_fit, near)):
-            history.measure(list(dict.fromkeys([space.start, *first])))
+            # The usual seeds are compiled once for all workloads, so they too cost little.
+            usual = space.seeds()[: None if self._judge.setup.has_gpu else _SEEDS_WITHOUT_GPU]
+            configs = list(dict.fromkeys([space.start, *first, *usual]))
+            for at in range(0, len(configs), _MOST_A_BATCH):
+                history.measure(configs[at : at + _MOST_A_BATCH])
         own = {space.start, *space.proposed()} if space.listed else set()
         most = self._budget.trials + len({*own, *history.tried})
 
@@ -206,7 +212,7 @@ def _dry_run(judge: Judge, source: str, at: int | None = None) -> DryRun:
 
 def _budget(judge: Judge, effort: Effort, scale: float) -> SearchBudget:
     if judge.setup.has_gpu:
-        batch = min(max(judge.parallelism, 6), 16)
+        batch = min(max(judge.parallelism, 6), _MOST_A_BATCH)
         trials, seconds, checks = (84, 45, 5) if effort == "thorough" else (28, 15, 3)
     else:
         batch = min(judge.parallelism, 4)

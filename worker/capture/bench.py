@@ -9,8 +9,9 @@ from flopsmith.protocol.referee import shape_text
 from flopsmith.worker.capture.codegen import shape_list
 from flopsmith.worker.task import MAX_SHAPES, Shape, free_sizes
 
-_MOST_STEPS = {1: 7, 2: 2, 3: 1}
+_MOST_STEPS = {1: 8, 2: 2, 3: 1}
 """Along each free size, by how many are free."""
+_CROWDING = 0.6
 _MOST_FREE_SIZES = max(_MOST_STEPS)
 
 
@@ -64,12 +65,15 @@ def _require_sizes(given: Shape, shape: Shape) -> dict[str, tuple[int, int]]:
 
 
 def _points_in(shape: Shape) -> list[Shape]:
-    """Where a range is timed: at its ends, and at powers of two evenly between on a log scale."""
+    """Where a range is timed: at its ends, and at powers of two between.
+
+    Those lie closer towards the upper end, where the best tile changes with each doubling.
+    """
     free = free_sizes(shape)
 
     def sizes(low: int, high: int) -> list[int]:
-        steps = min(math.ceil(math.log2(high / low) / 2), _MOST_STEPS[len(free)])
-        between = (low * (high / low) ** (step / steps) for step in range(1, steps))
+        steps = min(math.ceil(math.log2(high / low)), _MOST_STEPS[len(free)])
+        between = (low * (high / low) ** (step / steps) ** _CROWDING for step in range(1, steps))
         powers = (1 << round(math.log2(size)) for size in between)
         return sorted({low, high, *(size for size in powers if low < size < high)})
 
