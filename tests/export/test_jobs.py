@@ -67,7 +67,7 @@ def test_a_job_that_fails_is_refused_and_the_next_one_runs(worker, code, seconds
 
 
 def test_a_slip_of_ours_is_not_blamed_on_the_winner(worker):
-    source = "FUNCTIONS, differentiate = {}, None"
+    source = "FUNCTIONS, differentiate, run_backward = {}, None, None"
     with pytest.raises(InternalError, match="IndexError"):
         worker.ask(jobs.CheckModule(SETUP, source, [("CHECK", 99)], []))
 
