@@ -148,3 +148,15 @@ def test_a_run_that_is_given_a_kernel_for_prefill_keeps_the_start_for_decode(toy
     decode, prefill = result["best"]["verdict"]["speed"]["workloads"]
     assert (decode["speedup"], prefill["speedup"] > 1.2) == (1, True)
     assert "x at a_0=1," in result["attempts"][0]["summary"]
+
+
+@pytest.mark.slow
+def test_on_a_gpu_each_shape_is_searched(pool, tmp_path):  # noqa: F811
+    start = _KERNEL.format(launches=1).replace("4096", "256")
+    write(tmp_path, {"task.py": _TASK, "kernel.py": start})
+    with SandboxedJudge.of(read_task(tmp_path), pool) as judge:
+        tuning = tune_workloads(judge, start, "brief", scale=0.5)
+        verdict = judge.check(tuning.source, thorough=False)
+    assert {trial.workload for trial in tuning.trials if trial.time_us} == {"n=256", "n=16384"}
+    assert verdict.beats_best
+    assert [at.standing for at in verdict.speed.workloads] == ["level", "faster"]
