@@ -20,6 +20,7 @@ from flopsmith.sandbox.interface import Cards, Place, PlaceLost, WorkerLost
 
 _Value = TypeVar("_Value")
 
+_OF_TIMED_SHAPES = ("calls_untimed", "larger_bench", "smaller_bench")
 DEFAULT_TARGET = "gfx942"
 _LEAST_START_SECONDS = 60.0
 _PATIENCE_SECONDS = 1.0
@@ -103,7 +104,9 @@ class RefereeClient:
                 f"{task.pending.name} could not be read. Check that it neither hangs nor crashes, "
                 f"and that its tensors fit in memory.\n{error}"
             ) from error
-        changes = {"files": task.files | imported.files, "notes": imported.notes, "pending": None}
+        # A replay with other shapes keeps what its recording said of all but the timed ones.
+        notes = [n for n in task.notes if n.code not in _OF_TIMED_SHAPES] + imported.notes
+        changes = {"files": task.files | imported.files, "notes": notes, "pending": None}
         self._terms.task = task.model_copy(update=changes)
 
     def open(self) -> requests.OpenedTask:

@@ -2,11 +2,13 @@
 
 import pytest
 
-from flopsmith.formats.registry import read_task
+from flopsmith.formats.registry import read_task, timed_at
 from flopsmith.formats.task import recorded_calls
+from flopsmith.judge.client import SandboxedJudge
 from flopsmith.protocol.errors import UsageError
+from flopsmith.protocol.failures import Note
 from flopsmith.worker.capture.bench import bench_at
-from tests.formats.judges import judge_of, note, own_verdict
+from tests.formats.judges import judge_of, note, own_verdict, pool
 from tests.formats.samples import write
 from tests.formats.test_example_calls import judge_of_script
 from tests.serving.test_workloads import DECODE_AND_PREFILL
@@ -66,6 +68,7 @@ def test_every_batch_size_is_listed_timed_and_weighted_and_a_large_one_is_added(
 
 @pytest.mark.slow
 def test_shapes_past_the_limit_are_named(tmp_path):
+    kept = Note("calls_unchecked", "Checked 1 of 2 calls.")
     script = """
         for batch in range(2, 12):
             ops.scale(torch.randn(batch, 64), torch.randn(64))
@@ -74,6 +77,9 @@ def test_shapes_past_the_limit_are_named(tmp_path):
         assert set(range(2, 12)) - timed(judge, "x_0").keys() == {9, 10}
         assert "float32[9, 64]" in note(judge, "calls_untimed")
         assert "float32[10, 64]" in note(judge, "calls_untimed")
+        stored = judge.task.model_copy(update={"notes": [*judge.task.notes, kept]})
+    with SandboxedJudge.of(timed_at(stored, [{"x_0": 64}]), pool()) as judge:
+        assert judge.task.notes == [kept]
 
 
 @pytest.mark.slow
