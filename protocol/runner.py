@@ -150,8 +150,8 @@ class Execution:
     """The most lanes in one access."""
     lines: list[int] = field(default_factory=list)
     """Of the kernel's file, those that ran."""
-    partly_used: list[str] = field(default_factory=list)
-    """The kernels' arguments of which some elements were touched, and not all."""
+    cut_short: list[str] = field(default_factory=list)
+    """The kernels' arguments of which some elements were touched, but not the last."""
     order_may_matter: bool = False
     """Programs of one launch shared an element that one of them wrote."""
     lost_update: int | None = None

@@ -50,7 +50,7 @@ def smallest_failing(
                 twin=twin and replace(twin, call=twin.call.with_sizes({label: size})),
             )
             found = trials.confirmed(smaller, base)
-            is_whole = set(found.original.partly_used) <= set(trial.original.partly_used)
+            is_whole = set(found.original.cut_short) <= set(trial.original.cut_short)
             codes = {one.refusal and one.refusal.code for one in (found, trial)}
             if is_whole and len(codes) == 1:
                 variation, trial = smaller, found

@@ -260,4 +260,4 @@ def _counts(
     if must_be_whole and judging.has_nan(expected) and not had_nan:
         return False
     is_compared = variation.is_structural and base is not None
-    return not (is_compared and base and set(execution.partly_used) - {*base.original.partly_used})
+    return not (is_compared and base and set(execution.cut_short) - {*base.original.cut_short})

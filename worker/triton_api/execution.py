@@ -50,9 +50,10 @@ class _Buffer:
         self.writer, self.first_reader, self.last_reader = np.full((3, len(self.used)), _NOBODY)
 
     @property
-    def is_partly_used(self) -> bool:
-        sizes = zip(self.tensor.shape, self.tensor.stride(), strict=True)
-        return 0 < int(self.used.sum()) < math.prod(size for size, stride in sizes if stride)
+    def is_cut_short(self) -> bool:
+        """A window leaves out a tensor's start. Code for a smaller tensor leaves out its end."""
+        last = self.tensor.storage_offset() + span(self.tensor.shape, self.tensor.stride()) - 1
+        return bool(self.used.any() and not self.used[last])
 
 
 class Follower:
@@ -120,7 +121,7 @@ class Follower:
             steps=self._steps,
             widest=self._widest,
             lines=sorted(self._lines),
-            partly_used=[buffer.name for buffer in self._buffers.values() if buffer.is_partly_used],
+            cut_short=[buffer.name for buffer in self._buffers.values() if buffer.is_cut_short],
             order_may_matter=self._order_may_matter,
             lost_update=None if self._has_atomics else self._lost_update,
             converts_nan=self._converts_nan,
@@ -132,7 +133,7 @@ class Follower:
         tensor = self._inputs[at]
         buffer = self._buffers.get(address(tensor))
         is_dense = span(tensor.shape, tensor.stride()) == tensor.numel() and tensor.is_contiguous()
-        if not (buffer and is_dense and buffer.is_partly_used):
+        if not (buffer and is_dense and buffer.used.any()):
             return []
         edges = np.flatnonzero(np.diff(~buffer.used, prepend=False, append=False))
         return [

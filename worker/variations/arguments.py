@@ -44,7 +44,8 @@ def settings(base: Base) -> Iterator[Alternatives]:
             for other, is_ordinary in _other_values(base, parameter, value).items():
                 variation = _with_value(base, path, other)
                 variation = variation if is_ordinary else replace(variation, duty="optional")
-                yield [variation, *_with_sizes_to_match(variation, value, other)]
+                old = call.size_of(value) if isinstance(value, Size) else value
+                yield [variation, *_with_sizes_to_match(variation, old, other)]
     # The patch of a PyTorch module keeps to the mode that was judged.
     if "init" in call.described and base.clues.mentions(r"\.training") and not base.is_pytorch:
         trains = not call.described.get("training")
@@ -159,7 +160,7 @@ def _other_values(base: Base, parameter: Parameter, value: Any) -> dict[Any, boo
             found = {not value: True}
         case Size():
             size = base.call.size_of(value)
-            return {size - 1: True}
+            return {n: True for n in (size - 1, size // 2, size // 4) if n > 0}
         case int() if _AN_AXIS.search(name) and abs(value) < 5:
             rank = max((len(tensor.axes) for tensor in base.call.inputs.values()), default=0)
             found = dict.fromkeys(range(-rank, rank), True)
@@ -172,6 +173,7 @@ def _other_values(base: Base, parameter: Parameter, value: Any) -> dict[Any, boo
                 1,
                 max(base.call.sizes.values(), default=0) + 3,
             ]
+            near += [value // 2, value // 4] * (value % 4 == 0)
             found = {n: n > 0 or value < 0 for n in [*near, 0, *(n + 1 for n in named)]}
             found |= dict.fromkeys(named, True)
         case float():

@@ -44,7 +44,7 @@ class Variation:
     """Where a failure is no refusal, the `pins` apply. One guess of several has to pass."""
     twin: Twin | None = None
     is_structural: bool = False
-    """It counts only if the original writes all its results, and uses its tensors as fully."""
+    """It counts only if the original writes all its results, and reads its tensors to the end."""
     is_extreme: bool = False
     """Rounding is amplified here, so only a gross error counts."""
     non_finite: Literal["ignored", "absorbed", "compared"] = "ignored"
