@@ -116,7 +116,7 @@ def test_a_recurrent_layer_leaves_the_calls_weights_where_they_are(monkeypatch):
 
 def test_an_original_without_float64_may_sum_in_another_order_and_be_no_more_wrong():
     def total(x, how):
-        assert x.dtype == torch.float32
+        assert x.element_size() == 4
         return x[torch.randperm(len(x))].sum(0)
 
     arguments = flatten({"function": "total", "args": {"x": torch.rand(4096, 128)}})
