@@ -191,13 +191,13 @@ def show_summary(result: Result, folder: Path, optimized: bool, console: Console
     if result.usage.tokens or result.usage.dollars is None:
         say([str(result.usage)], "Spent", "bold", console)
     show_page(folder, console)
+    if optimized and not best.is_start:
+        advice = advice_on(result)
+        say([" ".join(advice.reasons)], advice.answer, _STYLES.get(advice.tone, "bold"), console)
     label = "Best kernel"
     if best.is_start:
         label = "Nothing faster was found. The start" if optimized else "Triton kernel"
     say([str(folder / best.file)], label, "bold", console)
-    if optimized and not best.is_start:
-        advice = advice_on(result)
-        say([" ".join(advice.reasons)], advice.answer, _STYLES.get(advice.tone, "bold"), console)
     if result.translation:
         _show_translation(result.translation, folder, console)
 

@@ -79,15 +79,16 @@ class Endpoint(BaseChatOpenAI):
     def _chunks(self, payload: Json) -> Iterator[ChatGenerationChunk]:
         """The text as it comes, then one chunk with all the rest."""
         message: Json = {}
-        usage = finish_reason = None
+        usage = finish_reason = response_id = None
         for event in self._events(payload):
             usage = event.get("usage") or usage  # Some servers repeat it, as a running total.
+            response_id = event.get("id") or response_id
             for choice in (event.get("choices") or [])[:1]:
                 finish_reason = choice.get("finish_reason") or finish_reason
                 add_delta(message, delta := choice.get("delta") or {})
                 if text := AIMessage(delta.get("content") or "").text:
                     yield ChatGenerationChunk(message=AIMessageChunk(content=str(text)))
-        yield self._last_chunk(message, finish_reason, usage)
+        yield self._last_chunk(message, finish_reason, usage, response_id)
 
     def _events(self, payload: Json) -> Iterator[Json]:
         """The chunks of the response. A whole completion, asked for or not, is one chunk."""
@@ -104,7 +105,7 @@ class Endpoint(BaseChatOpenAI):
         yield whole | {"choices": [{"delta": choice["message"], "finish_reason": ending}]}
 
     def _last_chunk(
-        self, message: Json, finish_reason: str | None, usage: Json | None
+        self, message: Json, finish_reason: str | None, usage: Json | None, response_id: str | None
     ) -> ChatGenerationChunk:
         extras = {"": _beyond(_STANDARD, message)}
         for call in message.get("tool_calls", []):
@@ -127,7 +128,7 @@ class Endpoint(BaseChatOpenAI):
                 for index, (name, args, id_) in enumerate(calls)
             ],
             usage_metadata=parsed.usage_metadata,
-            response_metadata={"model_name": self.model_name},
+            response_metadata={"model_name": self.model_name, "id": response_id},
         )
         ending = generation.generation_info if finish_reason else None
         return ChatGenerationChunk(message=last, generation_info=ending)

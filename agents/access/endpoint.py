@@ -61,6 +61,7 @@ def _openai(
         timeout=_timeout(),
         http_client=openai.DefaultHttpxClient(event_hooks=_HOOKS, proxy=proxy or None),
         openai_proxy=None,
+        http_socket_options=(),  # With its own, LangChain warns that it ignores the system's proxy.
         max_retries=0,  # ChatModel retries, for every kind of model alike.
         # On chat completions, OpenAI's reasoning models refuse tools, and some refuse every call.
         use_responses_api=is_openai,

@@ -122,7 +122,11 @@ def test_the_terminal_shows_the_setting_the_progress_and_a_table(three_routes):
     ended, folder, _ = three_routes
     first, *_, last = ended.stdout.splitlines()
     assert re.search(r"model: scripted .* estimates for MI300X .* sandbox: \w+", first)
-    assert re.findall(r"Attempt \d, (\w+)", ended.stdout) == ["failed", "slow", "good"]
+    assert re.findall(r"Attempt \d, (failed|no gain|faster)", ended.stdout) == [
+        "failed",
+        "no gain",
+        "faster",
+    ]
     assert re.search("estimated time.*over start.*over PyTorch", ended.stdout)
     assert re.search(r"best .* µs .*\dx .*\dx", ended.stdout)
     assert (last, ended.stderr) == (f"Best kernel: runs/{folder.name}/best.py", "")

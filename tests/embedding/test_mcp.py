@@ -118,7 +118,7 @@ def test_mistakes_are_tool_errors_and_the_server_lives_on(tmp_path):
     tools = asyncio.run(session())
     arguments = {tool.name: list(tool.input_schema["properties"]) for tool in tools}
     kernel = ["task", "kernel", "source"]
-    timing = ["example", "shape", "mode", "max_memory"]
+    timing = ["example", "shape", "mode", "max_memory", "objective"]
     plain, tuning = [*kernel, *timing], [*kernel, "search", *timing]
     export = ["run", "out", *plain]
     assert arguments == {"check": plain, "profile": plain, "tune": tuning, "export": export}

@@ -54,7 +54,8 @@ def test_a_start_that_is_not_the_original_must_take_every_check_shape(tmp_path):
 def test_the_timed_shape_stands_in_if_a_pytorch_original_takes_no_other(tmp_path):
     eager = "def double(x):\n    assert len(x) == 400\n    return 2 * x\n"
     with judge_of(described_folder(tmp_path, eager, "LIBRARY_CALLS = True")) as judge:
-        assert "Calls at n=300:" in dropped(judge.check(DOUBLE))
+        any_strides = edited(DOUBLE, "](x, y, n)", "](x.contiguous(), y, n)")
+        assert "Calls at n=300:" in dropped(judge.check(any_strides))
         assert "At n=400" in judge.check(WRONG).failure.message
 
 

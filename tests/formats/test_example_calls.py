@@ -342,7 +342,7 @@ class Embed(torch.nn.Module):
 """
 _EMBED_IN_TRITON = """\
 y = self.table.new_empty(len(ids), self.table.shape[1])
-        _gather[(len(ids),)](self.table, ids, y, len(self.table), self.table.shape[1])
+        _gather[(len(ids),)](self.table, ids.contiguous(), y, len(self.table), self.table.shape[1])
         return y
 
 

@@ -74,7 +74,9 @@ def test_only_those_among_real_data_are_noted(before, is_changed, seen):
 
 
 def test_a_hidden_shape_has_finite_data():
-    task = SimpleNamespace(check=[{"n": 8}, {"n": 8, "rare": "nan"}], bench=[{"n": 64}])
+    task = SimpleNamespace(
+        check=[{"n": 8}, {"n": 8, "rare": "nan"}], bench=[{"n": 64}], original=None
+    )
     assert hidden_shape(task, "ragged").keys() == {"n"}
 
 

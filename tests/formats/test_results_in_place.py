@@ -12,13 +12,13 @@ import triton.language as tl
 
 
 @triton.jit
-def _scale(x_ptr, y_ptr, n, factor):
+def _scale(x_ptr, y_ptr, n, factor, x_step, y_step):
     offs = tl.program_id(0) * 256 + tl.arange(0, 256)
-    tl.store(y_ptr + offs, factor * tl.load(x_ptr + offs, offs < n), offs < n)
+    tl.store(y_ptr + offs * y_step, factor * tl.load(x_ptr + offs * x_step, offs < n), offs < n)
 
 
 def scaled(x, out, factor):
-    _scale[(triton.cdiv(len(x), 256),)](x, out, len(x), factor)
+    _scale[(triton.cdiv(len(x), 256),)](x, out, len(x), factor, x.stride(0), out.stride(0))
     return out
 
 

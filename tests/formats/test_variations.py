@@ -101,6 +101,35 @@ def test_only_sentinels_that_the_original_tests_for_are_tried(scatter):
     assert (least(), least(tested=[(1, -100)])) == (0, -100)
 
 
+def test_a_size_that_divides_another_takes_other_ratios():
+    call = call_of(q=torch.randn(8, 5), k=torch.randn(2, 5))
+    heads = {tuple(len(t) for t in v.call.made(0)[:2]) for v in every(sizes.ratios, base_of(call))}
+    assert {(6, 2), (2, 2), (8, 4), (8, 8)} <= heads
+
+
+def test_a_group_size_changes_with_the_number_of_groups_and_passes_new_constants():
+    call = call_of(x=torch.randn(4096), scales=torch.randn(32), blocksize=128)
+    base = replace(base_of(call, "def f(x, scales, blocksize): pass"), new_integers={512})
+    made = [variation.call.made(0) for variation in every(arguments.settings, base)]
+    assert {(128, 32), (4, 1024)} <= {(len(scales), size) for _, scales, size, _ in made}
+
+
+def test_tensors_of_one_shape_are_masked_together_unless_the_source_asks_for_finite_data():
+    call = call_of(out=torch.randn(3, 8), a=torch.randn(6), b=torch.randn(6))
+
+    def masked(source):
+        made = (v.call.made(0)[:3] for v in every(data.floats_together, base_of(call, source)))
+        return {tuple(bool(tensor.isinf().any()) for tensor in tensors) for tensors in made}
+
+    assert (False, True, True) in masked("def f(out, a, b): return softmax(a)")
+    assert masked('def f(out, a, b): "For finite scores."; softmax(a)') == {(False,) * 3}
+
+
+def test_integers_that_index_no_axis_are_also_negative():
+    call = call_of(stamps=torch.arange(20) * 1000)
+    assert any(v.call.made(0)[0].min() < 0 for v in every(data.integers, base_of(call)))
+
+
 def test_pytorch_operators_show_their_sentinels_and_their_races():
     scores, labels = torch.randn(3, 5), torch.tensor([1, 1, 4])
     with Watching([scores, labels]) as watching:

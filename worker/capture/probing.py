@@ -151,7 +151,7 @@ class Probe:
             found.has_integers = any(not result.is_floating_point() for result in results)
             if self.needs_finite and not expected.finite:
                 return self._fails("its result is not finite")
-            if _is_emptied(arguments, results):
+            if steadiness.is_emptied(arguments, results):
                 return self._fails("its result is empty")
             self._require_steady(shape, arguments, expected)
         except Exception as error:
@@ -245,7 +245,7 @@ class Probe:
                     return None
                 self.runs_on_meta = False  # Not even at its own shape, so it needs values.
         # Without values, some versions of PyTorch give an empty result where a real call raises.
-        if self._sizes and _is_emptied(inputs, outputs):
+        if self._sizes and steadiness.is_emptied(inputs, outputs):
             return None
         given, returned = (sum(tensor.nbytes for tensor in group) for group in (inputs, outputs))
         held = _COPIES_OF_INPUTS * given + _COPIES_OF_OUTPUTS * returned
@@ -393,12 +393,6 @@ def _urgency(name: str, sizes: list[str]) -> int:
         return 1024
     # The first size counts the programs, as a rule, and each is slow to interpret.
     return 4 if name == sizes[0] else 1
-
-
-def _is_emptied(inputs: object, results: list[Tensor]) -> bool:
-    """Whether all results are empty although no input is."""
-    has_data = all(tensor.numel() for tensor in tensors_in(inputs))
-    return has_data and bool(results) and not any(result.numel() for result in results)
 
 
 def _sizes(shape: Shape) -> list[str]:

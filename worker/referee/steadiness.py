@@ -13,7 +13,15 @@ from flopsmith.worker.referee.oracle import OriginalFailed, OriginalRunner, expe
 from flopsmith.worker.runtime.compare import Error, Inexact, near
 from flopsmith.worker.runtime.expected import Expected
 from flopsmith.worker.task import Task
-from flopsmith.worker.tensors import Arguments, copy_of, flat, largest_float, map_tensors, sample
+from flopsmith.worker.tensors import (
+    Arguments,
+    copy_of,
+    flat,
+    largest_float,
+    map_tensors,
+    sample,
+    tensors_in,
+)
 
 _FEWEST_CONFIGS = 3
 _BEYOND_ROUNDING = 4.0
@@ -35,6 +43,12 @@ def random_state() -> object:
 
 def is_empty(expected: Expected) -> bool:
     return not any(result.numel() for result in _results(expected))
+
+
+def is_emptied(inputs: object, results: list[Tensor]) -> bool:
+    """Whether all results are empty although no input is."""
+    has_data = all(tensor.numel() for tensor in tensors_in(inputs))
+    return has_data and bool(results) and not any(result.numel() for result in results)
 
 
 def shortcuts(expected: Expected, other: Expected) -> list[str]:

@@ -16,6 +16,7 @@ from flopsmith.worker.referee.lease import GpuLease
 from flopsmith.worker.referee.oracle import OriginalFailed, OriginalRunner, expect
 from flopsmith.worker.referee.rules import require_sound
 from flopsmith.worker.referee.runners import DryRuns, Kernel
+from flopsmith.worker.referee.steadiness import is_emptied
 from flopsmith.worker.runtime.compare import Inexact
 from flopsmith.worker.runtime.expected import Expected, as_tensors
 from flopsmith.worker.task import Task
@@ -84,7 +85,9 @@ class Trials:
         try:
             arguments = self._made(variation, seed)
             expected, original = self._expect(arguments, variation.effort)
-            if not _counts(variation, expected, original, base):
+            if _is_degenerate(arguments, expected) or not _counts(
+                variation, expected, original, base
+            ):
                 return Trial("unsupported")
             trial = Trial("passed", seed, None, expected, original)
             try:
@@ -248,6 +251,13 @@ def _why_not(error: BaseException | None) -> Literal["too slow", "cannot interpr
     if error.code == "not_runnable":
         return "cannot interpret"
     return "too slow" if error.kind == "timeout" else None
+
+
+def _is_degenerate(arguments: Arguments, expected: Expected) -> bool:
+    """Whether the original gave nothing, or resized its `out=`, as PyTorch does."""
+    inputs, results = tensors_in(arguments), [one.reference for one in expected.standards]
+    changed = zip(reversed(expected.mutated), reversed(results), strict=False)
+    return is_emptied(inputs, results) or any(inputs[at].shape != now.shape for at, now in changed)
 
 
 def _counts(

@@ -141,7 +141,8 @@ def expected_of_pytorch(
     outcome, how = _as_written(reference, arguments), options_of(arguments)
     # In float64 it would draw other random numbers, and the difference would pass as its error.
     can_widen = own_error and "seed" not in how
-    wide = in_float64(reference, arguments) if can_widen else None
+    # A task that declares a tolerance has said how a reference that refuses float64 is to count.
+    wide = in_float64(reference, arguments, may_disguise=not tolerance) if can_widen else None
     exact = wide and outcome._replace(
         results=results_of(*wide, outcome.mutated), floats=floats_in(wide[0])
     )

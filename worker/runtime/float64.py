@@ -12,14 +12,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from flopsmith.worker.tensors import Arguments, address, map_tensors, tensors_in
 
 
-def in_float64(reference: Callable[..., Any], arguments: Arguments) -> tuple[Any, Arguments] | None:
+def in_float64(
+    reference: Callable[..., Any], arguments: Arguments, may_disguise: bool
+) -> tuple[Any, Arguments] | None:
     """Its result, and the inputs as it left them. None if it cannot run so."""
 
     def widen(tensor: Tensor) -> Tensor:
         return tensor.to(torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=True)
 
     # The second try is for a reference that insists on its dtypes.
-    for hides_width in (False, True):
+    for hides_width in (False, True) if may_disguise else (False,):
         with suppress(Exception):
             inputs = map_tensors(widen, arguments)
             pairs = zip(tensors_in(inputs), tensors_in(arguments), strict=True)

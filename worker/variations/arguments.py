@@ -24,6 +24,8 @@ FLOATS = ("float32", "float16", "bfloat16")
 _MOST_SETTINGS = 16
 _MOST_TENSORS = 6
 _MOST_GUESSES = 14
+_LARGEST = 2**13
+"""Of the candidate's constants that an integer argument is taken past."""
 _AN_AXIS = re.compile(r"(^|_)(dim|axis)\d?$")
 _A_MASK = re.compile(r"mask|keep|valid")
 _INTEGERS = re.compile(r"len|ind(ex|ices)|idx|ids?$|pos|offset|label|target|slot|table|perm")
@@ -174,6 +176,7 @@ def _other_values(base: Base, parameter: Parameter, value: Any) -> dict[Any, boo
                 max(base.call.sizes.values(), default=0) + 3,
             ]
             near += [value // 2, value // 4] * (value % 4 == 0)
+            near += [2 * n for n in sorted(base.new_integers) if value <= n <= _LARGEST][-2:]
             found = {n: n > 0 or value < 0 for n in [*near, 0, *(n + 1 for n in named)]}
             found |= dict.fromkeys(named, True)
         case float():
