@@ -114,6 +114,12 @@ def test_a_group_size_changes_with_the_number_of_groups_and_passes_new_constants
     assert {(128, 32), (4, 1024)} <= {(len(scales), size) for _, scales, size, _ in made}
 
 
+def test_a_number_of_groups_gets_a_width_that_it_divides():
+    base = base_of(call_of(x=torch.randn(5, 97)), "def f(x, groups=1): pass")
+    made = [variation.call.made(0) for variation in every(arguments.settings, base)]
+    assert (98, 2) in {(x.shape[1], groups) for x, groups, _ in made}
+
+
 def test_tensors_of_one_shape_are_masked_together_unless_the_source_asks_for_finite_data():
     call = call_of(out=torch.randn(3, 8), a=torch.randn(6), b=torch.randn(6))
 

@@ -208,16 +208,20 @@ def _with_value(base: Base, path: Path, value: Any) -> Variation:
 
 
 def _with_sizes_to_match(variation: Variation, old: Any, new: Any) -> Iterator[Variation]:
-    """For an integer such as a group's size, which takes more data or leaves fewer groups."""
-    if not (type(old) is type(new) is int and min(old, new) > 1):
+    """For an integer such as a group's size or number, which sizes must be multiples of."""
+    if not (type(old) is type(new) is int and old > 0 and new > 1):
         return
-    if max(old, new) % min(old, new) == 0:
-        call = variation.call
+    sizes = dict(list(variation.call.sizes.items())[:_MOST_TENSORS])
+    changes = []
+    if old > 1 and max(old, new) % min(old, new) == 0:
         for times, over in ((old, new), (new, old)):
-            for label, size in list(call.sizes.items())[:_MOST_TENSORS]:
-                if (matching := -(-size * times // over)) > 1:
-                    resized = call.with_sizes({label: matching})
-                    yield replace(variation, call=resized, pins=(), is_structural=True)
+            changes += [{label: -(-size * times // over)} for label, size in sizes.items()]
+    multiples = {label: -(-size // new) * new for label, size in sizes.items() if size > 1}
+    changes += [*({label: size} for label, size in multiples.items()), multiples]
+    for change in changes:
+        if min(change.values(), default=0) > 1:
+            resized = variation.call.with_sizes(change)
+            yield replace(variation, call=resized, pins=(), is_structural=True)
 
 
 def _passing(base: Base, path: Path, value: Any) -> VariedCall:

@@ -268,8 +268,8 @@ def _indices(base: Base, path: Path, fill: Indices, sentinels: list[int]) -> Ite
         base, path, "indices and lengths", f"ending in {last}", f"{{x}}.view(-1)[-1] = {last}"
     )
     yield [ending]
-    count = len(fill.values)
-    if fill.bound is None and count >= _MANY and not re.search("len|count|size", str(path[1])):
+    are_data = fill.bound is None and len(fill.values) >= _MANY
+    if are_data and not re.search("len|count|size", str(path[1])):
         yield [_edited(base, path, "negative integers", "partly negative", f"{{x}} -= {top // 2}")]
         has_floats = any(tensor.is_float for tensor in call.inputs.values())
         if call.inputs[path].dtype == "int64" and not has_floats:
