@@ -69,6 +69,7 @@ def domain_tests(domain: Domain, signature: Signature, span_of: str) -> list[str
     keys = [condition.argument for condition in domain.conditions]
     keys += [factor.argument for limit in domain.limits for factor in limit.factors]
     keys += [factor.argument for tie in domain.equal_sizes for factor in (tie.one, tie.other)]
+    keys += [key for pair in domain.alike for key in (pair.one, pair.other)]
     found = {key: signature.lookup(key) for key in keys}
     taken = set(found.values())
     # An argument that takes some finding is found once.
@@ -138,10 +139,17 @@ def _tests(domain: Domain, name_of: Callable[[Key], str], span_of: str) -> Itera
         types = {f.argument: "int" if f.kind == "value" else "torch.Tensor" for f in limit.factors}
         fit = (f"isinstance({name_of(key)}, {kind})" for key, kind in types.items())
         yield f"(not ({' and '.join(fit)}) or {_at_most(limit, name_of)})"
+    equal: dict[tuple[str, str], list[str]] = {}
     for tie in domain.equal_sizes:
-        pair = [(name_of(factor.argument), factor) for factor in (tie.one, tie.other)]
-        fit = (f"isinstance({name}, torch.Tensor)" for name, _ in pair)
-        yield f"(not ({' and '.join(fit)}) or {' == '.join(_size(*side) for side in pair)})"
+        one, other = name_of(tie.one.argument), name_of(tie.other.argument)
+        test = f"{_size(one, tie.one)} == {_size(other, tie.other)}"
+        equal.setdefault((one, other), []).append(test)
+    for pair in domain.alike:
+        one, other = name_of(pair.one), name_of(pair.other)
+        equal.setdefault((one, other), []).append(f"{one}.{pair.trait} == {other}.{pair.trait}")
+    for names, tests in equal.items():
+        both = " and ".join(f"isinstance({name}, torch.Tensor)" for name in names)
+        yield f"(not ({both}) or {' and '.join(tests)})"
 
 
 def _of_a_tensor(name: str, condition: Condition) -> str:

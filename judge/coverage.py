@@ -33,6 +33,9 @@ def _outside(domain: Domain) -> Iterator[str]:
         for tie in own.equal_sizes:
             one, other = (_size(own.name_of(function, f.argument), f) for f in (tie.one, tie.other))
             phrases.append(f"`{one} != {other}`")
+        for pair in own.alike:
+            one, other = (own.name_of(function, key) for key in (pair.one, pair.other))
+            phrases.append(f"`{one}` and `{other}` differ in {pair.trait}")
         prefix = (
             f"in `{function}`, " if max(len(domain.parameters), len(domain.functions)) > 1 else ""
         )

@@ -59,6 +59,17 @@ class EqualSizes:
 
 
 @dataclass(frozen=True)
+class Alike:
+    """Two tensors that the original would broadcast or promote, and the winner would not."""
+
+    function: str
+    one: int | str
+    other: int | str
+    """As a `Factor` names them."""
+    trait: Literal["shape", "dtype"]
+
+
+@dataclass(frozen=True)
 class Domain:
     checked: list[str] = field(default_factory=list)
     """What was varied, as phrases for the user."""
@@ -67,11 +78,12 @@ class Domain:
     parameters: dict[str, list[str]] = field(default_factory=dict)
     """By function, the names of the arguments that the task passes by position."""
     equal_sizes: list[EqualSizes] = field(default_factory=list)
+    alike: list[Alike] = field(default_factory=list)
 
     @property
     def functions(self) -> list[str]:
         """Those of which some calls go to the original."""
-        groups = self.conditions, self.limits, self.equal_sizes
+        groups = self.conditions, self.limits, self.equal_sizes, self.alike
         return list(dict.fromkeys(rule.function for rules in groups for rule in rules))
 
     def of(self, function: str) -> "Domain":
@@ -81,6 +93,7 @@ class Domain:
             conditions=[found for found in self.conditions if found.function == function],
             limits=[found for found in self.limits if found.function == function],
             equal_sizes=[found for found in self.equal_sizes if found.function == function],
+            alike=[found for found in self.alike if found.function == function],
         )
 
     def name_of(self, function: str, argument: int | str) -> str:

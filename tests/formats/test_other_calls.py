@@ -133,7 +133,7 @@ def test_what_only_pytorch_takes_goes_to_the_original_and_strides_are_required(t
         domain = judge.check(FLAT).domain
         dense_only = judge.check(edited(FLAT, "x.contiguous(), y.contiguous()", "x, y"))
     assert dense_only.correct is False
-    assert {(tie.one.start, tie.other.start) for tie in domain.equal_sizes} == {(0, 0), (-1, -1)}
+    assert {pair.trait for pair in domain.alike} == {"shape", "dtype"}
     dtypes = [found.allowed for found in domain.conditions if found.feature == "dtype"]
     assert dtypes
     assert all("float32" in allowed and "float64" not in allowed for allowed in dtypes)

@@ -171,3 +171,36 @@ def test_the_guard_admits_what_passed_and_not_what_failed():
     assert not admits(x.double(), x.double())
     assert not admits(x[:0], x[:0])
     assert not admits(x, x[:1])
+
+
+def guard_after(call, fails, source="def f(x, y): pass"):
+    """Of a PyTorch original, for a candidate that fails these topics and passes all else."""
+    base = replace(base_of(call, source), is_pytorch=True)
+    coverage = Coverage("f", base.clues, [call])
+    for kind in (arguments.dtypes, sizes.apart, sizes.ranks):
+        for variation, *_ in kind(base):
+            if variation.topic in fails:
+                coverage.exclude(variation)
+            elif variation.topic != "axes apart":
+                coverage.passed.append(variation)
+    coverage.pin_what_pytorch_also_takes(call)
+    signature = Signature([GuardedParameter("x", 0), GuardedParameter("y", 1)])
+    guard = " and ".join(domain_tests(domain_of([coverage]), signature, "span"))
+    return lambda x, y: eval(guard, {"torch": torch, "x": x, "y": y})
+
+
+def test_no_broadcast_or_promotion_slips_through_at_another_rank_or_dtype():
+    call = call_of(x=torch.randn(6, 8), y=torch.randn(6, 8))
+    admits, x = guard_after(call, {"broadcasts", "mixed dtypes"}), torch.ones(4, 5, 6)
+    assert admits(x, x)
+    assert admits(x.bfloat16(), x.bfloat16())
+    assert not admits(x, x[:, :1])
+    assert not admits(torch.ones(8, 8), torch.ones(8))
+    assert not admits(x.half(), x)
+
+
+def test_tensors_of_different_shapes_keep_their_ranks_if_both_had_to_change():
+    admits = guard_after(call_of(x=torch.randn(6, 8), y=torch.randn(6)), {"broadcasts"})
+    assert admits(torch.ones(3, 4), torch.ones(3))
+    assert not admits(torch.ones(3, 4), torch.ones(1))
+    assert not admits(torch.ones(3, 3, 4), torch.ones(3))

@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import combinations
 from typing import Any
 
-from flopsmith.protocol.domain import Condition, Domain, EqualSizes, Factor, SizeLimit
+from flopsmith.protocol.domain import Alike, Condition, Domain, EqualSizes, Factor, SizeLimit
 from flopsmith.worker.variations.call import Input, Layout, Path, Size, VariedCall
 from flopsmith.worker.variations.clues import REQUIRED, Clues
 from flopsmith.worker.variations.variation import Pin, Variation
@@ -24,9 +25,15 @@ class Coverage:
     passed: list[Variation] = field(default_factory=list)
     _pinned: list[tuple[Pin, VariedCall | None]] = field(default_factory=list)
     """Each with the call that failed or was not checked, if there was one."""
+    _alike: list[tuple[Path, Path, Any]] = field(default_factory=list)
+    _as_recorded: set[Pin] = field(default_factory=set)
+    """These admit nothing else, whatever passed."""
 
     def exclude(self, variation: Variation) -> None:
-        self._pinned += [(pin, variation.call) for pin in variation.pins]
+        if variation.topic == "mixed dtypes":
+            self._exclude_mixed(variation.pins[0].path)
+        else:
+            self._pinned += [(pin, variation.call) for pin in variation.pins]
 
     def pin(self, pin: Pin) -> None:
         """Admits only what passed. A size may be as long as a block can be."""
@@ -42,12 +49,37 @@ class Coverage:
             for axis, size in enumerate(tensor.axes):
                 if all(call.sizes.get(size.label, 1) == 1 for call in calls):
                     self.pin(Pin(path, "size", axis))
+        plain = [one.call for one in self.passed if one.topic != "broadcasts"] + self.recorded
+        for one, other in combinations(filter(_can_guard, start.inputs), 2):
+            ranks = [self._traits(Pin(path, "rank"), plain) for path in (one, other)]
+            if _are_alike(plain, one, other, "shape"):
+                self._alike.append((one, other, "shape"))
+            elif min(map(len, ranks)) > 1:  # Only some pairs of their ranks were tried.
+                self._as_recorded |= {Pin(one, "rank"), Pin(other, "rank")}
+
+    def alike(self) -> Iterator[Alike]:
+        for one, other, trait in dict.fromkeys(self._alike):
+            yield Alike(self.function, self._argument(one), self._argument(other), trait)
+
+    def _exclude_mixed(self, path: Path) -> None:
+        """It keeps the dtype of the others that had its own, or else the dtypes that it had."""
+        tensors = list(self.recorded[0].inputs) if self.recorded else []
+        group = [
+            at for at in tensors if len(at) == 2 and _are_alike(self.recorded, path, at, "dtype")
+        ]
+        if path in group and (others := [at for at in group if at != path]):
+            one, other = sorted([path, others[0]], key=tensors.index)
+            self._alike += [(one, other, "dtype")] * _can_guard(one)
+        else:
+            self.pin(Pin(path, "dtype"))
+            self._as_recorded.add(Pin(path, "dtype"))
 
     def conditions(self) -> Iterator[Condition]:
         for pin, failed in self._pins("dtype", "rank", "contiguous", "nonempty", "value", "range"):
             recorded = self._traits(pin, self.recorded)
             passed = self._traits(pin, self._passed_calls) - self._traits(pin, failed)
-            allowed, feature = recorded | passed, pin.feature
+            allowed = recorded if recorded and pin in self._as_recorded else recorded | passed
+            feature = pin.feature
             if feature == "range" and all(type(value) in (int, float) for value in allowed):
                 ends = _around(recorded or allowed, allowed, self._traits(pin, failed))
                 yield Condition(self.function, self._argument(pin.path), "range", ends)
@@ -70,8 +102,9 @@ class Coverage:
                     yield SizeLimit(self.function, [self._factor(pin.path, pin.axis)], most)
 
     def equal_sizes(self) -> Iterator[EqualSizes]:
+        whole = [{one, other} for one, other, trait in self._alike if trait == "shape"]
         for pin, _ in self._pins("tie"):
-            tensors = {path: t for path, t in self.recorded[0].inputs.items() if _can_guard(path)}
+            tensors = {path: t for path, t in self.recorded[0].inputs.items() if len(path) == 2}
             others = [(path, axis) for path, t in tensors.items() for axis in range(len(t.axes))]
             others.sort(key=lambda place: place[1] != pin.axis)
             for path, axis in others:
@@ -84,7 +117,8 @@ class Coverage:
                 )
                 if path != pin.path and all(len(both) == 1 for both in sizes):
                     pair = sorted([(path, axis), (pin.path, pin.axis)])
-                    yield EqualSizes(self.function, *(self._factor(*place) for place in pair))
+                    if {path, pin.path} not in whole:
+                        yield EqualSizes(self.function, *(self._factor(*at) for at in pair))
                     break
 
     @property
@@ -102,6 +136,8 @@ class Coverage:
         return found if pin.feature in ("value", "range") else found - {None}
 
     def _argument(self, path: Path) -> int | str:
+        if path[0] == "weights":
+            return f"self.{path[1]}"
         positions = list(self.recorded[0].described["args"])
         return positions.index(path[1]) if path[1] in positions else str(path[1])
 
@@ -123,6 +159,7 @@ def domain_of(functions: list[Coverage]) -> Domain:
         [condition for one in functions for condition in one.conditions()],
         [limit for one in functions for limit in one.limits()],
         equal_sizes=list(dict.fromkeys(tie for one in functions for tie in one.equal_sizes())),
+        alike=[pair for one in functions for pair in one.alike()],
     )
 
 
@@ -132,7 +169,19 @@ def _can_guard(path: Path) -> bool:
 
 def _leaf(call: VariedCall, path: Path, default: Any) -> Any:
     """One call may pass by position what another passes by keyword."""
+    if path[0] == "weights":
+        return call.described["weights"].get(path[1], default)
     return (call.described["args"] | call.described["kwargs"]).get(path[1], default)
+
+
+def _are_alike(calls: list[VariedCall], one: Path, other: Path, trait: str) -> bool:
+    """In every call that has both."""
+    pairs = ((call, _leaf(call, one, None), _leaf(call, other, None)) for call in calls)
+    return all(
+        a.dtype == b.dtype if trait == "dtype" else call.shape_of(a) == call.shape_of(b)
+        for call, a, b in pairs
+        if isinstance(a, Input) and isinstance(b, Input)
+    )
 
 
 def _trait(pin: Pin, call: VariedCall, default: Any = None) -> Any:
