@@ -62,6 +62,8 @@ class InDomain:
 
     function: str
     domain: Domain
+    takes_any_device: bool = False
+    """The original does, as plain PyTorch."""
 
     def code(self, site: GuardSite) -> str | None:
         method = self.function.partition(".")[2]
@@ -69,7 +71,11 @@ class InDomain:
             return None
         parameters = site.forwards_to if site.parameters is None else site.parameters
         signature = Signature(parameters, site.parameters is None, site.receiver)
-        return _AND.join(domain_tests(self.domain, signature, site.helpers["span_of"]))
+        tests = domain_tests(self.domain, signature, site.helpers["span_of"])
+        tensors = [found.argument for found in self.domain.conditions if found.feature == "dtype"]
+        if self.takes_any_device and tensors:
+            tests.insert(0, f"{site.helpers['can_launch_on']}({signature.lookup(tensors[0])})")
+        return _AND.join(tests)
 
 
 @dataclass(frozen=True)
@@ -183,13 +189,14 @@ def plans_for(
     functions: Sequence[str], report: GradientReport | None, domain: Domain | None = None
 ) -> Iterator[PatchPlan]:
     """The plans to try, from the one that runs the winner most often to the safest."""
+    is_pytorch = report is None or report.is_pytorch
     for plan in _plans_for_gradients(functions, report):
-        yield _confined(plan, domain) if domain and domain.functions else plan
+        yield _confined(plan, domain, is_pytorch) if domain and domain.functions else plan
 
 
-def _confined(plan: PatchPlan, domain: Domain) -> PatchPlan:
+def _confined(plan: PatchPlan, domain: Domain, is_pytorch: bool) -> PatchPlan:
     guards = {
-        name: [*plan.guards.get(name, ()), InDomain(name, domain.of(name))]
+        name: [*plan.guards.get(name, ()), InDomain(name, domain.of(name), is_pytorch)]
         for name in domain.functions
     }
     return replace(plan, guards={**plan.guards, **guards}, inner=(*plan.inner, InsideCheckedCall()))

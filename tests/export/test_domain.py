@@ -81,10 +81,11 @@ CALLS = [
 
 @pytest.fixture
 def patched(tmp_path):
-    def patched(start, winner, domain, function="f"):
+    def patched(start, winner, domain, function="f", is_pytorch=False):
         (file := tmp_path / "ops.py").write_text(start)
         task = TaskSources(name="t", files={}, start=start, origin=Origin.of("function", file))
         report = GradientReport({function: FunctionGradients(is_differentiable=False)})
+        report = replace(report, is_pytorch=is_pytorch)
         plan = next(plans_for([function], report, domain))
         file.write_text(make_patch(task, winner, {function}, plan=plan).patched)
         return import_file(file)
@@ -109,6 +110,15 @@ def test_the_compiler_traces_the_guard_whole(patched, spelling, dynamic):
         torch.compiler.reset()
         result = torch.compile(f, fullgraph=True, backend="eager", dynamic=dynamic)(*args, **kwargs)
         assert result.flatten()[0] == (2 if due == "fast" else 1)
+
+
+def test_a_pytorch_original_keeps_the_tensors_that_are_not_on_a_gpu(patched, monkeypatch):
+    start = FUNCTION.replace('"slow"', "x * 0 + 1")
+    f = patched(start, start.replace("+ 1", "+ 2"), domain_of("f"), is_pytorch=True).f
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    assert f(X)[0, 0] == torch.compile(f, fullgraph=True, backend="eager")(X)[0, 0] == 1
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    assert f(X)[0, 0] == 2
 
 
 def test_starred_parameters(patched):

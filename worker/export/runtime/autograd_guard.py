@@ -19,6 +19,13 @@ def under_autocast() -> bool:
     return torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
 
 
+def can_launch_on(value: object) -> bool:
+    """PyTorch takes tensors on any device, and a Triton kernel only those on a GPU."""
+    import os
+
+    return getattr(value, "is_cuda", True) or os.environ.get("TRITON_INTERPRET") == "1"
+
+
 def may_require_grad(value: object, depth: int) -> bool:
     if isinstance(value, torch.Tensor):
         return value.requires_grad
