@@ -90,12 +90,13 @@ def measure(task: str, sizes: list[int], target: str | None, top: Path) -> None:
         assert speed, f"the winner has no time at {size}"
         shares.append(speed.gain.speedup)
         seconds.append(took)
+        basis = speed.basis
         losses += speed.standing == "slower"
         print(
             f"  {size:5}: {speed.speedup:.2f}x over the start, {shares[-1]:.2f}x over its own run"
         )
     print(
-        f"{task} ({speed.basis}): slower than the start at {losses} of {len(sizes)} sizes; "
+        f"{task} ({basis}): slower than the start at {losses} of {len(sizes)} sizes; "
         f"{statistics.geometric_mean(shares):.3f}x over tuning each alone; the range took "
         f"{range_seconds / statistics.median(seconds):.1f} times as long as one shape",
         flush=True,
