@@ -55,6 +55,15 @@ def test_settings_take_the_values_in_the_signature_and_the_source(scatter):
     assert {1, 5, 64, 65} <= {kwargs.get("window") for kwargs in tried}
 
 
+def test_zero_is_required_of_a_number_that_may_be_none():
+    def duty_at_zero(source):
+        base = base_of(call_of(x=torch.randn(6, 8), most=1.5), source)
+        return next(v.duty for v in every(arguments.settings, base) if v.phrase.endswith("= 0.0"))
+
+    assert duty_at_zero("def f(x, most=None): pass") == "required"
+    assert duty_at_zero("def f(x, most): pass") == "optional"
+
+
 def test_sizes_pass_the_constants_in_the_source(scatter):
     widths = {
         variation.call.made(0)[0].shape[1] for variation in every(sizes.large, base_of(scatter))

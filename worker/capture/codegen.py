@@ -238,7 +238,7 @@ def _text(value: calls.Value) -> str:
         case calls.Padded(size, padding):
             return f"({_text(size)} + {padding})"
         case calls.Integer(plain) | calls.Flag(plain) | calls.Choice(plain):
-            return _literal(plain)
+            return literal(plain)
         case calls.DType(library, dtype):
             return f"torch.{dtype}" if library == "torch" else f"tl.dtype({dtype!r})"
         case calls.Items(items, is_list):
@@ -264,13 +264,13 @@ def _filled(fill: calls.Fill, sizes: tuple[calls.Size, ...]) -> str:
     shape = _tuple(sizes)
     match fill:
         case calls.Normal(mean, std):
-            return _affine(f"torch.randn({shape})", std, mean)
+            return affine(f"torch.randn({shape})", std, mean)
         case calls.Uniform(low, high):
-            return _affine(f"torch.rand({shape})", high - low, low)
+            return affine(f"torch.rand({shape})", high - low, low)
         case calls.RandomIntegers(least, most):
             return f"torch.randint({least}, {min(most + 1, 2**63 - 1)}, {shape})"
         case calls.Constant(value):
-            return f"torch.full({shape}, {_literal(value)})"
+            return f"torch.full({shape}, {literal(value)})"
         case calls.Counting(is_shuffled):
             count = " * ".join(_text(size) for size in sizes if size != calls.Integer(1))
             return f"torch.{'randperm' if is_shuffled else 'arange'}({count}).view({shape})"
@@ -279,7 +279,7 @@ def _filled(fill: calls.Fill, sizes: tuple[calls.Size, ...]) -> str:
     return f"recorded({json.dumps(fill.key)}, {shape}{limit and f', distinct_below={limit}'})"
 
 
-def _affine(drawn: str, scale: float, shift: float) -> str:
+def affine(drawn: str, scale: float, shift: float) -> str:
     scaled = drawn if scale == 1 else f"{drawn}.mul({scale:g})"
     return f"{scaled}.add({shift:g})" if shift else scaled
 
@@ -288,6 +288,6 @@ def _tuple(items: tuple[calls.Value, ...]) -> str:
     return f"({', '.join(map(_text, items))}{',' * (len(items) == 1)})"
 
 
-def _literal(value: object) -> str:
+def literal(value: object) -> str:
     is_special = isinstance(value, float) and not math.isfinite(value)
     return f'float("{value}")' if is_special else repr(value)

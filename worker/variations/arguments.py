@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from flopsmith.worker.variations.call import Input, Layout, Path, Size, VariedCall, literal
+from flopsmith.worker.capture.codegen import literal
+from flopsmith.worker.variations.call import Input, Layout, Path, Size, VariedCall
 from flopsmith.worker.variations.clues import REQUIRED, Parameter
 from flopsmith.worker.variations.describing import SOME_TRUE
 from flopsmith.worker.variations.variation import (
@@ -168,13 +169,8 @@ def _other_values(base: Base, parameter: Parameter, value: Any) -> dict[Any, boo
             found = dict.fromkeys(range(-rank, rank), True)
         case int():
             named = [known_value for known_value in known if type(known_value) is int]
-            near = [
-                value + 1,
-                value - 1,
-                2 * value,
-                1,
-                max(base.call.sizes.values(), default=0) + 3,
-            ]
+            longest = max(base.call.sizes.values(), default=0)
+            near = [value + 1, value - 1, 2 * value, 1, longest + 3]
             near += [value // 2, value // 4] * (value % 4 == 0)
             near += [2 * n for n in sorted(base.new_integers) if value <= n <= _LARGEST][-2:]
             found = {n: n > 0 or value < 0 for n in [*near, 0, *(n + 1 for n in named)]}
@@ -191,6 +187,8 @@ def _other_values(base: Base, parameter: Parameter, value: Any) -> dict[Any, boo
             found = {getattr(torch, dtype): True for dtype in FLOATS}
     if parameter.default is None:
         found[None] = True
+        if type(value) in (int, float):  # A test by truth takes it for None.
+            found[type(value)(0)] = True
     return {other: is_ordinary for other, is_ordinary in found.items() if other != value}
 
 

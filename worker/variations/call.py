@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import triton.language as tl
 
+from flopsmith.worker.capture.codegen import literal
 from flopsmith.worker.runtime.calls import flatten
 from flopsmith.worker.tensors import Arguments, span
 
@@ -262,11 +263,6 @@ class VariedCall:
             case tl.dtype():
                 return f"tl.dtype({value.name!r})"
         return literal(value)
-
-
-def literal(value: object) -> str:
-    is_special = isinstance(value, float) and not math.isfinite(value)
-    return f'float("{value}")' if is_special else repr(value)
 
 
 def leaves_of(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from flopsmith.worker.capture.codegen import literal
 from flopsmith.worker.variations.arguments import FLOATS, in_dtype
-from flopsmith.worker.variations.call import Indices, Input, Path, VariedCall, literal
+from flopsmith.worker.variations.call import Indices, Input, Path, VariedCall
 from flopsmith.worker.variations.describing import SOME_TRUE
 from flopsmith.worker.variations.variation import Alternatives, Base, Twin, Variation, name_of
 

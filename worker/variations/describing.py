@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from flopsmith.protocol.calls import Constant, Normal, RandomIntegers, Uniform
+from flopsmith.worker.capture.codegen import affine, literal
 from flopsmith.worker.capture.example_data import unbroadcast
 from flopsmith.worker.capture.specs import Kept, is_size, summarise
 from flopsmith.worker.runtime.calls import unflatten
 from flopsmith.worker.tensors import Arguments, dtype_name
-from flopsmith.worker.variations.call import Indices, Input, Layout, Size, VariedCall, literal
+from flopsmith.worker.variations.call import Indices, Input, Layout, Size, VariedCall
 from flopsmith.worker.variations.sentinels import INDEX_DTYPES
 
 SOME_TRUE = "(torch.rand({shape}) < 0.6).index_fill(-1, torch.tensor(0), True)"
@@ -73,9 +74,9 @@ def _fill(tensor: Tensor, bounds: list[int]) -> str | Indices:
     fill = summarise(tensor, tensor).fill
     match fill:
         case Normal(mean, std):
-            return _affine("torch.randn({shape})", std, mean)
+            return affine("torch.randn({shape})", std, mean)
         case Uniform(low, high):
-            return _affine("torch.rand({shape})", high - low, low)
+            return affine("torch.rand({shape})", high - low, low)
         case Constant(value):
             return f"torch.full({{shape}}, {literal(value)})"
         case RandomIntegers(least, most):
@@ -91,11 +92,6 @@ def _fill(tensor: Tensor, bounds: list[int]) -> str | Indices:
     others = [size for size in above if size not in tensor.shape and not is_permutation]
     bound = next(iter(others or [size for size in above if size > high] or above), None)
     return Indices(values, None if bound is None else str(bound), bound or high + 1)
-
-
-def _affine(drawn: str, scale: float, shift: float) -> str:
-    scaled = drawn if scale == 1 else f"{drawn}.mul({scale:g})"
-    return f"{scaled}.add({shift:g})" if shift else scaled
 
 
 def _layout(tensor: Tensor) -> Layout:
