@@ -6,9 +6,11 @@ import pytest
 import torch
 
 from flopsmith.export.domain_guard import GuardedParameter, Signature, domain_tests
+from flopsmith.protocol.failures import Refused
 from flopsmith.protocol.runner import Execution
 from flopsmith.worker.runtime.calls import flatten
-from flopsmith.worker.variations import arguments, data, sizes
+from flopsmith.worker.runtime.expected import expected_of_pytorch
+from flopsmith.worker.variations import arguments, data, judging, sizes
 from flopsmith.worker.variations.clues import Clues
 from flopsmith.worker.variations.coverage import Coverage, domain_of
 from flopsmith.worker.variations.describing import describe
@@ -143,6 +145,15 @@ def test_tensors_of_one_shape_are_masked_together_unless_the_source_asks_for_fin
 def test_integers_that_index_no_axis_are_also_negative():
     call = call_of(stamps=torch.arange(20) * 1000)
     assert any(v.call.made(0)[0].min() < 0 for v in every(data.integers, base_of(call)))
+
+
+def test_another_index_counts_on_real_ties_and_not_on_those_that_rounding_makes():
+    by_phrase = {v.phrase: v for v in every(data.floats, base_of(call_of(x=torch.randn(6, 8))))}
+    expected = expected_of_pytorch(lambda x: x.argmax(1), (torch.zeros(6, 8),), None, tf32=False)
+    last = [torch.full((6,), 7)]
+    judging.judge(by_phrase["with `x` scaled by 1e-08"], expected, last, expected)
+    with pytest.raises(Refused):
+        judging.judge(by_phrase["with `x` full of ties"], expected, last, expected)
 
 
 def test_pytorch_operators_show_their_sentinels_and_their_races():

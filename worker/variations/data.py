@@ -199,13 +199,14 @@ def _magnitudes(base: Base, path: Path) -> Iterator[Variation]:
     yield _extreme(base, path, "a large mean", f"far from zero, at {mean} times its size", shift)
     for factor in (*_LARGE.get(dtype, (1e5,)), *_TINY.get(dtype, (1e-4, 1e-8))):
         topic = "very large and very small values"
-        yield _extreme(base, path, topic, f"scaled by {factor:g}", f"{{x}} *= {factor:g}")
+        scaled = _extreme(base, path, topic, f"scaled by {factor:g}", f"{{x}} *= {factor:g}")
+        yield replace(scaled, may_tie=True)
     sunk = f"{{x}} -= {mean * 10} * {{x}}.abs().mean().item()"
     yield _extreme(base, path, "a large mean", "far below zero", sunk)
     for factor in _BEYOND_SQUARES if dtype != "float16" and path == _floats(base)[0][0] else ():
         variation = _extreme(base, path, "", f"scaled by {factor:g}", f"{{x}} *= {factor:g}")
         # Only an original that takes care of such values has a result that scales with them.
-        yield replace(variation, twin=Twin(base.call, (1.0, factor)))
+        yield replace(variation, twin=Twin(base.call, (1.0, factor)), may_tie=True)
 
 
 def _masks(base: Base, path: Path, tensor: Input) -> Iterator[Alternatives]:

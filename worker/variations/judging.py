@@ -71,7 +71,9 @@ def _without_excused(
     if not want.is_floating_point():
         # Steps that lean to no side need no runs of the original to explain them.
         rounding = standard.holding(want, None).rounding
-        return want if rounding and not rounding.unexplained(got, want, None).any() else got
+        if rounding is None:
+            return want if variation.may_tie else got
+        return got if rounding.unexplained(got, want, None).any() else want
     usual = largest_float(base.reference)
     has_fp64_digits = want.dtype == torch.float64 and not want.float().double().equal(want)
     gap = 0.0 if has_fp64_digits and not standard.computed_in else _FP32_NOISE * usual

@@ -47,6 +47,8 @@ class Variation:
     """It counts only if the original writes all its results, and reads its tensors to the end."""
     is_extreme: bool = False
     """Rounding is amplified here, so only a gross error counts."""
+    may_tie: bool = False
+    """Rounding makes ties of different values here, so indices in the result do not count."""
     non_finite: Literal["ignored", "absorbed", "compared"] = "ignored"
     """Of the original's results. With "absorbed", the call does not count if one is NaN."""
     effort: int = 1
