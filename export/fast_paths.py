@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 
 from flopsmith.export import branches
+from flopsmith.export.constructors import Constructor
 from flopsmith.export.guards import (
     GuardCondition,
     GuardHelpers,
@@ -269,7 +270,7 @@ class _FastPaths:
         method, helpers = gate.owner and gate.statement.name, self._helpers.names
         return GuardSite(parameters, holders, helpers, receiver, gate.owner, methods, method)
 
-    def _find_constructors(self) -> Iterator[tuple[str, branches.Constructor]]:
+    def _find_constructors(self) -> Iterator[tuple[str, Constructor]]:
         new_classes = {s.name for s in self._new_file.body if s.name and has_members(s)}
         new_classes -= self._old_classes.keys()
         for gate in self._gates:
@@ -277,7 +278,7 @@ class _FastPaths:
             if gate.names == {".__init__"} and owner in self._guarded_classes and original:
                 weights = self._plan.renamed_weights.get(owner, {})
                 new = like_the_original(original.statement, gate.statement, is_public=True)
-                yield owner, branches.Constructor(original.statement, new, weights, new_classes)
+                yield owner, Constructor(original.statement, new, weights, new_classes)
 
     def _is_rewired(self, part: Part) -> bool:
         """Whether it reads an attribute that the original's `__init__` builds otherwise."""
