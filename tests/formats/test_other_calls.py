@@ -137,3 +137,8 @@ def test_what_only_pytorch_takes_goes_to_the_original_and_strides_are_required(t
     dtypes = [found.allowed for found in domain.conditions if found.feature == "dtype"]
     assert dtypes
     assert all("float32" in allowed and "float64" not in allowed for allowed in dtypes)
+
+
+def test_a_rewrite_with_a_byte_order_mark_is_varied_like_any_other():
+    with judge_of_case("flag_causal") as judge:
+        assert judge.check("\ufeff" + source("flag_causal", "wrong")).failure.code == "mismatch"

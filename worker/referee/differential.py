@@ -26,7 +26,7 @@ from flopsmith.worker.referee.trials import STEPS_A_CALL, Trial, Trials
 from flopsmith.worker.task import is_rare
 from flopsmith.worker.variations import arguments, data, sizes
 from flopsmith.worker.variations.call import VariedCall
-from flopsmith.worker.variations.clues import Clues
+from flopsmith.worker.variations.clues import Clues, parsed
 from flopsmith.worker.variations.coverage import Coverage, domain_of
 from flopsmith.worker.variations.describing import describe, places
 from flopsmith.worker.variations.variation import Alternatives, Base, Variation
@@ -85,7 +85,7 @@ class Differential:
         """Raises `Refused`. `candidate` has passed the task's own calls."""
         original = self._task.definition.original
         assert original
-        if ast.dump(ast.parse(candidate.source)) == ast.dump(ast.parse(original.source)):
+        if ast.dump(parsed(candidate.source)) == ast.dump(parsed(original.source)):
             return Domain(), []
         interpreted = Kernel(self._setup, candidate.source, seconds)
         trials = Trials(self._task.definition, self._original, interpreted, self._dry_runs)

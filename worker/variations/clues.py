@@ -29,7 +29,7 @@ class Clues:
     def __init__(self, source: str, function: str) -> None:
         self._function = function
         self._defined: dict[str, ast.stmt] = {}
-        for statement in _top_level(ast.parse(source).body):
+        for statement in _top_level(parsed(source).body):
             targets = statement.targets if isinstance(statement, ast.Assign) else [statement]
             for target in targets:
                 name = getattr(target, "name", None) or getattr(target, "id", None)
@@ -158,6 +158,11 @@ class Clues:
                 with suppress(ValueError):
                     return _folded(left, operator, right)
         return REQUIRED
+
+
+def parsed(source: str) -> ast.Module:
+    """From bytes, as a runner imports it: text may not begin with a byte order mark."""
+    return ast.parse(source.encode())
 
 
 def _folded(left: int, operator: ast.operator, right: int) -> Any:
