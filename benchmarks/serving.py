@@ -1,9 +1,9 @@
-"""One run for 1..4096 rows, against a run for each of 20 sizes that it was not tuned at.
+"""One run for 1..4096 rows, against tuning for each of 20 sizes that it was not tuned at.
 
     python benchmarks/serving.py [TASK ...] [--sizes 20] [--target sm_90]
 
-With no GPU the speeds are estimates. With one, the exported module is also called at each size,
-and its host time is compared with that of the winner's own `run`.
+With no GPU, name a target: the speeds are then estimates. With one, the exported module is also
+called at each size, and its host time is compared with that of the winner's own `run`.
 """
 
 import argparse
@@ -19,11 +19,14 @@ from typing import Any
 
 import flopsmith
 from flopsmith.formats.registry import read_task
+from flopsmith.formats.task import Shape
 from flopsmith.judge.client import SandboxedJudge
 from flopsmith.sandbox.choose import choose_sandbox
+from flopsmith.tuner.tune import Search
 
 AXES = {"gemm_fp16": "m", "gemm_w4a16": "m", "rmsnorm_residual": "rows"}
 _LARGEST = 4096
+_TURNS = 3
 _HOST_TURNS, _HOST_CALLS = 15, 50
 
 
@@ -72,37 +75,50 @@ def call_the_export(task: str, run: Path, sizes: list[int]) -> None:
     for function in (module.run, torch.compile(module.run, dynamic=True, fullgraph=True)):
         for arguments in calls:
             function(*arguments)
-    print(f"  eager and compiled, the module's calls: {module.call_counts()}")
+    say(task, f"eager and compiled, the module's calls: {module.call_counts()}")
     versions = [partial(version.run, *calls[0]) for version in (module, plain)]
     turns = [list(map(host_us, versions)) for _ in range(_HOST_TURNS)]
     exported, direct = map(statistics.median, zip(*turns, strict=True))
-    print(f"  host time: {exported:.1f} us exported, {direct:.1f} us as a plain Triton call")
+    say(task, f"host time: {exported:.1f} us exported, {direct:.1f} us as a plain Triton call")
+
+
+def share_of_own_tuning(judge: SandboxedJudge, winner: str, at: int) -> float:
+    """The winner's speed at one size, over that of a thorough search at that size alone."""
+    search = Search(judge, judge.task.start, "thorough", 1, (), at)
+    search.run(lambda _: None)
+    pair = [winner, search.fastest() or judge.task.start]
+    turns = [[quick.time_us for quick in judge.time_quickly(pair, at)] for _ in range(_TURNS)]
+    return statistics.median(alone / ranged for ranged, alone in turns if alone and ranged)
+
+
+def compare(task: str, winner: str, sizes: list[int], target: str | None) -> None:
+    shapes: list[Shape] = [{AXES[task]: size} for size in sizes]
+    sources = read_task(task, None, shapes, objective="device")
+    with SandboxedJudge.alone(sources, choose_sandbox("auto"), target) as judge:
+        verdict = judge.check(winner)
+        assert verdict.speed, verdict.failure
+        speeds, shares = verdict.speed.workloads, []
+        losses = sum((speed.high or speed.speedup) < 1 for speed in speeds)
+        say(
+            task, f"slower than the start at {losses} of {len(sizes)} sizes ({verdict.speed.basis})"
+        )
+        for at, (size, speed) in enumerate(zip(sizes, speeds, strict=True)):
+            shares.append(share_of_own_tuning(judge, winner, at))
+            say(task, f"{size}: {speed.speedup:.2f}x the start, {shares[-1]:.2f}x its own tuning")
+    say(task, f"{statistics.geometric_mean(shares):.3f}x over tuning each size alone")
 
 
 def measure(task: str, sizes: list[int], target: str | None, top: Path) -> None:
+    _, one_seconds = tuned(task, _LARGEST, top / "one", target)
     winner, range_seconds = tuned(task, f"1..{_LARGEST}", top / "range", target)
-    shares, seconds, losses = [], [], 0
-    for size in sizes:
-        alone, took = tuned(task, size, top / str(size), target)
-        sources = read_task(task, None, [{AXES[task]: size}], objective="device")
-        with SandboxedJudge.alone(sources, choose_sandbox("auto"), target) as judge:
-            speed, has_gpu = judge.check(winner, alone).speed, judge.has_gpu
-        assert speed, f"the winner has no time at {size}"
-        shares.append(speed.gain.speedup)
-        seconds.append(took)
-        basis = speed.basis
-        losses += speed.standing == "slower"
-        print(
-            f"  {size:5}: {speed.speedup:.2f}x over the start, {shares[-1]:.2f}x over its own run"
-        )
-    print(
-        f"{task} ({basis}): slower than the start at {losses} of {len(sizes)} sizes; "
-        f"{statistics.geometric_mean(shares):.3f}x over tuning each alone; the range took "
-        f"{range_seconds / statistics.median(seconds):.1f} times as long as one shape",
-        flush=True,
-    )
-    if has_gpu:
+    say(task, f"the range took {range_seconds:.0f} s, and one shape {one_seconds:.0f} s")
+    compare(task, winner, sizes, target)
+    if target is None:
         call_the_export(task, top / "range", sizes)
+
+
+def say(task: str, text: str) -> None:
+    print(f"{task}: {text}", flush=True)
 
 
 def main() -> None:

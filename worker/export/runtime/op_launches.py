@@ -14,6 +14,7 @@ import triton
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._python_dispatch import _disable_current_modes
 
+from flopsmith.worker.export.runtime.op_fast_launch import fast_launcher
 from flopsmith.worker.tensors import map_tensors, tensors_in
 
 INTERPRETER = "Triton's interpreter (no card)"
@@ -69,7 +70,7 @@ def _warn_once(device: torch.device) -> None:
 def traceable(kernel: Any) -> Any:
     """Wraps a kernel of the winner. `wrap_triton` alone takes no pinned config or heuristic."""
     if type(kernel) is triton.JITFunction and _launch_mode() == "direct":
-        return kernel
+        return fast_launcher(kernel)
     return _Launcher(kernel) if isinstance(kernel, triton.KernelInterface) else kernel
 
 
@@ -135,6 +136,8 @@ class _Launcher:
         # In eager mode the winner's backward pass comes later, and on another thread.
         in_backward = torch._C._current_graph_task_id() >= 0 and not torch.compiler.is_compiling()
         is_direct = INTERPRETING or in_backward or _launch_mode() == "direct"
+        if is_direct and type(kernel) is triton.JITFunction:
+            return fast_launcher(kernel)[grid](*args, **kwargs)
         wrapped = kernel if is_direct else torch.library.wrap_triton(kernel)
         if wrapped is not kernel and any(map(_hides_a_tensor, (*args, *kwargs.values()))):
             # The compiler would take it for a constant, and silently drop or misorder the launch.
