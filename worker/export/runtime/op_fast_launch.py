@@ -52,7 +52,8 @@ class FastLauncher:
             if (binary := kernel[grid](*args, **kwargs)) is not None:
                 self._binaries[key] = binary, binary.function, binary.run
             return binary
-        x, y, z, *_ = *(grid(named) if callable(grid) else grid), 1, 1
+        sizes: tuple[int, ...] = (*(grid(named) if callable(grid) else grid), 1, 1)
+        x, y, z = sizes[:3]
         stream = torch._C._cuda_getCurrentRawStream(device)
         run(x, y, z, stream, function, binary.packed_metadata, None, None, None, *named.values())
         return binary
