@@ -7,6 +7,7 @@ from flopsmith.agents.conversation import opening_messages
 from flopsmith.agents.draft import MAX_FEEDBACK_CHARS, MAX_TOOL_CALLS, Draft
 from flopsmith.agents.models import Model
 from flopsmith.agents.wording import describe_attempts
+from flopsmith.formats.task import ToBeat
 from flopsmith.judge.interface import Judge
 from flopsmith.profiler.profile import Profile
 from flopsmith.profiler.units import shortened
@@ -29,6 +30,7 @@ class Brief(BaseModel):
     technique: str | None = None
     """What to try, where attempts run side by side and should differ."""
     hints: list[str] = []
+    to_beat: ToBeat | None = None
 
 
 def propose(model: Model, judge: Judge, brief: Brief) -> Proposal:

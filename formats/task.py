@@ -15,7 +15,7 @@ from pydantic import BaseModel, Field, field_validator
 from flopsmith.files import read_text
 from flopsmith.protocol.errors import UsageError
 from flopsmith.protocol.failures import Note
-from flopsmith.protocol.objective import MAX_MEMORY, Goal, Mode
+from flopsmith.protocol.objective import MAX_MEMORY, Basis, Goal, Mode
 from flopsmith.protocol.recording import MODE_NAME, ImportJob, stored_workloads
 from flopsmith.protocol.referee import ShapeValues, shape_text
 from flopsmith.pysource.parsing import parse_python
@@ -51,6 +51,17 @@ class Origin(BaseModel):
         return base64.b64decode(self.encoded)
 
 
+class ToBeat(BaseModel):
+    """What a region of a model takes under the best PyTorch setting."""
+
+    setting: str
+    basis: Basis
+    time_us: float
+    """Of one call."""
+    calls: int
+    step_us: float
+
+
 class TaskSources(BaseModel):
     """A task as the text of a task folder, whichever format it came in."""
 
@@ -65,6 +76,8 @@ class TaskSources(BaseModel):
     objective: Goal = "auto"
     max_memory: float = MAX_MEMORY
     """In training mode, the most peak memory that a winner may need, over the start's."""
+    to_beat: ToBeat | None = Field(default=None, exclude_if=lambda to_beat: to_beat is None)
+    """For a region of a model."""
     pending: ImportJob | None = Field(default=None, exclude=True)
     """Set until a referee has written `task.py`."""
 

@@ -17,8 +17,7 @@ from flopsmith.report.result import BenchRow, BenchTable, Result
 from flopsmith.store.bench_folder import BenchFolder
 from flopsmith.store.events import Listener
 from flopsmith.store.page import WINNER_FAILED, peers_name
-from flopsmith.store.run_folder import BEST, MANIFEST
-from flopsmith.store.settings import BUILTIN, REPLAY
+from flopsmith.store.run_folder import BEST
 
 _Outcome = BenchRow | list[str]
 """A task's row, or the prompts that it waits on."""
@@ -35,9 +34,7 @@ def run_bench(
 
     `listener` gets a task's name with each of its events.
     """
-    # Bad settings are refused now, and not once for each task.
-    model = BUILTIN if folder.model.startswith(REPLAY) else folder.model
-    models = Models.of(folder.settings | {"model": model})
+    models = Models.of_set(folder)
     room = judges.tasks_at_a_time(models.settings)
     with closing(folder.claim(models.stored())):
         answers = folder.read_replies(replies) if replies else {}
@@ -48,7 +45,7 @@ def run_bench(
             lambda task: _run(folder, task, answers.get(task, []), judges, partial(listener, task)),
         )
         outcomes = {task: ended[task] for task in folder.tasks}
-        waiting = {task: found for task, found in outcomes.items() if isinstance(found, list)}
+        waiting = [task for task, found in outcomes.items() if isinstance(found, list)]
         table = BenchTable(
             model=folder.model,
             rows=[found for found in outcomes.values() if isinstance(found, BenchRow)],
@@ -83,10 +80,8 @@ def _run(
     folder: BenchFolder, task: str, replies: Sequence[str], judges: Judges, listener: Listener
 ) -> _Outcome:
     place, given = folder.path / task, folder.settings_for(task)
-    with (
-        standalone.resume(place, given, judges, listener, replies, folder.accepts_code)
-        if (place / MANIFEST).exists()
-        else standalone.begin(folder.tasks[task], given | {"out": place}, judges, listener)
+    with standalone.begin_or_resume(
+        place, lambda: folder.tasks[task], given, judges, listener, replies, folder.accepts_code
     ) as run:
         result = standalone.drive(run)
         return result.waiting_for if result.status == "waiting" else _row(task, run, result)

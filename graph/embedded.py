@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, M
 from contextlib import aclosing, closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.config import get_config
@@ -17,34 +17,41 @@ from flopsmith.files import expanded
 from flopsmith.formats.registry import read_task
 from flopsmith.formats.task import TaskSources
 from flopsmith.graph.context import Run, new_run, stored_run
-from flopsmith.graph.invocation import Invocation, RunOpener, wait_until_left
+from flopsmith.graph.invocation import Invocation, wait_until_left
 from flopsmith.graph.judges import Judges
+from flopsmith.graph.nodes.rounds import take_up
 from flopsmith.graph.run_models import Models
 from flopsmith.graph.wiring import Graph, wire
 from flopsmith.protocol.errors import UsageError
 from flopsmith.store.run_folder import MANIFEST, RunFolder, read_manifest, require_room_for_run
 from flopsmith.store.settings import OF_THE_TASK, Given, Settings, joined_hints
 
+_Graph = TypeVar("_Graph", bound=CompiledStateGraph[Any, None, Any, Any])
+
 
 def embedded(given: Given, new_judges: Callable[[], Judges] = Judges) -> Graph:
     """`new_judges` is called once for each invocation."""
     runs = _Runs(Models.of(given), new_judges)
+    return with_invocations(wire(), lambda: Invocation(runs.open, take_up))
+
+
+def with_invocations(graph: _Graph, new_invocation: Callable[[], Invocation[Any]]) -> _Graph:
     # LangGraph compiles to one class only. Its copies keep the class and its attributes.
-    attributes = {name: value for name, value in vars(wire()).items() if name != "__orig_class__"}
-    return _Embedded(open_run=runs.open, **attributes)
+    attributes = {name: value for name, value in vars(graph).items() if name != "__orig_class__"}
+    return cast(_Graph, _Embedded(new_invocation=new_invocation, **attributes))
 
 
-class _Embedded(Graph):
+class _Embedded(CompiledStateGraph[Any, None, Any, Any]):
     """Gives each call an `Invocation`. `invoke` and `batch` go through `stream` or `astream`."""
 
-    def __init__(self, open_run: RunOpener, **attributes: Any) -> None:
+    def __init__(self, new_invocation: Callable[[], Invocation[Any]], **attributes: Any) -> None:
         super().__init__(**attributes)
-        self.open_run = open_run
+        self.new_invocation = new_invocation
 
     def stream(
         self, input: Any, config: RunnableConfig | None = None, **options: Any
     ) -> Iterator[Any]:
-        invocation = Invocation(self.open_run)
+        invocation = self.new_invocation()
         graph = self.with_config(callbacks=[invocation])
         try:
             yield from CompiledStateGraph.stream(graph, input, self._unlimited(config), **options)
@@ -54,7 +61,7 @@ class _Embedded(Graph):
     async def astream(
         self, input: Any, config: RunnableConfig | None = None, **options: Any
     ) -> AsyncIterator[Any]:
-        invocation = Invocation(self.open_run)
+        invocation = self.new_invocation()
         graph = self.with_config(callbacks=[invocation])
         chunks = CompiledStateGraph.astream(graph, input, self._unlimited(config), **options)
         try:

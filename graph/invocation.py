@@ -7,27 +7,42 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from contextvars import copy_context
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.runnables import Runnable, RunnableConfig
 from langgraph.config import get_config, get_stream_writer
 
-from flopsmith.graph.context import Run
-from flopsmith.graph.nodes.rounds import retime_if_moved
 from flopsmith.protocol.errors import FlopsmithError
-from flopsmith.store.events import describe_trace
+from flopsmith.store.events import Events
 
-NodeFunction = Callable[[Run, Any], Any]
-RunOpener = Callable[[Mapping[str, Any]], AbstractContextManager[Run]]
-"""Opens the run for the first node that is called, given that node's input."""
 
-_LATEST: "WeakValueDictionary[Path | str, Invocation]" = WeakValueDictionary()
+class _Folder(Protocol):
+    path: Path
+
+    def discard_if_unused(self) -> None: ...
+
+
+class Work(Protocol):
+    """What a graph's nodes get beside the state: a run, or the acceleration of a model."""
+
+    events: Events
+
+    @property
+    def folder(self) -> _Folder: ...
+
+
+_Work = TypeVar("_Work", bound=Work)
+NodeFunction = Callable[[Any, Any], Any]
+Opener = Callable[[Mapping[str, Any]], AbstractContextManager[_Work]]
+"""Opens the work for the first node that is called, given that node's input."""
+
+_LATEST: "WeakValueDictionary[Path | str, Invocation[Any]]" = WeakValueDictionary()
 """By run folder, and by the id of the node that opens it, as the folder may be still to come."""
 
 
-class Invocation(BaseCallbackHandler):
+class Invocation(BaseCallbackHandler, Generic[_Work]):
     """Travels with a call as a callback, and so can keep its nodes from starting new work.
 
     A cancelled call cannot stop its nodes' threads, so the last of them to leave closes the run.
@@ -35,9 +50,10 @@ class Invocation(BaseCallbackHandler):
 
     raise_error = run_inline = True
 
-    def __init__(self, open_run: RunOpener) -> None:
-        self._open_run = open_run
-        self._run: Run | None = None
+    def __init__(self, open_run: Opener[_Work], take_up: Callable[[_Work], None]) -> None:
+        """`take_up` is called once the work is open, before its first node."""
+        self._open_run, self._take_up = open_run, take_up
+        self._run: _Work | None = None
         self._to_close = ExitStack()
         self._opening, self._counting = threading.Lock(), threading.Lock()
         self._nodes_at_work = 0
@@ -72,7 +88,7 @@ class Invocation(BaseCallbackHandler):
 
     on_chain_start = on_chat_model_start = on_tool_start = _stop_if_ended
 
-    def _opened_run(self, state: Mapping[str, Any]) -> Run:
+    def _opened_run(self, state: Mapping[str, Any]) -> _Work:
         with self._opening:
             if self._run is None:
                 wait_until_left(node_id := get_config()["metadata"]["langgraph_checkpoint_ns"])
@@ -80,9 +96,7 @@ class Invocation(BaseCallbackHandler):
                 with ExitStack() as on_failure:
                     run = on_failure.enter_context(self._open_run(state))
                     _LATEST[run.folder.path] = self
-                    task, target = run.manifest.task.name, run.device.target
-                    describe_trace(task=task, target=target, model=run.models.name)
-                    retime_if_moved(run)
+                    self._take_up(run)
                     self._run, self._to_close = run, on_failure.pop_all()
             return self._run
 

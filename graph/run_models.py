@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import BaseMessage
@@ -29,6 +29,7 @@ from flopsmith.formats.task import TaskSources
 from flopsmith.protocol.errors import EnvironmentFault, UsageError
 from flopsmith.store import replies
 from flopsmith.store.run_folder import PROMPTS, given_kernel, read_plain_run, require_plain_run
+from flopsmith.store.run_set import RunSet
 from flopsmith.store.settings import (
     BUILTIN,
     DEFAULT_URL,
@@ -101,6 +102,13 @@ class Models:
                 "chat window."
             )
         return cls(settings, author, reviewer, has_objects, given.get("model") is None)
+
+    @classmethod
+    def of_set(cls, runs: RunSet[Any]) -> Self:
+        """Refuses bad settings now, and not once for each run. Each run has a replay of its own."""
+        if runs.replayed:
+            return cls.of(runs.settings | {"model": BUILTIN, "translate": None})
+        return cls.of(runs.settings)
 
     @classmethod
     def resumed(cls, stored: Given, given: Given, unchosen: frozenset[str]) -> Self:
@@ -184,7 +192,9 @@ class Models:
         """Raises `UsageError` for a replay of a run that has no replies for this task."""
         if self.replayed is None:
             return
-        if (recorded := read_plain_run(self.replayed).task).start != task.start:
+        recorded = read_plain_run(self.replayed).task
+        # A region's start is generated, and may differ from one machine to another.
+        if recorded.start != task.start and not task.to_beat:
             raise UsageError(
                 f"The replies in {self.replayed} edit the starting kernel of {recorded.name} as "
                 f"it was then, and {task.name} starts from another. Leave out --task."

@@ -3,7 +3,7 @@
 import logging
 import sqlite3
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from flopsmith.formats.task import TaskSources
 from flopsmith.graph.context import Run, new_run, stored_run
 from flopsmith.graph.invocation import Invocation
 from flopsmith.graph.judges import Judges
+from flopsmith.graph.nodes.rounds import take_up
 from flopsmith.graph.run_models import Models
 from flopsmith.graph.wiring import Graph, wire
 from flopsmith.protocol.errors import EnvironmentFault, UsageError
@@ -29,6 +30,7 @@ from flopsmith.store.replies import answered, store_manual_replies, unanswered_p
 from flopsmith.store.run_folder import (
     BEST,
     CHECKPOINTS,
+    MANIFEST,
     RESULT,
     RunFolder,
     read_plain_run,
@@ -41,14 +43,18 @@ _THREAD = "run"
 
 
 def begin(
-    task: str | Path | None,
+    task: str | Path | TaskSources | None,
     given: Given,
     judges: Judges,
     listener: Listener | None = None,
 ) -> AbstractContextManager[Run]:
     """Opens a new run. A replay needs no task: it has a copy."""
     settings = Settings.without_models(given)
-    sources = None if task is None else read_task(task, settings.example, *settings.timing)
+    sources = (
+        read_task(task, settings.example, *settings.timing)
+        if isinstance(task, str | Path)
+        else task
+    )
     if sources and settings.kernel and not settings.optimize:  # It is the one to translate.
         sources.start = read_kernel(sources, settings.kernel)
     models = Models.of(given)
@@ -96,12 +102,27 @@ def resume(
             yield run
 
 
+def begin_or_resume(
+    path: Path,
+    task: Callable[[], str | TaskSources],
+    given: Given,
+    judges: Judges,
+    listener: Listener,
+    replies: Sequence[str],
+    accepts_code: bool,
+) -> AbstractContextManager[Run]:
+    """Opens one run of several. Only a new one asks for its `task`."""
+    if (path / MANIFEST).exists():
+        return resume(path, given, judges, listener, replies, accepts_code)
+    return begin(task(), given | {"out": path}, judges, listener)
+
+
 def drive(run: Run) -> Result:
     """Runs the graph to its end, or with the status `waiting` until it needs a manual reply."""
     folder, task = run.folder, run.manifest.task.name
     config = RunnableConfig(configurable={"thread_id": _THREAD}, metadata={"task": task})
     with _checkpoints(folder, config) as saver:
-        invocation = Invocation(lambda _: nullcontext(run))
+        invocation = Invocation(lambda _: nullcontext(run), take_up)
         graph = wire().copy({"checkpointer": saver}).with_config(callbacks=[invocation])
         entry: Any = None
         if not _is_mid_round(graph, config, folder):

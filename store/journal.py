@@ -19,7 +19,7 @@ from flopsmith.protocol.launches import DryRun
 from flopsmith.protocol.referee import DEFAULT_TIMEOUT, QuickTime
 from flopsmith.report.result import RunDevice
 from flopsmith.store.events import traced
-from flopsmith.store.run_folder import JOURNAL, RunFolder, Stored
+from flopsmith.store.run_folder import JOURNAL, LockedFolder, Stored
 
 Key = list[str | None]
 _ProfileOrFailure = RootModel[Profile | Failure]
@@ -32,7 +32,7 @@ class Journal:
     """Answers by their question. Those from another card, torch or Triton are not reused."""
 
     def __init__(
-        self, folder: RunFolder, device: RunDevice, timeout: float = DEFAULT_TIMEOUT
+        self, folder: LockedFolder, device: RunDevice, timeout: float = DEFAULT_TIMEOUT
     ) -> None:
         self._folder, self._device, self._timeout = folder, device, timeout
         self._asking = KeyedLock()

@@ -66,6 +66,7 @@ def optimize(run: Run, branch: Branch) -> Command[Any]:
         repairing=branch["repairs"] > 0,
         technique=branch["technique"],
         hints=branch["hints"],
+        to_beat=run.manifest.task.to_beat,
     )
     try:
         proposal = optimizer.propose(author, run.judge.against(best.source), brief)

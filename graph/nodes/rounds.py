@@ -114,7 +114,13 @@ def deliver(run: Run, state: State) -> Update:
     return {"result": result.model_dump(mode="json")}
 
 
-def retime_if_moved(run: Run) -> None:
+def take_up(run: Run) -> None:
+    """What comes before the first node of any call of the graph."""
+    describe_trace(task=run.manifest.task.name, target=run.device.target, model=run.models.name)
+    _retime_if_moved(run)
+
+
+def _retime_if_moved(run: Run) -> None:
     """Judges the optimizer's kernels again, since times from one card say nothing about another."""
     if run.attempts() and run.manifest.device != run.device:
         run.events.notice("The card, torch or Triton has changed, so the kernels are timed again.")
