@@ -1,17 +1,15 @@
 """The judge as the rest of flopsmith sees it: source text in, verdicts out."""
 
-import re
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Self
 
-from pydantic import TypeAdapter
-
-from flopsmith.files import cache_folder, write_atomically
 from flopsmith.formats.registry import format_of
 from flopsmith.formats.task import ORIGINAL, TaskSources
 from flopsmith.judge import speed as speeds
+from flopsmith.judge.ceilings import stored_ceilings
 from flopsmith.judge.coverage import coverage
 from flopsmith.judge.interface import KeyedLock
 from flopsmith.judge.pool import Pool
@@ -319,17 +317,8 @@ class SandboxedJudge:
         return [found.get(source) or known[source] for source in sources]
 
     def _ceilings(self) -> Ceilings:
-        """Measured once for each card and version of torch, and kept in the user's cache."""
-        name = f"ceilings {self.card.name} {self.card.units} {self.machine.torch}"
-        path = cache_folder() / (re.sub(r"[^\w.]+", "-", name) + ".json")
-        stored = TypeAdapter(Ceilings)
-        with suppress(OSError, ValueError):
-            return stored.validate_json(path.read_bytes())
-        ceilings = self._referees.ask(requests.MeasureCeilings())
-        with suppress(OSError):  # A home that cannot be written only costs the next run a second.
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(path, stored.dump_json(ceilings))
-        return ceilings
+        measure = partial(self._referees.ask, requests.MeasureCeilings())
+        return stored_ceilings(self.card, self.machine, measure)
 
 
 def _after_real_calls(dry_run: DryRun) -> DryRun:

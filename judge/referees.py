@@ -32,6 +32,15 @@ _GROWTH_ON_A_CARD = 3
 """An estimate: a referee's peak over what it takes once open, with one runner out of four."""
 
 
+def card_of(machine: Machine, target: str | None) -> tuple[Card, bool]:
+    """The card to judge for, and whether it is there."""
+    if machine.device:
+        card = card_for_device(machine.device)
+        if target in (None, card.target):
+            return card, True
+    return card_for_target(target or DEFAULT_TARGET), False
+
+
 class Terms:
     """What all referees of a task agree on. The first to start settles the card and versions."""
 
@@ -41,12 +50,7 @@ class Terms:
         self._settled: str | None = None
 
     def card_of(self, machine: Machine) -> tuple[Card, bool]:
-        """The card to judge for, and whether it is there."""
-        if machine.device:
-            card = card_for_device(machine.device)
-            if self._target in (None, card.target):
-                return card, True
-        return card_for_target(self._target or DEFAULT_TARGET), False
+        return card_of(machine, self._target)
 
     def objection(self, machine: Machine) -> str | None:
         """Why a worker on this machine cannot take part, if it cannot."""

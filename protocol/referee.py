@@ -11,6 +11,7 @@ from flopsmith.protocol.failures import Failure, Note
 from flopsmith.protocol.launches import CounterReport, DryRun
 from flopsmith.protocol.machine import Card, Ceilings, Machine
 from flopsmith.protocol.measurements import Benchmark
+from flopsmith.protocol.model import ModelRequest
 from flopsmith.protocol.objective import Goal, Mode
 from flopsmith.protocol.recording import ImportJob
 
@@ -246,4 +247,5 @@ RefereeRequest = (
     | FindMissingCompiler
     | MeasureCeilings
     | ExportRequest
+    | ModelRequest
 )

@@ -48,6 +48,8 @@ class LaunchPlan:
     hidden: list[str]
     personal: list[str]
     """Both as `confinement.readable_paths` takes them."""
+    readable: tuple[str, ...] = ()
+    """Shown besides."""
 
 
 @dataclass(frozen=True)
@@ -136,6 +138,7 @@ class StartWorker(Request[StartedWorker]):
     nodes: list[str]
     cpus: int = 0
     gpus: int = 0
+    readable: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -171,7 +171,9 @@ def _container_options(image: Image, module: str, place: Place) -> dict[str, Any
     runner = limits.runner_memory()
     # A backstop for the whole container. Each runner meets its own limit first.
     memory = min(4 * runner + 4 * limits.GB, limits.machine_memory() * 7 // 8)
-    shared = os.environ.get("FLOPSMITH_SANDBOX_PATHS", "")
+    paths = [*os.environ.get("FLOPSMITH_SANDBOX_PATHS", "").split(":"), *place.readable]
+    real = (os.path.realpath(path) for path in place.readable)
+    shared = ":".join(filter(None, dict.fromkeys([*paths, *real])))
     of_image = dict(entry.partition("=")[::2] for entry in image.attrs["Config"].get("Env") or ())
     variables = environment.worker_environment(_SCRATCH, place) | {
         "PYTHONPATH": ":".join(filter(None, [_CODE_FOLDER, of_image.get("PYTHONPATH")])),

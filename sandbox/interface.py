@@ -33,6 +33,8 @@ class Place:
     card: int = 0
     seat: int = 0
     variables: Mapping[str, str] = field(default_factory=dict, compare=False)
+    readable: tuple[str, ...] = ()
+    """Paths that this worker alone may read, such as an app's weights."""
 
 
 class PlaceLost(EnvironmentFault):

@@ -106,6 +106,7 @@ class HostSandbox(OnThisMachine):
             landlock=self.landlock,
             hidden=[str(checkout)] if checkout else [],
             personal=[str(Path.cwd()), str(Path.home() / ".local"), str(tree.parent)],
+            readable=place.readable,
         )
         variables = environment.worker_environment(str(tree / "scratch"), place)
         variables |= environment.python_environment(self.python, tree / "code")

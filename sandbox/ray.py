@@ -73,7 +73,8 @@ class RaySandbox:
                 usable.update(nodes, partial(self._probe, driver))
             if not (ids := usable.ids()):
                 raise EnvironmentFault(f"No Ray node is left to work on. {usable.reasons()}")
-            started = _ask(driver, StartWorker(module, self._python, ids, usable.cpus, usable.gpus))
+            needs = usable.cpus, usable.gpus, place.readable if place else ()
+            started = _ask(driver, StartWorker(module, self._python, ids, *needs))
             if not usable.has_no_new_gaps(started.isolation):
                 usable.leave_out(started.node, "it isolates less than it did.")
                 raise PlaceLost(usable.reasons())

@@ -91,7 +91,8 @@ class NodeHost:
     def _start(self, request: requests.StartWorker) -> requests.StartedWorker:
         # Ray hides no card on a node with RAY_EXPERIMENTAL_NOSET_*, which serving images often set.
         gpus = ",".join(map(str, ray.get_gpu_ids()))
-        place = Place(variables=dict.fromkeys(_VISIBILITY, gpus) if gpus else {})
+        variables = dict.fromkeys(_VISIBILITY, gpus) if gpus else {}
+        place = Place(variables=variables, readable=request.readable)
         sandbox = local_sandbox(Path(request.python) if request.python else None)
         self.worker = sandbox.start(request.module, place)
         return requests.StartedWorker(ray.get_runtime_context().get_node_id(), sandbox.isolation)

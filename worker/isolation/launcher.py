@@ -54,6 +54,7 @@ def _isolate(plan: LaunchPlan) -> int:
     _make_nvidia_devices()
     hidden, personal = [*map(Path, plan.hidden)], [*map(Path, plan.personal)]
     readable = confinement.readable_paths(hidden, personal)
+    readable += filter(Path.exists, map(Path, plan.readable))
     if mirror := ensure_bytecode(Path(plan.bytecode)):
         os.environ[BYTECODE_VARIABLE] = str(mirror)
         readable.append(mirror)

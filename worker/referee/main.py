@@ -21,9 +21,12 @@ from flopsmith.protocol.errors import (
 from flopsmith.protocol.export import ExportJob
 from flopsmith.protocol.failures import Failure, Refused
 from flopsmith.protocol.machine import Card, Device, Machine
+from flopsmith.protocol.model import AppRequest
 from flopsmith.protocol.runner import DeviceName
 from flopsmith.worker.capture.registry import IMPORTERS
 from flopsmith.worker.isolation.spawner import Spawner
+from flopsmith.worker.model import requests as apps
+from flopsmith.worker.model.host import AppHost
 from flopsmith.worker.modules import line_in
 from flopsmith.worker.no_gpu import has_gpu, pretend_gpu
 from flopsmith.worker.referee.lease import GpuLease
@@ -77,6 +80,9 @@ class Referee:
                 return request.answer(self._open(request))
             case ExportJob():
                 return self._export(request)
+            case AppRequest():
+                self._join_gpu(request.setup.on_gpu)
+                return apps.answer(request, AppHost(request.setup, self._spawner, self._lease))
         session = self._session
         assert session
         match request:

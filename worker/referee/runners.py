@@ -120,6 +120,11 @@ class Runner:
         except (TimeoutError, ChannelClosed) as error:
             raise self._lost(error, self._limit) from None
 
+    def has_reply(self) -> bool:
+        """Lets it work on, for a referee that waits for several runners at once."""
+        self._lease.wake(self._child)
+        return self._child.channel.has_message(0)
+
     def reply_to(self, request: Request[_Value], within: float | None = None) -> _Value:
         is_shorter = within is not None and within < self._left
         try:

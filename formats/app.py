@@ -1,0 +1,148 @@
+"""An app: the user's script with `build` and `step`, what it imports, and the weights it names."""
+
+import ast
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+from flopsmith.files import expanded, read_text
+from flopsmith.formats.imports import Imports, module_path
+from flopsmith.formats.task import parsed
+from flopsmith.formats.task_folder import BUILT_IN
+from flopsmith.protocol.errors import UsageError
+from flopsmith.protocol.model import AppSources
+
+_BUILT_IN_APPS = BUILT_IN / "models"
+_TAKEN_NAMES = {*sys.stdlib_module_names, "torch", "triton", "numpy", "flopsmith"}
+_CHECKPOINT = re.compile(
+    r".*\.(safetensors|bin|pt|pth|ckpt|gguf|npy|npz|model)|(\w+_)?config\.json|tokenizer\.json"
+)
+_MOST_ENTRIES = 2000
+"""Of a folder that is searched for a checkpoint."""
+_NEEDED = {
+    "build": "returns the model, or a tuple that begins with it",
+    "step": "takes what build() returned, does one unit of work and returns tensors",
+}
+
+
+def built_in_apps() -> list[str]:
+    return sorted(path.stem for path in _BUILT_IN_APPS.glob("*.py"))
+
+
+def read_app(app: str | Path) -> AppSources:
+    """`app` is a script's path, or the name of a built-in one."""
+    path = expanded(app)
+    if not path.is_file() and str(app) in built_in_apps():
+        path = _BUILT_IN_APPS / f"{app}.py"
+    elif not path.exists():
+        raise UsageError(
+            f"There is no app {app}. Name a Python file that defines build() and step(), or one "
+            f"of: {', '.join(built_in_apps())}."
+        )
+    text = read_text(path)
+    _require_functions(path, parsed(path, text))
+    path = path.resolve()
+    place = module_path(path)
+    if place.suffix != ".py" or "." in place.stem or str(place.with_suffix("")) in _TAKEN_NAMES:
+        place = place.with_name(f"{place.stem.replace('.', '_')}_app.py")
+    entry = f"project/{place}"
+    files = Imports(path, path).of(path) | {entry: text}
+    links = _named_paths(files, entry, path.parent) | _model_caches()
+    readable = {*links.values(), *(real for link in links.values() for real in _linked(link))}
+    name = re.sub(r"[^\w.-]", "_", path.stem)
+    return AppSources(name, entry, files, links, tuple(sorted(readable)))
+
+
+def _require_functions(path: Path, tree: ast.Module) -> None:
+    names = {
+        getattr(node, field, None) for node in ast.walk(tree) for field in ("name", "asname", "id")
+    }
+    for name, duty in _NEEDED.items():
+        if not names & {name, "*"}:
+            raise UsageError(f"{path} has no function {name}(). Add one that {duty}.")
+
+
+def _model_caches() -> dict[str, str]:
+    """Downloaded models, at the places where libraries look in a runner's home. Never a token."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    hub = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE")
+    caches = {
+        "huggingface": hub or Path(os.environ.get("HF_HOME") or cache / "huggingface", "hub"),
+        "torch": Path(os.environ.get("TORCH_HOME") or cache / "torch", "hub"),
+    }
+    links = {}
+    for name, folder in caches.items():
+        pattern = "models--*" if name == "huggingface" else "*"
+        for model in expanded(folder).absolute().glob(pattern):
+            links[f".cache/{name}/hub/{model.name}"] = str(model)
+    return links
+
+
+def _named_paths(files: dict[str, str], entry: str, home: Path) -> dict[str, str]:
+    """What the app's strings name, from the working folder or from `home`, the script's own."""
+    names = sorted({name for place, text in files.items() for name in _strings(place, text)})
+    links = {}
+    # A script that is run from its own folder names its neighbours in both ways.
+    for base, places in ((home, [Path(entry).parent, Path()]), (Path.cwd(), [Path()])):
+        for name, path in _found(names, base):
+            for place in places:
+                link = str(name).replace("~", ".", 1) if name.parts[0] == "~" else place / name
+                links[os.path.normpath(link)] = os.path.normpath(path)
+    return links
+
+
+def _strings(place: str, text: str) -> Iterator[str]:
+    with suppress(UsageError):  # A file that is not Python may never be imported.
+        for node in ast.walk(parsed(Path(place), text)):
+            value = node.value if isinstance(node, ast.Constant) else None
+            if isinstance(value, str) and re.fullmatch(r"[^\0\n]{1,255}", value):
+                yield value
+
+
+def _found(names: list[str], base: Path) -> Iterator[tuple[Path, Path]]:
+    """Files and checkpoint folders. Of any other folder, only those that are named in turn."""
+    for name in map(Path, names):
+        if not os.path.isdir(base / expanded(name)):  # noqa: PTH112  It never raises.
+            parts = [name]
+        elif _is_checkpoint(base / expanded(name), base):
+            yield name, base / expanded(name)
+            continue
+        else:
+            parts = [name / inner.lstrip("/") for inner in names]
+            if not name.parts:  # As in from_pretrained(".").
+                parts += [Path(p.name) for p in base.iterdir() if _CHECKPOINT.fullmatch(p.name)]
+        for part in parts:
+            path = base / expanded(part)
+            if part.parts and (_is_data(path) or _is_checkpoint(path, base)):
+                yield part, path
+
+
+def _is_data(path: Path) -> bool:
+    """A model's code runs beside these files, so none is hidden, as those with keys are."""
+    is_hidden = any(part.startswith(".") for part in Path(os.path.normpath(path)).parts[-2:])
+    is_fit = _CHECKPOINT.fullmatch(path.name) or not (is_hidden or path.suffix in ("", ".py"))
+    return bool(is_fit) and os.path.isfile(path)  # noqa: PTH113
+
+
+def _is_checkpoint(folder: Path, base: Path) -> bool:
+    if not os.path.isdir(folder):  # noqa: PTH112
+        return False
+    real = folder.resolve()
+    is_broad = any(own.resolve().is_relative_to(real) for own in (base, Path.cwd(), Path.home()))
+    return not is_broad and any(_CHECKPOINT.fullmatch(path.name) for path in _entries(folder))
+
+
+def _entries(folder: Path) -> list[Path]:
+    with suppress(OSError):
+        return list(islice(folder.iterdir(), _MOST_ENTRIES))
+    return []
+
+
+def _linked(path: str) -> list[str]:
+    """Where a checkpoint folder's links lead, as those of a cache's snapshot do."""
+    entries = (entry for entry in _entries(Path(path)) if entry.is_symlink() and entry.is_file())
+    return [str(entry) for entry in entries]

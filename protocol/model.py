@@ -1,0 +1,157 @@
+"""Whole models: the user's app, PyTorch's settings for its step, and the scan of its regions."""
+
+from dataclasses import dataclass, field
+from typing import Literal, TypeVar, get_args
+
+from flopsmith.protocol.channel import Request
+from flopsmith.protocol.machine import Card, Ceilings
+
+_Value = TypeVar("_Value")
+
+Compiler = Literal["eager", "compiled", "coordinate-descent", "max-autotune"]
+Graphs = Literal["none", "captured", "reduce-overhead"]
+COMPILERS: tuple[Compiler, ...] = get_args(Compiler)
+SETTING_SECONDS = 180.0
+"""For one setting to compile and warm up."""
+
+
+@dataclass(frozen=True)
+class AppSources:
+    """The user's script with `build` and `step`, and all that it needs."""
+
+    name: str
+    entry: str
+    """The script's place in `files`, such as `project/app.py`."""
+    files: dict[str, str]
+    links: dict[str, str] = field(default_factory=dict)
+    """Weights and data that are not copied: by their place beside `files`, their real paths."""
+    readable: tuple[str, ...] = ()
+    """What its sandbox shows, read-only."""
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One way for PyTorch to run a step."""
+
+    compiler: Compiler = "eager"
+    graphs: Graphs = "none"
+    """`captured` is one CUDA graph of the whole step, and `reduce-overhead` Inductor's own."""
+    scope: Literal["step", "model"] = "step"
+    """What is compiled. A step that calls its model again and again is left to Python."""
+
+    @property
+    def uses_graphs(self) -> bool:
+        return self.graphs != "none"
+
+    def __str__(self) -> str:
+        suffixes = {
+            "none": "",
+            "captured": " + CUDA graph",
+            "reduce-overhead": " + reduce-overhead",
+        }
+        return self.compiler + suffixes[self.graphs]
+
+
+@dataclass(frozen=True)
+class SettingTime:
+    setting: Setting
+    time_us: float | None = None
+    """Wall time of one step."""
+    problem: str | None = None
+    """Why it has no time."""
+    seconds: float = 0
+    """What it took to build, compile and warm up."""
+    peak_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Region:
+    """A module class or a Python function, with all its calls of one signature.
+
+    Times, bytes and launches are those of all its calls in one step, backward passes included.
+    """
+
+    name: str
+    """Of the class or function. Several regions may have the same."""
+    id: str
+    """Unique in the app, fit to name a folder, and the same with and without a GPU."""
+    calls: int
+    time_us: float
+    floor_us: float
+    basis: Literal["measured", "share", "estimated"]
+    """`share`: a part of the time is its share of kernels that other code has a part in too."""
+    limit: Literal["memory", "compute", "launch"]
+    """What sets the floor."""
+    bytes: int
+    """What any kernel must read and write: inputs, outputs and the weights that are used."""
+    matrix_flops: int
+    launches: float
+    mode: Literal["forward", "training"] = "forward"
+    where: str = ""
+    """Its modules' path, such as `model.layers.*.mlp`, or the function's file and line."""
+    signature: str = ""
+    """Its first tensor argument, such as `bfloat16[4, 2048, 768]`."""
+    inside: dict[str, int] = field(default_factory=dict)
+    """By the `id` of each region that encloses it, how many of its calls lie there."""
+    task: str | None = None
+    """Its task folder, relative to the scan's folder."""
+    no_task: str | None = None
+    """Why it has none."""
+
+    @property
+    def headroom_us(self) -> float:
+        """Calls times the distance to the floor, by which regions are ranked."""
+        return self.time_us - self.floor_us
+
+
+@dataclass(frozen=True)
+class Scan:
+    """Where the best setting spends the time of one step."""
+
+    basis: Literal["measured", "estimated"]
+    best: Setting
+    time_us: float
+    floor_us: float
+    """Of the step, if every region were at its floor and the rest stayed as it is."""
+    outside_us: float
+    """The time in no region."""
+    settings: list[SettingTime]
+    regions: list[Region]
+    """The most headroom first."""
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Rates:
+    """What `profiler/` takes a card to reach, for floors and estimates in the sandbox."""
+
+    bytes_per_s: float
+    matrix_flops: dict[str, float]
+    """By the name of the operands' dtype, and for `tf32`. Others run at `vector_flops`."""
+    vector_flops: float
+    efficiency: float
+    """The share of these that PyTorch's own kernels reach."""
+    launch_us: float
+    host_launch_us: float
+
+
+@dataclass(frozen=True)
+class AppSetup:
+    app: AppSources
+    card: Card
+    on_gpu: bool
+
+
+@dataclass(frozen=True)
+class AppRequest(Request[_Value]):
+    """The base of what the orchestrator asks of a referee about an app."""
+
+    setup: AppSetup
+
+
+@dataclass(frozen=True)
+class MeasureCard(AppRequest[Ceilings]):
+    pass
+
+
+ModelRequest = MeasureCard

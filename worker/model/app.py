@@ -1,0 +1,107 @@
+"""Runs the user's app, in a runner: imports it, builds its model and makes its steps."""
+
+import importlib
+import os
+import random
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy
+import torch
+
+from flopsmith.protocol.failures import Refused
+from flopsmith.worker.modules import PROJECT, placed_summary
+from flopsmith.worker.no_gpu import Redirect, has_gpu
+
+_NO_NETWORK = ("OfflineModeIsEnabled", "LocalEntryNotFoundError", "URLError", "gaierror")
+
+
+@dataclass(frozen=True)
+class App:
+    built: tuple[Any, ...]
+    """What `build()` returned, the model first."""
+    function: Callable[..., Any]
+    """The user's `step`."""
+
+    @classmethod
+    def load(cls, folder: Path, entry: str, seed: int = 0) -> Self:
+        """Call it, and `step`, within `as_a_script`. A fault of the app raises `Refused`."""
+        path, project = folder / entry, folder / PROJECT
+        os.environ["HF_HUB_OFFLINE"] = "1"
+        torch.backends.cuda.matmul.allow_tf32 = False
+        sys.argv = [str(path)]
+        sys.path[:0] = [root for root in map(str, (project, path.parent)) if root not in sys.path]
+        _seed(seed)
+        with blamed("Importing it"):
+            module = importlib.import_module(
+                ".".join(path.relative_to(project).with_suffix("").parts)
+            )
+        for name in ("build", "step"):
+            if not callable(getattr(module, name, None)):
+                raise Refused("runtime", f"It has no function {name}() at its top level.")
+        with blamed("build()"):
+            built = module.build()
+        built = tuple(built) if isinstance(built, tuple | list) else (built,)
+        if not (built and isinstance(built[0], torch.nn.Module)):
+            found = type(built[0]).__name__ if built else "an empty tuple"
+            message = "It must return a torch.nn.Module, or a tuple that begins with one."
+            raise Refused("runtime", f"build() returned {found} in the model's place. {message}")
+        return cls(built, module.step)
+
+    @property
+    def model(self) -> torch.nn.Module:
+        model: torch.nn.Module = self.built[0]
+        return model
+
+    def step(self) -> Any:
+        return self.function(*self.built)
+
+
+@contextmanager
+def as_a_script() -> Iterator[None]:
+    """Gradients are on, as in any new process. With no GPU, "cuda" means the CPU."""
+    with torch.enable_grad(), nullcontext() if has_gpu() else Redirect("cpu"):
+        yield
+
+
+@contextmanager
+def blamed(what: str) -> Iterator[None]:
+    """Turns an error in the user's code into `Refused`, with its line and any remedy."""
+    try:
+        yield
+    except Refused:
+        raise
+    except (Exception, SystemExit) as error:
+        raise Refused(
+            "runtime", f"{what} failed: {placed_summary(error)}.{_remedy(error)}"
+        ) from error
+
+
+def _remedy(error: BaseException | None) -> str:
+    while error:
+        if type(error).__name__ in _NO_NETWORK:
+            return (
+                "\nThe sandbox has no network, and reads only models that are downloaded. Call "
+                "build() once outside flopsmith, or run `hf download NAME`."
+            )
+        if isinstance(error, ModuleNotFoundError):
+            return (
+                "\nInstall that package beside torch, or name a Python that has it with --python."
+            )
+        if isinstance(error, FileNotFoundError | PermissionError):
+            return (
+                "\nThe sandbox shows, read-only, the files and checkpoint folders that the script "
+                "names in a string. Give the path in one, or in FLOPSMITH_SANDBOX_PATHS."
+            )
+        error = error.__cause__ or error.__context__
+    return ""
+
+
+def _seed(seed: int) -> None:
+    random.seed(seed)
+    numpy.random.seed(seed % 2**32)
+    torch.manual_seed(seed)

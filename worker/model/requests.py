@@ -1,0 +1,16 @@
+"""The referee's answers to requests about an app."""
+
+from typing import Any
+
+from flopsmith.protocol import model as requests
+from flopsmith.protocol.channel import Answer
+from flopsmith.worker.model.host import AppHost
+from flopsmith.worker.referee.peers import measure_ceilings
+from flopsmith.worker.timer import Timer
+
+
+def answer(request: requests.AppRequest[Any], host: AppHost) -> Answer:
+    match request:
+        case requests.MeasureCard():
+            return request.answer(measure_ceilings(Timer(host.setup.card.cache_bytes), host.lease))
+    raise TypeError(f"no referee answers a {type(request).__name__}")
