@@ -1,0 +1,76 @@
+"""One call of a region, as it was before it ran."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from flopsmith.worker.runtime.objects import Parts, Unsupported, take_apart
+from flopsmith.worker.tensors import copy_of
+
+TARGET = "self"
+"""The name of the module or function, among a call's arguments."""
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_MOST_COPIED = 2**16
+
+
+class Unfit(Exception):
+    """Why a region cannot become a task, as a phrase that begins with "it"."""
+
+
+@dataclass(frozen=True)
+class RegionCall:
+    parts: Parts
+    """Of `TARGET`, and of each argument by its parameter's name."""
+    signature: inspect.Signature
+    by_position: int
+    """How many of the arguments were given so."""
+    parameters: frozenset[str]
+    """The paths of the tensors that are an `nn.Parameter`."""
+    need_gradients: frozenset[str]
+    hooked: frozenset[str]
+    """The paths of the inner modules that have hooks of the user's."""
+    autocast: torch.dtype | None
+
+
+def record(
+    target: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> RegionCall:
+    """For a forward pre-hook, or a function's wrapper. It runs no code of the region's.
+
+    Large tensors are held and not copied. Raises `Unfit`.
+    """
+    is_module = isinstance(target, nn.Module)
+    try:
+        signature = inspect.signature(type(target).forward.__get__(target) if is_module else target)  # type: ignore[attr-defined]
+        given = signature.bind(*args, **kwargs).arguments
+        skeleton, tensors = take_apart({TARGET: target, **given}, lenient=True)
+    except (TypeError, ValueError, RecursionError) as error:
+        why = error if isinstance(error, Unsupported) else f"{type(error).__name__}: {error}"
+        raise Unfit(f"its arguments cannot be recorded: {why}") from error
+    inner = list(target.named_modules(prefix=TARGET))[1:] if isinstance(target, nn.Module) else []
+    kinds = [kind for kind in ("cuda", "cpu") if torch.is_autocast_enabled(kind)]
+    flowing = tensors if torch.is_grad_enabled() else {}
+    return RegionCall(
+        Parts(skeleton, {path: _held(tensor) for path, tensor in tensors.items()}),
+        signature,
+        len(args),
+        frozenset(path for path, tensor in tensors.items() if isinstance(tensor, nn.Parameter)),
+        frozenset(path for path, tensor in flowing.items() if tensor.requires_grad),
+        frozenset(path for path, module in inner if _has_hooks(module)),
+        torch.get_autocast_dtype(kinds[0]) if kinds else None,
+    )
+
+
+def _held(tensor: Tensor) -> Tensor:
+    """Counters and masks must keep their present values. Of data, statistics are enough."""
+    is_data = tensor.is_floating_point() or tensor.layout != torch.strided
+    return tensor.data if is_data or tensor.numel() > _MOST_COPIED else copy_of(tensor)
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    hooks = (getattr(hook, "func", hook) for kind in _HOOKS for hook in vars(module)[kind].values())
+    return any(not str(getattr(hook, "__module__", "")).startswith("flopsmith.") for hook in hooks)
