@@ -10,6 +10,7 @@ from flopsmith.export.guards import PatchPlan, plans_for
 from flopsmith.export.module import ModuleWriter, identifier, pytest_source
 from flopsmith.export.outcome import INTERPRETER, Export, NoModule, VerifiedMachine
 from flopsmith.export.patch import Patch, make_patch
+from flopsmith.export.prepared import prepares, self_preparing
 from flopsmith.formats.task import TaskSources
 from flopsmith.judge.pool import Connection
 from flopsmith.judge.referees import DEFAULT_TARGET
@@ -56,6 +57,7 @@ class Bundle:
     ) -> None:
         """`was_judged` is false if the winner has been edited since the run."""
         self._task, self._result, self._winner = task, result, winner
+        self._prepares = prepares(task, winner)
         self._was_judged, self._connection = was_judged, connection
         self._on_gpu = connection.machine.device is not None
         card, self._domain = card_of_the_run(result), judged.domain or Domain()
@@ -69,6 +71,9 @@ class Bundle:
     def build(self, working: Callable[[str], None]) -> None:
         """Fills `export` and `files`. `working` is told of each step."""
         working("running the winner and the original")
+        task = self._task
+        self._task = task.model_copy(update={"start": self_preparing(task, task.start)})
+        self._winner = self_preparing(task, self._winner)
         try:
             self._report = self._describe_ops()
             working("checking the module")
@@ -160,6 +165,10 @@ class Bundle:
 
         It is a `custom_op`, called whole, if that passes more of the compiler's checks.
         """
+        if self._prepares:  # A compiler that followed the winner would prepare in every call.
+            whole = check(False)
+            _require_none([result for result in whole if _is_fatal(result)])
+            return whole, False
         traced = check(True)
         # On a GPU, a `triton_op` that compiles to wrong numbers gets its chance as a `custom_op`.
         miscompiled = [r for r in traced if self._on_gpu and r.check == "compiles" and r.is_wrong]

@@ -28,6 +28,7 @@ from flopsmith.export.linker import (
     with_launches_through,
 )
 from flopsmith.export.outcome import NoModule, VerifiedMachine
+from flopsmith.export.prepared import REFRESH
 from flopsmith.formats.task import TaskSources
 from flopsmith.protocol.domain import Domain
 from flopsmith.protocol.export import (
@@ -128,7 +129,9 @@ class ModuleWriter:
         entry = {"run"} if "run" in defined else {"ModelNew"}
         source = with_absolute_imports(source, self._report.module)
         wanted = public if public <= defined else public | entry
-        linked = self._linker.add(source, wanted, suffix, marks_all=suffix == "_original")
+        linked = self._linker.add(
+            source, wanted | {REFRESH}, suffix, marks_all=suffix == "_original"
+        )
         if _REGISTERS_AN_OP.search(linked.text):
             reason = "the code registers an op of its own, which a second copy would replace"
             raise NoModule("not_an_op", reason)

@@ -20,6 +20,7 @@ from flopsmith.judge.verdict import Verdict
 from flopsmith.profiler.cards import datasheet_ceilings
 from flopsmith.profiler.profile import Profile, build_profile
 from flopsmith.profiler.roofline import Setup, work_of_the_start
+from flopsmith.profiler.units import size_text
 from flopsmith.protocol import referee as requests
 from flopsmith.protocol.errors import Disturbed, EnvironmentFault, UsageError
 from flopsmith.protocol.failures import Failure, Note
@@ -212,6 +213,7 @@ class SandboxedJudge:
             tf32=opened.tf32,
             functions=opened.functions,
             library_calls=opened.library_calls,
+            preparable=opened.preparable,
             max_memory=self.task.max_memory,
             objective=self.task.objective,
             card=self.card,
@@ -288,6 +290,7 @@ class SandboxedJudge:
             domain=domain if setup.functions else None,
             coverage=[f"{label}: {text}" for label, text in coverage(domain)],
         ).noting(*self.task.notes, *precision_warnings(setup, source, mine), *evaluation.notes)
+        verdict = _with_prepared(verdict, mine)
         if self.has_gpu:
             verdict = speeds.with_measured_speed(verdict, setup, evaluation.benchmarks, start, mine)
         else:
@@ -319,6 +322,18 @@ class SandboxedJudge:
     def _ceilings(self) -> Ceilings:
         measure = partial(self._referees.ask, requests.MeasureCeilings())
         return stored_ceilings(self.card, self.machine, measure)
+
+
+def _with_prepared(verdict: Verdict, mine: DryRun) -> Verdict:
+    if not mine.prepared:
+        return verdict
+    most = max(mine.prepared.values(), key=lambda sizes: sizes.made_bytes)
+    text = (
+        f"Its `prepare` makes {size_text(most.made_bytes)} from {size_text(most.taken_bytes)} of "
+        "weights. That is not timed, and stays in memory beside them."
+    )
+    verdict = verdict.model_copy(update={"prepared_bytes": most.made_bytes})
+    return verdict.noting(Note("prepared_weights", text))
 
 
 def _after_real_calls(dry_run: DryRun) -> DryRun:

@@ -47,8 +47,10 @@ def with_measured_speed(
         speed.workloads, setup.by_workload(mine, start), strict=True
     ):
         needed = flops_needed(alone.work, starts)
-        done = flops_done(alone.work, own) if counts_its_own else needed
-        if failure := _impossible_time(alone, at, starts, done):
+        done = flops_done(alone.work, own) if counts_its_own or own.prepared else needed
+        # Weights that are multiplied together ahead of the call are fewer to read.
+        spared = sum(max(made.taken_bytes - made.made_bytes, 0) for made in own.prepared.values())
+        if failure := _impossible_time(alone, at, starts, done, spared):
             return Verdict.refusal(failure)
         flops, usual = flops + done, usual + needed
     notes = [
@@ -321,13 +323,13 @@ def _where(alone: Setup) -> str:
 
 
 def _impossible_time(
-    setup: Setup, speed: WorkloadSpeed, start: DryRun, flops: float
+    setup: Setup, speed: WorkloadSpeed, start: DryRun, flops: float, spared_bytes: int
 ) -> Failure | None:
     """`setup` has one workload."""
     peaks, work = peaks_of(setup.card, setup.ceilings), setup.work
     needed = min(bytes_needed(work, start), bytes_needed(work, None) - work.redundant_bytes)
     # A kernel is over once its last stores are in the cache.
-    moved = needed - min(work.output_bytes, peaks.cache_bytes)
+    moved = needed - spared_bytes - min(work.output_bytes, peaks.cache_bytes)
     peak = peaks.matrix_flops * (2 if any(t in setup.signature for t in ("float8", "int8")) else 1)
     limit_us = 1e6 * max(moved / peaks.bytes_per_s, flops / peak)
     # If the starting kernel beats the limit, the task needs less than was counted.

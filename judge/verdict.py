@@ -187,6 +187,8 @@ class Verdict(BaseModel):
     """Of the kernels that did the work. `native` is CUDA or HIP."""
     sanitized: bool = False
     """Whether compute-sanitizer ran on it, and so found nothing."""
+    prepared_bytes: int | None = Field(default=None, exclude_if=lambda size: size is None)
+    """The memory that what its `prepare` makes takes beside the weights, at the largest shape."""
     warnings: list[str] = []
     unchecked: list[str] = []
     codes: list[NoteCode] = []

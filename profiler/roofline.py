@@ -41,6 +41,8 @@ class Setup(BaseModel):
     """Those that the task calls, if not `run`."""
     library_calls: bool = False
     """Whether PyTorch's operators may stay beside a candidate's kernels."""
+    preparable: list[str] = []
+    """The weights that a kernel's `prepare` may take."""
     objective: Goal = "auto"
     max_memory: float = MAX_MEMORY
     """In training mode, the most peak memory that a winner may need, over the start's."""

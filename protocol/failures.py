@@ -37,6 +37,7 @@ _RuleCode = Literal[
     "library_kernel",  # The GPU's trace has work that is not the candidate's.
     "unseen_work",  # It is right only while host code or a library can read its tensors.
     "narrow_product",  # It multiplies matrices in a narrower type than the original does.
+    "unsound_prepare",  # Its `prepare` takes more than weights, or loses their digits.
     "output_aliases_input",
     "output_layout",
     "lazy_output",  # A tensor subclass, or a lazy or sparse tensor.
@@ -71,6 +72,7 @@ WarningCode = Literal[
     "data_dependent_speed",
     "slower_at_a_shape",
     "more_memory",  # In training mode, more than --max-memory allows.
+    "prepared_weights",  # How much memory they take.
     "host_bound",
     "decided_by_wall_time",
     "too_small_to_time",

@@ -188,6 +188,14 @@ class StepMemory:
 
 
 @dataclass(frozen=True)
+class Prepared:
+    """The bytes of the weights that a kernel's `prepare` took, and of what it made."""
+
+    taken_bytes: int
+    made_bytes: int
+
+
+@dataclass(frozen=True)
 class DryRun:
     launches: list[Launch] = field(default_factory=list)
     failure: Failure | None = None
@@ -204,6 +212,8 @@ class DryRun:
     """The integer dtypes among its results that come from rounding floats, and how."""
     memory: dict[int, StepMemory] = field(default_factory=dict)
     """By index into BENCH, at the shapes that have a backward pass."""
+    prepared: dict[int, Prepared] = field(default_factory=dict)
+    """By index into BENCH, for a kernel that has `prepare`."""
 
     def of_pass(self, backward: bool) -> "DryRun":
         """What it does in the backward pass, or outside it.
@@ -242,6 +252,7 @@ class DryRun:
             ],
             operators=[replace(op, shape=0) for op in self.operators if op.shape == shape],
             memory={0: self.memory[shape]} if shape in self.memory else {},
+            prepared={0: self.prepared[shape]} if shape in self.prepared else {},
             buffers=[
                 replace(buffer, shape=0)
                 if buffer.shape == shape

@@ -135,6 +135,8 @@ class OpenedTask:
     """False if the original is Triton code."""
     memory_share: float = 0
     """How much of the GPU's memory is taken, now that the task is open."""
+    preparable: list[str] = field(default_factory=list)
+    """The weights that a kernel's `prepare` may take."""
 
 
 @dataclass(frozen=True)

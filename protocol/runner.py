@@ -60,6 +60,8 @@ class Configure:
     device: DeviceName
     card: Card
     tf32: bool
+    weights: dict[str, int] | None = None
+    """Those that a kernel may prepare, each with its place in a call. None with no WEIGHTS."""
 
 
 @dataclass(frozen=True)
@@ -239,6 +241,15 @@ class StartTimer(Request[None]):
 
 
 @dataclass(frozen=True)
+class PrepareTurn(Request[None]):
+    """Prepares the weights of a turn's calls, before the runner learns their other inputs."""
+
+    key: str
+    transforms: list[Transform]
+    """The steps that alter weights."""
+
+
+@dataclass(frozen=True)
 class TimeCalls(Request[None]):
     """One turn: a timed call for each transform of the staged arguments."""
 
@@ -329,6 +340,7 @@ RunnerRequest = (
     | Stage
     | Call
     | StartTimer
+    | PrepareTurn
     | TimeCalls
     | Inspect
     | StopTimer

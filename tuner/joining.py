@@ -231,6 +231,8 @@ def _may_change(statement: str, names: set[str]) -> bool:
 def _with_definitions(source: str, function: str, other: str) -> tuple[str, _Body]:
     """`source` with all that the function needs in `other`, and its body there in those names."""
     entry, file, theirs = _Entry(source, function), File.of(source), _Entry(other, function)
+    if "prepared" in theirs.parameters and _preparation(source) != _preparation(other):
+        raise CannotJoin("they prepare their weights in different ways")
     pairs = zip(theirs.parameters, entry.parameters, strict=False)
     renamed = rename_parameters(theirs.function, {old: new for old, new in pairs if old != new})
     other = theirs.with_function(renamed)
@@ -261,6 +263,10 @@ def _with_definitions(source: str, function: str, other: str) -> tuple[str, _Bod
     body[place:place] = [Statement(line.text.lstrip()) for line in new if line.is_import]
     has_docstring = theirs.function.get_docstring() is not None
     return replace(file, body=body).text, theirs.body[has_docstring:]
+
+
+def _preparation(source: str) -> set[str]:
+    return {line.meaning for line in reached(File.of(source).body, {"prepare"})}
 
 
 def _needed(source: str, name: str) -> list[Statement]:

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
@@ -111,6 +111,10 @@ class Task:
     """Whether its calls name their function, as those of an original and of training do."""
     finish: Callable[[Arguments, Shape, int], Arguments] | None = None
     """Completes the inputs that were drawn at a shape with a seed, if they have values."""
+    weights: list[str] = field(default_factory=list)
+    """The parameters of the reference that stay the same from call to call of a model."""
+    preparable: dict[str, int] = field(default_factory=dict)
+    """Those that a kernel's `prepare` may take, each with its place among the arguments."""
 
     def draw(self, shape: Shape, seed: int, device: str) -> Arguments:
         data = self.example_data.get(shape.get("example_call", ""))
@@ -180,9 +184,38 @@ def read_folder(folder: Path) -> Task:
         example_data=_example_data(folder, example_calls),
         is_described=original is not None,
     )
-    if not hasattr(module, MODE_NAME):
+    if hasattr(module, MODE_NAME):
+        task = _in_mode(task, module, reference)
+    return _with_weights(task, module.WEIGHTS) if hasattr(module, "WEIGHTS") else task
+
+
+def _with_weights(task: Task, declared: Any) -> Task:
+    if not isinstance(declared, list | tuple):
+        raise UsageError('WEIGHTS in task.py must be a list of names, such as ["gain", "bias"].')
+    for name in declared:
+        if name not in task.names:
+            raise UsageError(
+                f"WEIGHTS in task.py lists {name!r}, which is no parameter of `reference`. "
+                f"Its parameters: {', '.join(task.names) or 'none, since it is no function'}."
+            )
+    task = replace(task, weights=list(declared))
+    if any(shape.get("gradients") for shape in (*task.bench, *task.check)) or not _has_other_data(
+        task
+    ):
         return task
-    return _in_mode(task, module, reference)
+    return replace(task, preparable={name: task.names.index(name) for name in declared})
+
+
+def _has_other_data(task: Task) -> bool:
+    """Whether timed calls differ in more than their weights. If not, `prepare` could do it all."""
+    for device in ("meta", "cpu"):
+        with suppress(Exception):  # Opening the task says what is wrong with it.
+            named = zip(task.names, task.draw(task.check[0], 0, device), strict=False)
+            return any(
+                tensors_in(value) and name not in task.weights and task.domains.get(name) != "fixed"
+                for name, value in named
+            )
+    return False
 
 
 def _in_mode(task: Task, module: ModuleType, reference: Any) -> Task:

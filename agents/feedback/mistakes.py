@@ -254,6 +254,11 @@ KNOWN = (
         why="The caller still owns its inputs and earlier results, and may read them again.",
     ),
     Mistake(
+        codes=("unsound_prepare",),
+        fix="Keep `prepare` to plain PyTorch on its own arguments, in their dtype or a wider one.",
+        why="It runs once for a model's weights, and no precision may be traded for speed.",
+    ),
+    Mistake(
         codes=("narrow_product",),
         fix="Remove the cast, and give the product its operands in the dtype that they have.",
         why="fp16 overflows at 65,504, and bf16, fp8 and int8 have fewer digits than TF32.",

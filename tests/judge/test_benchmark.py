@@ -4,6 +4,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -279,3 +280,24 @@ def test_timed_calls_of_a_quantiser_may_round_ties_the_other_way(pool, tmp_path)
         verdict = judge.check(f"{source}# Another file.", thorough=True)
     assert verdict.correct
     assert not {"timed_values", "start_fails_too"} & set(verdict.codes)
+
+
+def test_timed_calls_get_weights_that_were_prepared_before_the_other_inputs_were_known(pool):
+    folder = Path(__file__).parent / "tasks" / "gated"
+    winner = (folder / "winner.py").read_text()
+    timed = "import sys\n" + KERNEL[KERNEL.index("def is_timed") : KERNEL.index("def run")] + winner
+    remembers = "    return vars(run).setdefault(len(x), y) if is_timed() else y"
+    is_early = timed.replace(
+        "def prepare(up, gate):", "def prepare(up, gate):\n    assert not is_timed()"
+    )
+    with SandboxedJudge.of(read_task(folder), pool) as judge:
+        verdict = judge.check(is_early)
+        assert verdict.correct, verdict.failure
+        assert "timed_values" not in verdict.codes
+        assert (
+            judge.check(timed.replace("    return y", remembers)).failure.code == "wrong_when_timed"
+        )
+        stale = winner.replace('{"both": both.t().contiguous()}', '{"both": both.t() + 1}')
+        quick, wrong = judge.time_quickly([winner, stale])
+    assert quick.time_us > 0
+    assert wrong.dropped == "wrong output"

@@ -65,12 +65,14 @@ def dry_run(
     card: Card,
     count: bool = True,
     for_a_gpu: bool = False,
+    prepared: Callable[[Sequence[Any]], Sequence[Any]] = lambda arguments: (),
 ) -> DryRun:
     """Compiles what the candidate launches, and touches no GPU.
 
     `load` imports the candidate and returns its `run`; `inputs` holds its arguments for each
     shape, with tensors on the meta device. Without `count`, kernels are only compiled. The
-    candidate's errors are raised, and a launch's even if the candidate caught it.
+    candidate's errors are raised, and a launch's even if the candidate caught it. `prepared` gives
+    further arguments, which count as inputs.
     """
     record = _Record()
     triton = OfflineTriton(card, record.add_launch, candidate_line, for_a_gpu)
@@ -79,7 +81,7 @@ def dry_run(
         with triton.installed():
             run = load()
             for arguments in inputs:
-                record.follow(run, arguments)
+                record.follow(run, [*arguments, *prepared(arguments)])
     except _TooManyLaunches:
         gap = (
             f"It makes over {MAX_LAUNCHES:,} launches, or over {MAX_DISTINCT_LAUNCHES:,} different "

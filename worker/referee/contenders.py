@@ -13,6 +13,7 @@ from flopsmith.protocol.failures import Refused
 from flopsmith.protocol.measurements import StepReport, Trace
 from flopsmith.protocol.runner import Transform
 from flopsmith.worker.referee.checked_call import CheckedCall
+from flopsmith.worker.referee.inputs import weight_places
 from flopsmith.worker.referee.lease import GpuLease
 from flopsmith.worker.referee.runners import Kernel
 from flopsmith.worker.timed_calls import TimedCalls
@@ -85,6 +86,10 @@ class KernelContender:
         with self._blame():
             runner = self._kernel.runner
             runner.stage(key, call.arguments)
+            if call.task.preparable:
+                weights = weight_places(call.task, call.arguments)
+                ahead = [[step for step in steps if step[0] in weights] for steps in transforms]
+                runner.ask(requests.PrepareTurn(key, ahead), self.seconds_a_turn)
             request = requests.TimeCalls(key, mutated, transforms, layout, checked)
             runner.ask(request, self.seconds_a_turn)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from flopsmith.protocol.errors import UsageError
 from flopsmith.protocol.runner import CallReport, Transform
+from flopsmith.worker.runtime.calls import options_of
 from flopsmith.worker.task import Shape, Task, free_sizes, is_rare
 from flopsmith.worker.tensors import Arguments, flat, tensors_in
 from flopsmith.worker.transforms import PATTERNS, can_have
@@ -153,7 +154,11 @@ def stress_data(task: Task, arguments: Arguments) -> dict[str, Transform]:
 def shuffle(task: Task, arguments: Arguments) -> Transform:
     """New inputs with like values in other places. Indices stay, if anything else can move."""
     movable = _alterable(task, arguments) if task.may_shuffle else []
-    chosen = [found for found in movable if found[2].is_floating_point()] or movable
+    # Prepared weights are known before a call, so some other input must move too.
+    others = [found for found in movable if found[1] not in task.weights]
+    floats = [found for found in movable if found[2].is_floating_point()]
+    chosen = [found for found in floats if found[1] not in task.weights] or others
+    chosen = [*chosen, *(found for found in floats if found[1] in task.weights)] or movable
     # Or the zeros of a triangular matrix would move in among its values.
     transform: Transform = [
         (index, "mirror", 0.0)
@@ -172,6 +177,12 @@ def shuffle(task: Task, arguments: Arguments) -> Transform:
 def tensor_names(task: Task, arguments: Arguments) -> list[str]:
     named = zip(task.names_of(arguments), arguments, strict=False)
     return [name for name, value in named for _ in tensors_in(value)]
+
+
+def weight_places(task: Task, arguments: Arguments) -> list[int]:
+    """Among the call's tensors, those of WEIGHTS and those of a described call's module."""
+    weights = {*task.weights, *options_of(arguments).get("weights", ())}
+    return [at for at, name in enumerate(tensor_names(task, arguments)) if name in weights]
 
 
 def _alterable(task: Task, arguments: Arguments) -> list[tuple[int, str, Tensor]]:

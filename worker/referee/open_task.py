@@ -188,6 +188,7 @@ class OpenTask:
             self.definition.tf32,
             self.definition.library_calls,
             has_reference=self.definition.reference is not None,
+            preparable=list(self.definition.preparable),
         )
 
     def failure_of_the_start(self, call: CheckedCall) -> Refused | OriginalFailed | None:

@@ -161,7 +161,7 @@ def require_sound(
     if report.overrun:
         raise Refused("out_of_bounds", f"it wrote {report.overrun}: an access is out of bounds")
     for index in report.changed:
-        name = dict(enumerate(names)).get(index)
+        name = dict(enumerate(names)).get(index, "prepared")
         raise Refused("changed_input", f"it changed its input `{name}`, and the task does not")
     if report.clobbered:
         raise Refused(

@@ -60,6 +60,8 @@ class RunnerSetup:
     """False spares a runner the start of the GPU's tracer."""
     files: dict[str, str] = field(default_factory=dict)
     """For each runner's folder."""
+    weights: dict[str, int] | None = None
+    """As `Configure` has them."""
 
     def new_folder(self) -> Path:
         folder = Path(tempfile.mkdtemp(prefix="runner-", dir=Path.cwd())).resolve()
@@ -78,7 +80,8 @@ class Runner:
         self._arena = Arena(self._child.arena_fd)
         self._staged: dict[str, Arguments] = {}
         self.allow(seconds)
-        self._child.channel.send(requests.Configure(setup.device, setup.card, setup.tf32))
+        config = requests.Configure(setup.device, setup.card, setup.tf32, setup.weights)
+        self._child.channel.send(config)
 
     def __enter__(self) -> Self:
         return self

@@ -56,6 +56,7 @@ class Session:
             request.card,
             definition.tf32,
             files=files if definition.is_described else {},
+            weights=definition.preparable if definition.weights else None,
         )
         if original and not definition.reference:
             runner = OriginalRunner(self._setup, original.source, seconds)

@@ -40,9 +40,12 @@ class WatchedCalls:
         self._inputs: list[Guarded] = []
         self._earlier: list[tuple[Tensor, Tensor]] = []
 
-    def call(self, arguments: Arguments, request: Call) -> tuple[list[Tensor], CallReport]:
+    def call(
+        self, inputs: Arguments, prepared: Arguments, request: Call
+    ) -> tuple[list[Tensor], CallReport]:
         """The call's results, and a report that still lacks what only the runner knows."""
         mutated, zero_bands = request.mutated, request.zero_bands
+        arguments = (*inputs, *prepared)
         placed = self._place(arguments, request.same_address, zero_bands)
         live, given = tensors_in(placed), tensors_in(arguments)
         provenance = Provenance(zip(live, given, strict=True))
@@ -63,7 +66,7 @@ class WatchedCalls:
         watch.note_outputs(outputs)
         pairs = enumerate(zip(live, given, strict=True))
         changed = [index for index, pair in pairs if not same_bytes(*pair)]
-        upstream = upstream_places(arguments)
+        upstream = upstream_places(inputs)
         overwrites_upstream = not set(changed).isdisjoint(upstream)
         changed = [index for index in changed if index not in upstream]
         mutated = changed if mutated is None else mutated

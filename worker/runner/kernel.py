@@ -5,7 +5,7 @@ import os
 import sys
 import tempfile
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from flopsmith.protocol.recording import MODE_NAME
 from flopsmith.worker.modules import import_as, import_bound, import_file, is_bound, write_files
 from flopsmith.worker.native.build import CompiledOnly, when_imported
 from flopsmith.worker.native.compilers import NoCompiler
+from flopsmith.worker.runner.preparing import with_its_prepare
 from flopsmith.worker.runtime.calls import Caller
 from flopsmith.worker.training import as_described
 from flopsmith.worker.triton_api.exceptions import as_refusal
@@ -33,14 +34,15 @@ class KernelFile:
         draft.write_bytes(data)
         draft.replace(self.path)
 
-    def load(self) -> Callable[..., Any]:
+    def load(self, weights: Mapping[str, int] | None = None) -> Callable[..., Any]:
+        """`weights` are those that it may prepare, as `Configure` has them."""
         if is_bound(self.path.parent):
-            caller = Caller(import_bound(self.path))
+            caller = Caller(module := import_bound(self.path))
             torch.set_default_device(None)  # A call says if it needs what the import has set.
-            return caller
+            return with_its_prepare(module, caller, weights)
         module = import_file(self.path)
         if callable(run := getattr(module, "run", None)):
-            return run  # type: ignore[no-any-return]
+            return with_its_prepare(module, run, weights)
         if callable(model_class := getattr(module, "ModelNew", None)):
             model = model_class()
             on_gpu = isinstance(model, torch.nn.Module) and torch.cuda.is_available()

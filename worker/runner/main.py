@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, assert_never
 
@@ -17,7 +17,7 @@ from flopsmith.protocol.codec import decode
 from flopsmith.protocol.errors import InternalError
 from flopsmith.protocol.export import ExportJob
 from flopsmith.protocol.failures import Failure, Refused
-from flopsmith.protocol.launches import DryRun
+from flopsmith.protocol.launches import DryRun, Prepared
 from flopsmith.protocol.measurements import StepReport, Trace
 from flopsmith.protocol.recording import ExampleReport
 from flopsmith.worker.analysis.dry_run import dry_run
@@ -31,6 +31,7 @@ from flopsmith.worker.no_gpu import Redirect, pretend_gpu
 from flopsmith.worker.runner.calls import WatchedCalls, require_plain
 from flopsmith.worker.runner.kernel import KernelFile, stop_at_native_builds
 from flopsmith.worker.runner.once import Profiler, command_for
+from flopsmith.worker.runner.preparing import Preparing, prepared_for
 from flopsmith.worker.runner.sizes import grow_sizes
 from flopsmith.worker.runner.tamper import Seal
 from flopsmith.worker.runner.watch import unwrapped
@@ -69,6 +70,8 @@ class Handler:
         self._kernels: list[tuple[KernelFile, Callable[..., Any]]] = []
         self._staged: dict[str, Arguments] = {}
         self._timed: dict[str, TimedCalls] = {}
+        self._prepared: list[Arguments] = []
+        """For each call of the next turn."""
         self._own_names: set[str] = set()
         self.watchdog = Watchdog()
         startup.renew_thread_pool()
@@ -117,6 +120,9 @@ class Handler:
                 self._watched.forget()
                 self._timer.start(traced, patience_seconds)
                 return request.answer(None)
+            case requests.PrepareTurn(key, transforms):
+                self._prepared = [self._prepare_weights(-1, key, steps) for steps in transforms]
+                return request.answer(None)
             case requests.TimeCalls():
                 self._time_calls(request)
                 return request.answer(None)
@@ -129,6 +135,7 @@ class Handler:
                 return request.answer(self._arena.write_groups([self._timed[key].kept])[0])
             case requests.TimeHost(key, calls):
                 file, function = self._kernels[-1]
+                function = _given(function, self._prepare_weights(-1, key, []))
                 with file.blamed():
                     return request.answer(self._timed[key].host_us(function, calls))
             case requests.DescribeStep(key):
@@ -156,10 +163,19 @@ class Handler:
         inputs = [rebuild(arguments, on_meta) for arguments in request.inputs]
         pretend_gpu(card)
         stop_at_native_builds()
+        kernel, sizes = cache(partial(file.load, self._config.weights)), list[Prepared]()
+
+        def prepared(arguments: Any) -> Arguments:
+            if isinstance(function := kernel(), Preparing):
+                sizes.append(function.sizes(arguments, made := function.prepare(arguments)))
+                return (map_tensors(copy_of, made),)
+            return ()
+
         try:
             with file.blamed(), Redirect("meta"):
-                load = lambda: unwrapped(file.load())  # noqa: E731
-                return dry_run(load, inputs, card, request.count, request.for_a_gpu)
+                load = lambda: unwrapped(kernel())  # noqa: E731
+                found = dry_run(load, inputs, card, request.count, request.for_a_gpu, prepared)
+            return replace(found, prepared=dict(enumerate(sizes)))
         except Refused as refusal:
             if refusal.code != "not_runnable":
                 raise
@@ -186,7 +202,7 @@ class Handler:
         self.watchdog.gpu_seconds = request.gpu_seconds if self._on_gpu else None
         file = KernelFile(request.source)
         with file.blamed(), self._surroundings():
-            function = file.load()
+            function = file.load(self._config.weights)
         self._kernels.append((file, function))
         self._watched = WatchedCalls(function, file.path, self._on_gpu, self._surroundings)
         return len(self._kernels) - 1
@@ -209,8 +225,10 @@ class Handler:
         choosing = nullcontext([1]) if config is None else hooks.taking_config(config)
         with file.blamed(), choosing as configs:
             watched = replace(request, scrambled=request.scrambled and not traced)
-            results, report = self._watched.call(arguments, watched)
-            trace = self._trace(function, arguments) if traced else None
+            with self._surroundings():
+                prepared = prepared_for(function, arguments, request.mutated or ())
+            results, report = self._watched.call(arguments, prepared, watched)
+            trace = self._trace(function, (*arguments, *prepared)) if traced else None
         if request.sampling:
             results = [sample(result, *request.sampling) for result in results]
         return replace(
@@ -225,11 +243,25 @@ class Handler:
     def _time_calls(self, request: requests.TimeCalls) -> None:
         if (key := request.key) not in self._timed:
             self._timed[key] = TimedCalls(self._timer, self._staged[key], request.mutated)
-        kernels = [self._kernels[n] for n in request.kernels or [-1] * len(request.transforms)]
-        functions = [_returning_plain_tensors(function) for _, function in kernels]
-        with kernels[-1][0].blamed():
-            calls = zip(functions, request.transforms, strict=True)
+        numbers, ahead = request.kernels or [-1] * len(request.transforms), self._prepared
+        self._prepared = []
+
+        def call(number: int, transform: requests.Transform) -> tuple[Any, requests.Transform]:
+            prepared = ahead.pop(0) if ahead else self._prepare_weights(number, key, transform)
+            return _returning_plain_tensors(_given(self._kernels[number][1], prepared)), transform
+
+        with self._kernels[numbers[-1]][0].blamed():
+            calls = map(call, numbers, request.transforms)
             self._timed[key].take_turn(calls, request.layout, request.checked)
+
+    def _prepare_weights(self, kernel: int, key: str, transform: requests.Transform) -> Arguments:
+        """In memory of their own, so that no write to them reaches the staged weights."""
+        file, function = self._kernels[kernel]
+        if not isinstance(function, Preparing):
+            return ()
+        with file.blamed():
+            made = function.prepare(transformed(self._staged[key], transform))
+        return (map_tensors(copy_of, made),)
 
     def _describe_step(self, arguments: Arguments) -> StepReport:
         file, function = self._kernels[-1]
@@ -255,6 +287,10 @@ class Handler:
 
     def _surroundings(self) -> AbstractContextManager[Any]:
         return nullcontext() if self._on_gpu else Redirect("cpu")
+
+
+def _given(function: Callable[..., Any], prepared: Arguments) -> Callable[..., Any]:
+    return (lambda *arguments: function(*arguments, *prepared)) if prepared else function
 
 
 def _returning_plain_tensors(function: Callable[..., Any]) -> Callable[..., Any]:

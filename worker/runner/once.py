@@ -16,6 +16,7 @@ from flopsmith.protocol.runner import Configure, StartProfiler
 from flopsmith.worker.analysis.counters import collect
 from flopsmith.worker.native.build import watch_builds
 from flopsmith.worker.runner.kernel import KernelFile
+from flopsmith.worker.runner.preparing import prepared_for
 from flopsmith.worker.tensors import Arguments, copy_of, map_tensors
 from flopsmith.worker.triton_api import startup
 
@@ -50,7 +51,7 @@ def main() -> None:
     startup.use_cache(Path.cwd())
     startup.set_precision(config.tf32)
     watch_builds(config.card, on_gpu=True)
-    run = KernelFile(job["source"]).load()
+    run = KernelFile(job["source"]).load(config.weights)
     inputs = map_tensors(lambda tensor: copy_of(tensor, "cuda"), job["inputs"])
     if "--wait" in sys.argv:
         Path(_READY).touch()
@@ -58,7 +59,7 @@ def main() -> None:
             time.sleep(_POLL_SECONDS)
     with torch.no_grad():
         for arguments in inputs:
-            run(*arguments)
+            run(*arguments, *prepared_for(run, arguments))
     torch.cuda.synchronize()
 
 
