@@ -129,7 +129,7 @@ class Speed(Ratio):
     torch_us: float | None = None
     over_torch: Ratio | None = None
     compiled_us: float | None = None
-    """Of `torch.compile` with max-autotune, the better of two compiles. Only `bench` times it."""
+    """Of `torch.compile`, the better of two compiles. Only `bench` times it."""
     over_compiled: Ratio | None = None
     stress: Stress | None = None
     """The data on which its speedup is least. Only a kernel that is faster is timed on it."""

@@ -14,14 +14,21 @@ from flopsmith.protocol.errors import Disturbed
 from flopsmith.protocol.failures import Refused
 from flopsmith.protocol.machine import Ceilings
 from flopsmith.protocol.measurements import COMPILED
+from flopsmith.protocol.objective import Mode
 from flopsmith.worker.referee.checked_call import CheckedCall
 from flopsmith.worker.referee.lease import GpuLease
 from flopsmith.worker.referee.runners import Kernel, Runner, RunnerSetup
 from flopsmith.worker.runner.kernel import peer_source
 from flopsmith.worker.timer import Timer
 
-_COMPILES = 2
-"""Its own search varies, so it gets the better of several."""
+_COORDINATE_DESCENT = {"coordinate_descent_tuning": True}
+_MAX_AUTOTUNE = _COORDINATE_DESCENT | {"max_autotune": True}
+_COMPILES: dict[Mode, list[dict[str, bool]]] = {
+    # Its own search varies, so it gets the better of two.
+    "forward": [_MAX_AUTOTUNE, _MAX_AUTOTUNE],
+    # Searching every product of both passes takes minutes.
+    "training": [{}, _COORDINATE_DESCENT],
+}
 _SECONDS_A_COMPILE = 300
 _COPY_BYTES = 2**29
 _MATRIX_SIDE = 4096
@@ -32,9 +39,10 @@ def compile_peers(
     setup: RunnerSetup, files: dict[str, str], calls: list[CheckedCall], start: Kernel
 ) -> dict[str, Kernel]:
     """Compiles the task's reference in runners of its own, side by side. May raise `Refused`."""
-    trusted, source = replace(setup, sealed=False, files={}), peer_source(files)
+    trusted = replace(setup, sealed=False, files={})
+    sources = [peer_source(files, options) for options in _COMPILES[calls[0].task.mode]]
     for tries_left in (1, 0):
-        peers = [Kernel(trusted, source, _SECONDS_A_COMPILE, start) for _ in range(_COMPILES)]
+        peers = [Kernel(trusted, source, _SECONDS_A_COMPILE, start) for source in sources]
         try:
             _call_once([peer.runner for peer in peers], calls)
             break

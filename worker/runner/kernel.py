@@ -87,12 +87,13 @@ def stop_at_native_builds() -> None:
     )
 
 
-def peer_source(files: dict[str, str]) -> str:
-    return f"from {__name__} import compiled_reference\nrun = compiled_reference({files!r})\n"
+def peer_source(files: dict[str, str], options: dict[str, bool]) -> str:
+    call = f"compiled_reference({files!r}, {options!r})"
+    return f"from {__name__} import compiled_reference\nrun = {call}\n"
 
 
-def compiled_reference(files: dict[str, str]) -> Callable[..., Any]:
-    """Each call starts afresh, and keeps nothing that an earlier compile has chosen."""
+def compiled_reference(files: dict[str, str], options: dict[str, bool]) -> Callable[..., Any]:
+    """With Inductor's `options`. It keeps nothing that an earlier compile has chosen."""
     from torch._inductor import config, utils
 
     folder = Path.cwd()
@@ -107,7 +108,7 @@ def compiled_reference(files: dict[str, str]) -> Callable[..., Any]:
     task = import_file(folder / "task.py")
 
     def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-        return torch.compile(function, mode="max-autotune-no-cudagraphs", dynamic=False)
+        return torch.compile(function, options=dict(options), dynamic=False)
 
     if isinstance(task.reference, str):
         return Caller(import_as(folder / task.reference, getattr(task, "MODULE", None)), compiled)
