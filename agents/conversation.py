@@ -10,6 +10,7 @@ from flopsmith.agents.models import Model
 from flopsmith.profiler.roofline import Setup
 from flopsmith.profiler.techniques import Platform
 from flopsmith.prompts.render import render
+from flopsmith.protocol.model import region_in
 
 _MAX_RESULT_CHARS = 6000
 _NO_CALLS_LEFT = "No tool calls are left. Give your final answer now."
@@ -21,6 +22,7 @@ def opening_messages(agent: str, setup: Setup, **values: object) -> list[BaseMes
     The first should use nothing that changes during a run, so that providers can cache it.
     """
     values |= {"setup": setup, "platform": Platform.of(setup)}
+    values["region"] = region_in(setup.task_source)
     system, request = render(agent, **values), render(f"{agent}/request", **values)
     return [SystemMessage(system), HumanMessage(request)]
 

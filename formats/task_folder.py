@@ -6,6 +6,7 @@ from pathlib import Path
 from flopsmith.files import read_text
 from flopsmith.formats.task import Format, Origin, TaskLocation, TaskSources
 from flopsmith.protocol.errors import UsageError
+from flopsmith.protocol.model import region_in
 from flopsmith.protocol.recording import CALLS_FILE, DATA_FILE, VALUES_FILE
 
 BUILT_IN = Path(__file__).parent.parent / "tasks"
@@ -35,9 +36,12 @@ def _read(given: TaskLocation) -> TaskSources:
                 "make_inputs, BENCH, CHECK) and kernel.py (run)."
             )
     start, files = read_text(folder / "kernel.py"), _with_imports(folder)
-    if original := _ORIGINAL.search(files["task.py"]):
-        for path in (folder / original[1], *sorted(folder.glob("project/**/*.py"))):
+    original = _ORIGINAL.search(files["task.py"])
+    if original or region_in(files["task.py"]):
+        for path in sorted(folder.glob("project/**/*.py")):
             files[str(path.relative_to(folder))] = read_text(path)
+    if original:
+        files[original[1]] = read_text(folder / original[1])
         for name in (VALUES_FILE, DATA_FILE, CALLS_FILE):
             if (folder / name).exists():
                 files[name] = read_text(folder / name, _MAX_DATA_BYTES)

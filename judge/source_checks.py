@@ -1,11 +1,15 @@
 """What the judge decides from a kernel's text alone. All else is found by running it."""
 
+import re
+from pathlib import PurePosixPath
+
 from flopsmith.files import MAX_SOURCE_BYTES
 from flopsmith.formats.registry import format_of
 from flopsmith.formats.task import TaskSources
 from flopsmith.profiler.roofline import Setup
 from flopsmith.protocol.failures import Failure, Note
 from flopsmith.protocol.launches import DryRun, named_precision
+from flopsmith.protocol.model import region_in
 from flopsmith.pysource.parsing import parse_python
 from flopsmith.pysource.protected import violation
 
@@ -23,6 +27,14 @@ def unfit_source(source: str) -> Failure | None:
 
 def protected_failure(task: TaskSources, setup: Setup, source: str) -> Failure | None:
     """For a change to tests, signatures or code outside the EVOLVE-BLOCK markers."""
+    if region_in(setup.task_source) and source != task.start:
+        own = {PurePosixPath(name).with_suffix("").parts[:2][-1] for name in task.files}
+        for name in own.intersection(re.findall(r"^\s*(?:from|import)\s+(\w+)", source, re.M)):
+            message = (
+                f"it imports `{name}`, a file of the task's, which will not be there when the "
+                "kernel is in the model. Compute the result with Triton and PyTorch alone"
+            )
+            return Failure.of("protected_region", message)
     functions = [] if format_of(task).answer_is_added else setup.functions
     problem = violation(task.start, source, functions)
     return Failure.of("protected_region", problem) if problem else None

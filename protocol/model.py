@@ -1,5 +1,6 @@
 """Whole models: the user's app, PyTorch's settings for its step, and the scan of its regions."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar, get_args
 
@@ -155,3 +156,21 @@ class MeasureCard(AppRequest[Ceilings]):
 
 
 ModelRequest = MeasureCard
+
+
+@dataclass(frozen=True)
+class RegionMark:
+    """The line of a task.py that makes it a region's."""
+
+    calls: int
+    """In one step."""
+    cuda_graphs: bool
+
+    def __str__(self) -> str:
+        return f'REGION = {{"calls": {self.calls}, "cuda_graphs": {self.cuda_graphs}}}'
+
+
+def region_in(task_source: str) -> RegionMark | None:
+    line = r'^REGION = \{"calls": (\d+), "cuda_graphs": (True|False)\}'
+    found = re.search(line, task_source, re.MULTILINE)
+    return RegionMark(int(found[1]), found[2] == "True") if found else None

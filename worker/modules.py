@@ -79,10 +79,13 @@ def write_files(folder: Path, files: Mapping[str, str]) -> None:
         (folder / name).write_text(text, encoding="utf-8")
 
 
+def project_files(task_files: Mapping[str, str]) -> dict[str, str]:
+    return {name: text for name, text in task_files.items() if name.startswith(f"{PROJECT}/")}
+
+
 def runner_files(task_files: Mapping[str, str], module: str | None) -> dict[str, str]:
     """What a runner needs to stand in for the user's module: neither task.py nor the original."""
-    imported = {name: text for name, text in task_files.items() if name.startswith(f"{PROJECT}/")}
-    return {**imported, _BINDING: json.dumps({"module": module})}
+    return {**project_files(task_files), _BINDING: json.dumps({"module": module})}
 
 
 def is_bound(folder: Path) -> bool:

@@ -162,6 +162,8 @@ class Redirect(TorchFunctionMode):
             return args[0] if func is Tensor.pin_memory else None
         if func is torch._scaled_mm and _is_nvfp4_on_the_cpu(*args):
             func = _nvfp4_product
+        if func is torch.histc and self._device != "cuda" and not args[0].is_floating_point():
+            return func(args[0].double(), *args[1:], **(kwargs or {})).to(args[0].dtype)
         if func is not torch.device:
             args, kwargs = self._redirected_call(func, list(args), dict(kwargs or {}))
         with self._in_backward() if func in _BACKWARD_PASSES else nullcontext():

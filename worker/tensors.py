@@ -9,6 +9,8 @@ from torch import Tensor
 
 Arguments = tuple[Any, ...]
 _MOST_SEPARATE_FLOATS = 8
+MOST_CHOICES = 2**20
+"""So many indices are never thinned to a sample: other results may be judged by them."""
 
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
@@ -69,7 +71,7 @@ def dimension_order(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
 
 def sample(tensor: Tensor, seed: int, count: int) -> Tensor:
     """Elements at positions that depend only on the seed and the shape."""
-    if tensor.numel() <= count:
+    if tensor.numel() <= (max(count, MOST_CHOICES) if tensor.dtype == torch.int64 else count):
         return tensor.reshape(-1)
     generator = torch.Generator(tensor.device).manual_seed(seed)
     positions = torch.randint(tensor.numel(), (count,), generator=generator, device=tensor.device)

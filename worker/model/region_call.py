@@ -1,6 +1,7 @@
 """One call of a region, as it was before it ran."""
 
 import inspect
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,9 @@ TARGET = "self"
 """The name of the module or function, among a call's arguments."""
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _MOST_COPIED = 2**16
+
+Caller = tuple[str, str]
+"""A Python module's name, and a function's qualified name in it."""
 
 
 class Unfit(Exception):
@@ -34,6 +38,14 @@ class RegionCall:
     hooked: frozenset[str]
     """The paths of the inner modules that have hooks of the user's."""
     autocast: torch.dtype | None
+    callers: tuple[Caller, ...]
+    """Of a function: the frames from the innermost module's `forward` down to its caller."""
+    widths: frozenset[int]
+    """Of a function: the integer attributes of that module."""
+
+    @property
+    def is_module(self) -> bool:
+        return "node" in self.parts.skeleton["root"][TARGET]
 
 
 def record(
@@ -62,6 +74,7 @@ def record(
         frozenset(path for path, tensor in flowing.items() if tensor.requires_grad),
         frozenset(path for path, module in inner if _has_hooks(module)),
         torch.get_autocast_dtype(kinds[0]) if kinds else None,
+        *(((), frozenset()) if is_module else _callers(target)),
     )
 
 
@@ -74,3 +87,16 @@ def _held(tensor: Tensor) -> Tensor:
 def _has_hooks(module: nn.Module) -> bool:
     hooks = (getattr(hook, "func", hook) for kind in _HOOKS for hook in vars(module)[kind].values())
     return any(not str(getattr(hook, "__module__", "")).startswith("flopsmith.") for hook in hooks)
+
+
+def _callers(function: Any) -> tuple[tuple[Caller, ...], frozenset[int]]:
+    found: list[Caller] = []
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        module = str(frame.f_globals.get("__name__"))
+        if module == nn.Module.__module__:
+            held = getattr(frame.f_locals.get("self"), "__dict__", {}).values()
+            return tuple(reversed(found)), frozenset(one for one in held if type(one) is int)
+        is_its_own = frame.f_code is getattr(inspect.unwrap(function), "__code__", None)
+        if not (is_its_own or module.startswith("flopsmith.")):
+            found.append((module, frame.f_code.co_qualname))
+    return (), frozenset()

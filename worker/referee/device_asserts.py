@@ -33,7 +33,7 @@ class CheckedOperands(TorchDispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name, kwargs = name_of(func), kwargs or {}
-        for values, least, most in _ranges(name, args):
+        for values, least, most in operand_ranges(name, args):
             if values.numel() and not values.is_meta:
                 low, high = (end.item() for end in torch.aminmax(values))
                 if not least <= low <= high <= most:
@@ -46,7 +46,7 @@ class CheckedOperands(TorchDispatchMode):
         return func(*args, **kwargs)
 
 
-def _ranges(name: str, args: Any) -> Iterator[_Range]:
+def operand_ranges(name: str, args: Any) -> Iterator[_Range]:
     match args:
         case (Tensor() as source, list() | tuple() as indices, *_) if _SUBSCRIPTS.fullmatch(name):
             axis = 0

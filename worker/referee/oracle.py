@@ -1,5 +1,6 @@
 """Runs the task's reference. Only the referee ever holds the results."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -10,6 +11,7 @@ from flopsmith.protocol.failures import Refused
 from flopsmith.protocol.launches import DryRun
 from flopsmith.protocol.runner import Argument, Call, Execution, Follow
 from flopsmith.worker.modules import placed_summary
+from flopsmith.worker.referee.choices import expected_with_choices
 from flopsmith.worker.referee.device_asserts import CheckedOperands
 from flopsmith.worker.referee.runners import DryRuns, Kernel, RunnerSetup
 from flopsmith.worker.runtime.backward import with_options
@@ -112,9 +114,12 @@ def _expect(task: Task, arguments: Arguments, own_error: bool) -> Expected:
         with CheckedOperands():  # type: ignore[no-untyped-call]
             return task.reference(*inputs)
 
-    try:
-        return expected_of_pytorch(checked, arguments, tolerance, tf32, own_error)
-    except (torch.OutOfMemoryError, torch.AcceleratorError):
-        raise
-    except Exception as error:
-        raise OriginalFailed(placed_summary(error)[:600].rstrip(".")) from error
+    def of(reference: Callable[..., Any]) -> Expected:
+        try:
+            return expected_of_pytorch(reference, arguments, tolerance, tf32, own_error)
+        except (torch.OutOfMemoryError, torch.AcceleratorError):
+            raise
+        except Exception as error:
+            raise OriginalFailed(placed_summary(error)[:600].rstrip(".")) from error
+
+    return expected_with_choices(checked, arguments, of) if task.near_ties else of(checked)

@@ -17,7 +17,7 @@ from flopsmith.protocol.measurements import BEST, START
 from flopsmith.protocol.referee import Evaluation, OpenedTask, QuickTime
 from flopsmith.protocol.runner import FinishProfiler, StartProfiler
 from flopsmith.worker.isolation.spawner import Spawner
-from flopsmith.worker.modules import runner_files, write_files
+from flopsmith.worker.modules import project_files, runner_files, write_files
 from flopsmith.worker.native.compilers import missing_compiler
 from flopsmith.worker.referee.differential import Differential
 from flopsmith.worker.referee.evaluation import Evaluator, compile_ahead
@@ -55,7 +55,7 @@ class Session:
             "cuda" if request.on_gpu else "cpu",
             request.card,
             definition.tf32,
-            files=files if definition.is_described else {},
+            files=files if definition.is_described else project_files(request.files),
             weights=definition.preparable if definition.weights else None,
         )
         if original and not definition.reference:

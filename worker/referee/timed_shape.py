@@ -33,6 +33,7 @@ from flopsmith.worker.timed_calls import SAMPLED_ELEMENTS
 
 _SAMPLE_SLACK = 3.0
 """A call's sample is held to a bound that was worked out on another call's inputs."""
+_JUDGED_ALONE = 3
 _random = secrets.SystemRandom()
 
 
@@ -105,7 +106,14 @@ class TimedShape:
         assert self._kept
         call, expected = self.call, _expected(self.call, self._kept)
         counts = _counts(expected.large_only(), candidate.kept(call), lambda: start.kept(call))
-        if counts and expected.has_small:
+        if counts and expected.settle:  # No two kernels need agree, so each call is judged alone.
+            for draw in _random.sample(self._draws, min(len(self._draws), _JUDGED_ALONE)):
+                due = _expected(call, draw).sampled(draw.seed, SAMPLED_ELEMENTS).large_only()
+                mine, starts = (
+                    [t.to(call.device) for t in draw.samples[n]] for n in (CANDIDATE, START)
+                )
+                counts &= _counts(due, mine, starts.copy)
+        elif counts and expected.has_small:
             counts = _check_together(call, self._draws)
         elif counts:
             gaps = [_SAMPLE_SLACK * standard.largest_gap() for standard in expected.standards]

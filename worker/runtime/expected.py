@@ -74,6 +74,8 @@ class Expected:
     """For the Python floats that it returned."""
     gradients: tuple[Leaf, ...] = ()
     """The inputs whose gradients are the last of the outputs, if that is known."""
+    settle: Callable[[list[Tensor]], "Expected"] | None = None
+    """Where a kernel may choose among near ties: what is due, given its results."""
 
     @property
     def finite(self) -> bool:
@@ -88,12 +90,19 @@ class Expected:
     def has_small(self) -> bool:
         return any(standard.is_small for standard in self.standards)
 
+    def given(self, results: list[Tensor]) -> "Expected":
+        """Raises `Refused` for choices that no near tie explains."""
+        due = self.settle(results) if self.settle else self
+        return replace(self, standards=due.standards, floats=due.floats, settle=None)
+
     def large_only(self) -> "Expected":
         """What one draw can settle."""
         return replace(self, skips_small=True)
 
     def judge(self, results: list[Tensor]) -> Error:
         """The call's Python floats may follow its tensors, `as_tensors`."""
+        if self.settle:
+            return self.given(results).judge(results)
         standards = [*self.standards, *self.floats]
         if len(results) not in (len(self.standards), len(standards)):
             raise Refused("mismatch", f"{len(results)} results, not {len(self.standards)}")
@@ -108,7 +117,8 @@ class Expected:
             exact = None if standard.exact is None else sample(standard.exact, seed, count)
             return standard.holding(sample(standard.reference, seed, count), exact)
 
-        return replace(self, standards=[*map(thin, self.standards)], floats=())
+        settle = self.settle and (lambda results: self.given(results).sampled(seed, count))
+        return replace(self, standards=[*map(thin, self.standards)], floats=(), settle=settle)
 
     def _name(self, index: int) -> str:
         if index >= len(self.standards):
@@ -184,7 +194,7 @@ def judge_draws(first: Draw, draw_again: Callable[[], Draw], pools: Sequence[int
                 by_output = zip(*(got for _, got in draws), strict=True)
                 stacked = [torch.stack(outputs) for outputs in by_output]
                 with suppress(Inexact):
-                    return pooled([wanted for wanted, _ in draws]).judge(stacked)
+                    return pooled([wanted.given(got) for wanted, got in draws]).judge(stacked)
         raise
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -46,7 +47,25 @@ class _KeepFloat64(TorchDispatchMode):
         kwargs = kwargs or {}
         if kwargs.get("dtype") in self._widened:
             kwargs["dtype"] = torch.float64
+        if func is torch.ops.aten._grouped_mm.default:
+            return _grouped_product(*args, **kwargs)
         return func(*args, **kwargs)
+
+
+def _grouped_product(left: Tensor, right: Tensor, offs: Tensor | None = None, *_: Any) -> Tensor:
+    """PyTorch's takes no float64. `offs` has the end of each group."""
+    if offs is None:
+        return left @ right
+    parts = [slice(*ends) for ends in pairwise([0, *offs.tolist()])]
+    if left.dim() == right.dim() == 2:
+        return torch.stack([left[:, part] @ right[part] for part in parts])
+    result = left.new_zeros(left.shape[-2], right.shape[-1])
+    for group, part in enumerate(parts):
+        if left.dim() == 2:
+            result[part] = left[part] @ right[group]
+        else:
+            result[:, part] = left[group] @ right[:, part]
+    return result
 
 
 class _GivenDtypes(TorchFunctionMode):

@@ -30,7 +30,7 @@ Skeleton = dict[str, Any]
 """`root` is a value, and `nodes` has all that is mutable, which may be shared or form a cycle."""
 MAX_NODES = 20_000
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
-_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", *MODULE_TABLES}
+BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", *MODULE_TABLES}
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "size": torch.Size, "set": set, "frozen": frozenset}
 _BASES = (OrderedDict, dict, list, SimpleNamespace, object)
 _HEAP_TYPE = 1 << 9
@@ -65,7 +65,7 @@ def rebuild(
     tensors: Mapping[str, Tensor],
     convert: Callable[[Any], Any] = lambda value: value,
 ) -> dict[str, Any]:
-    """New objects around these very tensors. `convert` gets each device, dtype, list and dict."""
+    """New objects around these very tensors. `convert` gets each device, dtype and empty object."""
     builder = _Builder(skeleton["nodes"], tensors, convert)
     return {name: builder.value(value) for name, value in skeleton["root"].items()}
 
@@ -97,7 +97,7 @@ def state_of(thing: Any) -> dict[str, Any]:
     """Its attributes. A module's parameters, buffers and children are in `MODULE_TABLES`."""
     state = dict(getattr(thing, "__dict__", {})) | dict(_slots(thing))
     is_module = isinstance(thing, nn.Module)
-    return {k: v for k, v in state.items() if k not in _BOOKKEEPING} if is_module else state
+    return {k: v for k, v in state.items() if k not in BOOKKEEPING} if is_module else state
 
 
 def _slots(thing: Any) -> Iterator[tuple[str, Any]]:
@@ -242,7 +242,7 @@ class _Builder:
         node = self._nodes[index]
         kind = find(node["class"])
         base: Any = next(base for base in _BASES if issubclass(kind, base))
-        thing = self._convert(kind()) if kind in (list, dict) else base.__new__(kind)
+        thing = self._convert(base.__new__(kind))
         self._built[index] = thing
         if isinstance(thing, nn.Module):
             nn.Module.__init__(thing)

@@ -1,0 +1,359 @@
+"""Runs a copy of a region's call, and notes all that it reads, writes and computes."""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from flopsmith.worker.model.region_call import TARGET, RegionCall, Unfit
+from flopsmith.worker.model.region_listing import Listing
+from flopsmith.worker.modules import summary
+from flopsmith.worker.no_gpu import Redirect, real_device
+from flopsmith.worker.operators import name_of, only_moves
+from flopsmith.worker.referee.device_asserts import CheckedOperands, operand_ranges
+from flopsmith.worker.runtime.objects import MODULE_TABLES, rebuild
+from flopsmith.worker.tensors import copy_of, flat, same_bytes
+
+_MOST_COPIED = 2**16
+_WAYS_TO_READ_ALL = (
+    "__iter__ __reversed__ __contains__ __eq__ __add__ index count copy get keys values items"
+)
+_NEEDS_VALUES = ("nonzero", "_local_scalar_dense", "masked_select", "_unique2")
+
+
+class Tracked:
+    """A list or dict that notes which of its items are read."""
+
+    def __init__(self) -> None:
+        self.subscripts: dict[Any, None] = {}
+        self.is_counted = self.is_read_whole = False
+
+
+def _tracking(base: Any) -> Any:
+    def noting(name: str, flag: str) -> Callable[..., Any]:
+        def method(self: Any, *args: Any) -> Any:
+            setattr(self, flag, True)
+            return getattr(base, name)(self, *args)
+
+        return method
+
+    def subscript(self: Any, key: Any) -> Any:
+        is_simple = type(key) is str or (type(key) is int and key >= 0)
+        was_whole, self.is_read_whole = self.is_read_whole, True
+        item = base.__getitem__(self, key)
+        if is_simple:
+            self.subscripts[key], self.is_read_whole = None, was_whole
+        return item
+
+    names = [name for name in _WAYS_TO_READ_ALL.split() if hasattr(base, name)]
+    methods = {name: noting(name, "is_read_whole") for name in names}
+    methods |= {"__getitem__": subscript, "__len__": noting("__len__", "is_counted")}
+    return type(base.__name__, (Tracked, base), methods)
+
+
+_TRACKING = {base: _tracking(base) for base in (list, dict)}
+
+
+@dataclass
+class Indexing:
+    """What an integer input was seen to index."""
+
+    limit: int
+    """The size of the shortest axis."""
+    reach: int = 0
+    """How far the indices went beyond its own largest value."""
+    ignored: int | None = None
+    """The label that a loss leaves out."""
+
+
+@dataclass
+class Probe:
+    """What one call did. Its objects are again as they were before it."""
+
+    tensors: dict[str, Tensor]
+    named: dict[str, Any] = field(default_factory=dict)
+    result: Any = None
+    reads: dict[int, dict[str, None]] = field(default_factory=dict)
+    """By the id of each object whose reads can be seen, the names of its attributes."""
+    writes: list[tuple[Any, str, Any, Any]] = field(default_factory=list)
+    """An object, "attribute" or "item", the name or key, and the new value."""
+    used: set[str] = field(default_factory=set)
+    mutated: set[str] = field(default_factory=set)
+    operators: list[tuple[str, str, str]] = field(default_factory=list)
+    """Each with its floats, and with all its other operands."""
+    indexing: dict[str, Indexing] = field(default_factory=dict)
+    choices: list[tuple[Tensor, int]] = field(default_factory=list)
+    """The indices from each `topk`, and its count of candidates."""
+    steering: set[int] = field(default_factory=set)
+    """The places in `choices` of those that were used."""
+
+    @property
+    def computation(self) -> object:
+        """The same for two calls that compute the same function."""
+        if any(name in _NEEDS_VALUES for name, _, _ in self.operators):
+            return {(name, floats) for name, floats, _ in self.operators}
+        return self.operators
+
+
+def probe(call: RegionCall, tensors: Mapping[str, Tensor], listing: Listing | None = None) -> Probe:
+    """`tensors` replace some of the call's. All keep their values. Raises `Unfit`."""
+    given = call.parts.tensors | dict(tensors)
+    own = {path: _own(tensor, path in call.need_gradients) for path, tensor in given.items()}
+    found, objects = Probe(own), list[Any]()
+    device = max(own.values(), key=Tensor.numel).device if own else torch.device("cpu")
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, torch.device | torch.dtype):
+            return value
+        objects.append(_TRACKING[type(value)]() if type(value) in _TRACKING else value)
+        return objects[-1]
+
+    found.named = rebuild(call.parts.skeleton, own, convert)
+    arguments = inspect.BoundArguments(call.signature, dict(found.named))
+    args, kwargs = positions_and_keywords(call, arguments)
+    target = found.named[TARGET]
+    function = type(target).forward.__get__(target) if call.is_module else target
+    before, operators = [_contents(thing) for thing in objects], _Operators(found)
+    try:
+        with ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(bool(call.need_gradients)))
+            stack.enter_context(nullcontext() if device.type == "cuda" else Redirect(device.type))
+            if call.autocast and device.type != "meta":
+                stack.enter_context(torch.autocast(device.type, call.autocast))
+            for mode in (CheckedOperands(), operators, _Functions(found, listing)):  # type: ignore[no-untyped-call]
+                stack.enter_context(mode)
+            assigned = stack.enter_context(_noting_attributes(objects, found))
+            stack.enter_context(listing.following(own) if listing else nullcontext())
+            found.result = function(*args, **kwargs)
+    except Unfit:
+        raise
+    except Exception as error:
+        raise Unfit(f"it fails when it is called again: {summary(error)[:300]}") from error
+    finally:
+        for tensor, saved in operators.saved.values():
+            flat(tensor.data).copy_(flat(saved))
+    for path in found.used:  # Batch norm does not declare that it writes its statistics.
+        is_copy = own[path].numel() <= _MOST_COPIED and not own[path].is_meta
+        if is_copy and not same_bytes(own[path], given[path]):
+            found.mutated.add(path)
+    for thing, was in zip(objects, before, strict=True):
+        _undo(thing, was, assigned[id(thing)], found)
+    return found
+
+
+def positions_and_keywords(
+    call: RegionCall, bound: inspect.BoundArguments
+) -> tuple[list[Any], dict[str, Any]]:
+    """The arguments, passed as the call passed them."""
+    args = bound.args
+    by_name = zip(list(call.signature.parameters), args, strict=False)
+    return list(args[: call.by_position]), dict(list(by_name)[call.by_position :]) | bound.kwargs
+
+
+def _own(tensor: Tensor, needs_gradient: bool) -> Tensor:
+    if type(tensor) is not Tensor or tensor.layout != torch.strided:
+        return tensor
+    own = copy_of(tensor) if tensor.numel() <= _MOST_COPIED else tensor.data
+    return own.requires_grad_(needs_gradient)
+
+
+_Contents = tuple[dict[str, Any], dict[Any, Any]]
+
+
+def _contents(thing: Any) -> _Contents:
+    """Its attributes and its items."""
+    attributes = {} if isinstance(thing, Tracked) else dict(getattr(thing, "__dict__", {}))
+    for table in MODULE_TABLES if isinstance(thing, nn.Module) else ():
+        attributes |= vars(thing)[table]
+    if isinstance(thing, list):
+        return attributes, dict(enumerate(list.__iter__(thing)))
+    return attributes, dict(dict.items(thing)) if isinstance(thing, dict) else {}
+
+
+def _undo(thing: Any, before: _Contents, assigned: set[str], found: Probe) -> None:
+    (attributes, items), (old_attributes, old_items) = _contents(thing), before
+    lost = (old_attributes.keys() - attributes.keys()) | (old_items.keys() - items.keys())
+    if lost or (isinstance(thing, list) and len(items) > len(old_items)):
+        raise Unfit(f"it adds to a list, or deletes from a {type(thing).__name__}")
+    if assigned - attributes.keys() - set(dir(type(thing))) or (assigned and not attributes):
+        raise Unfit(f"it changes a {type(thing).__name__} in a way that cannot be followed")
+    for name, value in attributes.items():
+        if name in assigned or value is not old_attributes.get(name, found):
+            found.writes.append((thing, "attribute", name, value))
+            tables = [vars(thing).get(table, ()) for table in MODULE_TABLES]
+            holder = next((table for table in tables if name in table), vars(thing))
+            holder[name] = old_attributes.get(name)
+            if name not in old_attributes:
+                del holder[name]
+    for key, value in items.items():
+        if value is not old_items.get(key, found):
+            found.writes.append((thing, "item", key, value))
+            thing[key] = old_items.get(key)
+            if key not in old_items:
+                del thing[key]
+
+
+@contextmanager
+def _noting_attributes(objects: list[Any], found: Probe) -> Iterator[dict[int, set[str]]]:
+    """Gives the attributes that are assigned. What is read after that is no input."""
+    assigned: dict[int, set[str]] = defaultdict(set)
+
+    def watch(stack: ExitStack, kind: Any) -> None:
+        get, put = kind.__getattribute__, kind.__setattr__
+
+        def getter(self: Any, name: str) -> Any:
+            if id(self) in found.reads and name not in assigned[id(self)]:
+                found.reads[id(self)][name] = None
+            return get(self, name)
+
+        def setter(self: Any, name: str, value: Any) -> None:
+            put(self, name, value)
+            assigned[id(self)].add(name)
+
+        stack.enter_context(patch.object(kind, "__getattribute__", getter))
+        stack.enter_context(patch.object(kind, "__setattr__", setter))
+
+    built_in = ("builtins", "types", "collections", __name__)
+    watched = [thing for thing in objects if type(thing).__module__ not in built_in]
+    with ExitStack() as stack:
+        for kind in dict.fromkeys(map(type, watched)):
+            watch(stack, kind)
+        found.reads |= {id(thing): {} for thing in watched}
+        yield assigned
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    if isinstance(value, Tracked):
+        value.is_read_whole = True
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, tuple | list):
+        return [tensor for item in value for tensor in _tensors(item)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def memory_of(tensor: Tensor) -> int:
+    """The same for all views of a tensor, with values or without."""
+    with torch._C.DisableTorchFunction():
+        return int(tensor.untyped_storage()._cdata) if tensor.layout == torch.strided else 0
+
+
+class _Functions(TorchFunctionMode):
+    """Sees every use of a tensor, also of its shape or dtype alone."""
+
+    def __init__(self, found: Probe, listing: Listing | None) -> None:
+        super().__init__()
+        self._found, self._listing = found, listing
+        self._paths = {id(tensor): path for path, tensor in found.tensors.items()}
+        self._known = set(map(memory_of, found.tensors.values()))
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        found = self._found
+        for tensor in _tensors([args, kwargs]):
+            if memory_of(tensor) not in self._known:
+                raise Unfit("it uses a tensor that is in none of its arguments or attributes")
+            if id(tensor) in self._paths:
+                found.used.add(self._paths[id(tensor)])
+            found.steering |= {at for at, (one, _) in enumerate(found.choices) if one is tensor}
+        result = func(*args, **(kwargs or {}))
+        self._known.update(map(memory_of, made := _tensors(result)))
+        if made and self._listing:
+            self._listing.note_work()
+        if func in (torch.topk, Tensor.topk):
+            named = dict(zip(("input", "k", "dim"), args, strict=False)) | (kwargs or {})
+            found.choices.append((result[1], named["input"].shape[named.get("dim", -1)]))
+        return result
+
+
+class _Operators(TorchDispatchMode):
+    def __init__(self, found: Probe) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._found = found
+        self.saved: dict[str, tuple[Tensor, Tensor]] = {}
+        """The app's own tensors that were written, each with its earlier values."""
+        self._holders: dict[int, list[str]] = defaultdict(list)
+        self._integers: dict[int, tuple[set[str], Tensor]] = {}
+        """The inputs that integers come from. Holding them keeps their memory from being reused."""
+        for path, tensor in found.tensors.items():
+            self._holders[memory_of(tensor)].append(path)
+            if not tensor.is_floating_point():
+                self._integers.setdefault(memory_of(tensor), (set(), tensor))[0].add(path)
+        small = {p: t for p, t in found.tensors.items() if t.numel() and not t.is_meta}
+        self._largest = {p: int(t.max()) for p, t in small.items() if _is_index(t)}
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name, schema = name_of(func), func._schema.arguments
+        named = dict(zip((one.name for one in schema), args, strict=False)) | (kwargs or {})
+        chance = {one.name: one.default_value for one in schema} | named
+        is_idle = chance.get("dropout_p") == 0 or chance.get("train") is False
+        if torch.Tag.nondeterministic_seeded in func.tags and not is_idle:
+            raise Unfit(
+                f"it draws random numbers, in `{name}`, and no kernel would draw the same. With "
+                "dropout, set its probability to 0 or put the model in eval mode"
+            )
+        for one in schema:
+            if one.alias_info and one.alias_info.is_write:
+                self._note_write(_tensors(named.get(one.name)))
+        self._note_indexing(name, args)
+        result = func(*args, **(kwargs or {}))
+        leaves = tree_leaves(list(named.values()))
+        others = [tuple(one.shape) if isinstance(one, Tensor) else one for one in leaves]
+        floats = [one for one in others if isinstance(one, float)]
+        self._found.operators.append((name, repr(floats), repr(others)))
+        is_pointwise = torch.Tag.pointwise in func.tags
+        if is_pointwise or only_moves(name) or name == "sort":
+            sources = self._origins(args if is_pointwise else args[:1])
+            for tensor in _tensors(result)[:1] if sources else ():
+                self._integers.update(
+                    {memory_of(tensor): (sources, tensor)} if _is_index(tensor) else {}
+                )
+        return result
+
+    def _origins(self, value: Any) -> set[str]:
+        marks = (self._integers.get(memory_of(t)) for t in _tensors(value) if _is_index(t))
+        return {path for mark in marks if mark for path in mark[0]}
+
+    def _note_write(self, written: list[Tensor]) -> None:
+        for tensor in written:
+            sharing = self._holders.get(memory_of(tensor), ())
+            for path in (p for p in sharing if overlap(self._found.tensors[p], tensor)):
+                self._found.mutated.add(path)
+                if (held := self._found.tensors[path]).numel() > _MOST_COPIED:
+                    self.saved.setdefault(path, (held, copy_of(held)))
+
+    def _note_indexing(self, name: str, args: Any) -> None:
+        for indices, _, most in operand_ranges(name, args):
+            is_loss = name.startswith("nll_loss")
+            for path in self._origins(args[1] if is_loss else indices):
+                seen = self._found.indexing.setdefault(path, Indexing(int(most) + 1))
+                seen.limit, seen.ignored = (
+                    min(seen.limit, int(most) + 1),
+                    args[4] if is_loss else None,
+                )
+                if path in self._largest and indices.numel():
+                    seen.reach = max(seen.reach, int(indices.max()) - self._largest[path])
+
+
+def _is_index(tensor: Tensor) -> bool:
+    return tensor.dtype in (torch.int64, torch.int32)
+
+
+def overlap(one: Tensor, other: Tensor) -> bool:
+    """Whether their spans in memory meet."""
+    ends = [(t.storage_offset() * t.itemsize, flat(t).nbytes) for t in (one, other)]
+    (first, length), (second, _) = sorted(ends)
+    is_shared = memory_of(one) == memory_of(other) and real_device(one) == real_device(other)
+    return is_shared and second < first + length
