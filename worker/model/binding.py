@@ -55,6 +55,7 @@ class _Binding:
                 region.names[one.path] for one in region.interface.inputs if one.is_mutated
             ],
             "WEIGHTS": [region.names[path] for path in region.weights],
+            "OUTPUTS": len(region.interface.outputs) + len(region.choices),
             "TRAINING": region.is_training,
             "SIZES": {axis.name: (axis.low, axis.high) for axis in region.layouts.axes},
         }

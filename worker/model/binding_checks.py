@@ -52,8 +52,10 @@ def _is_strided(tensor: torch.Tensor, strides: Sequence[int]) -> bool:
 
 
 def _is_misaligned(tensors: Sequence[torch.Tensor]) -> bool:
-    """A compiled graph has no addresses yet."""
-    return not torch.compiler.is_compiling() and any(one.data_ptr() % 16 for one in tensors)
+    """Asking for an address would count as a write. A compiled graph has no offsets yet."""
+    if torch.compiler.is_compiling():
+        return False
+    return any(one.storage_offset() * one.element_size() % 16 for one in tensors)
 
 
 def _autocast(device: torch.device) -> torch.dtype | None:
