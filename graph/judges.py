@@ -73,7 +73,8 @@ class Judges:
         if settings.sandbox == "ray":
             return len(self.pool(settings).sandbox.places(None))
         cores = len(os.sched_getaffinity(0))
-        return tasks_that_fit(cores, machine_memory(), gpu.memory_bytes if gpu else None)
+        cards = max(len(judge.machine.same_model), 1)
+        return tasks_that_fit(cores, machine_memory(), cards * gpu.memory_bytes if gpu else None)
 
     def close(self) -> None:
         for pool in list(self._pools.values()):

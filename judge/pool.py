@@ -9,7 +9,7 @@ from flopsmith.protocol.codec import Malformed, encode
 from flopsmith.protocol.errors import FlopsmithError, InternalError
 from flopsmith.protocol.machine import Machine
 from flopsmith.protocol.referee import DescribeMachine, Restart
-from flopsmith.sandbox.interface import Place, PlaceLost, Sandbox, Worker, WorkerLost
+from flopsmith.sandbox.interface import Cards, Place, PlaceLost, Sandbox, Worker, WorkerLost
 
 _Value = TypeVar("_Value")
 
@@ -56,6 +56,9 @@ class Pool:
         self._connections: set[Connection] = set()
         self._idle: list[Connection] = []
         self._starting = 0
+        self.cards: Cards | None = None
+        """Once a worker has found several. One that is given a card of its own sees no other."""
+        self._homes: dict[object, Place] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -67,6 +70,17 @@ class Pool:
     def workers_in_use(self) -> int:
         with self._lock:
             return len(self._connections) - len(self._idle)
+
+    def home_of(self, task: object) -> Place:
+        """Where a task's first referee goes: to the card with the fewest tasks, until `leave`."""
+        others = self.sandbox.places(self.cards)[1:] if self.cards else []
+        with self._lock:
+            taken = list(self._homes.values())
+            return self._homes.setdefault(task, min([Place(), *others], key=taken.count))
+
+    def leave(self, task: object) -> None:
+        with self._lock:
+            self._homes.pop(task, None)
 
     def start_one(self) -> None:
         """Lets a worker import torch while the caller does something else."""

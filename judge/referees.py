@@ -231,6 +231,8 @@ class Referees:
             self.stop()
             raise
         self.card, self.on_gpu = self._terms.card_of(self.machine)
+        if self.on_gpu and len(self.machine.same_model) > 1:
+            pool.cards = Cards(self.machine.same_model, self.card.vendor == "amd", 1)
 
     def imported_task(self) -> TaskSources:
         """The task with its task.py, which for most formats a referee has to write."""
@@ -271,6 +273,7 @@ class Referees:
                 job.is_cancelled = True
             self._waiting.clear()
             self._changed.notify_all()
+        self._pool.leave(self)
         for referee in referees:
             referee.dismiss()
 
@@ -318,7 +321,7 @@ class Referees:
     def _hand_out(self) -> None:
         """First come, first served."""
         if self._waiting and not self._referees:
-            self._referees.append(RefereeClient(self._pool, Place(), self._terms))
+            self._referees.append(RefereeClient(self._pool, self._pool.home_of(self), self._terms))
         for job in list(self._waiting):
             able = self._bound_to(job) or self._referees
             if idle := [referee for referee in able if referee not in self._busy]:
@@ -357,8 +360,9 @@ class Referees:
         fit = int(1 / max(_GROWTH_ON_A_CARD * self._memory_share, 1 / _MOST_A_CARD))
         # Tasks that run side by side fill the same cards.
         others = max(self._pool.workers_in_use - len(self._referees), 0)
-        fit -= others // max(len(self.machine.same_model), 1)
-        cards = Cards(self.machine.same_model, self.card.vendor == "amd", max(fit, 1))
+        numbers = self._pool.cards.numbers if self._pool.cards else self.machine.same_model
+        fit -= others // max(len(numbers), 1)
+        cards = Cards(numbers, self.card.vendor == "amd", max(fit, 1))
         return self._pool.sandbox.places(cards)
 
     def _bring_in(self, referee: RefereeClient) -> None:

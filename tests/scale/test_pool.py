@@ -52,6 +52,18 @@ def test_a_card_gets_as_many_as_its_memory_holds(machine, open_referees, threads
 
 
 @pytest.mark.slow
+def test_tasks_side_by_side_begin_on_different_cards(machine, open_referees):
+    first = open_referees(cards=["A", "B", "A"])
+
+    def card_of_a_new_task():
+        return check(Referees(machine.pools[0], read_task("softmax"), None, 60), "k")["card"]
+
+    assert (check(first, "k")["card"], card_of_a_new_task()) == (0, 2)
+    first.stop()
+    assert card_of_a_new_task() == 0
+
+
+@pytest.mark.slow
 def test_another_tasks_referee_takes_room_on_the_card(machine, open_referees, threads):
     referees = open_referees(cards=["A"], use=0.15)
     machine.pools[0].take(Place())
