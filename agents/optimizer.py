@@ -6,9 +6,10 @@ from flopsmith.agents.attempt import Attempt, Proposal
 from flopsmith.agents.conversation import opening_messages
 from flopsmith.agents.draft import MAX_FEEDBACK_CHARS, MAX_TOOL_CALLS, Draft
 from flopsmith.agents.models import Model
-from flopsmith.agents.wording import describe_attempts
+from flopsmith.agents.wording import describe_attempts, describe_compiled
 from flopsmith.formats.task import ToBeat
 from flopsmith.judge.interface import Judge
+from flopsmith.judge.verdict import Speed
 from flopsmith.profiler.profile import Profile
 from flopsmith.profiler.units import shortened
 from flopsmith.pysource.parsing import line_of
@@ -31,6 +32,8 @@ class Brief(BaseModel):
     """What to try, where attempts run side by side and should differ."""
     hints: list[str] = []
     to_beat: ToBeat | None = None
+    compiled: Speed | None = None
+    """The start against `torch.compile`, once that is known."""
 
 
 def propose(model: Model, judge: Judge, brief: Brief) -> Proposal:
@@ -44,6 +47,7 @@ def propose(model: Model, judge: Judge, brief: Brief) -> Proposal:
         most_proposed=MOST_PROPOSED,
         brief=brief,
         feedback=shortened(brief.feedback, MAX_FEEDBACK_CHARS),
+        compiled=describe_compiled(brief.compiled),
         history=describe_attempts(brief.attempts),
         named_lines={line: code for line in lines if (code := line_of(brief.source, line))},
     )

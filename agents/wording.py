@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from flopsmith.agents.attempt import TUNING_MARK, Attempt
-from flopsmith.judge.verdict import Verdict, WorkloadSpeed
-from flopsmith.profiler.profile import Profile
-from flopsmith.profiler.units import shortened, size_text
+from flopsmith.judge.verdict import Speed, Verdict, WorkloadSpeed
+from flopsmith.profiler.profile import Profile, listed_kernels
+from flopsmith.profiler.units import shortened, size_text, time_text
 from flopsmith.protocol.failures import Failure
 
 _MAX_MESSAGE_CHARS = 3000
@@ -59,6 +59,22 @@ def _describe_step(at: WorkloadSpeed) -> str:
     ]
     parts.append(f"peak memory {size_text(mine.peak_bytes)} against {size_text(start.peak_bytes)}")
     return f" In the step: {', '.join(parts)}."
+
+
+def describe_compiled(speed: Speed | None) -> str:
+    """What `torch.compile` made of the task. `speed` is the start's."""
+    if speed is None or speed.over_compiled is None:
+        return ""
+    gain = speed.speedup / speed.over_compiled.speedup
+    lines = [
+        f"torch.compile ({speed.compiled_with}) is {gain:.2f}x over the starting kernel "
+        "(measured). A kernel that does not beat it is of no use."
+    ]
+    for at in speed.workloads:
+        where, count = f"At {at.label} it" if at.label else "It", len(at.compiled_kernels)
+        launches = f" in {count} launch{'es' * (count > 1)}: {listed_kernels(at.compiled_kernels)}"
+        lines.append(f"{where} takes {time_text(at.compiled_us or 0)}{launches * bool(count)}.")
+    return "\n".join(lines)
 
 
 def describe_failure(failure: Failure) -> str:

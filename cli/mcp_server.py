@@ -247,6 +247,7 @@ class Tools:
         Give `run`. Or give `task` with your `kernel` or `source`: that is judged in a new folder in
         runs/, and exported only if it is right and faster than the start. Paths in the answer are
         relative to `folder`. The patch is not applied, and no file of the user's is overwritten.
+        On a GPU, `speed.over_compiled` is the speedup over torch.compile: report it too.
         """
         question = _Question(
             task or "", kernel, source, example, shape, mode, max_memory, objective

@@ -16,7 +16,10 @@ OF_ANY_RUN = (
 )
 
 
-@command(*OF_ANY_RUN, *settings.OF_THE_SEARCH, "objective", "max_memory", "kernel", "translate")
+@command(
+    *(*OF_ANY_RUN, *settings.OF_THE_SEARCH, "objective", "max_memory"),
+    *("kernel", "translate", "torch_compile"),
+)
 def run(cli: Command, task: RunTask = None, resume: Resume = None, reply: Replies = None) -> int:
     """Make a task's kernel faster, and prove it."""
     return begin_or_resume(cli, cli.given, task, resume, reply or [])

@@ -152,7 +152,9 @@ class Export(BaseModel):
             return "Nothing beat the start, so this is no faster than the original."
         if self.speed is None:
             return "Its speed is not known."
-        return f"{ratio_text(self.speed)} over the start, {self.speed.basis}."
+        peer = self.speed.over_compiled
+        over_peer = f" and {ratio_text(peer)} over torch.compile" if peer else ""
+        return f"{ratio_text(self.speed)} over the start{over_peer}, {self.speed.basis}."
 
     @property
     def patch_faults(self) -> list[CheckResult]:

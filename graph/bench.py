@@ -1,4 +1,4 @@
-"""Runs a set of tasks, each in a run folder of its own, and times their winners against peers."""
+"""Runs a set of tasks, each in a run folder of its own, and tables their winners against peers."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,8 +16,6 @@ from flopsmith.protocol.errors import EnvironmentFault, UsageError
 from flopsmith.report.result import BenchRow, BenchTable, Result
 from flopsmith.store.bench_folder import BenchFolder
 from flopsmith.store.events import Listener
-from flopsmith.store.page import WINNER_FAILED, peers_name
-from flopsmith.store.run_folder import BEST
 
 _Outcome = BenchRow | list[str]
 """A task's row, or the prompts that it waits on."""
@@ -79,7 +77,7 @@ def _side_by_side(
 def _run(
     folder: BenchFolder, task: str, replies: Sequence[str], judges: Judges, listener: Listener
 ) -> _Outcome:
-    place, given = folder.path / task, folder.settings_for(task)
+    place, given = folder.path / task, folder.settings_for(task) | {"torch_compile": "full"}
     with standalone.begin_or_resume(
         place, lambda: folder.tasks[task], given, judges, listener, replies, folder.accepts_code
     ) as run:
@@ -88,29 +86,16 @@ def _run(
 
 
 def _row(task: str, run: Run, result: Result) -> BenchRow:
-    source = run.folder.read(BEST)
-    stored = peers_name(source, result.device)
-    if (row := run.folder.load(stored, BenchRow)) is None:
-        run.events.notice("timing it against its peers")
-        run.folder.store(stored, row := _time_against_peers(run, source))
-        run.page.refresh(result)
-    rounds = max((attempt.round for attempt in result.attempts), default=0)
-    spent = {"rounds": rounds, "usage": result.usage, "seconds": run.folder.manifest.seconds}
-    return row.model_copy(update={"task": task, **spent})
-
-
-def _time_against_peers(run: Run, source: str) -> BenchRow:
-    """With the run's own judge. Other tasks go on meanwhile, and the GPU's lock guards timings."""
-    judge, task, setup = run.task_judge, run.manifest.task, run.judge.setup
-    verdict, notes = judge.check_against_peers(source), []
-    if verdict.failure and source != task.start:
-        notes.append(f"{WINNER_FAILED}: {verdict.failure.message}")
-        verdict = judge.check_against_peers(task.start)
+    setup, verdict = run.judge.setup, result.best.verdict
+    start = run.judge.dry_run(setup.start_source)
+    lacks = [gap for gap in verdict.unchecked if gap.startswith("torch.compile")]
     return BenchRow(
-        task=task.name,
-        error=verdict.failure.message if verdict.failure else None,
+        task=task,
         device=run.device,
         speed=verdict.speed,
-        floor_us=floor_us(setup.work, judge.dry_run(task.start), setup.card, setup.ceilings),
-        notes=[*notes, *verdict.warnings],
+        floor_us=floor_us(setup.work, start, setup.card, setup.ceilings),
+        rounds=max((attempt.round for attempt in result.attempts), default=0),
+        usage=result.usage,
+        seconds=run.folder.manifest.seconds,
+        notes=[*verdict.warnings, *(lacks if run.device.present else [])],
     )

@@ -16,6 +16,7 @@ from flopsmith.agents.attempt import (
     leader_of,
 )
 from flopsmith.graph.context import JudgedKernel, Run
+from flopsmith.graph.peers import judge_afresh
 from flopsmith.graph.state import Branch, Update
 from flopsmith.judge.verdict import Verdict
 from flopsmith.profiler.techniques import all_ideas, ideas_for
@@ -225,7 +226,7 @@ class OptimizerRounds(Rounds):
         return [*single, *map(" Together with ".join, combinations(single, 2))][:width]
 
     def _judge_afresh(self, kernel: JudgedKernel) -> Verdict:
-        return self.run.judge.confirm(kernel.source)
+        return judge_afresh(self.run, kernel.source)
 
     def _holds(self, kernel: JudgedKernel, afresh: Verdict) -> bool:
         start = self.run.manifest.task.start

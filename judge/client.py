@@ -1,6 +1,6 @@
 """The judge as the rest of flopsmith sees it: source text in, verdicts out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -12,11 +12,12 @@ from flopsmith.judge import speed as speeds
 from flopsmith.judge.ceilings import stored_ceilings
 from flopsmith.judge.coverage import coverage
 from flopsmith.judge.interface import KeyedLock
+from flopsmith.judge.peers import Peers, shortfall
 from flopsmith.judge.pool import Pool
 from flopsmith.judge.referees import Referees
 from flopsmith.judge.source_checks import precision_warnings, protected_failure, unfit_source
 from flopsmith.judge.training import excess_memory, with_steps
-from flopsmith.judge.verdict import Verdict
+from flopsmith.judge.verdict import Speed, Verdict
 from flopsmith.profiler.cards import datasheet_ceilings
 from flopsmith.profiler.profile import Profile, build_profile
 from flopsmith.profiler.roofline import Setup, work_of_the_start
@@ -32,7 +33,6 @@ from flopsmith.sandbox.interface import Sandbox
 
 _VARIANT_COMPILE_SECONDS = 20.0
 _VARIANT_RUN_SECONDS = 25.0
-_PEER_SECONDS = 900.0
 _BAD_SPILLS = 32
 _DIFFERS_FROM_ITSELF = (
     "\nThis file is its own reference, so two calls with the same inputs disagree. Look for "
@@ -57,7 +57,7 @@ class SandboxedJudge:
         self.task, self._referees, self._timeout = task, referees, timeout
         self.machine, self.card, self.has_gpu = referees.machine, referees.card, referees.on_gpu
         self._own_pool: Pool | None = None
-        self._asking = KeyedLock()
+        self._asking, self._peers = KeyedLock(), Peers(referees, timeout)
         self._setup: Setup | None = None
         self._evaluations: dict[tuple[str, str | None], Evaluation] = {}
         self._dry_runs: dict[str, DryRun] = {}
@@ -103,6 +103,7 @@ class SandboxedJudge:
 
     def close(self) -> None:
         """Gives its workers back to the pool, and forgets all verdicts."""
+        self._peers.forget()
         self._referees.stop()
         self._evaluations.clear()
         if self._own_pool:
@@ -110,6 +111,7 @@ class SandboxedJudge:
 
     def restart(self) -> None:
         """The next verdict comes from new processes, with new seeds and new hidden shapes."""
+        self._peers.forget()
         self._referees.restart()
         self._evaluations.clear()
 
@@ -140,16 +142,28 @@ class SandboxedJudge:
         failure = protected_failure(self.task, setup, source) if is_an_edit else None
         return Evaluation(False, failure) if failure else evaluation
 
-    def check_against_peers(self, source: str) -> Verdict:
-        """On a GPU, `torch.compile` is timed in the same benchmark. Compiling it takes a while."""
-        if not self.setup.has_gpu:
-            return self.check(source)
-        lack = self._referees.ask(requests.CompilePeers(), _PEER_SECONDS)
-        verdict = self._verdict(source, None, self._evaluate(source, None, thorough=True))
-        if verdict.speed and verdict.speed.compiled_us is None:
-            text = f"torch.compile failed, so only eager is a peer: {lack or 'its process ended'}"
-            return verdict.noting(Note("no_compiled_peer", text))
-        return verdict
+    def start_peers(self, timed: bool) -> None:
+        """Has `torch.compile` begin in the background. If `timed`, `compiled_so_far` will know."""
+        timing = requests.Evaluate(self.task.start, None, self._timeout, False, with_peers=True)
+        self._peers.start(timing if timed else None)
+
+    def compiled_so_far(self) -> Speed | None:
+        """The start against `torch.compile`, if the background has got that far."""
+        benchmarks = self._peers.benchmarks
+        return speeds.measured_speed(self.setup, benchmarks) if benchmarks else None
+
+    def check_against_peers(
+        self, source: str, patience: float, say: Callable[[str], None]
+    ) -> Verdict:
+        """A verdict from processes that have judged no attempt, with `torch.compile` in its
+        benchmark. It needs a GPU and a PyTorch reference. `patience` is for its slower settings.
+        """
+        _ = self.setup
+        compiles = self._peers.bring_in(patience, say)
+        self._evaluations.clear()
+        verdict = self._verdict(source, None, self._evaluate(source, None, True, with_peers=True))
+        note = verdict.speed and shortfall(compiles, verdict.speed.over_compiled is not None)
+        return verdict.noting(note) if note else verdict
 
     def missing_compiler(self) -> str | None:
         """What is needed before CUDA or HIP can be built for the card, if anything is."""
@@ -211,6 +225,7 @@ class SandboxedJudge:
             workloads=workloads,
             signature=opened.signature,
             tf32=opened.tf32,
+            has_reference=opened.has_reference,
             functions=opened.functions,
             library_calls=opened.library_calls,
             preparable=opened.preparable,
@@ -253,10 +268,15 @@ class SandboxedJudge:
             return found
 
     def _evaluate(
-        self, source: str, best: str | None, thorough: bool, timed: bool = True
+        self,
+        source: str,
+        best: str | None,
+        thorough: bool,
+        timed: bool = True,
+        with_peers: bool = False,
     ) -> Evaluation:
         request = requests.Evaluate(
-            source, best, self._timeout, thorough, timed, self.task.objective
+            source, best, self._timeout, thorough, timed, self.task.objective, with_peers
         )
         try:
             return self._referees.ask(request, 4 * self._timeout)

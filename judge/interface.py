@@ -1,12 +1,12 @@
 """What agents and runs may ask of the judge."""
 
 import threading
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
 from flopsmith.formats.task import TaskSources
-from flopsmith.judge.verdict import Verdict
+from flopsmith.judge.verdict import Speed, Verdict
 from flopsmith.profiler.profile import Profile
 from flopsmith.profiler.roofline import Setup
 from flopsmith.protocol.failures import Failure
@@ -68,7 +68,13 @@ class TaskJudge(Judge, Protocol):
 
     def check(self, source: str, best: str | None = None, thorough: bool = True) -> Verdict: ...
 
-    def check_against_peers(self, source: str) -> Verdict: ...
+    def start_peers(self, timed: bool) -> None: ...
+
+    def compiled_so_far(self) -> Speed | None: ...
+
+    def check_against_peers(
+        self, source: str, patience: float, say: Callable[[str], None]
+    ) -> Verdict: ...
 
     def profile(self, source: str, counters: bool = False) -> Profile | Failure: ...
 

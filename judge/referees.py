@@ -28,6 +28,8 @@ _REST_SECONDS = 120.0
 """For a place where a referee could not be started."""
 _MOST_FRESH_LOSSES = 3
 _MOST_A_CARD = 4
+_MOST_SHARE_BESIDE_PEERS = 1 / 8
+"""An estimate: with `torch.compile`, a referee grows to five times its share, and else to three."""
 _GROWTH_ON_A_CARD = 3
 """An estimate: a referee's peak over what it takes once open, with one runner out of four."""
 
@@ -223,6 +225,7 @@ class Referees:
         self._starting: set[RefereeClient] = set()
         self._waiting: list[_Job] = []
         self._resting: dict[Place, float] = {}
+        self._aside: RefereeClient | None = None
         self._memory_share: float | None = None
         """None until the task has opened well, and until then there is only one referee."""
         try:
@@ -250,18 +253,32 @@ class Referees:
         """`kernel_seconds` is the most that kernels may take in answering. Waiting is extra."""
         return self._serve(_Job(request), lambda referee: referee.ask(request, kernel_seconds))
 
-    def restart(self) -> None:
-        """The next request is served by new processes. Only the first referee's worker stays."""
+    def set_aside(self) -> RefereeClient | None:
+        """A new referee that gets no request but its caller's, if there is room for one."""
+        with self._changed:
+            has_memory = (self._memory_share or 0) <= _MOST_SHARE_BESIDE_PEERS
+            if has_memory and self._pool.workers_in_use < len(self._places()):
+                self._aside = self._add()
+            return self._aside
+
+    def restart(self, keeping: RefereeClient | None = None) -> None:
+        """The next request is served by new processes. Only one referee's worker stays.
+
+        `keeping` was set aside, so it is new as it is.
+        """
         with self._changed:
             idle = [referee for referee in self._referees if referee not in self._busy]
-            self._busy.update(kept := idle[:1])
+            kept = [keeping] if keeping in self._referees else idle[:1]
+            self._busy.update(kept)
+            self._aside = None
             others = [referee for referee in self._referees if referee not in kept]
             self._referees = kept
         for referee in others:
             referee.dismiss()
         for referee in kept:
             try:
-                referee.restart()
+                if referee is not keeping:
+                    referee.restart()
             finally:
                 self._leave(_Job(referee=referee))
 
@@ -284,7 +301,7 @@ class Referees:
                 referee = self._wait_for_referee(job)
                 return work(referee)
             except PlaceLost as lost:
-                self._remove(referee)
+                self.remove(referee)
                 last = lost
             finally:
                 self._leave(job)
@@ -312,7 +329,7 @@ class Referees:
                 job.referee = None
             self._hand_out()
 
-    def _remove(self, referee: RefereeClient) -> None:
+    def remove(self, referee: RefereeClient) -> None:
         referee.dismiss()
         with self._changed:
             if referee in self._referees:
@@ -320,7 +337,7 @@ class Referees:
 
     def _hand_out(self) -> None:
         """First come, first served."""
-        if self._waiting and not self._referees:
+        if self._waiting and self._referees in ([], [self._aside]):
             self._referees.append(RefereeClient(self._pool, self._pool.home_of(self), self._terms))
         for job in list(self._waiting):
             able = self._bound_to(job) or self._referees
@@ -342,15 +359,19 @@ class Referees:
     def _grow(self) -> None:
         if len(self._starting) >= sum(not self._bound_to(job) for job in self._waiting):
             return
+        if referee := self._add():
+            self._starting.add(referee)
+            threading.Thread(target=self._bring_in, args=(referee,), daemon=True).start()
+
+    def _add(self) -> RefereeClient | None:
+        """A busy one, in the best place that is free."""
         taken = {referee.place for referee in self._referees}
         for place in self._places():
             if place not in taken and time.monotonic() > self._resting.get(place, 0):
-                referee = RefereeClient(self._pool, place, self._terms)
-                self._referees.append(referee)
+                self._referees.append(referee := RefereeClient(self._pool, place, self._terms))
                 self._busy.add(referee)
-                self._starting.add(referee)
-                threading.Thread(target=self._bring_in, args=(referee,), daemon=True).start()
-                return
+                return referee
+        return None
 
     def _places(self) -> Sequence[Place]:
         if self._memory_share is None:
@@ -376,7 +397,7 @@ class Referees:
             if problem and referee in self._referees:
                 logging.getLogger(__name__).info("One more referee did not start: %s", problem)
                 self._resting[referee.place] = time.monotonic() + _REST_SECONDS
-                self._remove(referee)
+                self.remove(referee)
             with self._changed:
                 self._starting.remove(referee)
                 self._busy.discard(referee)

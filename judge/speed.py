@@ -40,7 +40,7 @@ _SHORTEST_TIMED_US = 2.0
 def with_measured_speed(
     verdict: Verdict, setup: Setup, benchmarks: Sequence[Benchmark], start: DryRun, mine: DryRun
 ) -> Verdict:
-    speed = with_measured_wall(_measured_speed(setup, benchmarks), setup, benchmarks)
+    speed = with_measured_wall(measured_speed(setup, benchmarks), setup, benchmarks)
     # PyTorch multiplies zeros too, so only a start that is a kernel shows what a task needs.
     counts_its_own, flops, usual = setup.starts_from_eager(start), 0.0, 0.0
     for at, (alone, (own, starts)) in zip(
@@ -93,7 +93,7 @@ def _completed(verdict: Verdict, speed: Speed | None, *notes: Note | None) -> Ve
     return verdict.model_copy(update={"speed": speed}).noting(*filter(None, notes))
 
 
-def _measured_speed(setup: Setup, benchmarks: Sequence[Benchmark]) -> Speed:
+def measured_speed(setup: Setup, benchmarks: Sequence[Benchmark]) -> Speed:
     times = [device_times(benchmark.contenders) for benchmark in benchmarks]
 
     def over(rival: str) -> Ratio:
@@ -110,7 +110,8 @@ def _measured_speed(setup: Setup, benchmarks: Sequence[Benchmark]) -> Speed:
     busy_us = sum(kernel.time_us for kernel in kernels)
     library_us = sum(one.library_us for one in measurements(CANDIDATE))
     has_best, has_eager = BEST in times[0], EAGER in times[0]
-    compiled = min((n for n in times[0] if n.startswith(COMPILED)), key=total_us, default=None)
+    compiles = (name for name in times[0] if name.startswith(COMPILED))
+    compiled = min(compiles, key=lambda name: over(name).speedup, default=None)
     workloads = [
         _at(
             workload,
@@ -121,6 +122,10 @@ def _measured_speed(setup: Setup, benchmarks: Sequence[Benchmark]) -> Speed:
         )
         for workload, at in zip(setup.workloads, times, strict=True)
     ]
+    if compiled:
+        for at, time, one in zip(workloads, times, benchmarks, strict=True):
+            at.compiled_us = time[compiled].median_us
+            at.compiled_kernels = one.contenders[compiled].kernels
     return Speed(
         **over(START).model_dump(),
         basis="measured",
@@ -132,6 +137,7 @@ def _measured_speed(setup: Setup, benchmarks: Sequence[Benchmark]) -> Speed:
         over_torch=over(EAGER) if has_eager else None,
         compiled_us=total_us(compiled) if compiled else None,
         over_compiled=over(compiled) if compiled else None,
+        compiled_with=compiled and compiled.partition(": ")[2],
         stress=_worst_stress(benchmarks, setup.weights),
         host_us=sum(one.host_us or 0 for one in measurements(CANDIDATE)),
         library_share=library_us / busy_us if setup.library_calls and busy_us else None,

@@ -95,6 +95,8 @@ class WorkloadSpeed(Ratio):
     step: Step | None = None
     """In training mode, as is the next."""
     start_step: Step | None = None
+    compiled_us: float | None = None
+    compiled_kernels: list[TracedKernel] = []
 
     @property
     def gain(self) -> Ratio:
@@ -129,8 +131,10 @@ class Speed(Ratio):
     torch_us: float | None = None
     over_torch: Ratio | None = None
     compiled_us: float | None = None
-    """Of `torch.compile`, the better of two compiles. Only `bench` times it."""
+    """Of `torch.compile`, in its fastest setting. Only a run's last check has it."""
     over_compiled: Ratio | None = None
+    compiled_with: str | None = None
+    """That setting."""
     stress: Stress | None = None
     """The data on which its speedup is least. Only a kernel that is faster is timed on it."""
     host_us: float | None = None

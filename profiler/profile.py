@@ -395,9 +395,11 @@ def _launches(profile: Profile, kernels: list[KernelProfile]) -> list[str]:
         times += " in the backward pass" * kernel.in_backward
         facts.append(f"{kernel.name}{times}: {time_text(kernel.time_us)} ({kernel.basis}).")
     if profile.wrapper_kernels:
-        facts.append(f"Left to PyTorch ({profile.basis}): {_listed(profile.wrapper_kernels)}.")
+        facts.append(
+            f"Left to PyTorch ({profile.basis}): {listed_kernels(profile.wrapper_kernels)}."
+        )
     if profile.torch_us is not None:
-        detail = f": {_listed(profile.torch_kernels)}" if profile.torch_kernels else ""
+        detail = f": {listed_kernels(profile.torch_kernels)}" if profile.torch_kernels else ""
         facts.append(f"PyTorch does the task in {time_text(profile.torch_us)} (measured){detail}.")
     elif profile.torch_operators:
         names = list(dict.fromkeys(profile.torch_operators))
@@ -405,7 +407,7 @@ def _launches(profile: Profile, kernels: list[KernelProfile]) -> list[str]:
     return facts
 
 
-def _listed(kernels: list[TracedKernel]) -> str:
+def listed_kernels(kernels: list[TracedKernel]) -> str:
     totals: dict[str, float] = {}
     for kernel in kernels:
         totals[kernel.name] = totals.get(kernel.name, 0) + kernel.time_us

@@ -37,6 +37,8 @@ class Setup(BaseModel):
     """Such as `run(float16[4096, 4096], float16[4096, 4096]) -> float16[4096, 4096]`."""
     tf32: bool = False
     """Whether fp32 products may use it."""
+    has_reference: bool = True
+    """False if the original is Triton code, so that there is no PyTorch to time or compile."""
     functions: list[str] = []
     """Those that the task calls, if not `run`."""
     library_calls: bool = False

@@ -112,6 +112,7 @@ UncheckedCode = Literal[
     "no_trace",
     "no_stress_data",
     "no_sanitizer",
+    "compiled_peer",  # `torch.compile`, or one of its settings, was not timed.
 ]
 ExportCode = Literal[
     "cannot_run",  # No module: the task or the module fails on this machine.

@@ -9,7 +9,7 @@ from typing import Literal
 from flopsmith.protocol.launches import StepMemory
 
 CANDIDATE, START, BEST, EAGER, COMPILED = "candidate", "start", "best", "eager", "compiled"
-"""The contenders' names. Each compile by `torch.compile` has a number after its name."""
+"""The contenders' names. Each compile by `torch.compile` goes by "compiled NUMBER: SETTING"."""
 
 
 @dataclass(frozen=True)

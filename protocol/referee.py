@@ -189,6 +189,8 @@ class Evaluate(Request[Evaluation]):
     """If not, a kernel that cannot become the best gets only plain calls and a short timing."""
     timed: bool = True
     goal: Goal = "device"
+    with_peers: bool = False
+    """The compiles of `torch.compile` that are ready take part in the benchmark."""
 
 
 @dataclass(frozen=True)
@@ -222,8 +224,19 @@ class ReadCounters(Request[CounterReport]):
 
 
 @dataclass(frozen=True)
-class CompilePeers(Request[str | None]):
-    """`torch.compile` takes part in every benchmark from now on. The reply says why it cannot."""
+class Compiles:
+    """Where `torch.compile` stands with the task's reference. Each compile goes by its setting."""
+
+    ready: list[str] = field(default_factory=list)
+    pending: list[str] = field(default_factory=list)
+    failures: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class CompilePeers(Request[Compiles]):
+    """Lets `torch.compile` work on for about that long."""
+
+    seconds: float
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from flopsmith.judge.verdict import Ratio, Speed
 from flopsmith.protocol.failures import NoteCode
 from flopsmith.report.result import Result
+from flopsmith.report.text import compiled_name
 
 Tone = Literal["good", "slow", "failed", "open"]
 
@@ -40,11 +41,11 @@ class Advice:
     next_step: Step | None = None
 
 
-def advice_on(result: Result, bench: Speed | None = None, is_edited: bool = False) -> Advice:
-    """`bench` is the winner's timing against `torch.compile`. `is_edited`: since it was judged."""
+def advice_on(result: Result, is_edited: bool = False) -> Advice:
+    """`is_edited`: the winner's file, since it was judged."""
     best, speed = result.best, result.best.verdict.speed
     original = "eager PyTorch" if result.starts_from_eager else "the original"
-    peer, over_peer = _faster_peer(result, bench)
+    peer, over_peer = _faster_peer(result)
     if result.status != "done":
         reason = "The run has not ended, so its result may still change."
         return Advice("Do not ship it yet", "open", [reason], _FINISH)
@@ -60,7 +61,8 @@ def advice_on(result: Result, bench: Speed | None = None, is_edited: bool = Fals
         return Advice("Do not ship it yet", "failed", [*obstacles, *_unmeasured(result)])
     if unmeasured := _unmeasured(result):
         beaten = [f"Also, {peer} {_lead(over_peer, result)}."] if over_peer else []
-        return Advice("Do not ship it yet", "open", unmeasured + beaten, _MEASURE)
+        reasons = [*unmeasured, *beaten, *_against_compiled(speed)]
+        return Advice("Do not ship it yet", "open", reasons, _MEASURE)
     if speed is None or speed.standing != "faster":
         reason = f"It is correct, but no faster than {original} beyond the noise."
         return Advice("No need to ship it", "slow", [reason])
@@ -71,9 +73,23 @@ def advice_on(result: Result, bench: Speed | None = None, is_edited: bool = Fals
     if over_peer:
         reason = f"But {peer} {_lead(over_peer, result)}. Ship this only where that is no option."
         return Advice(f"Use {peer} instead", "slow", [gain, reason, *to_read], _EXPORT)
+    reasons = [gain, *_against_compiled(speed), *to_read]
+    if speed.over_compiled and speed.over_compiled.standing == "level":
+        return Advice("Use torch.compile instead", "slow", reasons, _EXPORT)
     if warnings:
-        return Advice("Ship it with care", "slow", [gain, *to_read], _EXPORT)
-    return Advice("Ship it", "good", [gain], _EXPORT)
+        return Advice("Ship it with care", "slow", reasons, _EXPORT)
+    return Advice("Ship it", "good", reasons, _EXPORT)
+
+
+def _against_compiled(speed: Speed | None) -> list[str]:
+    """For a winner that `torch.compile` is not known to beat."""
+    if speed is None or speed.torch_us is None:
+        return []
+    if speed.over_compiled is None:
+        return ["torch.compile was not timed, and may be as fast."]
+    if speed.over_compiled.standing == "level":
+        return ["But torch.compile is as fast on the GPU. Ship this only where that is no option."]
+    return [f"It is {speed.over_compiled.speedup:.2f}x faster than {compiled_name(speed)}."]
 
 
 def _unmeasured(result: Result) -> list[str]:
@@ -82,12 +98,12 @@ def _unmeasured(result: Result) -> list[str]:
     return [f"It has never run on a GPU: its speed on the {result.device.name} is an estimate."]
 
 
-def _faster_peer(result: Result, bench: Speed | None) -> tuple[str, Ratio | None]:
+def _faster_peer(result: Result) -> tuple[str, Ratio | None]:
     """The peer that beats the winner by most, and the winner's ratio over it. None if none does."""
     speed = result.best.verdict.speed
     ratios = {
         "eager PyTorch": speed.over_torch if speed and not result.starts_from_eager else None,
-        "torch.compile": bench.over_compiled if bench else None,
+        "torch.compile": speed.over_compiled if speed else None,
     }
     faster = {name: ratio for name, ratio in ratios.items() if ratio and ratio.standing == "slower"}
     return min(faster.items(), key=lambda peer: peer[1].speedup, default=("", None))

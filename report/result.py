@@ -123,7 +123,7 @@ class BenchRow(BaseModel):
     rounds: int = 0
     usage: Spend = Spend()
     seconds: float = 0
-    """Of the run, without the timing of the peers."""
+    """Of the run, with its wait for `torch.compile`."""
     notes: list[str] = []
 
     @computed_field  # type: ignore[prop-decorator]

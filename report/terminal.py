@@ -27,7 +27,14 @@ from flopsmith.protocol.recording import CALLS_FILE
 from flopsmith.protocol.sandbox import Isolation
 from flopsmith.report.advice import advice_on
 from flopsmith.report.result import PAGE, Result, RunDevice, Spend, Translation
-from flopsmith.report.text import ALLOWED_UNITS, outcome_of, printable, ratio_text, speed_text
+from flopsmith.report.text import (
+    ALLOWED_UNITS,
+    compiled_name,
+    outcome_of,
+    printable,
+    ratio_text,
+    speed_text,
+)
 
 _STYLES = {"failed": "red", "slow": "yellow", "good": "green"}
 _LONGEST_REASON = 200
@@ -92,6 +99,9 @@ def _show_caveats(verdict: Verdict, console: Console) -> None:
 
 def _show_speed(speed: Speed, name: str, starts_from_eager: bool, console: Console) -> None:
     console.print(_speed_table(speed, name, starts_from_eager))
+    if speed.over_compiled:
+        label = f"Over {printable(compiled_name(speed))}"
+        say([f"{ratio_text(speed.over_compiled)}."], label, "bold", console)
     if len(speed.workloads) > 1:
         caption = "Above, times are the sums of these, and speedups their weighted geomeans."
         table = _table("shape", ["weight", "start", name, "over start"], caption)
@@ -140,6 +150,8 @@ def _speed_table(speed: Speed, name: str, starts_from_eager: bool) -> Table:
         times["PyTorch"] = speed.torch_us
     if speed.over_torch and not starts_from_eager:
         ratios["over PyTorch"] = speed.over_torch
+    if speed.compiled_us is not None:
+        times["torch.compile"] = speed.compiled_us
     table = _table("", [f"{speed.basis} time", *ratios], caption)
     for rival, time_us in times.items():
         table.add_row(rival, time_text(time_us))
@@ -191,7 +203,7 @@ def show_summary(result: Result, folder: Path, optimized: bool, console: Console
     if result.usage.tokens or result.usage.dollars is None:
         say([str(result.usage)], "Spent", "bold", console)
     show_page(folder, console)
-    if optimized and not best.is_start:
+    if optimized:
         advice = advice_on(result)
         say([" ".join(advice.reasons)], advice.answer, _STYLES.get(advice.tone, "bold"), console)
     label = "Best kernel"

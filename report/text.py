@@ -47,6 +47,10 @@ def ratio_text(ratio: Ratio | Wall | None) -> str:
     return f"{ratio.speedup:.2f}x{interval}"
 
 
+def compiled_name(speed: Speed) -> str:
+    return f"torch.compile ({speed.compiled_with})" if speed.compiled_with else "torch.compile"
+
+
 def speed_text(speed: Speed | None) -> str:
     if speed is None:
         return "no time"

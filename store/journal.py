@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ from functools import partial
 from pydantic import BaseModel, RootModel
 
 from flopsmith.judge.interface import KeyedLock, TaskJudge
-from flopsmith.judge.verdict import Ratio, Verdict
+from flopsmith.judge.verdict import Ratio, Speed, Verdict
 from flopsmith.profiler.profile import Profile
 from flopsmith.profiler.roofline import Setup
 from flopsmith.protocol.errors import UsageError
@@ -116,6 +117,22 @@ class JournalledJudge:
             return self.judge.check(source, self.best)
 
         return self._once("confirm", [source, self.best], Verdict, afresh)
+
+    def confirm_against_peers(
+        self, source: str, patience: float, say: Callable[[str], None]
+    ) -> Verdict:
+        """As `confirm`, with `torch.compile`. Only a wait for all its settings repeats one."""
+        afresh = partial(self.judge.check_against_peers, source, patience, say)
+        if patience == math.inf:
+            return self._once("confirm", [source, None, "full"], Verdict, afresh)
+        full = self.journal.recall("confirm", [source, None, "full"], Verdict)
+        return full or self._once("confirm", [source, None], Verdict, afresh)
+
+    def compiled_so_far(self) -> Speed | None:
+        """The start against `torch.compile`, as this process or an earlier one has timed it."""
+        if speed := self.judge.compiled_so_far():
+            self.journal.once("compiled", [], Speed, lambda: speed)
+        return speed or self.journal.recall("compiled", [], Speed)
 
     def profile(self, source: str, may_read_counters: bool = True) -> Profile | Failure:
         """Reads the GPU's counters, which takes seconds, only if nothing else explains the time."""

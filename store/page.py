@@ -11,7 +11,7 @@ from flopsmith.files import write_atomically
 from flopsmith.protocol.errors import FlopsmithError, UsageError
 from flopsmith.report.page.record import Allowance, AttemptRecord, Background, PageRecord
 from flopsmith.report.page.render import render_page
-from flopsmith.report.result import PAGE, BenchRow, Result, RunDevice, Spend
+from flopsmith.report.result import PAGE, BenchRow, Result, Spend
 from flopsmith.store.replies import Transcript, transcript_name, unanswered_prompts
 from flopsmith.store.run_folder import (
     BACKGROUND,
@@ -26,7 +26,6 @@ from flopsmith.store.settings import Settings
 from flopsmith.store.winner import is_as_judged
 
 MOST_IN_FULL = 250
-WINNER_FAILED = "The winner failed here, so the start counts"
 _SECONDS_AN_ATTEMPT = 0.2
 """A page takes longer to write with each attempt, so it is left to stand longer."""
 
@@ -77,10 +76,16 @@ def write_page(run: Path) -> Path:
     return run / PAGE
 
 
-def peers_name(source: str, device: RunDevice) -> str:
-    """The file in which a benchmark keeps a winner's timing against its peers."""
-    identity = hashlib.sha256((source + device.model_dump_json()).encode()).hexdigest()
-    return f"{JOURNAL}/peers-{identity[:20]}.json"
+def _add_peers_of_bench_1(run: Path, result: Result, best: str) -> None:
+    """A bench folder of the first releases has the time of `torch.compile` in a file apart."""
+    identity = hashlib.sha256((best + result.device.model_dump_json()).encode()).hexdigest()
+    row = _unless_damaged(run / JOURNAL / f"peers-{identity[:20]}.json", BenchRow)
+    speed = result.best.verdict.speed
+    if row is None or speed is None or speed.over_compiled:
+        return
+    result.notes += [note for note in row.notes if note not in result.best.verdict.warnings]
+    if row.speed and not any(note.startswith("The winner failed here") for note in row.notes):
+        speed.compiled_us, speed.over_compiled = row.speed.compiled_us, row.speed.over_compiled
 
 
 def _read_record(run: Path) -> PageRecord:
@@ -88,8 +93,7 @@ def _read_record(run: Path) -> PageRecord:
     settings = Settings.of({name: manifest.settings.get(name) for name in Settings.model_fields})
     start, best = manifest.task.start, _kernel(run, result.best.file)
     background = _unless_damaged(run / BACKGROUND, Background)
-    row = _unless_damaged(run / peers_name(best, result.device), BenchRow) if best else None
-    is_of_the_winner = row and not any(note.startswith(WINNER_FAILED) for note in row.notes)
+    _add_peers_of_bench_1(run, result, best or "")
     in_full = _worth_showing(result)
     files = {attempt.id: attempt.file for attempt in result.attempts}
     return PageRecord(
@@ -110,8 +114,6 @@ def _read_record(run: Path) -> PageRecord:
             for attempt in result.attempts
         ],
         background=background if background and background.device == result.device else None,
-        bench_speed=row.speed if row and is_of_the_winner else None,
-        bench_notes=row.notes if row else [],
     )
 
 

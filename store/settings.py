@@ -78,6 +78,12 @@ class Settings(BaseModel):
     effort: Literal["quick", "normal", "thorough"] = _flag(
         "normal", "LEVEL", "Of the parameter search: quick, normal or thorough."
     )
+    torch_compile: Literal["auto", "full", "off"] = _flag(
+        "auto",
+        "HOW",
+        "Times the winner against torch.compile. auto takes the settings that have compiled by the "
+        "end of the run, full waits for all, and off leaves it out.",
+    )
     optimize: bool = True
     """False for `flopsmith translate`, which takes the kernel as it is."""
     translate: bool = _flag(False, None, "Translate the winner to CUDA and HIP.")

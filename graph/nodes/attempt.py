@@ -22,6 +22,7 @@ from flopsmith.agents.attempt import (
 )
 from flopsmith.agents.models import Model
 from flopsmith.graph.context import JudgedKernel, Run
+from flopsmith.graph.peers import start_peers
 from flopsmith.graph.run_models import RecordedModel
 from flopsmith.graph.state import Branch, Update
 from flopsmith.judge.verdict import Verdict
@@ -67,6 +68,7 @@ def optimize(run: Run, branch: Branch) -> Command[Any]:
         technique=branch["technique"],
         hints=branch["hints"],
         to_beat=run.manifest.task.to_beat,
+        compiled=run.judge.compiled_so_far(),
     )
     try:
         proposal = optimizer.propose(author, run.judge.against(best.source), brief)
@@ -100,6 +102,7 @@ def translate(run: Run, branch: Branch) -> Command[Any]:
 
 def tune(run: Run, branch: Branch) -> Command[Any]:
     """A brief search, so that a new algorithm is not judged by its first parameters."""
+    start_peers(run)  # A run that is resumed in mid-round has not passed `baseline`.
     source = branch["source"]
     is_tuned = run.models.is_builtin and branch["round"] != GIVEN_ROUND
     if source is not None and run.settings.tune and not is_tuned:

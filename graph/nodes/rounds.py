@@ -1,8 +1,11 @@
 """The nodes around the rounds: before the first, after each, and after the last."""
 
+from dataclasses import replace
+
 from flopsmith.agents.attempt import in_rounds
-from flopsmith.graph.context import Run
+from flopsmith.graph.context import JudgedKernel, Run
 from flopsmith.graph.nodes.attempt import judge_again
+from flopsmith.graph.peers import has_peers, judge_afresh, saying_if_untimed, start_peers
 from flopsmith.graph.planning import OptimizerRounds, TranslatorRounds
 from flopsmith.graph.publishing import amend_result, publish
 from flopsmith.graph.state import State, Update
@@ -33,6 +36,7 @@ def baseline(run: Run, state: State) -> Update:
         copy_replies(run.models.replayed, run.folder)
     run.folder.write(START, start.source)
     run.events.send("baseline", verdict=start.verdict.model_dump(mode="json"))
+    start_peers(run)
     if run.best().id == 0:
         _tune_start(run)
     folder = str(run.folder.path)
@@ -83,9 +87,11 @@ def _with_gains_of_others(run: Run, source: str) -> tuple[str, list[str]] | None
 
 def confirm(run: Run, state: State) -> Update:
     """Reports the best kernel that is still right, and still faster, in a fresh process."""
-    start, rounds = run.start(), OptimizerRounds(run)
+    rounds = OptimizerRounds(run)
     confirmed, notes = rounds.confirm(rounds.finalists(state["finalist"]))
-    winner, status = confirmed or start, "running" if run.settings.translate else "done"
+    winner = confirmed or _start_against_peers(run)
+    winner = replace(winner, verdict=saying_if_untimed(run, winner.verdict))
+    status = "running" if run.settings.translate else "done"
     result = publish(run, winner, status=status, stopped=state["stopped"], notes=notes)
     speed = winner.verdict.speed
     speedup = speed.model_dump(include={"speedup", "basis"}) if speed else {}
@@ -94,6 +100,16 @@ def confirm(run: Run, state: State) -> Update:
         return {"translating": True, **_settle_translator(run, state["folder"])}
     run.events.send("finished", stopped=result.stopped, best=winner.id, **speedup)
     return {"result": result.model_dump(mode="json")}
+
+
+def _start_against_peers(run: Run) -> JudgedKernel:
+    """Where nothing beat the start, `torch.compile` still may."""
+    start = run.start()
+    if has_peers(run):
+        run.events.working("timing the start against torch.compile")
+        if (verdict := judge_afresh(run, start.source)).speed:
+            return replace(start, verdict=verdict)
+    return start
 
 
 def deliver(run: Run, state: State) -> Update:

@@ -201,13 +201,13 @@ def _margin(last: int) -> float:
 
 def _peers(record: PageRecord) -> dict[str, tuple[str, float]]:
     """By kind: the name, and the speedup over the start in the timing that had them both."""
-    peers, speed, bench = {}, record.speed, record.bench_speed
+    peers, speed = {}, record.speed
     if speed and speed.torch_us and not record.result.starts_from_eager:
         basis = ", estimated" if speed.basis == "estimated" else ""
         ratio = _over_the_start(speed, speed.torch_us, speed.over_torch)
         peers["eager"] = f"eager PyTorch{basis}", ratio
-    if bench and bench.compiled_us:
-        ratio = _over_the_start(bench, bench.compiled_us, bench.over_compiled)
+    if speed and speed.compiled_us:
+        ratio = _over_the_start(speed, speed.compiled_us, speed.over_compiled)
         peers["compiled"] = "torch.compile", ratio
     return peers
 
@@ -261,7 +261,7 @@ class Point(NamedTuple):
 
 def roofline_points(record: PageRecord) -> list[Point]:
     """The start, the winner and their peers, the slowest first."""
-    result, speed, bench = record.result, record.speed, record.bench_speed
+    result, speed = record.result, record.speed
     if speed is None:
         return []
     native = result.translation.verdict.speed if result.translation else None
@@ -270,7 +270,7 @@ def roofline_points(record: PageRecord) -> list[Point]:
     times = (
         ("start", start, speed.start_us),
         ("eager", "eager PyTorch", None if is_eager else speed.torch_us),
-        ("compiled", "torch.compile", bench.compiled_us if bench else None),
+        ("compiled", "torch.compile", speed.compiled_us),
         ("best", "best", None if result.best.is_start else speed.time_us),
         ("native", "translation", native.time_us if native else None),
     )

@@ -78,12 +78,12 @@ def _gain(record: PageRecord) -> str:
 
 def _against_peers(record: PageRecord) -> list[str]:
     """How the winner stands against PyTorch, which may beat a win over a slow start."""
-    speed, bench = record.speed, record.bench_speed
+    speed = record.speed
     if speed is None:
         return []
     ratios = {
         "eager PyTorch": None if record.result.starts_from_eager else speed.over_torch,
-        "torch.compile": bench.over_compiled if bench else None,
+        "torch.compile": speed.over_compiled,
     }
     standings = [f"{_standing(ratio)} {name}" for name, ratio in ratios.items() if ratio]
     verb = "is" if speed.basis == "measured" else "is estimated to be"

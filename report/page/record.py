@@ -1,6 +1,6 @@
 """All that the page tells of a run."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Self
 
@@ -103,9 +103,6 @@ class PageRecord:
     is_edited: bool = False
     """Whether `best` has changed since it was judged."""
     background: Background | None = None
-    bench_speed: Speed | None = None
-    """The only timing that has `torch.compile` in it."""
-    bench_notes: list[str] = field(default_factory=list)
 
     @property
     def speed(self) -> Speed | None:

@@ -120,7 +120,7 @@ def render_page(record: PageRecord) -> str:
         result=record.result,
         background=background,
         headline=headline_of(record),
-        advice=record.optimizes and advice_on(record.result, record.bench_speed, record.is_edited),
+        advice=record.optimizes and advice_on(record.result, record.is_edited),
         points=points,
         speedups=speedup_chart(record),
         errors=error_chart(record),

@@ -6,7 +6,14 @@ import pytest
 
 from flopsmith.store.run_folder import LockedFolder
 from tests.support.model_server import http_error
-from tests.support.toy_judge import START, ToyJudge, ToyJudges, kernel, rewrite, write_task
+from tests.support.toy_judge import (
+    START,
+    ToyJudge,
+    ToyJudges,
+    kernel,
+    rewrite,
+    write_task,
+)
 
 
 @pytest.fixture
@@ -53,7 +60,7 @@ def test_it_goes_on_after_a_fault_and_repeats_nothing(toy, bench):
     assert ended.status == 4
     assert "bench --resume" in ended.stderr
     assert speedups(resume(toy).result) == [2, 1]
-    assert [work for work, _ in toy.work].count("peers") == 2
+    assert [work for work, _ in toy.work].count("all peers") == 2
 
 
 def test_manual_prompts_go_out_together_and_the_replies_can_be_replayed(toy, bench, tmp_path):
@@ -73,7 +80,7 @@ def test_manual_prompts_go_out_together_and_the_replies_can_be_replayed(toy, ben
     flags = ["--out", tmp_path / "again", "--sandbox", "process", "--json"]
     again = toy.flopsmith("bench", "--model", f"replay:{toy.out}", *flags).result
     assert speedups(again) == [2, 3]
-    assert [work for work, _ in toy.work].count("peers") == 2
+    assert [work for work, _ in toy.work].count("all peers") == 2
 
 
 def test_a_folder_that_is_taken_or_in_use_is_refused(toy, bench):
@@ -115,7 +122,7 @@ def test_as_many_tasks_run_at_a_time_as_fit_or_are_asked_for(toy, bench, monkeyp
 def test_a_task_meets_its_peers_with_its_own_judge_before_the_next_begins(toy, bench):
     bench(*toy.serve([rewrite(4), rewrite(2)]))
     other_begins = toy.work.index(("check", f"# other\n{START}"))
-    assert toy.work.index(("peers", kernel(4))) < other_begins
+    assert toy.work.index(("all peers", kernel(4))) < other_begins
     # The first judge only examines the machine.
     assert [judge.task.name for judge in toy.judges[1:]] == ["toy", "other"]
 

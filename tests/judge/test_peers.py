@@ -1,45 +1,87 @@
-"""`torch.compile` as a rival."""
+"""`torch.compile` as a peer, on the simulated GPU and on a real one."""
 
-from types import SimpleNamespace
+import math
+from contextlib import contextmanager
 
 import pytest
 
-from flopsmith.protocol.failures import Refused
-from flopsmith.worker.referee import peers
-from flopsmith.worker.referee.runners import RunnerSetup
+from flopsmith.agents.wording import describe_compiled
+from flopsmith.formats.registry import read_task
+from flopsmith.judge.client import SandboxedJudge
+from flopsmith.judge.pool import Pool
+from tests.judge.test_benchmark import TASK, kernel
+from tests.sandbox.strings import eventually
+from tests.support.simulated import WORKERS, SimulatedGpu
+
+pytestmark = pytest.mark.slow
+
+WINNER = kernel(reads=1, launches=1)
 
 
-def compiled_with(monkeypatch, faults):
-    """Each try meets the next of `faults`. Returns the peers, and those that were discarded."""
-    discarded = []
-
-    def call_once(runners, calls):
-        if faults:
-            raise Refused(faults.pop(0), "it went wrong")
-
-    def peer(*_):
-        return SimpleNamespace(runner=None, discard=lambda: discarded.append(1))
-
-    monkeypatch.setattr(peers, "Kernel", peer)
-    monkeypatch.setattr(peers, "_call_once", call_once)
-    return peers.compile_peers(
-        RunnerSetup(None, None, "cuda", None, False), {}, [], None
-    ), discarded
+@pytest.fixture(scope="module")
+def pool(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gpu")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(WORKERS))
+        for name in ("FLOPSMITH_LOCK_DIR", "XDG_CACHE_HOME"):
+            patch.setenv(name, str(folder))
+        with Pool(SimulatedGpu(folder)) as workers:
+            yield workers
 
 
-def test_a_compile_that_hangs_is_made_again(monkeypatch):
-    found, discarded = compiled_with(monkeypatch, ["timeout"])
-    assert (list(found), len(discarded)) == (["compiled 0", "compiled 1"], 2)
+@pytest.fixture
+def judge_with(pool, tmp_path):
+    """`default` and `tuned` are the fates of those compiles."""
+
+    @contextmanager
+    def opened(seats, default="", tuned=""):
+        pool.sandbox.seats = seats
+        (pool.sandbox.folder / "default").write_text(default)
+        (pool.sandbox.folder / "tuned").write_text(tuned)
+        (tmp_path / "task.py").write_text(TASK % "x * 2")
+        (tmp_path / "kernel.py").write_text(kernel(reads=2, launches=2))
+        with SandboxedJudge.of(read_task(tmp_path), pool) as judge:
+            assert judge.setup.has_reference
+            yield judge
+
+    return opened
 
 
-@pytest.mark.parametrize("faults", [["timeout", "timeout"], ["runtime"]])
-def test_a_second_hang_or_any_other_fault_is_final(monkeypatch, faults):
-    with pytest.raises(Refused, match="it went wrong"):
-        compiled_with(monkeypatch, faults)
+def test_it_compiles_beside_the_verdicts_and_is_kept_for_the_winner(judge_with, pool):
+    with judge_with(seats=2, tuned="hangs") as judge:
+        judge.start_peers(timed=True)
+        assert judge.check(WINNER, thorough=False).speed.over_compiled is None
+        assert eventually(judge.compiled_so_far) or eventually(judge.compiled_so_far)
+        told = describe_compiled(judge.compiled_so_far())
+        verdict = judge.check_against_peers(WINNER, 0, print)
+        assert pool.workers_in_use == 1
+    assert "torch.compile (default)" in told
+    assert "triton_fused_0 3" in told
+    speed = verdict.speed
+    assert (verdict.beats_start, speed.compiled_with) == (True, "default")
+    assert speed.over_compiled.speedup == pytest.approx(speed.compiled_us / speed.time_us, rel=0.05)
+    assert "(max-autotune) was not timed" in verdict.unchecked[-1]
+    assert "--torch-compile full" in verdict.unchecked[-1]
+
+
+def test_with_no_room_it_compiles_at_the_end_and_a_failure_costs_one_setting(judge_with, pool):
+    with judge_with(seats=1, default="fails") as judge:
+        judge.start_peers(timed=True)
+        assert pool.workers_in_use == 1
+        verdict = judge.check_against_peers(WINNER, math.inf, print)
+    assert (verdict.beats_start, verdict.speed.compiled_with) == (True, "max-autotune")
+    assert "Inductor gave up" in verdict.unchecked[-1]
+
+
+def test_a_peer_that_dies_in_the_benchmark_does_not_cost_the_winner(judge_with):
+    with judge_with(seats=1, default="dies", tuned="fails") as judge:
+        verdict = judge.check_against_peers(WINNER, math.inf, print)
+    assert (verdict.beats_start, verdict.speed.over_compiled) == (True, None)
+    assert "torch.compile was not timed, and may be faster" in verdict.warnings[-1]
 
 
 @pytest.mark.gpu
 def test_it_is_timed_in_the_same_benchmark(judge_of):
     judge = judge_of("softmax")
-    speed = judge.check_against_peers(judge.task.start).speed
+    speed = judge.check_against_peers(judge.task.start, math.inf, print).speed
     assert speed.over_compiled.speedup == pytest.approx(speed.compiled_us / speed.time_us, rel=0.1)

@@ -31,7 +31,7 @@ _AGENTS = (
 _SEARCH = "--width --tune --no-tune --effort"
 FLAGS = {
     "run": f"{_TASK} {_AGENTS} {_SEARCH} --reply --translate --no-translate --hint --kernel"
-    " --max-memory --objective",
+    " --max-memory --objective --torch-compile",
     "check": f"{_TASK} --kernel --max-memory --objective",
     "profile": f"{_TASK} --kernel",
     "translate": f"{_TASK} {_AGENTS} --kernel --reply --hint",

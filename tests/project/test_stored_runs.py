@@ -17,6 +17,7 @@ from flopsmith.profiler.profile import Profile
 from flopsmith.store.journal import Journal
 from flopsmith.store.run_folder import RunFolder, read_manifest
 from flopsmith.tuner.tune import Tuning
+from tests.report.pages import text_of
 from tests.support.machine import ROOT, sandbox_kind
 from tests.support.model_server import block
 from tests.support.toy_judge import AnyTaskJudge
@@ -146,6 +147,16 @@ def test_a_benchmarks_runs_report(bench, toy):
     for task, words in (("swiglu", "Use larger blocks."), ("transpose", "Waiting for a reply")):
         assert toy.flopsmith("report", bench / task).status == 0
         assert words in (bench / task / "report.html").read_text()
+
+
+def test_a_benchmarks_page_keeps_its_time_for_torch_compile(bench, toy):
+    (file,) = (bench / "swiglu/journal").glob("peers-*.json")
+    row = json.loads(file.read_text())
+    row["speed"] |= {"compiled_us": 50, "over_compiled": {"speedup": 0.37}}
+    file.write_text(json.dumps(row))
+    assert toy.flopsmith("report", bench / "swiglu").status == 0
+    page = (bench / "swiglu/report.html").read_text()
+    assert "Over torch.compile 0.37x" in text_of(page, "verdict")
 
 
 @pytest.mark.slow

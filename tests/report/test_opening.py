@@ -9,7 +9,7 @@ from flopsmith.protocol.failures import Note
 from flopsmith.report.advice import advice_on
 from flopsmith.report.page.render import render_page
 from flopsmith.report.text import printable
-from tests.report.pages import make_record, text_of, verdict_of
+from tests.report.pages import make_record, text_of
 from tests.support.toy_judge import rewrite
 
 BEHIND = {"over_torch": Ratio(speedup=0.8, low=0.78, high=0.82)}
@@ -51,8 +51,8 @@ def test_the_page_says_whether_to_ship_and_why(record, answer, reason):
 
 
 def test_the_faster_of_two_faster_peers_is_the_one_to_use():
-    bench = verdict_of(3, over_compiled=Ratio(speedup=0.5, low=0.49, high=0.51)).speed
-    assert advice_on(make_record(speed=BEHIND).result, bench).answer == "Use torch.compile instead"
+    both = BEHIND | {"over_compiled": Ratio(speedup=0.5, low=0.49, high=0.51)}
+    assert advice_on(make_record(speed=both).result).answer == "Use torch.compile instead"
 
 
 def test_it_opens_with_the_calls_the_rival_and_the_diff_unfolded():
@@ -94,7 +94,7 @@ def test_the_heading_names_what_errors_were_measured_against():
 
 def test_an_edited_winner_is_not_passed_off_as_judged(toy, monkeypatch):
     monkeypatch.setattr(toy.judge, "has_gpu", True)
-    assert "Ship it: It is correct" in toy.run([rewrite(2)]).stderr
+    assert "Ship it: It is correct" in toy.run([rewrite(3)]).stderr
     (toy.out / "best.py").write_text(toy.read("best.py").replace("2.0", "3.0"))
     toy.flopsmith("report", toy.out)
     assert "Do not ship it yet best.py was edited" in text_of(toy.read("report.html"))

@@ -12,7 +12,8 @@ WORKERS = Path(__file__).parent / "workers"
 class SimulatedGpu:
     """Needs WORKERS in PYTHONPATH."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, seats=1):
+        self.seats = seats
         self.folder, self._sandbox = folder, choose_sandbox("process")
         self.isolation, self.started = self._sandbox.isolation, 0
 
@@ -22,7 +23,7 @@ class SimulatedGpu:
         return self._sandbox.start("simulated_gpu", replace(place or Place(), variables=variables))
 
     def places(self, cards):
-        return [Place()]
+        return [Place(seat=seat) for seat in range(self.seats)]
 
     def avoid(self, worker):
         return False

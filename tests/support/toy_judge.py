@@ -65,7 +65,7 @@ class ToyJudge(TaskJudge):
     at_floor = False
     favourite_block = None
     """Overrides what the kernels like."""
-    _restarted = False
+    _restarted = _peers_are_timed = False
 
     def __init__(self, task, settings):
         about = {"task": task.name, "start_source": task.start, "has_gpu": self.has_gpu}
@@ -101,14 +101,25 @@ class ToyJudge(TaskJudge):
             verdict.speed.over_best = Ratio(speedup=step.speedup, low=step.low, high=step.high)
         return verdict
 
-    def check_against_peers(self, source):
-        """Eager PyTorch takes as long as the start, and torch.compile half of that."""
-        self.note("peers", source)
-        self._restarted = False
+    def start_peers(self, timed):
+        self._peers_are_timed = timed
+
+    def compiled_so_far(self):
+        return self._with_peers(passed(1, "measured")).speed if self._peers_are_timed else None
+
+    def check_against_peers(self, source, patience, say):
+        self.restart()
         verdict = self.check(source)
+        self.note("all peers" if patience == math.inf else "peers", source)
+        return self._with_peers(verdict)
+
+    def _with_peers(self, verdict):
+        """Eager PyTorch takes as long as the start, and torch.compile half of that."""
         if speed := verdict.speed:
+            half = passed(speed.speedup / 2, "measured").speed
             speed.torch_us, speed.over_torch = 100, Ratio(speedup=speed.speedup)
-            speed.compiled_us, speed.over_compiled = 50, Ratio(speedup=speed.speedup / 2)
+            speed.over_compiled = Ratio(speedup=half.speedup, low=half.low, high=half.high)
+            speed.compiled_us, speed.compiled_with = 50, "default"
         return verdict
 
     def missing_compiler(self):

@@ -1,6 +1,7 @@
 """Training mode on the simulated GPU, and on a real one."""
 
 import json
+import math
 
 import pytest
 
@@ -72,7 +73,7 @@ def test_two_passes_read_right_on_a_card(kernel, wins):
 @pytest.mark.gpu
 def test_a_kernel_beats_eager_training_on_a_card_and_is_timed_against_compile(tmp_path):
     with judge_of(write_task(tmp_path)) as judge:
-        verdict = judge.check_against_peers(GATED)
+        verdict = judge.check_against_peers(GATED, math.inf, print)
     assert verdict.beats_start
     assert verdict.speed.compiled_us < verdict.speed.start_us
     assert verdict.speed.workloads[0].step.forward_us > 0

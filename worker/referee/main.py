@@ -95,7 +95,7 @@ class Referee:
             case requests.ReadCounters():
                 return request.answer(session.read_counters(request))
             case requests.CompilePeers():
-                return request.answer(session.compile_peers())
+                return request.answer(session.compile_peers(request))
             case requests.FindMissingCompiler():
                 return request.answer(session.missing_compiler())
             case requests.MeasureCeilings():

@@ -1,7 +1,8 @@
 """What kernels are measured against: `torch.compile`, and the card's own ceilings."""
 
 import statistics
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,65 +10,93 @@ from typing import Any
 import torch
 
 from flopsmith.protocol import runner as requests
-from flopsmith.protocol.channel import Request
 from flopsmith.protocol.errors import Disturbed
 from flopsmith.protocol.failures import Refused
 from flopsmith.protocol.machine import Ceilings
 from flopsmith.protocol.measurements import COMPILED
 from flopsmith.protocol.objective import Mode
+from flopsmith.protocol.referee import Compiles
 from flopsmith.worker.referee.checked_call import CheckedCall
-from flopsmith.worker.referee.lease import GpuLease
-from flopsmith.worker.referee.runners import Kernel, Runner, RunnerSetup
+from flopsmith.worker.referee.lease import CHECK_IN_SECONDS, GpuLease
+from flopsmith.worker.referee.runners import Kernel, RunnerBug, RunnerSetup
 from flopsmith.worker.runner.kernel import peer_source
 from flopsmith.worker.timer import Timer
 
-_COORDINATE_DESCENT = {"coordinate_descent_tuning": True}
-_MAX_AUTOTUNE = _COORDINATE_DESCENT | {"max_autotune": True}
-_COMPILES: dict[Mode, list[dict[str, bool]]] = {
-    # Its own search varies, so it gets the better of two.
-    "forward": [_MAX_AUTOTUNE, _MAX_AUTOTUNE],
-    # Searching every product of both passes takes minutes.
-    "training": [{}, _COORDINATE_DESCENT],
+_OPTIONS: dict[str, dict[str, bool]] = {
+    "default": {},
+    "coordinate descent": {"coordinate_descent_tuning": True},
+    "max-autotune": {"coordinate_descent_tuning": True, "max_autotune": True},
 }
-_SECONDS_A_COMPILE = 300
+_SETTINGS: dict[Mode, list[str]] = {
+    # The default is ready first. Inductor's search varies, so it gets the better of two.
+    "forward": ["default", "max-autotune", "max-autotune"],
+    # Searching every product of both passes takes minutes.
+    "training": ["default", "coordinate descent"],
+}
+_SECONDS_A_COMPILE = 600
 _COPY_BYTES = 2**29
 _MATRIX_SIDE = 4096
 _CEILING_CALLS = 7
 
 
-def compile_peers(
-    setup: RunnerSetup, files: dict[str, str], calls: list[CheckedCall], start: Kernel
-) -> dict[str, Kernel]:
-    """Compiles the task's reference in runners of its own, side by side. May raise `Refused`."""
-    trusted = replace(setup, sealed=False, files={})
-    sources = [peer_source(files, options) for options in _COMPILES[calls[0].task.mode]]
-    for tries_left in (1, 0):
-        peers = [Kernel(trusted, source, _SECONDS_A_COMPILE, start) for source in sources]
+class CompiledPeers:
+    """Compiles the task's reference in runners of its own, side by side, a little at a time."""
+
+    def __init__(
+        self, setup: RunnerSetup, files: dict[str, str], calls: list[CheckedCall], start: Kernel
+    ) -> None:
+        self._setup, self._calls = replace(setup, sealed=False, files={}), calls
+        self._files, self._start = files, start
+        settings = enumerate(_SETTINGS[calls[0].task.mode])
+        self._settings = {f"{COMPILED} {number}: {one}": one for number, one in settings}
+        self._pending = {name: self._compile(name) for name in self._settings}
+        self._failures: dict[str, str] = {}
+        self._worked_seconds = 0.0
+        self.ready: dict[str, Kernel] = {}
+
+    def work(self, seconds: float) -> Compiles:
+        """The caller shares the GPU. Between two calls the runners are frozen."""
+        lease, until = self._setup.lease, time.monotonic() + seconds
+        while self._pending and time.monotonic() < until:
+            began = time.monotonic() - lease.paused_seconds
+            self._pending = {
+                name: rest for name, rest in self._pending.items() if next(rest, False)
+            }
+            time.sleep(CHECK_IN_SECONDS)
+            lease.check_in()
+            self._worked_seconds += time.monotonic() - lease.paused_seconds - began
+        ready, pending = ([self._settings[n] for n in of] for of in (self.ready, self._pending))
+        return Compiles(ready, pending, self._failures)
+
+    def discard(self) -> None:
+        """Frees their memory on the GPU."""
+        while self.ready:
+            self.ready.popitem()[1].discard()
+        self._pending.clear()
+
+    def _compile(self, name: str) -> Iterator[bool]:
+        """Yields whenever it would have to wait for the compiler."""
+        setting = self._settings[name]
+        source = peer_source(self._files, _OPTIONS[setting])
+        peer = Kernel(self._setup, source, _SECONDS_A_COMPILE, self._start)
         try:
-            _call_once([peer.runner for peer in peers], calls)
-            break
-        except Refused as refusal:
-            for peer in peers:
+            runner = peer.runner
+            runner.ask(requests.StartTimer(traced=False))
+            for call in self._calls:
+                runner.stage(key := call.case.key, call.arguments)
+                runner.send(first := requests.TimeCalls(key, call.expected.mutated, [[]], 0, False))
+                while not runner.has_reply():
+                    if self._worked_seconds > _SECONDS_A_COMPILE:
+                        raise Refused("timeout", f"it took over {_SECONDS_A_COMPILE} s to compile")
+                    yield True
+                runner.reply_to(first)
+            runner.ask(requests.StopTimer())
+            self.ready[name] = peer
+        except (Refused, RunnerBug) as error:
+            self._failures[setting] = " ".join(str(error).split())[:300]
+        finally:
+            if name not in self.ready:
                 peer.discard()
-            # A compile that hangs is made again: a lost peer would flatter the winner.
-            if not (tries_left and refusal.kind == "timeout"):
-                raise
-    return {f"{COMPILED} {number}": peer for number, peer in enumerate(peers)}
-
-
-def _call_once(runners: list[Runner], calls: list[CheckedCall]) -> None:
-    def ask_all(request: Request[Any]) -> None:
-        for runner in runners:
-            runner.send(request)
-        for runner in runners:
-            runner.reply_to(request)
-
-    ask_all(requests.StartTimer(traced=False))
-    for call in calls:
-        for runner in runners:
-            runner.stage(call.case.key, call.arguments)
-        ask_all(requests.TimeCalls(call.case.key, call.expected.mutated, [[]], 0, checked=False))
-    ask_all(requests.StopTimer())
 
 
 def measure_ceilings(timer: Timer, lease: GpuLease) -> Ceilings:

@@ -14,7 +14,7 @@ from flopsmith.protocol.failures import Failure, Refused
 from flopsmith.protocol.launches import CounterReport, DryRun
 from flopsmith.protocol.machine import Ceilings
 from flopsmith.protocol.measurements import BEST, START
-from flopsmith.protocol.referee import Evaluation, OpenedTask, QuickTime
+from flopsmith.protocol.referee import Compiles, Evaluation, OpenedTask, QuickTime
 from flopsmith.protocol.runner import FinishProfiler, StartProfiler
 from flopsmith.worker.isolation.spawner import Spawner
 from flopsmith.worker.modules import project_files, runner_files, write_files
@@ -24,7 +24,7 @@ from flopsmith.worker.referee.evaluation import Evaluator, compile_ahead
 from flopsmith.worker.referee.lease import GpuLease
 from flopsmith.worker.referee.open_task import OpenTask
 from flopsmith.worker.referee.oracle import OriginalRunner
-from flopsmith.worker.referee.peers import compile_peers, measure_ceilings
+from flopsmith.worker.referee.peers import CompiledPeers, measure_ceilings
 from flopsmith.worker.referee.quick_benchmark import QuickBenchmark
 from flopsmith.worker.referee.runners import DryRuns, Kernel, Runner, RunnerBug, RunnerSetup
 from flopsmith.worker.referee.training import with_random_upstream
@@ -73,7 +73,7 @@ class Session:
             Differential(self._task, self._setup, self._dry_runs) if has_callers else None
         )
         self._timer = Timer(request.card.cache_bytes) if request.on_gpu else None
-        self._peers: dict[str, Kernel] = {}
+        self._peers: CompiledPeers | None = None
         self._passed: dict[str, Kernel] = {}
         """Kernels that may be named as the best, with their runners still warm."""
 
@@ -145,17 +145,12 @@ class Session:
         finally:
             kernel.discard()
 
-    def compile_peers(self) -> str | None:
-        if self._task.definition.reference is None:
-            return "the original is Triton code, and there is no PyTorch to compile"
-        try:
-            with self._lease.held("shared"):
+    def compile_peers(self, request: requests.CompilePeers) -> Compiles:
+        with self._lease.held("shared"):
+            if self._peers is None:
                 calls = [self._task.call_at(case) for case in self._task.benches]
-                if not self._peers:
-                    self._peers = compile_peers(self._setup, self._files, calls, self._start)
-        except Refused as refusal:
-            return refusal.message[:300]
-        return None
+                self._peers = CompiledPeers(self._setup, self._files, calls, self._start)
+            return self._peers.work(request.seconds)
 
     def missing_compiler(self) -> str | None:
         return missing_compiler(self._setup.card, on_gpu=self._timer is not None)
@@ -169,7 +164,8 @@ class Session:
         evaluator = Evaluator(
             request, candidate, self._task, self._dry_runs, self._lease, self._differential
         )
-        rivals = {START: self._start, **self._peers}
+        peers = self._peers.ready if self._peers and request.with_peers else {}
+        rivals = {START: self._start, **peers}
         if request.best is not None and self._timer:
             is_warm = request.best in self._passed
             rivals[BEST] = self._passed.pop(request.best) if is_warm else self._cold(request.best)
@@ -192,6 +188,8 @@ class Session:
 
     def _evaluate_with_room(self, request: requests.Evaluate) -> Evaluation:
         """A second try, since other jobs may have filled the GPU's memory during the first."""
+        if self._peers:
+            self._peers.discard()
         torch.cuda.empty_cache()
         time.sleep(_SECONDS_FOR_ROOM)
         evaluation = self._evaluate(request)

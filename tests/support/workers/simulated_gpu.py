@@ -5,10 +5,14 @@ The host takes a microsecond for each launch, and as many as a kernel's file say
 process has its own pace.
 A file named `lose` in SIMULATED_GPU makes every process lose the last marker of so many traces.
 One named `memory` has the bytes that the GPU reports.
+`torch.compile` makes one launch of 3 us by default, and of 2 us with any option. A file named
+`default` or `tuned` makes that compile fail if it says `fails`, hang if it says `hangs`, and
+take its process down in a later call if it says `dies`.
 """
 
 import os
 import random
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -107,6 +111,22 @@ def host_us(self, function, calls):
     return (max(len(gpu.trace) - before, 1) + extra_us) * gpu.pace
 
 
+def compile_function(function, options, dynamic):
+    fate, made = Path(os.environ["SIMULATED_GPU"], "tuned" if options else "default"), []
+
+    def compiled(*arguments):
+        says = fate.read_text() if fate.exists() else ""
+        if says == "fails":
+            raise RuntimeError("Inductor gave up")
+        time.sleep(1000 * (says == "hangs"))
+        if says == "dies" and made:
+            os._exit(1)
+        made.append(run("triton_fused_0", 2 if options else 3))
+        return function(*arguments)
+
+    return compiled
+
+
 def start_referee(self, channel, real=referee.Referee.__init__):
     real(self, channel)
     Redirect("cpu", pretending=False).__enter__()
@@ -123,6 +143,7 @@ if __name__ == "__main__":
 
     pretend_gpu(SimpleNamespace(vendor="nvidia", **vars(DEVICE)))
     mend_cuda()
+    torch.compile = compile_function
     referee._describe_machine = lambda: Machine(DEVICE, [0], "simulated", "0", 2)
     referee.Referee.__init__, runner.Handler.__init__ = start_referee, start_runner
     runner.Handler._prepare = prepare
