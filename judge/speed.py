@@ -14,6 +14,7 @@ from flopsmith.profiler.roofline import (
     floor_us,
     flops_done,
     flops_needed,
+    is_exact,
     task_matrix_rate,
 )
 from flopsmith.protocol.failures import Failure, Note
@@ -48,6 +49,8 @@ def with_measured_speed(
     ):
         needed = flops_needed(alone.work, starts)
         done = flops_done(alone.work, own) if counts_its_own or own.prepared else needed
+        if alone.work.selections and not is_exact(own):  # It may skip the products of masked rows.
+            done = min(done, own.matrix_flops)
         # Weights that are multiplied together ahead of the call are fewer to read.
         spared = sum(max(made.taken_bytes - made.made_bytes, 0) for made in own.prepared.values())
         if failure := _impossible_time(alone, at, starts, done, spared):

@@ -154,7 +154,7 @@ def bytes_needed(work: Work, dry_run: DryRun | None) -> int:
 
     A backward pass also reads some of the forward pass's data again.
     """
-    if dry_run is None or not _is_exact(dry_run):
+    if dry_run is None or not is_exact(dry_run):
         return work.input_bytes + work.output_bytes
 
     def distinct(counted: dict[int, float], *roles: str) -> int:
@@ -190,13 +190,13 @@ def _traffic(dry_run: DryRun) -> tuple[dict[int, float], dict[int, float]]:
 
 def flops_needed(work: Work, dry_run: DryRun | None) -> float:
     """The reference's matrix FLOPs, or the kernel's if it skips some, as under a causal mask."""
-    counted = dry_run.matrix_flops if dry_run and _is_exact(dry_run) else 0
+    counted = dry_run.matrix_flops if dry_run and is_exact(dry_run) else 0
     return min(work.matrix_flops, counted or work.matrix_flops)
 
 
 def flops_done(work: Work, dry_run: DryRun) -> float:
     """As `flops_needed`, but a kernel that is seen to need no products at all is believed."""
-    counted = dry_run.matrix_flops if _is_exact(dry_run) else work.matrix_flops
+    counted = dry_run.matrix_flops if is_exact(dry_run) else work.matrix_flops
     return min(work.matrix_flops, counted)
 
 
@@ -220,7 +220,7 @@ def shape_count(dry_run: DryRun) -> int:
     return len({(step.shape, step.in_backward) for step in steps})
 
 
-def _is_exact(dry_run: DryRun) -> bool:
+def is_exact(dry_run: DryRun) -> bool:
     """Whether every launch was counted, with no guess and no unknown buffer."""
     if dry_run.gap or dry_run.failure or not dry_run.launch_count:
         return False

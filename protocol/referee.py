@@ -66,7 +66,10 @@ class Work:
 
     input_bytes: int = 0
     redundant_bytes: int = 0
-    """Half of each triangular or symmetric matrix, and gradients that may be one tensor."""
+    """Half of each triangular or symmetric matrix, and of the rows that indices or a mask choose.
+
+    Also the gradients that may be one tensor.
+    """
     output_bytes: int = 0
     matrix_flops: int = 0
     operators: list[str] = field(default_factory=list)
@@ -75,6 +78,8 @@ class Work:
     """For each of them, the bytes that it reads and writes, and its matrix FLOPs."""
     reread_bytes: int = 0
     """What a backward pass is taken to read again of the forward pass's data: its largest input."""
+    selections: int = 0
+    """How many of its calls have indices or masks, by which a kernel may skip work."""
 
     def __add__(self, other: "Work") -> "Work":
         return Work(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))

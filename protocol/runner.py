@@ -132,6 +132,8 @@ class Stage(Request[None]):
 
     key: str
     arguments: Argument
+    rolled: list[tuple[int, str, int]] = field(default_factory=list)
+    """The tensors that come empty: the place of each, a staged tensor's key, how far to roll it."""
 
 
 @dataclass(frozen=True)

@@ -46,9 +46,9 @@ def role_of(operator: Any) -> Role:
 
 
 def flop_counter() -> FlopCounterMode:
-    counter = FlopCounterMode(
-        display=False, custom_mapping={torch.ops.aten.convolution_backward: _convolution_backward}
-    )
+    aten = torch.ops.aten
+    formulas = {aten.convolution_backward: _convolution_backward, aten._grouped_mm: _grouped_mm}
+    counter = FlopCounterMode(display=False, custom_mapping=formulas)
     # Its hooks on modules do not work under `autograd.grad`.
     counter.mod_tracker = _OneTotal()  # type: ignore[assignment]
     return counter
@@ -59,6 +59,12 @@ class _OneTotal(nullcontext[None]):
 
     def __exit__(self, *_: object) -> None:
         pass
+
+
+def _grouped_mm(left: Any, right: Any, *_: Any, **__: Any) -> int:
+    """The groups share out one axis of an operand that has only two."""
+    groups = left[0] if len(left) == len(right) == 3 else 1
+    return int(2 * groups * left[-2] * left[-1] * right[-1])
 
 
 def _convolution_backward(upstream: Any, given: Any, weight: Any, *rest: Any, **_: Any) -> int:

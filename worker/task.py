@@ -117,6 +117,12 @@ class Task:
     """The parameters of the reference that stay the same from call to call of a model."""
     preparable: dict[str, int] = field(default_factory=dict)
     """Those that a kernel's `prepare` may take, each with its place among the arguments."""
+    weight_bytes: int = 0
+    """The most that a CHECK shape has in WEIGHTS, or in a described call's module."""
+
+    @property
+    def has_large_weights(self) -> bool:
+        return self.weight_bytes >= _LARGE_WEIGHT_BYTES
 
     def draw(self, shape: Shape, seed: int, device: str) -> Arguments:
         data = self.example_data.get(shape.get("example_call", ""))
@@ -138,8 +144,29 @@ class Task:
             return [*names_in(arguments), UPSTREAM]
         return [*known, *(f"argument {at}" for at in range(len(known), len(arguments)))]
 
+    def tensor_names(self, arguments: Arguments) -> list[str]:
+        named = zip(self.names_of(arguments), arguments, strict=False)
+        return [name for name, value in named for _ in tensors_in(value)]
+
+    def weight_places(self, arguments: Arguments) -> list[int]:
+        """Among the call's tensors, those of WEIGHTS and those of a described call's module."""
+        weights = {*self.weights, *options_of(arguments).get("weights", ())}
+        return [at for at, name in enumerate(self.tensor_names(arguments)) if name in weights]
+
+    def bytes_of_weights(self, arguments: Arguments) -> int:
+        tensors = tensors_in(arguments)
+        return sum(tensors[at].nbytes for at in self.weight_places(arguments))
+
+    def with_weights_counted(self) -> "Task":
+        sizes = [0]
+        for shape in self.check if self.weights or self.original else ():
+            with suppress(Exception):  # Opening the task says what is wrong with it.
+                sizes.append(self.bytes_of_weights(self.draw(shape, 0, "meta")))
+        return replace(self, weight_bytes=max(sizes))
+
 
 MAX_SHAPES = 32
+_LARGE_WEIGHT_BYTES = 2**24
 
 
 def most_check_bytes(arguments: Arguments) -> int:

@@ -32,13 +32,20 @@ def laid_out_like(tensor: Tensor, elements: Tensor) -> Tensor:
     return elements.as_strided(tensor.shape, tensor.stride())
 
 
+def rolled(tensor: Tensor, amount: int) -> Tensor:
+    return laid_out_like(tensor, flat(tensor).roll(amount) if amount else flat(tensor))
+
+
 def copy_of(tensor: Tensor, device: torch.device | str | None = None) -> Tensor:
     """Unlike `clone`, this keeps gaps and zero strides."""
     return laid_out_like(tensor, flat(tensor).to(device or tensor.device, copy=True))
 
 
 def same_bytes(first: Tensor, second: Tensor) -> bool:
-    return torch.equal(raw_bytes(first), raw_bytes(second))
+    one, other = raw_bytes(first), raw_bytes(second)
+    if any(number % 8 for data in (one, other) for number in (len(data), data.storage_offset())):
+        return torch.equal(one, other)
+    return torch.equal(one.view(torch.int64), other.view(torch.int64))  # Several times as fast.
 
 
 def is_finite(tensor: Tensor) -> bool:

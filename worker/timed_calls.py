@@ -40,6 +40,7 @@ _MOST_GAPS = 8
 _SMALL_BYTES = 2**20
 """PyTorch's allocator keeps tensors up to this size in blocks of their own."""
 _SMALL_TENSORS = 8
+_SPARE_BYTES = 8 * 2**30
 _MOST_GROWTHS = 2
 """Of the reserved block. Some allocations, such as another stream's, never use it."""
 
@@ -167,6 +168,13 @@ class Placement:
             copy = torch.empty_like(tensor)
         self._without_block += torch.cuda.memory_reserved() - before
         return copy.copy_(tensor)
+
+
+def free_spare_memory() -> None:
+    """Returns what the allocator keeps, if that is much: the judge's other processes need it."""
+    cuda = torch.cuda
+    if cuda.is_initialized() and cuda.memory_reserved() - cuda.memory_allocated() > _SPARE_BYTES:
+        cuda.empty_cache()
 
 
 def _plug_holes() -> list[Tensor]:

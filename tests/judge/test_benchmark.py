@@ -14,6 +14,7 @@ from flopsmith.judge.pool import Pool
 from flopsmith.protocol.errors import EnvironmentFault, InternalError
 from flopsmith.protocol.machine import LeaseRequest
 from flopsmith.sandbox.gpu_lock import GpuLock
+from tests.judge import test_large_weights as large
 from tests.sandbox.strings import eventually
 from tests.support.simulated import WORKERS, SimulatedGpu
 
@@ -301,3 +302,11 @@ def test_timed_calls_get_weights_that_were_prepared_before_the_other_inputs_were
         quick, wrong = judge.time_quickly([winner, stale])
     assert quick.time_us > 0
     assert wrong.dropped == "wrong output"
+
+
+def test_large_weights_are_sent_once_and_a_kernel_may_read_few_of_their_rows(pool, tmp_path):
+    with SandboxedJudge.of(large.table_task(tmp_path, 16), pool) as judge:
+        verdict = judge.check(large.KERNEL, thorough=False)
+        assert verdict.correct, verdict.failure
+        assert verdict.speed.time_us < 1e6 * 2**24 / 3.35e12  # Less than reading the table takes.
+        assert judge.check(large.STALE).failure.kind == "mismatch"

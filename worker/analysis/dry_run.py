@@ -2,7 +2,6 @@
 
 import hashlib
 import inspect
-import math
 import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
@@ -20,6 +19,7 @@ from flopsmith.worker.analysis.counting import count_launch
 from flopsmith.worker.analysis.ir import instructions, matrix_instruction
 from flopsmith.worker.analysis.memory import memory_of
 from flopsmith.worker.analysis.precision import PrecisionTrace
+from flopsmith.worker.analysis.touched import Touch, touched
 from flopsmith.worker.operators import flop_counter, name_of, role_of
 from flopsmith.worker.tensors import dtype_name, tensors_in
 from flopsmith.worker.training import completed, needs_gradients
@@ -195,12 +195,10 @@ class _Record(TorchDispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        name, role, writes = name_of(func), role_of(func), self._sizes(result)
-        if not writes or role in ("view", "allocate"):
+        name, role, (read, written) = name_of(func), role_of(func), touched(func, args, result)
+        if not (writes := self._sizes(written)) or role in ("view", "allocate"):
             return result
-        # These take their first tensor only for its shape, or to overwrite it.
-        shape_only = role == "fill" or name == "copy_" or name.endswith("_like")
-        reads = self._sizes(args[1:] if shape_only else args)
+        reads = self._sizes(read)
         count = self._flop_formulas.get(func.overloadpacket)
         flops = count(*args, **(kwargs or {}), out_val=result) if count else 0
         if name in _PRODUCTS_WITH_A_VECTOR:
@@ -233,10 +231,10 @@ class _Record(TorchDispatchMode):
             if self.buffers[index].role == "intermediate":  # An input that is returned stays one.
                 self.buffers[index] = replace(self.buffers[index], role=role)
 
-    def _sizes(self, values: Any) -> dict[int, int]:
+    def _sizes(self, touches: list[Touch]) -> dict[int, int]:
         return {
-            self._buffer_of(tensor): _distinct_bytes(tensor)
-            for tensor in tensors_in(values)
+            self._buffer_of(tensor): size
+            for tensor, size, _ in touches
             if tensor.is_meta and tensor.numel()
         }
 
@@ -293,11 +291,6 @@ def _precision(dtype: torch.dtype) -> str:
     if dtype == torch.float32:
         return "tf32" if torch.backends.cuda.matmul.allow_tf32 else "f32"
     return "f64" if dtype == torch.float64 else "f16"
-
-
-def _distinct_bytes(tensor: torch.Tensor) -> int:
-    sizes = (size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
-    return math.prod(sizes) * tensor.element_size()
 
 
 def _refused_by_the_card(failed: LaunchError, card: Card) -> Failure | None:

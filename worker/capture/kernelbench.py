@@ -13,7 +13,6 @@ from flopsmith.worker.capture.bench import bench_at
 from flopsmith.worker.capture.codegen import shape_list
 from flopsmith.worker.capture.probing import Probe, ShapeSearch, drafted, scratch_folder
 from flopsmith.worker.modules import import_as
-from flopsmith.worker.referee.inputs import tensor_names
 from flopsmith.worker.referee.runners import RunnerSetup
 from flopsmith.worker.referee.steadiness import random_state
 from flopsmith.worker.referee.work import WorkCounter
@@ -113,7 +112,7 @@ def import_task(setup: RunnerSetup, request: ImportTask) -> ImportedTask:
 def _patterns(task: Task, shape: Shape, device: str) -> dict[str, str]:
     """The random inputs that are triangular or symmetric. A constant one is so by chance."""
     one, other = (task.draw(shape, seed, device) for seed in (0, 1))
-    drawn = zip(tensor_names(task, one), tensors_in(one), tensors_in(other), strict=True)
+    drawn = zip(task.tensor_names(one), tensors_in(one), tensors_in(other), strict=True)
     random = ((name, first) for name, first, second in drawn if not torch.equal(first, second))
     return {name: found for name, tensor in random if (found := pattern_of(tensor))}
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from flopsmith.protocol.runner import Call, CallReport, Transform
-from flopsmith.worker.referee.inputs import Case, tensor_names
+from flopsmith.worker.referee.inputs import Case
 from flopsmith.worker.referee.oracle import OriginalFailed, expect
 from flopsmith.worker.referee.rules import require_sound
 from flopsmith.worker.referee.runners import Runner
@@ -19,6 +19,7 @@ from flopsmith.worker.runtime.compare import Error, Inexact
 from flopsmith.worker.runtime.expected import POOLS, Draw, Expected, as_tensors, judge_draws
 from flopsmith.worker.task import Task, has_example_floats
 from flopsmith.worker.tensors import Arguments
+from flopsmith.worker.timed_calls import free_spare_memory
 from flopsmith.worker.transforms import transformed
 
 MOST_DRAWS = 3
@@ -57,7 +58,9 @@ class CheckedCall:
 
     @cached_property
     def expected(self) -> Expected:
-        return expect(self.task, self._inputs, self._knows_own_error)
+        expected = expect(self.task, self._inputs, self._knows_own_error)
+        free_spare_memory()
+        return expected
 
     @property
     def _inputs(self) -> Arguments:
@@ -84,7 +87,13 @@ class CheckedCall:
         sampling = (secrets.randbits(62), _SAMPLES) if self.sampled and large else None
         results, report = self._call(runner, rules, sampling)
         if sampling:
-            return self.expected.sampled(*sampling).judge(results), report
+            try:
+                return self.expected.sampled(*sampling).judge(results), report
+            except Inexact:
+                if not self.task.has_large_weights:
+                    raise
+                # Most of a table's gradient is zero, so a sample may have too little for a scale.
+                return replace(self, sampled=False).make(runner, rules)
         if not self._knows_own_error:
             try:
                 return self.expected.judge(results), report
@@ -105,12 +114,15 @@ class CheckedCall:
     def _call(
         self, runner: Runner, rules: RuleCheck, sampling: tuple[int, int] | None = None
     ) -> tuple[list[Tensor], CallReport]:
-        runner.stage(self.case.key, self.arguments)
-        key, mutated = self.case.key, self.expected.mutated
+        is_timed = self.case.kind == "BENCH" and not self.case.results_only
+        # Each call takes the last one's place, or a runner would hold the weights for every shape.
+        key = "checked" if self.task.has_large_weights and not is_timed else self.case.key
+        runner.stage(key, self.arguments)
+        mutated = self.expected.mutated
         call = Call(key, self.transform, mutated, self.scrambled, self.same_address, sampling)
         report = runner.ask(replace(call, lean=self.lean))
         rules(report, self.expected)
-        names = tensor_names(self.task, self.arguments)
+        names = self.task.tensor_names(self.arguments)
         require_sound(report, self.expected, names, has_callers=self.task.original is not None)
         floats = [] if sampling else as_tensors(report.floats)
         return [*runner.read(report.results), *floats], report

@@ -13,7 +13,6 @@ from flopsmith.protocol.failures import Refused
 from flopsmith.protocol.measurements import StepReport, Trace
 from flopsmith.protocol.runner import Transform
 from flopsmith.worker.referee.checked_call import CheckedCall
-from flopsmith.worker.referee.inputs import weight_places
 from flopsmith.worker.referee.lease import GpuLease
 from flopsmith.worker.referee.runners import Kernel
 from flopsmith.worker.timed_calls import TimedCalls
@@ -87,7 +86,7 @@ class KernelContender:
             runner = self._kernel.runner
             runner.stage(key, call.arguments)
             if call.task.preparable:
-                weights = weight_places(call.task, call.arguments)
+                weights = call.task.weight_places(call.arguments)
                 ahead = [[step for step in steps if step[0] in weights] for steps in transforms]
                 runner.ask(requests.PrepareTurn(key, ahead), self.seconds_a_turn)
             request = requests.TimeCalls(key, mutated, transforms, layout, checked)

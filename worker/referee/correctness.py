@@ -12,6 +12,7 @@ from flopsmith.worker.referee.acceptance import check_acceptance
 from flopsmith.worker.referee.boundaries import boundary_cases
 from flopsmith.worker.referee.checked_call import MOST_DRAWS, CheckedCall, RuleCheck
 from flopsmith.worker.referee.inputs import Case, one_signed, scalings
+from flopsmith.worker.referee.large_weights import CallBudget
 from flopsmith.worker.referee.open_task import OpenTask
 from flopsmith.worker.referee.oracle import OriginalFailed
 from flopsmith.worker.referee.runners import Kernel
@@ -20,6 +21,8 @@ from flopsmith.worker.runtime.compare import Error
 from flopsmith.worker.task import is_rare
 
 _CALLS_AT_ONE_SHAPE = 16
+_FIRST_ALTERED_CALLS = 2
+"""A scrambled call and one at the same address, without which no kernel is called correct."""
 _SLOW_CALL_SECONDS = 1.5
 _SLOW_DESCRIBED_SECONDS = 0.1
 """A task made from the user's code has many more shapes and inputs to alter."""
@@ -28,8 +31,9 @@ _SLOW_DESCRIBED_SECONDS = 0.1
 class CorrectnessCheck:
     """The checks of one candidate. Each of the two steps raises `Refused` at the first fault."""
 
-    def __init__(self, task: OpenTask, candidate: Kernel) -> None:
+    def __init__(self, task: OpenTask, candidate: Kernel, seconds: float) -> None:
         self._task, self._candidate = task, candidate
+        self._budget = CallBudget(task.definition, task.device, seconds)
         self._is_eager = task.definition.library_calls and candidate.source == task.start.source
         """The start of such a task may leave everything to PyTorch, as no candidate may."""
         self._is_the_reference = task.definition.is_original(candidate.source)
@@ -57,10 +61,12 @@ class CorrectnessCheck:
         """One call at each shape. These are cheap, and their faults have the clearest messages."""
         task = self._task
         _ = self._candidate.runner  # An error on import belongs to no shape.
+        if task.not_run:
+            raise Refused("not_runnable", task.not_run)
         hidden = [] if self._is_the_reference else task.hidden
         cases = task.checks_and(*hidden, *task.example_calls, *task.bench_inputs)
-        self._make_all(map(task.call_at, cases))
-        if not self._is_the_reference:
+        self._make_all(map(task.call_at, cases), at_least=len(task.checks))
+        if not (self._is_the_reference or self._budget.is_spent):
             boundaries, notes = boundary_cases(task, self._candidate.source)
             self.notes += notes
             self._make_all(map(task.call_at, boundaries))
@@ -68,11 +74,14 @@ class CorrectnessCheck:
     def make_altered_calls(self) -> None:
         """Calls on altered and scrambled inputs, at the same address, and many in a row."""
         if not self._is_the_reference:
-            self._make_all(self._altered_calls())
+            self._make_all(self._altered_calls(), at_least=_FIRST_ALTERED_CALLS)
             if not self._is_eager:
                 self._require_own_work()
             self._require_acceptance()
             self._make_backward_calls()
+        if self._budget.is_spent:
+            unrun = {*self._task.hidden, *self._task.example_calls} - self.reports.keys()
+            self.notes.append(self._budget.note(self.calls, len(unrun)))
 
     def _make_backward_calls(self) -> None:
         task = self._task
@@ -85,13 +94,18 @@ class CorrectnessCheck:
         served = [case for case in cases if self.reports[case].launches] or cases
         seconds = {case: self._seconds[case] for case in served}
         for call in backward_calls(task.definition, task.device, seconds):
+            if not self._budget.allows_another():
+                return
             self.case = call.case
             self._make_altered(call)
 
-    def _make_all(self, calls: Iterable[CheckedCall]) -> None:
-        for call in calls:
+    def _make_all(self, calls: Iterable[CheckedCall], at_least: int = 0) -> None:
+        """So many are made even if the time for large weights is spent."""
+        for number, call in enumerate(calls):
             if call.case in self._dropped:
                 continue
+            if not self._budget.allows_another() and number >= at_least:
+                return
             self.case = call.case
             if call.transform or call.scrambled:
                 self._make_altered(call)
@@ -144,9 +158,11 @@ class CorrectnessCheck:
         served = [case for case in self._task.checks if case in self._by_pytorch]
         largest = max(served or self._by_pytorch, key=lambda case: case.elements, default=None)
         for case, outputs in self._by_pytorch.items():
-            # From plain PyTorch, a bias gradient or a whole pass may stay PyTorch's.
-            may_leave_some = self._task.definition.library_calls and case.shape.get("gradients")
-            if may_leave_some and len(outputs) < len(self.reports[case].results):
+            # From plain PyTorch, a bias gradient, a whole pass or a cache's update may stay so.
+            task, report = self._task.definition, self.reports[case]
+            is_state = min(outputs, default=0) >= len(report.layouts)
+            may_leave_some = case.shape.get("gradients") or task.weights or is_state
+            if task.library_calls and may_leave_some and len(outputs) < len(report.results):
                 continue
             if outputs - case.by_pytorch and (case.kind != "CHECK" or case is largest):
                 raise Refused(
@@ -157,7 +173,7 @@ class CorrectnessCheck:
 
     def _altered_calls(self) -> Iterator[CheckedCall]:
         task, definition = self._task, self._task.definition
-        small = [*task.checks, *task.hidden]
+        small = [case for case in (*task.checks, *task.hidden) if case in self.reports]
         # A start in plain PyTorch does not show what interpreting a kernel costs.
         seconds = self._seconds if definition.library_calls else {c: c.seconds for c in small}
         quickest = sorted(task.checks, key=lambda case: (is_rare(case.shape), seconds[case]))
@@ -194,6 +210,9 @@ class CorrectnessCheck:
     def _make(self, call: CheckedCall) -> None:
         rules = self._rules_at(call.case)
         call = self._task.as_the_starts(call) if self._is_eager else call
+        is_altered = call.circumstance or call.scrambled
+        if is_altered and call.device == "cuda" and call.task.has_large_weights:
+            call = replace(call, sampled=call.sampled or call.task.mode == "training")
         began = time.monotonic()
         error, report = call.make(self._candidate.runner, rules)
         self._seconds.setdefault(call.case, time.monotonic() - began)

@@ -24,6 +24,7 @@ from flopsmith.worker.timer import Timer
 from flopsmith.worker.training import needs_gradients
 
 _SANITIZER_SECONDS = 90
+_SANITIZED_BYTES = 3 * 2**29
 _ONLY_ON_A_GPU = Note(
     "no_gpu",
     "With no GPU, these were not checked: the values at the BENCH shapes, races within a program, "
@@ -67,7 +68,7 @@ class Evaluator:
         self._dry_runs, self._lease = dry_runs, lease
         self._compiling = compile_ahead(dry_runs, task, candidate, request.seconds)
         self._sizes = SizeCheck(task, candidate.source, dry_runs, request.seconds)
-        self._check = CorrectnessCheck(task, candidate)
+        self._check = CorrectnessCheck(task, candidate, request.seconds)
         self._notes = list(task.notes)
         self._benchmarks: list[Benchmark] = []
         self._sanitized = False
@@ -143,7 +144,12 @@ class Evaluator:
     def _sanitize(self) -> None:
         """Runs native code under compute-sanitizer. Triton places its own barriers and memory."""
         task, runner = self._task, self._candidate.runner
-        cases = [*task.checks, *task.hidden]
+        # They go through a file, whose size is limited.
+        most = _SANITIZED_BYTES // (task.definition.weight_bytes + 1)
+        if not (cases := [*task.checks, *task.hidden][:most]):
+            text = f"compute-sanitizer: the weights have over {_SANITIZED_BYTES >> 20} MB."
+            self._notes.append(Note("no_sanitizer", text))
+            return
         for case in cases:
             runner.stage(case.key, task.call_at(case).arguments)
         runner.extend(2 * _SANITIZER_SECONDS)
@@ -165,7 +171,7 @@ class Evaluator:
         except Refused as refusal:
             # The compiler explains an error better than the interpreter does.
             _raise_failure(self._compiling[0].result(), only="compile")
-            if refusal.code != "not_runnable":
+            if not self._task.cannot_run_here(refusal):
                 raise
             self._require_compiles_where_it_stopped()
             text = f"No value is checked until it runs on a GPU. {refusal.message}"

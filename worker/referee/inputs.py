@@ -10,7 +10,6 @@ from torch import Tensor
 
 from flopsmith.protocol.errors import UsageError
 from flopsmith.protocol.runner import CallReport, Transform
-from flopsmith.worker.runtime.calls import options_of
 from flopsmith.worker.task import Shape, Task, free_sizes, is_rare
 from flopsmith.worker.tensors import Arguments, flat, tensors_in
 from flopsmith.worker.transforms import PATTERNS, can_have
@@ -23,6 +22,7 @@ _LARGER = 4.0
 _MOST_SCALED_ALONE = 8
 _ALWAYS_ALTERED = _SOMETIMES_ALTERED = 8
 """A network has hundreds of weights, and a call for each would use up a kernel's time."""
+_LARGE_WEIGHTS_ALTERED = 3
 _random = secrets.SystemRandom()
 
 
@@ -174,19 +174,8 @@ def shuffle(task: Task, arguments: Arguments) -> Transform:
     return transform + [step for found in chosen for step in _back_in_pattern(task, *found)]
 
 
-def tensor_names(task: Task, arguments: Arguments) -> list[str]:
-    named = zip(task.names_of(arguments), arguments, strict=False)
-    return [name for name, value in named for _ in tensors_in(value)]
-
-
-def weight_places(task: Task, arguments: Arguments) -> list[int]:
-    """Among the call's tensors, those of WEIGHTS and those of a described call's module."""
-    weights = {*task.weights, *options_of(arguments).get("weights", ())}
-    return [at for at, name in enumerate(tensor_names(task, arguments)) if name in weights]
-
-
 def _alterable(task: Task, arguments: Arguments) -> list[tuple[int, str, Tensor]]:
-    named = enumerate(zip(tensor_names(task, arguments), tensors_in(arguments), strict=True))
+    named = enumerate(zip(task.tensor_names(arguments), tensors_in(arguments), strict=True))
     return [
         (i, name, t) for i, (name, t) in named if t.numel() and task.domains.get(name) != "fixed"
     ]
@@ -195,6 +184,11 @@ def _alterable(task: Task, arguments: Arguments) -> list[tuple[int, str, Tensor]
 def _floats_to_alter(task: Task, arguments: Arguments) -> list[tuple[int, str, Tensor]]:
     """The first float tensors, and a new choice of the others each time."""
     floats = [found for found in _alterable(task, arguments) if found[2].is_floating_point()]
+    if task.has_large_weights:  # Each verdict has other weights at each shape.
+        places = task.weight_places(arguments)
+        weights = [found for found in floats if found[0] in places]
+        floats = [found for found in floats if found[0] not in places]
+        floats += _random.sample(weights, min(len(weights), _LARGE_WEIGHTS_ALTERED))
     first, others = floats[:_ALWAYS_ALTERED], floats[_ALWAYS_ALTERED:]
     return first + _random.sample(others, min(len(others), _SOMETIMES_ALTERED))
 
@@ -212,11 +206,16 @@ def _back_in_pattern(task: Task, index: int, name: str, tensor: Tensor) -> Trans
 
 def _is_positive(tensor: Tensor) -> bool:
     """Whether it has no negative value, so that no scaling would give it mixed signs."""
-    return tensor.numel() > 1 and bool(tensor.float().min() >= 0)
+    return tensor.numel() > 1 and _ends(tensor)[0] >= 0
 
 
 def _stays_inside(task: Task, name: str, tensor: Tensor, factor: float) -> bool:
     domain = task.domains.get(name)
     if not isinstance(domain, tuple):
         return True
-    return all(domain[0] <= factor * float(end) <= domain[1] for end in tensor.float().aminmax())
+    return all(domain[0] <= factor * end <= domain[1] for end in _ends(tensor))
+
+
+def _ends(tensor: Tensor) -> list[float]:
+    # PyTorch has no arithmetic on 8-bit floats.
+    return [*map(float, (tensor.float() if tensor.element_size() == 1 else tensor).aminmax())]

@@ -28,6 +28,7 @@ from flopsmith.worker.referee.inputs import (
     shape_inside,
     shuffle,
 )
+from flopsmith.worker.referee.large_weights import CallBudget, too_large_without_a_gpu
 from flopsmith.worker.referee.oracle import OriginalFailed, expect
 from flopsmith.worker.referee.rules import Rules, reserved_copies
 from flopsmith.worker.referee.runners import Kernel
@@ -68,14 +69,18 @@ class OpenTask:
         self._spares = [Case(shape, "CHECK") for shape in spares if shape not in task.check]
         """The user's own shapes, for when the original takes none of those made up for CHECK."""
         self.notes: list[Note] = []
+        self.not_run = None if device == "cuda" else too_large_without_a_gpu(task)
+        """Why no call is made, if none is."""
         self._count_work()
         for case in (*self.checks, *self.example_calls):
             with self._blame_task(case):
                 if case in self.checks and (excess := self._too_large_to_check(case)):
                     raise UsageError(f"{excess}. Large shapes belong in BENCH.")
-                outline(arguments := self.inputs_at(case))
+                draw = self._without_values if task.has_large_weights else self.inputs_at
+                outline(arguments := draw(case))
                 self._functions += [arguments[-1]["function"]] if task.original else []
-        self._refuse_if_trivial()
+        if not self.not_run:
+            self._refuse_if_trivial()
         operators = [name for work in self._work.values() for name in work.operators]
         reserved = reserved_copies(operators) if task.reference else set()
         self.rules = Rules(reserved, task.library_calls)
@@ -111,22 +116,26 @@ class OpenTask:
             self._further[key] = case if self._is_usable(case) else None
         return self._further[key]
 
-    def check_start(self, is_settled: Callable[[], bool]) -> None:
+    def check_start(self, is_settled: Callable[[], bool], seconds: float) -> None:
         """Raises `Refused` if the starting kernel is wrong, unless that `is_settled` otherwise."""
         try:
             _ = self.start.runner  # An error on import belongs to no shape.
         except Refused as refusal:
             if refusal.code != "not_runnable":
                 raise
+        budget = CallBudget(self.definition, self.device, seconds)
         for case in self.checks_and(*self.bench_inputs):
             if is_settled():
+                return
+            if self.not_run or not budget.allows_another():
+                self.hidden = []
                 return
             try:
                 self._learn_from(self.call_at(case))
             except OriginalFailed as failure:
                 self.drop(case, failure)
             except Refused as refusal:
-                if refusal.code == "not_runnable":
+                if self.cannot_run_here(refusal):
                     self.hidden = []
                     return
                 if not self.starts_from_original:
@@ -134,12 +143,21 @@ class OpenTask:
                 self.drop(case, refusal.during(f"At {case}"))
         for case in list(filter(self._lacks_an_answer, self.checks)):
             self.drop(case, OriginalFailed("its result is empty or not finite"))
-        self.hidden = [found for case in self.hidden if (found := self._usable(case))]
+        self.hidden = [
+            found
+            for case in self.hidden
+            if budget.allows_another() and (found := self._usable(case))
+        ]
         if not self.hidden:
             text = "Hidden shapes: the task or its starting kernel took none."
             self.notes.append(Note("no_hidden_shapes", text))
         if self.definition.original:
             self._try_shuffling()
+
+    def cannot_run_here(self, refusal: Refused) -> bool:
+        """Whether it shows only that there is no GPU. Large weights are slow to interpret."""
+        is_slow = self.device != "cuda" and self.definition.has_large_weights
+        return refusal.code == "not_runnable" or (is_slow and refusal.kind == "timeout")
 
     def drop(self, case: Case, cause: OriginalFailed | Refused) -> Note:
         """Stops checking at a shape that the original cannot take. Raises if that shape is needed.
@@ -294,6 +312,8 @@ class OpenTask:
                 except (NotImplementedError, RuntimeError):  # It depends on its inputs' values.
                     self._refuse_if_large(case, _memory_bytes() // 8, "this machine's memory")
                     work.add(self.definition, fresh_inputs(self.definition, case, "cpu"))
+                if work.may_skip_rows and work.is_quick_on_a_cpu:
+                    work.skip_unneeded(self.definition, fresh_inputs(self.definition, case, "cpu"))
 
     def _measure_on_gpu(self, case: Case, work: WorkCounter) -> None:
         limit = torch.cuda.mem_get_info()[1] // _COPIES_ON_A_GPU
@@ -301,12 +321,14 @@ class OpenTask:
         self.bench_inputs[case] = fresh_inputs(self.definition, case, "cuda")
         work.add(self.definition, map_tensors(copy_of, self.bench_inputs[case]))
         self._refuse_if_large(case, limit, "this GPU", work.output_bytes)
+        if work.may_skip_rows:
+            work.skip_unneeded(self.definition, self.bench_inputs[case])
 
     def _refuse_if_trivial(self) -> None:
         found: list[list[str]] = []
         for case in self.checks_and():
-            if [] in found and self.definition.original:
-                return  # The question is settled, and an original may be slow to run.
+            if [] in found and (self.definition.original or self.definition.has_large_weights):
+                return  # The question is settled, and a call may be slow.
             with self._blame_task(case):
                 one, other = self.call_at(case), self.call_at(case)
                 try:
@@ -350,9 +372,15 @@ class OpenTask:
 
     def _too_large_to_check(self, case: Case) -> str | None:
         with suppress(Exception):
-            limit = most_check_bytes(self._without_values(case))
+            arguments = self._without_values(case)
+            limit = most_check_bytes(arguments)
+            # Only the card limits weights, which the timed shapes have too.
+            limit += min(self.definition.bytes_of_weights(arguments), self._timed_weight_bytes())
             return self._excess(case, limit, "a shape that is only checked")
         return None
+
+    def _timed_weight_bytes(self) -> int:
+        return max(map(self.definition.bytes_of_weights, map(self._outlined, self.benches)))
 
     def _refuse_if_large(self, case: Case, limit: int, limited: str, outputs: int = 0) -> None:
         if excess := self._excess(case, limit, limited, outputs):

@@ -25,8 +25,9 @@ from flopsmith.protocol.runner import Argument, DeviceName, TensorLayout
 from flopsmith.worker.arena import Arena
 from flopsmith.worker.isolation.spawner import Spawner
 from flopsmith.worker.modules import write_files
+from flopsmith.worker.referee.large_weights import ROLLED
 from flopsmith.worker.referee.lease import CHECK_IN_SECONDS, GpuLease
-from flopsmith.worker.tensors import Arguments
+from flopsmith.worker.tensors import Arguments, map_tensors, tensors_in
 from flopsmith.worker.triton_api.startup import copy_cache, copy_launchers
 
 _Value = TypeVar("_Value")
@@ -150,9 +151,18 @@ class Runner:
 
     def stage(self, key: str, arguments: Arguments) -> None:
         """Sends the arguments, unless the runner has these very ones under `key`."""
-        if self._staged.get(key) is not arguments:
-            self.ask(requests.Stage(key, self._arena.write(arguments)))
-            self._staged[key] = arguments
+        if self._staged.get(key) is arguments:
+            return
+        rolled = []
+        for at, tensor in enumerate(tensors_in(arguments)):
+            if tensor in ROLLED:
+                base, amount = ROLLED[tensor]
+                if (name := f"weight {id(base)}") not in self._staged:
+                    self.stage(name, (base,))
+                rolled.append((at, name, amount))
+        emptied = map_tensors(lambda t: t.new_empty(0) if t in ROLLED else t, arguments)
+        self.ask(requests.Stage(key, self._arena.write(emptied if rolled else arguments), rolled))
+        self._staged[key] = arguments
 
     def read(self, layouts: list[TensorLayout], device: str | None = None) -> list[Tensor]:
         try:

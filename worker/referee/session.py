@@ -21,6 +21,7 @@ from flopsmith.worker.modules import project_files, runner_files, write_files
 from flopsmith.worker.native.compilers import missing_compiler
 from flopsmith.worker.referee.differential import Differential
 from flopsmith.worker.referee.evaluation import Evaluator, compile_ahead
+from flopsmith.worker.referee.large_weights import with_shared_weights
 from flopsmith.worker.referee.lease import GpuLease
 from flopsmith.worker.referee.open_task import OpenTask
 from flopsmith.worker.referee.oracle import OriginalRunner
@@ -45,7 +46,7 @@ class Session:
         """Raises `UsageError` for a bad task."""
         folder = Path(TASK_FOLDER).resolve()
         write_files(folder, request.files)
-        definition = read_folder(folder)
+        definition = read_folder(folder).with_weights_counted()
         set_precision(definition.tf32)
         original, seconds = definition.original, request.seconds
         files = runner_files(request.files, original.module if original else None)
@@ -63,6 +64,8 @@ class Session:
             definition = replace(definition, run_original=runner.run)
         if definition.mode == "training":
             definition = with_random_upstream(definition)
+        if request.on_gpu and definition.has_large_weights:
+            definition = with_shared_weights(definition)
         self._lease, self._seconds, self._files = lease, seconds, request.files
         self._dry_runs = DryRuns(self._setup, request.files)
         self._start = Kernel(self._setup, request.start, seconds)
@@ -92,7 +95,7 @@ class Session:
         failure = None
         try:
             with self._lease.held("shared"):
-                task.check_start(does_not_compile)
+                task.check_start(does_not_compile, self._seconds)
         except Refused as refusal:
             failure = refusal.failure
         dry_run = compiling[0].result()

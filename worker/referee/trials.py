@@ -11,7 +11,6 @@ from flopsmith.protocol.failures import Refused
 from flopsmith.protocol.launches import DryRun
 from flopsmith.protocol.runner import NAN_AS_INTEGER, Call, Execution, Follow
 from flopsmith.worker.arena import outline
-from flopsmith.worker.referee.inputs import tensor_names
 from flopsmith.worker.referee.lease import GpuLease
 from flopsmith.worker.referee.oracle import OriginalFailed, OriginalRunner, expect
 from flopsmith.worker.referee.rules import require_sound
@@ -194,7 +193,7 @@ class Trials:
                 raise self._explained(refusal, arguments) from None
         self.steps += _STEPS_OF_OVERHEAD + report.execution.steps
         self.kernels.update(report.kernels)
-        require_sound(report, expected, tensor_names(self._task, arguments), has_callers=True)
+        require_sound(report, expected, self._task.tensor_names(arguments), has_callers=True)
         results = [*runner.read(report.results, "cpu"), *as_tensors(report.floats)]
         try:
             judging.judge(variation, expected, results, usual or expected)

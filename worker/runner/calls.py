@@ -11,7 +11,8 @@ from torch import Tensor
 from flopsmith.protocol.failures import Refused
 from flopsmith.protocol.runner import Call, CallReport, Execution
 from flopsmith.worker.arena import layout_of, outline
-from flopsmith.worker.runner.watch import Guarded, Provenance, Watch, unwrapped
+from flopsmith.worker.runner.provenance import Provenance
+from flopsmith.worker.runner.watch import Guarded, Watch, unwrapped
 from flopsmith.worker.runtime.backward import upstream_places
 from flopsmith.worker.tensors import (
     Arguments,
@@ -91,7 +92,7 @@ class WatchedCalls:
             mutated=mutated,
             changed=[index for index in changed if index not in mutated],
             overrun=next(filter(None, map(_overrun, watch.buffers)), None),
-            clobbered=not all(torch.equal(now, then) for now, then in self._earlier),
+            clobbered=not all(same_bytes(now, then) for now, then in self._earlier),
             configs=1,
             overwrites_upstream=overwrites_upstream,
             execution=follower.result() if follower else Execution(),

@@ -36,8 +36,8 @@ from flopsmith.worker.runner.sizes import grow_sizes
 from flopsmith.worker.runner.tamper import Seal
 from flopsmith.worker.runner.watch import unwrapped
 from flopsmith.worker.runner.watchdog import Watchdog
-from flopsmith.worker.tensors import Arguments, copy_of, map_tensors, sample, tensors_in
-from flopsmith.worker.timed_calls import TimedCalls
+from flopsmith.worker.tensors import Arguments, copy_of, map_tensors, rolled, sample, tensors_in
+from flopsmith.worker.timed_calls import TimedCalls, free_spare_memory
 from flopsmith.worker.timer import Timer
 from flopsmith.worker.training import forward_only
 from flopsmith.worker.transforms import transformed
@@ -110,12 +110,13 @@ class Handler:
                 return request.answer(None)
             case requests.Record():
                 return request.answer(self._record(request))
-            case requests.Stage(key, arguments):
-                self._staged[key] = self._arena.read(arguments, self._config.device)
-                self._timed.pop(key, None)
+            case requests.Stage():
+                self._stage(request)
                 return request.answer(None)
             case requests.Call():
-                return request.answer(self._call(request))
+                report = self._call(request)
+                free_spare_memory()
+                return request.answer(report)
             case requests.StartTimer(traced, patience_seconds):
                 self._watched.forget()
                 self._timer.start(traced, patience_seconds)
@@ -206,6 +207,17 @@ class Handler:
         self._kernels.append((file, function))
         self._watched = WatchedCalls(function, file.path, self._on_gpu, self._surroundings)
         return len(self._kernels) - 1
+
+    def _stage(self, request: requests.Stage) -> None:
+        self._staged.pop(request.key, None)
+        self._timed.pop(request.key, None)
+        arguments = self._arena.read(request.arguments, self._config.device)
+        if request.rolled:
+            tensors = tensors_in(arguments)
+            for at, key, amount in request.rolled:
+                tensors[at] = rolled(self._staged[key][0], amount)
+            arguments = map_tensors(lambda _: tensors.pop(0), arguments)
+        self._staged[request.key] = arguments
 
     def _use_device(self) -> None:
         torch.zeros(1, device=self._config.device).item()

@@ -19,10 +19,9 @@ from flopsmith.worker.runtime.calls import Caller, options_of
 from flopsmith.worker.tensors import (
     Arguments,
     dtype_name,
-    flat,
-    laid_out_like,
     map_tensors,
     raw_bytes,
+    rolled,
     same_bytes,
     tensors_in,
 )
@@ -126,7 +125,7 @@ def prepared_for(
 
 
 def _changed(weight: Tensor) -> Tensor:
-    return laid_out_like(weight, flat(weight).roll(1)) if weight.is_floating_point() else weight
+    return rolled(weight, 1) if weight.is_floating_point() else weight
 
 
 def _refuse_launch(*_: Any) -> NoReturn:

@@ -4,7 +4,7 @@ import itertools
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -17,14 +17,13 @@ from torch._library.custom_ops import OPDEFS
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from flopsmith.protocol.runner import CopyKind
-from flopsmith.worker.operators import Role, name_of, role_of
+from flopsmith.worker.operators import name_of, role_of
+from flopsmith.worker.runner.provenance import Provenance
 from flopsmith.worker.tensors import (
     address,
     dimension_order,
     flat,
     map_tensors,
-    raw_bytes,
-    same_bytes,
     span,
     tensors_in,
 )
@@ -62,6 +61,10 @@ class Guarded:
             flat(tensor).copy_(flat(model))
         return cls(tensor, body, whole, 0 if zero_bands else poison)
 
+    @property
+    def users(self) -> int:
+        return torch._C._storage_Use_Count(self.tensor.untyped_storage()._cdata)
+
     def breach(self) -> str | None:
         """Which band was written, if any."""
         intact = self._whole.new_full((BAND_BYTES,), self._band).view(torch.uint8)
@@ -71,67 +74,6 @@ class Guarded:
         if not torch.equal(everything[end : end + BAND_BYTES], intact[end % 2 :][:BAND_BYTES]):
             return "past the end"
         return None
-
-
-class Provenance:
-    """A buffer is untouched while it holds the very bytes that it was given, or PyTorch left."""
-
-    def __init__(self, inputs: Iterable[tuple[Tensor, Tensor]]) -> None:
-        """Each input as the kernel gets it, and a copy that it does not get."""
-        self._untouched = {address(live): raw_bytes(given) for live, given in inputs}
-        self._made: list[Tensor] = []
-        self._constant: set[int] = set()
-        """The buffers that owe nothing to the inputs, for as long as they are untouched."""
-
-    def untouched(self, tensors: Iterable[Tensor]) -> set[int]:
-        return {
-            address(tensor)
-            for tensor in tensors
-            if address(tensor) in self._untouched
-            and torch.equal(_storage(tensor), self._untouched[address(tensor)])
-        }
-
-    def constant(self, operands: list[Tensor], clean: set[int]) -> bool:
-        return (self._constant & clean).issuperset(map(address, operands))
-
-    def note_constants(
-        self, role: Role, operands: list[Tensor], results: list[Tensor], clean: set[int]
-    ) -> None:
-        written = set(map(address, results))
-        is_new = role in ("allocate", "fill") and written.isdisjoint(map(address, operands))
-        if is_new or self.constant(operands, clean):
-            self._constant |= written
-        else:
-            self._constant -= written
-
-    def note(
-        self, role: Role, sources: list[Tensor], results: list[Tensor], clean: set[int]
-    ) -> None:
-        """After an operator. `clean` is what was untouched before it ran, and its new buffers."""
-        unaided = role in ("allocate", "fill") or clean.issuperset(map(address, sources))
-        for result in results:
-            self._untouched.pop(address(result), None)
-            if not unaided or result.is_meta or not result.numel():
-                continue
-            pieces = [result.clone()]
-            if address(result) in clean:
-                self._untouched[address(result)] = whole = _storage(result).clone()
-                pieces.append(whole.view(result.dtype))
-            if role in ("copy", "compute"):
-                self._made += pieces
-
-    def made(self, output: Tensor) -> bool:
-        """Whether PyTorch had these values ready by itself."""
-        wanted = output.contiguous()
-        return any(
-            same_bytes(made.reshape(wanted.shape).to(wanted).contiguous(), wanted)
-            for made in self._made
-            if made.numel() == wanted.numel()
-        )
-
-
-def _storage(tensor: Tensor) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -169,6 +111,7 @@ def _is_composite(operator: Any) -> bool:
 _SCRAMBLE = 0x15
 _READ = "_local_scalar_dense"
 _FREE_READS = 16
+_BYTES_BETWEEN_RELEASES = 2**30
 
 
 class Watch(TorchDispatchMode):
@@ -188,6 +131,9 @@ class Watch(TorchDispatchMode):
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.buffers = list(inputs)
+        self._idle_users: dict[int, int] = {}
+        """For each buffer that the call made, its storage's references when the call has none."""
+        self._new_bytes = 0
         self.launches = 0
         self.computed: dict[str, int | None] = {}
         """The operators that did more than allocate, fill, view or copy, each with its line."""
@@ -320,9 +266,21 @@ class Watch(TorchDispatchMode):
     def _guard(self, tensor: Tensor, known: set[int], with_values: bool) -> Tensor:
         if tensor.numel() == 0 or tensor.is_meta or address(tensor) in known:
             return tensor
-        self.buffers.append(Guarded.like(tensor, with_values, self._zero_bands))
+        self._new_bytes += tensor.nbytes
+        if self._new_bytes > _BYTES_BETWEEN_RELEASES:
+            self._release()
+        self.buffers.append(new := Guarded.like(tensor, with_values, self._zero_bands))
+        self._idle_users[id(new)] = new.users
         # A tensor of its own, in case the kernel's code reshapes it in place.
         return self.buffers[-1].tensor.detach()
+
+    def _release(self) -> None:
+        """Frees the intact buffers that the call has let go of. Together they could fill a card."""
+        self._synchronize()
+        self._new_bytes, idle = 0, self._idle_users
+        self.buffers = [
+            held for held in self.buffers if held.users != idle.get(id(held)) or held.breach()
+        ]
 
     def _line(self) -> int | None:
         frames = traceback.walk_stack(sys._getframe())

@@ -38,6 +38,7 @@ from flopsmith.worker.tensors import (
 _ORIGINALS_FP32_EPS = 2.0**-18
 """An original's own error is unknown, and fp32 sums in another order differ by this much."""
 _NUDGED_SHARE = 0.25
+_MOST_POOLED_ELEMENTS = 2**22
 POOLS = (8, 32)
 """How many draws are judged as one, if a small output fails alone."""
 
@@ -189,13 +190,24 @@ def judge_draws(first: Draw, draw_again: Callable[[], Draw], pools: Sequence[int
             raise
         expected.large_only().judge(results)
         for size in pools:
-            draws = [first, *(draw_again() for _ in range(size - 1))]
-            if all(_layouts(got) == _layouts(results) for _, got in draws):
+            draws = [_without_huge(first), *(_without_huge(draw_again()) for _ in range(size - 1))]
+            if all(_layouts(got) == _layouts(draws[0][1]) for _, got in draws):
                 by_output = zip(*(got for _, got in draws), strict=True)
                 stacked = [torch.stack(outputs) for outputs in by_output]
                 with suppress(Inexact):
                     return pooled([wanted.given(got) for wanted, got in draws]).judge(stacked)
         raise
+
+
+def _without_huge(draw: Draw) -> Draw:
+    """Judges and empties the outputs of which a pool would not fit a card."""
+    expected, results, standards = draw[0], list(draw[1]), list(draw[0].standards)
+    for at, (standard, result) in enumerate(zip(expected.standards, results, strict=False)):
+        if standard.reference.numel() > _MOST_POOLED_ELEMENTS:
+            standard.judge(result, expected._name(at))
+            results[at] = result.new_empty(0)
+            standards[at] = standard.holding(results[at], results[at])
+    return replace(expected, standards=standards), results
 
 
 def _layouts(tensors: list[Tensor]) -> list[tuple[torch.Size, torch.dtype]]:
