@@ -7,6 +7,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -117,7 +118,15 @@ def runtime_source(file: str, without: str = "") -> str:
 
     The name `without` is left undefined, and so is all that they take from the protocol.
     """
+    return worker_source(f"export.runtime.{file}", without)
+
+
+@cache
+def worker_source(file: str, without: str = "", with_protocol: bool = False) -> str:
+    """Likewise for any file of the worker, such as `model.trajectory`."""
+    copied = ("flopsmith.worker.", *["flopsmith.protocol."] * with_protocol)
     sources: dict[str, str] = {}
+    private: set[str] = set()
 
     def read(module: str) -> None:
         path, kept = _ROOT.joinpath(*module.split(".")[1:]).with_suffix(".py"), []
@@ -125,13 +134,18 @@ def runtime_source(file: str, without: str = "") -> str:
             origin = (
                 (statement.node.module or "") if isinstance(statement.node, ast.ImportFrom) else ""
             )
-            if origin.startswith("flopsmith.worker.") and origin not in sources:
+            if origin.startswith(copied) and origin not in sources:
                 read(origin)
             elif not origin.startswith("flopsmith.") and without not in statement.binds:
                 kept.append(statement)
-        sources[module] = text_of(kept)
+        # Two files may have private names alike.
+        own = {name for name in names_bound(kept) if name.startswith("_")}
+        own -= names_imported(kept).keys()
+        renames = {name: unused_name(name, private | own) for name in sorted(own & private)}
+        private.update(own, renames.values())
+        sources[module] = rename_globals(text_of(kept), renames) if renames else text_of(kept)
 
-    read(f"flopsmith.worker.export.runtime.{file}")
+    read(f"flopsmith.worker.{file}")
     return re.sub(r"  # type: ignore.*", "", "\n\n".join(sources.values()))
 
 

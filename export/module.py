@@ -104,7 +104,7 @@ class ModuleWriter:
         """The module's text. `about` are the paragraphs of its docstring."""
         names, chosen = self._winner.names, self._report.winner.configs
         configs = {names.get(kernel, kernel): by_key for kernel, by_key in chosen.items()}
-        return _render(
+        return render(
             "module",
             about=about,
             imports=self._linker.imports,
@@ -196,7 +196,7 @@ def pytest_source(task: TaskSources, winner: str, report: OpReport, is_faster: b
     ]
     checks = linker.add(runtime_source("op_checks"), wanted, "_")
     judged_gradients = [call.at for call in report.calls if call.has_gradients]
-    return _render(
+    return render(
         "test",
         name=identifier(task.name),
         imports=linker.imports.replace("import torch\n", ""),
@@ -322,7 +322,7 @@ def _input_names(op: OpSchema) -> list[str]:
     return names
 
 
-def _render(template: str, /, **values: object) -> str:
+def render(template: str, /, **values: object) -> str:
     return _environment().get_template(f"{template}.py.j2").render(values)
 
 

@@ -1,10 +1,23 @@
 """The verdict on a whole step: is it right with the winners in, did they run, and is it faster."""
 
+import statistics
+
 from pydantic import BaseModel
 
-from flopsmith.judge.verdict import Speed
+from flopsmith.judge.model import AppJudge
+from flopsmith.judge.verdict import Ratio, Speed, interval_of
 from flopsmith.protocol.failures import Failure
-from flopsmith.protocol.step import RegionCalls, StepAccuracy
+from flopsmith.protocol.measurements import BEST, CANDIDATE, START
+from flopsmith.protocol.model import SETTING_SECONDS, Setting
+from flopsmith.protocol.objective import Interval, step_speedup
+from flopsmith.protocol.step import JudgeStep, RegionCalls, StepAccuracy, StepEstimate, StepTime
+
+_PHASES = 8
+"""Of a verdict, one after the other, each within the time limit."""
+_NO_GPU = (
+    "With no GPU, the step's time is an estimate, and neither the compiled step nor a CUDA graph "
+    "was run."
+)
 
 
 class StepVerdict(BaseModel):
@@ -41,3 +54,73 @@ class StepVerdict(BaseModel):
                 basis = self.speed.basis
                 return f"the step is {word} than {rival}: {ratio.speedup:.3f}x, {basis}"
         return None
+
+
+class StepJudge:
+    """Judges modules that apply winners to one app, against its best PyTorch setting."""
+
+    def __init__(self, judge: AppJudge, setting: Setting, seconds: float = SETTING_SECONDS) -> None:
+        """`seconds` is a setting's time to compile. The peer lives as long as `judge`."""
+        self._judge, self._setting = judge, setting
+        self.is_timed = judge.has_gpu
+        # A compile that only just made it in the scan now shares the host with others.
+        self._seconds = 2 * seconds if judge.has_gpu else seconds
+        self._speeds: dict[str, Speed | None] = {}
+
+    def check(
+        self, module: str, best: str | None = None, estimate: StepEstimate | None = None
+    ) -> StepVerdict:
+        """`best` is the module to beat, if there is one yet. `estimate` serves with no GPU."""
+        judge, best = self._judge, None if best == module else best
+        request = JudgeStep(judge.setup, self._setting, module, best, self.is_timed, self._seconds)
+        found = judge.ask(request, _PHASES * self._seconds)
+        verdict = StepVerdict(
+            correct=found.correct,
+            failure=found.failure,
+            accuracy=found.accuracy,
+            calls=found.calls,
+            unchecked=found.unchecked,
+        )
+        if found.times:
+            mine, peer = found.times[CANDIDATE], found.times[START]
+            verdict.speed = self._measured(found.times, best)
+            verdict.setting = str(mine.setting)
+            verdict.peak_bytes, verdict.peer_peak_bytes = mine.peak_bytes, peer.peak_bytes
+        elif not (self.is_timed or found.failure):
+            verdict.speed = _estimated(estimate) if estimate else None
+            verdict.setting = str(self._setting)
+            verdict.unchecked.append(_NO_GPU)
+        self._speeds[module] = verdict.speed
+        return verdict
+
+    def _measured(self, times: dict[str, StepTime], best: str | None) -> Speed:
+        def over(rival: StepTime) -> Interval:
+            is_host_bound = mine.is_host_bound or rival.is_host_bound
+            return step_speedup(mine.turns_us, rival.turns_us, is_host_bound)
+
+        mine = times[CANDIDATE]
+        own, over_best = over(times[START]), over(times[BEST]) if BEST in times else None
+        if best and over_best is None:  # The GPU does not hold three models, so the peer links two.
+            theirs = self._speeds[best] if best in self._speeds else self.check(best).speed
+            if other := theirs and interval_of(theirs):
+                parts = own.median / other.median, own.low / other.high, own.high / other.low
+                over_best = Interval(*parts)
+        return Speed(
+            basis="measured",
+            speedup=own.median,
+            low=own.low,
+            high=own.high,
+            time_us=statistics.median(mine.turns_us),
+            start_us=statistics.median(times[START].turns_us),
+            over_best=over_best and Ratio.of(over_best),
+        )
+
+
+def _estimated(estimate: StepEstimate) -> Speed:
+    return Speed(
+        basis="estimated",
+        speedup=estimate.peer_us / estimate.time_us,
+        time_us=estimate.time_us,
+        start_us=estimate.peer_us,
+        over_best=Ratio(speedup=estimate.best_us / estimate.time_us) if estimate.best_us else None,
+    )

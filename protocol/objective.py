@@ -39,6 +39,8 @@ _TIMER_RESOLUTION_US = 0.01
 _TAIL = 0.025
 _HOST_BIAS = 0.35
 """How far a process can shift host time, through its core and its memory. It is set, not fitted."""
+_STEP_BIAS_US, _HOST_STEP_BIAS = 10.0, 0.05
+"""Likewise for a model's step: through its launch gaps, and where the host sets its pace."""
 _MOST_LOSS = 1.05
 """In one kind of time, for a gain in the other."""
 
@@ -161,6 +163,13 @@ def wall_speedup(
         ratio(device.low, min(host.low for host in hosts)),
         ratio(device.high, max(host.high for host in hosts)),
     )
+
+
+def step_speedup(mine_us: Sequence[float], over_us: Sequence[float], host_bound: bool) -> Interval:
+    """From the wall times of a model's step in turns, widened by the bias of its two processes."""
+    ratios = [other / own for own, other in zip(mine_us, over_us, strict=True)]
+    bias = _BUSY_BIAS + _STEP_BIAS_US / statistics.median(over_us)
+    return _interval(ratios, bias + _HOST_STEP_BIAS * host_bound)
 
 
 def overall_wall(walls: Sequence[Interval], weights: Sequence[float]) -> Interval:

@@ -14,6 +14,7 @@ from flopsmith.protocol.measurements import Benchmark
 from flopsmith.protocol.model import ModelRequest
 from flopsmith.protocol.objective import Goal, Mode
 from flopsmith.protocol.recording import ImportJob
+from flopsmith.protocol.step import JudgeStep
 
 DEFAULT_TIMEOUT = 120.0
 """Seconds for one candidate."""
@@ -267,5 +268,6 @@ RefereeRequest = (
     | FindMissingCompiler
     | MeasureCeilings
     | ExportRequest
+    | JudgeStep
     | ModelRequest
 )

@@ -12,6 +12,7 @@ from flopsmith.protocol.launches import CounterReport, DryRun
 from flopsmith.protocol.machine import Card
 from flopsmith.protocol.measurements import StepReport, Trace
 from flopsmith.protocol.recording import ExampleReport, ImportJob
+from flopsmith.protocol.step import MoreSteps, RunSteps
 
 DeviceName = Literal["cuda", "cpu", "meta"]
 CopyKind = Literal["order", "cast", "pad"]
@@ -352,5 +353,7 @@ RunnerRequest = (
     | StartProfiler
     | FinishProfiler
     | Sanitize
+    | RunSteps
+    | MoreSteps
     | ExportRequest
 )

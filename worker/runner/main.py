@@ -20,10 +20,12 @@ from flopsmith.protocol.failures import Failure, Refused
 from flopsmith.protocol.launches import DryRun, Prepared
 from flopsmith.protocol.measurements import StepReport, Trace
 from flopsmith.protocol.recording import ExampleReport
+from flopsmith.protocol.step import MoreSteps, RunSteps
 from flopsmith.worker.analysis.dry_run import dry_run
 from flopsmith.worker.analysis.memory import memory_of
 from flopsmith.worker.arena import Arena, on_meta, rebuild
 from flopsmith.worker.capture.example import record
+from flopsmith.worker.model.stepper import Stepper
 from flopsmith.worker.modules import summary
 from flopsmith.worker.native.build import watch_builds
 from flopsmith.worker.native.diagnostics import sanitize
@@ -74,6 +76,7 @@ class Handler:
         """For each call of the next turn."""
         self._own_names: set[str] = set()
         self.watchdog = Watchdog()
+        self._stepper = Stepper(arena)
         startup.renew_thread_pool()
         startup.use_cache(Path.cwd())
         startup.set_precision(config.tf32)
@@ -139,6 +142,8 @@ class Handler:
                 function = _given(function, self._prepare_weights(-1, key, []))
                 with file.blamed():
                     return request.answer(self._timed[key].host_us(function, calls))
+            case RunSteps() | MoreSteps():
+                return self._stepper.answer(request)
             case requests.DescribeStep(key):
                 return request.answer(self._describe_step(self._staged[key]))
             case requests.StartProfiler(source, keys):

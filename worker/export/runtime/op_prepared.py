@@ -31,7 +31,7 @@ class PreparedWeights:
             return run(*arguments.values(), prepared=self._made_of(weights))
         result = run(*arguments.values(), prepared=self.of(*weights))
         for weight in weights:  # A launch asks for a pointer, which looks like a write.
-            _watch_writes(weight)
+            watch_writes(weight)
         return result
 
     def of(self, *weights: torch.Tensor) -> Any:
@@ -87,7 +87,7 @@ class PreparedWeights:
             with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
                 prepare()
         for weight in weights:
-            _watch_writes(weight)
+            watch_writes(weight)
         kept.writes = writes
 
 
@@ -142,11 +142,11 @@ def _writes_to(weight: torch.Tensor) -> int:
     counts = vars(weight.untyped_storage())  # Shared with any other export that watches it.
     if not torch._C._is_cow_tensor(weight):  # type: ignore[attr-defined]
         counts["writes_seen"] = counts.get("writes_seen", 0) + 1
-        _watch_writes(weight)
+        watch_writes(weight)
     return int(counts.get("writes_seen", 0))
 
 
-def _watch_writes(weight: torch.Tensor) -> None:
+def watch_writes(weight: torch.Tensor) -> None:
     """The clone is dropped at once, so the next write takes the memory back without a copy."""
     with suppress(RuntimeError):  # A mapped file cannot be watched, and so is always prepared.
         torch._lazy_clone(weight.detach())

@@ -1,0 +1,363 @@
+"""The referee's verdict on a whole step. It keeps the references and the peer between verdicts."""
+
+import secrets
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Self
+
+import torch
+
+from flopsmith.protocol.errors import UsageError
+from flopsmith.protocol.failures import Refused
+from flopsmith.protocol.measurements import BEST, CANDIDATE, START
+from flopsmith.protocol.model import Setting
+from flopsmith.protocol.runner import TensorLayout
+from flopsmith.protocol.step import (
+    JudgeStep,
+    MoreSteps,
+    RunSteps,
+    StepEvaluation,
+    StepTime,
+    Way,
+)
+from flopsmith.worker.model.accuracy import References, Sketched
+from flopsmith.worker.model.host import AppHost
+from flopsmith.worker.model.settings import WARM_STEPS
+
+_STEPS, _STEPS_WITH_STATE = WARM_STEPS + 2, 24
+_INTERPRETED_STEPS, _INTERPRETED_STEPS_WITH_STATE, _INTERPRETED_SECONDS = 3, 8, 20.0
+_TURNS, _PILOT_TURNS, _TURN_SECONDS, _MOST_STEPS_A_TURN = 10, 2, 0.05, 50
+_HOST_BOUND_FROM = 0.9
+_PROCESS_BYTES, _MEMORY_MARGIN = 2**30, 1.25
+_ROOM_FOR_ALL = 7
+"""Models' worth of memory: the peer, the best, two of ours, and the reference, which needs more."""
+_EAGER, _CAPTURED = Setting(), Setting("eager", "captured")
+
+
+class _Side:
+    """A runner that holds the app, with or without winners."""
+
+    def __init__(self, host: AppHost, setting: Setting, seconds: float, trusted: bool) -> None:
+        self._stack, self._seconds = ExitStack(), seconds
+        self._runner = self._stack.enter_context(host.runner(setting, seconds, trusted))
+        self._sketched: Sketched | None = None
+
+    def begin(self, request: RunSteps) -> Self:
+        """It works on while the referee turns to others."""
+        self.request, self._sketched = request, None
+        self._runner.allow(self._seconds)
+        self._runner.send(request)
+        return self
+
+    def sketched(self) -> Sketched:
+        if self._sketched is None:
+            trajectory = self._runner.reply_to(self.request)
+            sizes = [sketch.size for step in trajectory.steps for sketch in step]
+            if not trajectory.steps or min(sizes, default=0) < 0:
+                raise Refused("forged_reply", "its process reported no steps")
+            (numbers,) = self._runner.read([TensorLayout("float64", (sum(sizes),), (1,), 0)], "cpu")
+            self._sketched = Sketched(trajectory, numbers)
+        return self._sketched
+
+    def turn(self, steps: int) -> tuple[float, float]:
+        """Seconds a step, by the referee's own clock, and the host's share of a single step."""
+        self._runner.allow(self._seconds)
+        host_share = self._runner.ask(MoreSteps(1))
+        began = time.perf_counter()
+        self._runner.ask(MoreSteps(steps))
+        return time.perf_counter() - began, host_share
+
+    def stop(self) -> None:
+        self._stack.close()
+
+
+class _Unaffordable(Exception):
+    """With no GPU, why the step cannot be run."""
+
+
+class Comparison:
+    """Of one app under one setting. All its verdicts use the same secret inputs."""
+
+    def __init__(self, host: AppHost, request: JudgeStep) -> None:
+        self._host, self.setting = host, request.setting
+        self._seconds, self._is_timed = request.seconds, request.timed
+        self._plan = RunSteps(
+            host.setup.app.entry, secrets.randbits(31), "original", _STEPS, _STEPS_WITH_STATE
+        )
+        if not request.timed:
+            self._plan = replace(
+                self._plan,
+                steps=_INTERPRETED_STEPS,
+                steps_with_state=_INTERPRETED_STEPS_WITH_STATE,
+                seconds=_INTERPRETED_SECONDS,
+            )
+        self._references: References | None = None
+        self._lack: str | None = None
+        self._notes: list[str] = []
+        self._room = _ROOM_FOR_ALL
+        self._kept: dict[str | None, _Side] = {}
+        """By their modules, the processes that were timed last. The peer has none."""
+        self._started: list[_Side] = []
+
+    def judge(self, module: str, best: str | None) -> StepEvaluation:
+        self._release(but=(None, best) if best != module else (None,))
+        try:
+            with self._host.lease.held("shared"):
+                return self._evaluate(module, best)
+        except _Unaffordable as reason:
+            return StepEvaluation(None, unchecked=[f"The whole step was not run: {reason}."])
+        except Refused as refusal:
+            return StepEvaluation(False, refusal.failure)
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            grows = self._references and self._references.original.trajectory.grows
+            # A step that gets slower as its cache grows is timed only against equally old ones.
+            self._release(but=() if grows or self._room < _ROOM_FOR_ALL else tuple(self._kept))
+
+    def close(self) -> None:
+        self._release(but=())
+
+    def _release(self, but: tuple[str | None, ...]) -> None:
+        self._kept = {module: side for module, side in self._kept.items() if module in but}
+        for side in [side for side in self._started if side not in self._kept.values()]:
+            self._started.remove(side)
+            side.stop()
+
+    def _evaluate(self, module: str, best: str | None) -> StepEvaluation:
+        if self._lack:
+            raise _Unaffordable(self._lack)
+        unfinished = None if self._references else self._begin_references()
+        has_room, mine, theirs = self._room >= _ROOM_FOR_ALL, list[_Side](), list[_Side]()
+        if unfinished and not (has_room and self._is_timed):
+            self._finish_references(unfinished)
+            unfinished = None
+        watched = self._side("watched", module=module)
+        if self._is_timed and has_room:  # They compile while the checks run.
+            self._peer()
+            mine = [self._side("plain", self.setting, module)]
+            theirs = self._sides_of_the_best(best)
+        if unfinished:
+            self._finish_references(unfinished)
+        evaluation = self._check(watched)
+        if not self._is_timed:
+            return evaluation
+        if self._room < 2:
+            note = "The step was not timed: the GPU's free memory does not hold the model twice."
+            return replace(evaluation, unchecked=[*evaluation.unchecked, note])
+        if has_room and self._offers_capture:
+            mine.append(watched.begin(self._steps("plain", _CAPTURED, module)))
+        else:
+            watched.stop()
+        if not has_room:
+            self._peer()
+            mine = [self._side("plain", self.setting, module)]
+            theirs = self._sides_of_the_best(best) if self._room > 2 else []
+        return self._timed(evaluation, mine, theirs)
+
+    # ---- Accuracy ----
+
+    def _begin_references(self) -> _Side:
+        """Runs the original, which settles the steps, the tokens and the room for others."""
+        free = torch.cuda.mem_get_info()[0] if self._host.setup.on_gpu else 0
+        side = self._side("original")
+        try:
+            original = side.sketched()
+        except Refused as refusal:
+            if self._is_timed or refusal.code not in ("timeout", "crashed"):
+                raise self._fault_of_the_app(refusal) from refusal
+            self._lack = f"on the CPU, with no winner in it, {refusal.message}"
+            raise _Unaffordable(self._lack) from refusal
+        found = original.trajectory
+        if not any(found.steps):
+            raise UsageError("step() must return tensors or leave gradients, to be checked by.")
+        self._plan = self._plan.following(found)
+        if found.peak_bytes:
+            self._room = int(free / (_MEMORY_MARGIN * found.peak_bytes + _PROCESS_BYTES))
+        self._original = original
+        return side.begin(self._steps("wide"))
+
+    def _finish_references(self, side: _Side) -> None:
+        original, wide, ties, self._notes = self._original, None, None, []
+        try:
+            wide = side.sketched()
+        except Refused as refusal:
+            side.stop()
+            self._notes.append(
+                "The step was held to the original's results, with a fixed tolerance, because it "
+                f"does not run in a wider dtype: {refusal.message[:300]}"
+            )
+        if original.trajectory.has_top_k:
+            try:
+                ties = (side.begin(self._steps("ties")) if wide else self._side("ties")).sketched()
+            except Refused as refusal:
+                raise self._fault_of_the_app(refusal) from refusal
+        side.stop()
+        self._references = References(original, wide, ties)
+        if error := self._references.weakness(original):
+            self._notes.append(
+                f"The check of the whole step is weak: the original itself is {error:.0%} from "
+                "the reference, as it is when build() or step() does not repeat."
+            )
+
+    def _check(self, watched: _Side) -> StepEvaluation:
+        assert self._references
+        try:
+            sketched = watched.sketched()
+        except Refused as refusal:
+            is_too_much = refusal.code in ("timeout", "not_runnable") or "of memory" in str(refusal)
+            if is_too_much and not self._is_timed:
+                raise _Unaffordable(f"in Triton's interpreter, {refusal.message}") from refusal
+            raise
+        calls = sketched.trajectory.calls.items()
+        if self._is_timed and len(sketched.steps) < self._plan.steps:
+            raise Refused("forged_reply", "its process reported too few steps")
+        return StepEvaluation(
+            True,
+            accuracy=self._references.judge(sketched),
+            calls={name: replace(count, timed=None) for name, count in calls},
+            unchecked=list(self._notes),
+        )
+
+    def _is_sound(self, side: _Side, notes: list[str], has_other: bool) -> bool:
+        """Whether it is right as it will be timed. Raises `Refused` where it has to be."""
+        assert self._references
+        setting, peer = side.request.setting, self._peers_steps()
+        try:
+            sketched = side.sketched()
+            steps = self._references.judge(sketched, peer).steps
+        except Refused as refusal:
+            # The app itself may be unfit for a capture, unless the peer is one too.
+            is_optional = setting != self.setting and self.setting.graphs != "captured"
+            if not (is_optional or (refusal.code == "timeout" and has_other)):
+                raise refusal.during(f"That was under the setting {setting}") from refusal
+            notes.append(f"It was not timed under {setting}: {refusal.message[:300]}")
+            return False
+        if steps < _STEPS:
+            if setting != self.setting:
+                return False
+            notes.append(f"Under {setting} it chose other tokens, so only {steps} steps compare.")
+        elif self._references.weakness(peer):
+            notes.append(f"Under {setting} the check is weak: PyTorch's own results differ there.")
+        return True
+
+    # ---- Time ----
+
+    def _timed(
+        self, evaluation: StepEvaluation, mine: list[_Side], theirs: list[_Side]
+    ) -> StepEvaluation:
+        notes, options = list(evaluation.unchecked), {START: [self._peer()]}
+        options[CANDIDATE] = [side for side in mine if self._is_sound(side, notes, len(mine) > 1)]
+        if not options[CANDIDATE]:
+            raise Refused("timeout", " ".join(notes[-len(mine) :]))
+        options[BEST] = [side for side in theirs if self._is_still_sound(side)]
+        options = {name: sides for name, sides in options.items() if sides}
+        with self._host.lease.held("alone"):
+            everyone = [side for sides in options.values() for side in sides]
+            steps = self._steps_a_turn(everyone)
+            # The faster setting is chosen on turns of its own, or luck would enter the result.
+            pilot = self._turns(everyone, steps, _PILOT_TURNS * (len(everyone) > len(options)))
+            chosen = {
+                name: min(sides, key=lambda side: sum(pilot[side].turns_us))
+                for name, sides in options.items()
+            }
+            times = self._turns(list(chosen.values()), steps, _TURNS)
+        self._kept |= {side.request.module: side for side in chosen.values()}
+        timed = chosen[CANDIDATE].sketched().trajectory.calls
+        calls = {
+            name: replace(count, timed=timed[name].timed if name in timed else 0)
+            for name, count in evaluation.calls.items()
+        }
+        named = {name: times[side] for name, side in chosen.items()}
+        return replace(evaluation, calls=calls, times=named, unchecked=list(dict.fromkeys(notes)))
+
+    def _is_still_sound(self, side: _Side) -> bool:
+        try:
+            return self._is_sound(side, [], has_other=True)
+        except Refused:
+            return False
+
+    def _steps_a_turn(self, sides: list[_Side]) -> int:
+        fastest = min(self._turn(side, 1)[0] for side in sides)
+        return min(round(_TURN_SECONDS / fastest) + 1, _MOST_STEPS_A_TURN)
+
+    def _turns(self, sides: list[_Side], steps: int, turns: int) -> dict[_Side, StepTime]:
+        """All make equally many steps, in an order that is reversed from turn to turn."""
+        results: dict[_Side, list[tuple[float, float]]] = {side: [] for side in sides}
+        message_seconds = min(self._turn(self._peer(), 0)[0] for _ in range(3)) if turns else 0
+        for turn in range(turns):
+            for side in sides[:: -1 if turn % 2 else 1]:
+                results[side].append(self._turn(side, steps))
+            self._host.lease.between_turns()
+        return {
+            side: StepTime(
+                setting := side.request.setting,
+                [1e6 * max(took - message_seconds, took / 2) / steps for took, _ in found],
+                not setting.uses_graphs and 2 * sum(s > _HOST_BOUND_FROM for _, s in found) > turns,
+                side.sketched().trajectory.peak_bytes,
+            )
+            for side, found in results.items()
+        }
+
+    def _turn(self, side: _Side, steps: int) -> tuple[float, float]:
+        try:
+            return side.turn(steps)
+        except Refused as refusal:
+            self._kept.clear()
+            if side.request.module is None:
+                raise self._fault_of_the_app(refusal) from refusal
+            raise refusal.during("That was while it was timed") from refusal
+
+    # ---- Processes ----
+
+    @property
+    def _offers_capture(self) -> bool:
+        """With fewer launches, eager code in a CUDA graph may beat the compiler, or now fit one."""
+        return self._host.setup.on_gpu and self.setting != _CAPTURED
+
+    def _peer(self) -> _Side:
+        if None not in self._kept:
+            self._kept[None] = self._side("plain", self.setting)
+        return self._kept[None]
+
+    def _peers_steps(self) -> Sketched:
+        try:
+            return self._peer().sketched()
+        except Refused as refusal:
+            raise self._fault_of_the_app(refusal.during(f"It ran as {self.setting}")) from refusal
+
+    def _sides_of_the_best(self, best: str | None) -> list[_Side]:
+        if best is None or best in self._kept:
+            return [self._kept[best]] if best else []
+        captures = self._offers_capture and self._room >= _ROOM_FOR_ALL
+        return [self._side("plain", one, best) for one in [self.setting, *[_CAPTURED] * captures]]
+
+    def _steps(self, way: Way, setting: Setting = _EAGER, module: str | None = None) -> RunSteps:
+        choices = [] if way == "plain" else self._plan.choices
+        return replace(self._plan, way=way, setting=setting, module=module, choices=choices)
+
+    def _side(self, way: Way, setting: Setting = _EAGER, module: str | None = None) -> _Side:
+        # Only the peer writes to the caches that are kept.
+        side = _Side(self._host, setting, self._seconds, trusted=way == "plain" and not module)
+        self._started.append(side)
+        return side.begin(self._steps(way, setting, module))
+
+    def _fault_of_the_app(self, refusal: Refused) -> UsageError:
+        return UsageError(
+            f"{self._host.setup.app.name} fails with no winner in it, on slightly varied weights: "
+            f"{refusal.message}\nA verdict makes some hundred steps on what one build() returns."
+        )
+
+
+_comparisons: list[Comparison] = []
+"""At most one. A referee serves one app."""
+
+
+def judge_step(request: JudgeStep, host: AppHost) -> StepEvaluation:
+    if _comparisons and _comparisons[0].setting != request.setting:
+        _comparisons.pop().close()
+    if not _comparisons:
+        _comparisons.append(Comparison(host, request))
+    return _comparisons[0].judge(request.module, request.best)
