@@ -240,7 +240,7 @@ class RecordedModel:
             return replies.typed_reply("")
         if any(earlier.model != self.name for earlier in stored) and self._model:
             messages = as_one_request(messages)
-        caller = Caller(run.budget.deadline, run.events.notice_once)
+        caller = Caller(run.budget.deadline, run.events.notice_once, run.events.notice)
         try:
             reply = (
                 self._model.ask(messages, tools, caller)

@@ -22,10 +22,12 @@ from flopsmith.agents.access.providers import Provider, keys_in_environment
 from flopsmith.agents.access.reply import Reply
 from flopsmith.agents.access.secrets import redacted, secrets_in, without_credentials
 from flopsmith.agents.access.tracing import tracing_without
+from flopsmith.profiler.units import shortened
 from flopsmith.protocol.errors import EnvironmentFault, FlopsmithError, UsageError
 
 _FIRST_WAIT_SECONDS = 0.5
 _LONGEST_WAIT_SECONDS = 120
+_LONGEST_DETAIL = 160
 
 
 class ChatModel:
@@ -91,7 +93,12 @@ class ChatModel:
                 caller.seconds_left()
             if wait is None:
                 raise self._fault(cause, detail)
-            sleep(min(wait, caller.seconds_left()))
+            policy, wait = faults.POLICIES[cause], min(wait, caller.seconds_left())
+            caller.retrying(
+                f"The model {self.name} {policy.what} ({shortened(detail, _LONGEST_DETAIL)}). "
+                f"Retry {failures} follows in {wait:.1f} s."
+            )
+            sleep(wait)
         self._has_answered = True
         reply = Reply.of(message.model_copy(update=redacted(dict(message), self._secrets)))
         # Only a change is written: calls in other threads may have learnt something meanwhile.

@@ -37,6 +37,8 @@ class Caller:
     """On the clock of `time.monotonic`."""
     notice: Callable[[str], None] = lambda text: None
     """Gets what the user should know about the call. The same text may come with each call."""
+    retrying: Callable[[str], None] = lambda text: None
+    """Gets the cause and the wait, before each retry."""
 
     def seconds_left(self) -> float:
         """Raises `OutOfTime` if there are none."""

@@ -51,6 +51,17 @@ def test_dropped_tools_are_announced_once_in_the_servers_words(toy):
     assert "--enable-auto-tool-choice" in notice
 
 
+def test_each_retry_is_announced_before_its_wait(toy, monkeypatch):
+    announced = []
+    monkeypatch.setattr(
+        "flopsmith.agents.access.chat.sleep", lambda _: announced.append(notices(toy))
+    )
+    ended = toy.run([http_error(500, "overloaded")] * 2 + [rewrite(2)], "--rounds", 1)
+    assert [len(texts) for texts in announced] == [1, 2]
+    assert all(word in announced[1][1] for word in ("500", "overloaded", "Retry 2 follows in 1."))
+    assert "Retry 1 follows" in ended.stderr
+
+
 def test_a_gateway_without_the_responses_api_that_it_names_goes_without_tools(serve):
     refusal = http_error(400, "Function tools are not supported. Use /v1/responses instead.")
     _, model = serve(lambda request: refusal if "tools" in request else "hi")
