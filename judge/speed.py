@@ -220,13 +220,13 @@ def _too_small(setup: Setup) -> Note | None:
     seconds = max(size / setup.ceilings.bytes_per_s, flops / setup.ceilings.matrix_flops)
     if 1e6 * seconds >= _SHORTEST_TIMED_US:
         return None
-    sizes = ",".join(f"{k}={v}" for k, v in setup.bench[0].items() if type(v) is int)
-    remedy = f"with --shape, in place of `--shape {sizes}`" if sizes else "in the example"
+    largest = setup.bench[sizes_in_bytes.index(size)]
+    sizes = ",".join(f"{k}={v}" for k, v in largest.items() if type(v) is int)
     return Note(
         "too_small_to_time",
-        f"The timed shapes are too small to time: the largest holds {size / 1e6:.2g} MB, "
-        f"so a launch outweighs the work and a speedup means little. "
-        f"Give larger ones {remedy}.",
+        f"The timed shapes are too small to time: the largest{f', {sizes},' * bool(sizes)} holds "
+        f"{size / 1e6:.2g} MB, so a launch outweighs the work and a speedup means little. "
+        f"Give larger sizes {'with --shape' if sizes else 'in the example'}.",
     )
 
 

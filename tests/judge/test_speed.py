@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from flopsmith.agents.attempt import route_of
-from flopsmith.judge.speed import with_measured_speed
+from flopsmith.judge.speed import with_estimated_speed, with_measured_speed
 from flopsmith.judge.verdict import Speed, Verdict
 from flopsmith.profiler.cards import card_for_target, datasheet_ceilings
 from flopsmith.profiler.roofline import Setup
@@ -144,3 +144,10 @@ def test_torch_compile_gets_the_better_of_its_compiles():
     peers = {"compiled 0": 260, "compiled 1": 220}
     speed = verdict_on(candidate=200, start=1000, eager=300, **peers).speed
     assert (speed.compiled_us, speed.over_compiled.speedup) == (220, pytest.approx(1.1))
+
+
+def test_the_warning_on_small_shapes_names_the_largest():
+    workloads = [BenchWorkload({"n": n}, Work(input_bytes=4 * n)) for n in (1, 8, 64)]
+    setup = GEMM.model_copy(update={"workloads": workloads})
+    (warning,) = with_estimated_speed(Verdict(correct=None), setup, *[DryRun()] * 3).warnings
+    assert ("the largest, n=64, holds" in warning, "n=1" in warning) == (True, False)
