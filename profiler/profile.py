@@ -64,6 +64,12 @@ class KernelProfile(BaseModel):
     matrix_instruction: str | None = None
     counters: Counters | None = None
     in_backward: bool = False
+    shape: str = ""
+    """The BENCH shape that it is launched at, if there are several."""
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} at {self.shape}" if self.shape else self.name
 
 
 def _kernel_profiles(
@@ -118,6 +124,7 @@ def _profile(
         matrix_instruction=launch.matrix_instruction,
         counters=counters[-1] if counters else None,
         in_backward=launch.in_backward,
+        shape=setup.workloads[launch.shape].label if len(setup.workloads) > 1 else "",
     )
 
 
@@ -168,6 +175,13 @@ class Profile(BaseModel):
     torch_operators: list[str] = []
     step: StepProfile | None = None
     """In training mode."""
+    launches_by_shape: list[tuple[str, int]] = []
+    """Of one call at each BENCH shape, if there are several."""
+
+    @property
+    def launches_a_call(self) -> int:
+        """At the shape that has the most."""
+        return max((count for _, count in self.launches_by_shape), default=self.launches)
 
     def as_text(self) -> str:
         """A few chosen figures and the diagnosis, for a model or a terminal."""
@@ -233,7 +247,21 @@ def build_profile(
         torch_kernels=measured.torch_kernels if measured else [],
         torch_operators=setup.work.operators,
         step=_step(setup, dry_run, measured, time) if setup.mode == "training" else None,
+        launches_by_shape=_launches_by_shape(setup, dry_run, trace),
     )
+
+
+def _launches_by_shape(
+    setup: Setup, dry_run: DryRun, trace: list[TracedKernel]
+) -> list[tuple[str, int]]:
+    """The trace does not tell shapes apart, so what the dry run has missed is shared evenly."""
+    if (shapes := len(setup.workloads)) == 1:
+        return []
+    missed = round((len(trace) - dry_run.launch_count) / shapes) if trace else 0
+    return [
+        (workload.label, max(dry_run.at(index).launch_count + missed, 1))
+        for index, workload in enumerate(setup.workloads)
+    ]
 
 
 def _step(
@@ -303,9 +331,11 @@ def headline(profile: Profile) -> str:
     floor = f"the {profile.floor_basis} floor of {time_text(profile.floor_us)}"
     if not profile.time_us:
         return f"No time could be estimated on {profile.card}, against {floor}."
+    shapes = len(profile.launches_by_shape)
+    sums = f" Totals are of one call at each of the {shapes} timed shapes." * bool(shapes)
     return (
         f"{time_text(profile.time_us)} ({profile.basis}) on {profile.card}: "
-        f"{profile.floor_share:.0%} of {floor}; {profile.bound}-bound."
+        f"{profile.floor_share:.0%} of {floor}; {profile.bound}-bound.{sums}"
     )
 
 
@@ -371,7 +401,7 @@ def _compute(profile: Profile) -> list[str]:
 
 def _occupancy(kernel: KernelProfile, units: int) -> str:
     return (
-        f"{kernel.name}: {kernel.registers} registers, {kernel.spills} spills, "
+        f"{kernel.title}: {kernel.registers} registers, {kernel.spills} spills, "
         f"{size_text(kernel.shared_bytes)} shared; {kernel.occupancy:.0%} occupancy (limit: "
         f"{kernel.occupancy_limit}); {kernel.programs:,} programs of {kernel.warps} warps fill "
         f"the {units} units {kernel.waves:,.2f} times."
@@ -390,10 +420,15 @@ def _counters(counters: Counters) -> str:
 def _launches(profile: Profile, kernels: list[KernelProfile]) -> list[str]:
     host = "" if profile.host_us is None else f"; the host takes {time_text(profile.host_us)}"
     facts = [f"{profile.launches:,} in all{host}."]
+    if by_shape := profile.launches_by_shape:
+        counts = "; ".join(f"{count:,} at {shape}" for shape, count in by_shape)
+        if len({count for _, count in by_shape}) == 1:
+            counts = f"{profile.launches_a_call:,} at every shape"
+        facts = [f"A call makes {counts}{host and f'{host} in total'}."]
     for kernel in kernels:
         times = f" x{kernel.launches}" if kernel.launches > 1 else ""
         times += " in the backward pass" * kernel.in_backward
-        facts.append(f"{kernel.name}{times}: {time_text(kernel.time_us)} ({kernel.basis}).")
+        facts.append(f"{kernel.title}{times}: {time_text(kernel.time_us)} ({kernel.basis}).")
     if profile.wrapper_kernels:
         facts.append(
             f"Left to PyTorch ({profile.basis}): {listed_kernels(profile.wrapper_kernels)}."

@@ -166,8 +166,8 @@ def _from_code(source: str, profile: Profile | None, setup: Setup) -> list[_Advi
     # Near the floor, any extra bytes are evidently hits in the cache.
     if code is None or is_lean or headroom < _NEAR_THE_FLOOR:
         return []
-    launches, passes = profile.launches if profile else len(code.launch_lines), len(code.pass_lines)
-    options = []
+    launches = profile.launches_a_call if profile else len(code.launch_lines)
+    passes, options = len(code.pass_lines), []
     if launches > (2 if setup.mode == "training" else 1) and code.launch_lines:
         evidence = f"The work is spread over {launches} launches."
         gain, line = min(launches, headroom), code.launch_lines[-1]

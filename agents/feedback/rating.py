@@ -84,7 +84,9 @@ def _gain(technique: Technique, effect: str = "") -> Change:
 
 def _in_profiles(before: Profile, after: Profile) -> Iterator[Change]:
     if 0 < after.launches < before.launches:
-        yield _gain(Technique.FUSION, f"launches fell from {before.launches} to {after.launches}")
+        fall = f"launches fell from {before.launches_a_call} to {after.launches_a_call}"
+        is_at_the_most = after.launches_a_call < before.launches_a_call
+        yield _gain(Technique.FUSION, fall if is_at_the_most else "launches fell at some shapes")
     cured = {f.bottleneck for f in before.findings} - {f.bottleneck for f in after.findings}
     for gain in (_gain(cure) for bottleneck, cure in _CURES.items() if bottleneck in cured):
         if gain.rating == "Good" or after.bytes_moved < before.bytes_moved:

@@ -38,9 +38,10 @@ def unfused(dry_run: DryRun, setup: Setup) -> tuple[Suspect, float] | None:
     wasted = [sum(size * (1 - kept.get(key, 1)) for key, size in flow.items()) for flow in flows]
     involved = [step for step, waste in zip(steps, wasted, strict=True) if waste]
     count = sum(step.repeats for step in involved)
+    a_call = max(sum(s.repeats for s in involved if s.shape == step.shape) for step in involved)
     names = ", ".join(list(dict.fromkeys(map(_label, involved)))[:6])
     evidence = (
-        f"{count} launches go over the same data ({names}): "
+        f"{a_call} launches go over the same data ({names}): "
         f"{size_text(sum(moved[key] * (1 - share) for key, share in kept.items()))} of "
         "intermediates and repeated reads pass through memory."
     )

@@ -1,4 +1,5 @@
 import io
+from dataclasses import replace
 
 import pytest
 from rich.console import Console
@@ -84,3 +85,19 @@ def test_the_terminal_view_leaves_names_as_text():
     )
     assert r"[/bold]copy[red]\u001b[2J" in output.getvalue()
     assert "Fuse them" in output.getvalue()
+
+
+def test_launches_are_counted_for_one_call_and_named_by_their_shape():
+    one = dry_run_of("reductions.looped_norm", X, target="sm_90")
+    (launch,), setup = one.launches, setup_of(one, "sm_90")
+    setup.workloads = [replace(setup.workloads[0], shape={"n": n}) for n in (8, 16)]
+
+    def profile_with(*shapes):
+        launches = [replace(launch, shape=shape) for shape in shapes]
+        return build_profile(setup, replace(one, launches=launches), None)
+
+    even, uneven = profile_with(0, 1), profile_with(0, 1, 1)
+    assert (even.launches_a_call, uneven.launches_a_call) == (1, 2)
+    assert "A call makes 1 at every shape." in even.as_text()
+    assert "A call makes 1 at n=8; 2 at n=16." in uneven.as_text()
+    assert f"{launch.name} at n=16: " in even.as_text()
