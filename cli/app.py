@@ -22,6 +22,7 @@ from flopsmith.cli.output import show_error
 from flopsmith.cli.profile import profile
 from flopsmith.cli.report import report
 from flopsmith.cli.run import run
+from flopsmith.cli.scan import scan
 from flopsmith.cli.translate import translate
 from flopsmith.protocol.errors import EnvironmentFault, UsageError
 from flopsmith.version import __version__
@@ -29,7 +30,7 @@ from flopsmith.version import __version__
 if TYPE_CHECKING:
     from flopsmith.graph.judges import Judges
 
-COMMANDS = (run, check, profile, translate, bench, export, report, init, doctor, mcp)
+COMMANDS = (run, check, profile, translate, bench, scan, export, report, init, doctor, mcp)
 _FLUSH_SECONDS = 5
 
 

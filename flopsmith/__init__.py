@@ -3,6 +3,7 @@
 Importing this is quick: everything loads on first use, and torch never does.
 """
 
+from collections.abc import Sequence
 from contextlib import closing
 from importlib import import_module
 from pathlib import Path
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
     from flopsmith.graph.wiring import Graph
 
-__all__ = ["EnvironmentFault", "FlopsmithError", "UsageError", "build_graph", "check", "export", "optimize"]
+__all__ = ["EnvironmentFault", "FlopsmithError", "UsageError", "build_graph", "check", "export", "optimize", "scan"]
 
 # Python binds a subpackage's name when it first loads it, which would replace the function below.
 import_module("flopsmith.export")
@@ -61,6 +62,25 @@ def check(task: str | Path, kernel: str | Path | None = None, **settings: Any) -
         one_shot_check(task, kernel, Settings.of(settings), judges) as asked,
     ):
         return asked.verdict().model_dump(mode="json")
+
+
+def scan(
+    app: str | Path, out: str | Path | None = None, region: str | Sequence[str] = (), **settings: Any
+) -> dict[str, Any]:
+    """Where an app's step spends its time. Returns what it writes to `scan.json` in `out`.
+
+    `settings` are `setting`, `setting_seconds`, `target`, `sandbox` and `python`.
+    """
+    from flopsmith.graph.judges import Judges
+    from flopsmith.graph.scanning import scan_to_folder
+    from flopsmith.store.settings import OF_THE_SCAN, Settings
+
+    _require_known(settings, (*OF_THE_SCAN, "target", "sandbox", "python"))
+    given = Settings.of({"out": out, **settings})
+    regions = [region] if isinstance(region, str) else region
+    with closing(Judges()) as judges:
+        summary = scan_to_folder(app, regions, given, judges, lambda step: None)
+    return summary.model_dump(mode="json")
 
 
 def export(run: str | Path, out: str | Path | None = None, **settings: Any) -> dict[str, Any]:

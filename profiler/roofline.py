@@ -11,6 +11,7 @@ from flopsmith.profiler.cost import (
     HOST_LAUNCH_US,
     LAUNCH_US,
     MEMORY_LATENCY_US,
+    OPERATOR_EFFICIENCY,
     distinct_bytes,
     launch_us,
     matrix_rate,
@@ -18,6 +19,7 @@ from flopsmith.profiler.cost import (
 )
 from flopsmith.protocol.launches import DryRun, Launch, Operator
 from flopsmith.protocol.machine import Card, Ceilings
+from flopsmith.protocol.model import Rates
 from flopsmith.protocol.objective import MAX_MEMORY, Goal, Mode
 from flopsmith.protocol.referee import BenchWorkload, ShapeValues, Work
 
@@ -84,6 +86,15 @@ class Setup(BaseModel):
     def starts_from_eager(self, start: DryRun) -> bool:
         """Whether the start, of which this is the dry run, leaves all its work to PyTorch."""
         return self.library_calls and not start.launches
+
+
+def rates_of(card: Card, ceilings: Ceilings) -> Rates:
+    """For a scan, which counts a whole model's operators in the sandbox."""
+    precisions = _PRECISIONS | {"tf32": "tf32", "int8": "i8"}
+    precisions |= {f"float8_{kind}": "f8" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")}
+    matrix = {dtype: matrix_rate(name, card, ceilings) for dtype, name in precisions.items()}
+    costs = OPERATOR_EFFICIENCY, LAUNCH_US, HOST_LAUNCH_US
+    return Rates(ceilings.bytes_per_s, matrix, ceilings.vector_flops, *costs)
 
 
 def estimate_us(dry_run: DryRun, card: Card, ceilings: Ceilings) -> float:

@@ -14,6 +14,9 @@ Graphs = Literal["none", "captured", "reduce-overhead"]
 COMPILERS: tuple[Compiler, ...] = get_args(Compiler)
 SETTING_SECONDS = 180.0
 """For one setting to compile and warm up."""
+BUILD_SECONDS = 900.0
+"""For the app to load its model and make its first steps."""
+MOST_TASKS, TASK_SECONDS = 12, 120.0
 
 
 @dataclass(frozen=True)
@@ -96,6 +99,8 @@ class Region:
     """By the `id` of each region that encloses it, how many of its calls lie there."""
     task: str | None = None
     """Its task folder, relative to the scan's folder."""
+    served: float = 0
+    """The share of its calls that the task stands for. The others differ, as in a dtype."""
     no_task: str | None = None
     """Why it has none."""
 
@@ -155,9 +160,6 @@ class MeasureCard(AppRequest[Ceilings]):
     pass
 
 
-ModelRequest = MeasureCard
-
-
 @dataclass(frozen=True)
 class RegionMark:
     """The line of a task.py that makes it a region's."""
@@ -174,3 +176,131 @@ def region_in(task_source: str) -> RegionMark | None:
     line = r'^REGION = \{"calls": (\d+), "cuda_graphs": (True|False)\}'
     found = re.search(line, task_source, re.MULTILINE)
     return RegionMark(int(found[1]), found[2] == "True") if found else None
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where in the app an operator of a compiled graph was called."""
+
+    lines: tuple[int, ...]
+    """A checksum for each frame's file and line, the innermost last."""
+    module: str
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    """What one step spends in one kernel of a compiled graph, or, with no origins, outside all."""
+
+    origins: list[Origin]
+    is_library: bool
+    in_backward: bool
+    time_us: float
+    launches: float
+
+
+@dataclass(frozen=True)
+class Trials:
+    settings: list[SettingTime]
+    best: Setting
+    time_us: float
+    kernels: list[KernelTime]
+    """Of the best setting, run without CUDA graphs."""
+
+
+@dataclass(frozen=True)
+class TrySettings(AppRequest[Trials]):
+    """On a GPU."""
+
+    compilers: tuple[Compiler, ...]
+    seconds: float
+    only: Setting | None = None
+    module: str | None = None
+    """The text of a module whose `apply` the model is given to."""
+
+
+@dataclass(frozen=True)
+class ScanReport:
+    scan: Scan
+    tasks: dict[str, dict[str, str | None]]
+    """By a region's id, its task's files. None is the app's own file of that name."""
+
+
+@dataclass(frozen=True)
+class ScanApp(AppRequest[ScanReport]):
+    rates: Rates
+    compilers: tuple[Compiler, ...]
+    trials: Trials | None
+    """None with no GPU."""
+    wanted: tuple[str, ...] = ()
+    """The ids or names of regions that get a task however low they rank."""
+    module: str | None = None
+
+
+ModelRequest = MeasureCard | TrySettings | ScanApp
+
+
+@dataclass(frozen=True)
+class AppJob(Request[_Value]):
+    """The base of what a referee asks of a runner that holds an app."""
+
+
+@dataclass(frozen=True)
+class Started:
+    samples: list[list[list[float]]]
+    """For each of the first steps, some values of each output, weight and gradient."""
+    model_calls: int
+    peak_bytes: int
+    reserved_bytes: int
+    host_bytes: int
+
+
+@dataclass(frozen=True)
+class StartApp(AppJob[Started]):
+    """Builds the model and makes its first steps."""
+
+    entry: str
+    setting: Setting | None
+    """None for a scan of its regions, for which nothing is compiled."""
+    steps: int
+    module: str | None = None
+
+
+@dataclass(frozen=True)
+class TimeSteps(AppJob[float]):
+    """Microseconds of wall time a step."""
+
+
+@dataclass(frozen=True)
+class TraceSteps(AppJob[list[KernelTime]]):
+    pass
+
+
+@dataclass(frozen=True)
+class FindRegions(AppJob[Scan]):
+    rates: Rates
+    compilers: tuple[Compiler, ...]
+    trials: Trials | None
+
+
+@dataclass(frozen=True)
+class RecordRegions(AppJob[None]):
+    """Makes one more step, and keeps the arguments of these regions' calls."""
+
+    ids: list[str]
+
+
+@dataclass(frozen=True)
+class WrittenTask:
+    files: dict[str, str] = field(default_factory=dict)
+    served: float = 0
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class WriteTask(AppJob[WrittenTask]):
+    id: str
+    project: dict[str, str]
+    cuda_graphs: bool
+
+
+AppJobs = StartApp | TimeSteps | TraceSteps | FindRegions | RecordRegions | WriteTask

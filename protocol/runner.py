@@ -11,6 +11,7 @@ from flopsmith.protocol.failures import Failure
 from flopsmith.protocol.launches import CounterReport, DryRun
 from flopsmith.protocol.machine import Card
 from flopsmith.protocol.measurements import StepReport, Trace
+from flopsmith.protocol.model import AppJobs
 from flopsmith.protocol.recording import ExampleReport, ImportJob
 from flopsmith.protocol.step import MoreSteps, RunSteps
 
@@ -356,4 +357,5 @@ RunnerRequest = (
     | RunSteps
     | MoreSteps
     | ExportRequest
+    | AppJobs
 )

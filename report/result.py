@@ -7,6 +7,7 @@ from pydantic import BaseModel, computed_field
 
 from flopsmith.agents.attempt import Attempt, Usage
 from flopsmith.judge.interface import TaskJudge
+from flopsmith.judge.model import AppJudge
 from flopsmith.judge.verdict import Ratio, Speed, Verdict
 from flopsmith.report.text import printable, ratio_text
 
@@ -48,7 +49,7 @@ class RunDevice(BaseModel):
     triton: str
 
     @classmethod
-    def of(cls, judge: TaskJudge) -> "RunDevice":
+    def of(cls, judge: TaskJudge | AppJudge) -> "RunDevice":
         card = judge.card
         return cls(
             name=card.name,

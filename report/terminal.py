@@ -104,7 +104,7 @@ def _show_speed(speed: Speed, name: str, starts_from_eager: bool, console: Conso
         say([f"{ratio_text(speed.over_compiled)}."], label, "bold", console)
     if len(speed.workloads) > 1:
         caption = "Above, times are the sums of these, and speedups their weighted geomeans."
-        table = _table("shape", ["weight", "start", name, "over start"], caption)
+        table = figures_table("shape", ["weight", "start", name, "over start"], caption)
         for at in speed.workloads:
             figures = (f"{at.weight:g}", time_text(at.start_us), time_text(at.time_us))
             style = "yellow" if at.standing == "slower" else None
@@ -114,7 +114,9 @@ def _show_speed(speed: Speed, name: str, starts_from_eager: bool, console: Conso
     for at in speed.workloads:
         if at.step and at.start_step:
             caption = f"The training step{f' at {printable(at.label)}' * bool(at.label)}."
-            table = _table("", ["forward", "backward", "peak memory", "saved"], Text(caption))
+            table = figures_table(
+                "", ["forward", "backward", "peak memory", "saved"], Text(caption)
+            )
             table.add_row("eager PyTorch" if starts_from_eager else "start", *_cells(at.start_step))
             table.add_row(name, *_cells(at.step), style="bold")
             console.print()
@@ -126,7 +128,7 @@ def _cells(step: Step) -> list[str]:
     return [*times, size_text(step.peak_bytes), size_text(step.saved_bytes)]
 
 
-def _table(first: str, figures: Iterable[str], caption: str | Text) -> Table:
+def figures_table(first: str, figures: Iterable[str], caption: str | Text) -> Table:
     # On a narrow terminal a cell wraps: cut short, a figure would be another figure.
     columns = (Column(header, justify="right", overflow="fold") for header in figures)
     table = Table(Column(first, overflow="fold"), *columns, caption=caption, caption_justify="left")
@@ -152,7 +154,7 @@ def _speed_table(speed: Speed, name: str, starts_from_eager: bool) -> Table:
         ratios["over PyTorch"] = speed.over_torch
     if speed.compiled_us is not None:
         times["torch.compile"] = speed.compiled_us
-    table = _table("", [f"{speed.basis} time", *ratios], caption)
+    table = figures_table("", [f"{speed.basis} time", *ratios], caption)
     for rival, time_us in times.items():
         table.add_row(rival, time_text(time_us))
     table.add_row(name, time_text(speed.time_us), *map(ratio_text, ratios.values()), style="bold")

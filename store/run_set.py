@@ -164,12 +164,13 @@ class RunSet(ABC, Generic[_Plan]):
         return gathered
 
 
-def new_place(out: Path | None, name: str) -> Path:
+def new_place(out: Path | None, name: str, resumes: bool = True) -> Path:
     """Where a new folder goes. Raises `UsageError` if anything is there."""
     path = expanded(out or Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}")).absolute()
     require_no_file_in_the_way(path)
     if path.exists() and any(path.iterdir()):
-        raise UsageError(f"{path} is not empty. Go on with it by --resume, or give a new --out.")
+        remedy = "Go on with it by --resume, or give" if resumes else "Give"
+        raise UsageError(f"{path} is not empty. {remedy} a new --out.")
     return path
 
 

@@ -11,6 +11,7 @@ from flopsmith.agents.access.providers import OPENAI, Provider, keys_in_environm
 from flopsmith.agents.access.secrets import without_credentials
 from flopsmith.agents.models import COMMAND
 from flopsmith.protocol.errors import UsageError
+from flopsmith.protocol.model import COMPILERS, SETTING_SECONDS, Compiler
 from flopsmith.protocol.objective import MAX_MEMORY, Goal, Mode
 from flopsmith.protocol.referee import DEFAULT_TIMEOUT, size_range
 from flopsmith.sandbox.choose import SandboxKind
@@ -27,6 +28,7 @@ OF_THE_TASK = ("example", "shape", "mode")
 OF_THE_MODELS = ("model", "base_url", "evaluator", "reasoning_effort", "max_output_tokens")
 OF_THE_BUDGET = ("rounds", "patience", "max_minutes", "max_tokens", "max_dollars")
 OF_THE_SEARCH = ("width", "tune", "effort")
+OF_THE_SCAN = ("setting", "setting_seconds")
 OF_THE_JUDGE = ("target", "sandbox", "python", "timeout")
 
 NEVER_STORED = {"out", "kernel", "max_memory", *OF_THE_TASK}
@@ -95,6 +97,15 @@ class Settings(BaseModel):
     )
     python: Path | None = _flag(None, "PATH", "Use this interpreter's torch and Triton.")
     timeout: float = _flag(DEFAULT_TIMEOUT, "SECONDS", "For one candidate.", gt=0, le=86_400)
+    setting: Compiler | list[Compiler] = _flag(
+        [],
+        "NAME",
+        f"Of PyTorch's settings, try only this and eager: {', '.join(COMPILERS)}. Each is tried "
+        "with and without CUDA graphs. May repeat.",
+    )
+    setting_seconds: float = _flag(
+        SETTING_SECONDS, "SECONDS", "For one PyTorch setting to compile.", gt=0, le=86_400
+    )
     out: Path | None = _flag(None, "DIR", "The run folder. Default: a new one in runs/.")
     example: Path | None = _flag(
         None, "FILE", "A script or pytest file that calls the task's function."
@@ -149,6 +160,11 @@ class Settings(BaseModel):
     def timing(self) -> tuple[list[_Shape], Mode | None, float | None, Goal | None]:
         """What `read_task` and `timed_at` take last."""
         return self.shapes, self.mode, self.max_memory, self.objective
+
+    @property
+    def compilers(self) -> tuple[Compiler, ...]:
+        given = self.setting if isinstance(self.setting, list) else [self.setting]
+        return tuple(name for name in COMPILERS if name in given or not given)
 
     @property
     def hints(self) -> list[str]:

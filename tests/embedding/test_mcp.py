@@ -14,7 +14,9 @@ from mcp import Client, StdioServerParameters
 from mcp.server.mcpserver.exceptions import ToolError
 
 import flopsmith as package
-from flopsmith.cli.mcp_server import Tools
+from flopsmith.cli.mcp_kernel_tools import KernelTools
+from flopsmith.cli.mcp_model_tools import ModelTools
+from flopsmith.cli.mcp_queue import CallQueue
 from flopsmith.protocol.sandbox import Isolation
 from flopsmith.store.settings import Settings
 from tests.embedding.stand_ins import START, TASK
@@ -121,10 +123,11 @@ def test_mistakes_are_tool_errors_and_the_server_lives_on(tmp_path):
     timing = ["example", "shape", "mode", "max_memory", "objective"]
     plain, tuning = [*kernel, *timing], [*kernel, "search", *timing]
     export = ["run", "out", *plain]
+    assert arguments.pop("scan") == ["app", "out", "region", "setting", "setting_seconds"]
     assert arguments == {"check": plain, "profile": plain, "tune": tuning, "export": export}
     assert all("device" in tool.output_schema["properties"] for tool in tools[:3])
     assert all(tool.input_schema["additionalProperties"] is False for tool in tools)
-    assert [tool.annotations.read_only_hint for tool in tools] == [True, True, True, False]
+    assert [tool.annotations.read_only_hint for tool in tools] == [True, True, True, False, False]
 
 
 @pytest.mark.slow
@@ -161,13 +164,17 @@ def test_an_agent_times_its_own_shapes_and_exports_only_a_winner(tmp_path):
 def test_nothing_runs_where_model_code_is_not_admitted(judges, monkeypatch):
     nothing = Isolation("local", "no isolation", admits_model_code=False)
     monkeypatch.setattr(ToyJudges, "isolation", lambda *_: nothing)
+    tools = KernelTools(Settings(), judges.new(), CallQueue())
     with pytest.raises(ToolError, match="--sandbox docker"):
-        asyncio.run(Tools(Settings(), judges.new()).check(AsyncMock(), **TASK, source=START))
+        asyncio.run(tools.check(AsyncMock(), **TASK, source=START))
+    tools = ModelTools(Settings(), judges.new(), CallQueue(), lambda: None)
+    with pytest.raises(ToolError, match="--sandbox docker"):
+        asyncio.run(tools.scan(AsyncMock(), "bert_infer"))
     assert judges.all == []
 
 
 def test_a_new_task_closes_the_last_judge_and_the_same_task_keeps_it(judges):
-    tools = Tools(Settings(), judges.new())
+    tools = KernelTools(Settings(), judges.new(), CallQueue())
     for task in (TASK["task"], TASK["task"], "softmax"):
         assert asyncio.run(tools.check(AsyncMock(), task)).correct
     assert [(judge.task.name, judge.is_closed) for judge in judges.all] == [

@@ -17,6 +17,7 @@ from flopsmith.judge.verdict import Verdict
 from flopsmith.profiler.profile import Bottleneck, Profile
 from flopsmith.protocol.failures import FailureKind
 from flopsmith.report.result import BenchTable, Result
+from flopsmith.report.scan import ScanSummary
 from flopsmith.store.settings import Settings
 from tests.support import machine
 from tests.support.model_server import http_error
@@ -36,6 +37,7 @@ FLAGS = {
     "profile": f"{_TASK} --kernel",
     "translate": f"{_TASK} {_AGENTS} --kernel --reply --hint",
     "bench": f"--task --suite --json --jobs --replies --objective {_WHERE} {_AGENTS} {_SEARCH}",
+    "scan": "app --out --region --setting --setting-seconds --target --sandbox --python --json",
     "export": "run --out --sandbox --python --timeout --json",
     "report": "run --json",
     "init": f"folder --out {_TASK}",
@@ -61,6 +63,7 @@ FIELDS = {
         findings.bottleneck findings.technique findings.advice findings.gain findings.line""",
     Export: """improved speed.speedup patch patched_file module test no_module functions ops
         gradients verified.device checks.check checks.problem notes files""",
+    ScanSummary: "regions.name regions.calls regions.time_us regions.floor_us regions.task",
     BenchTable: """format model geomean median waiting_for rows.task rows.error rows.speed.speedup
         rows.over_peer rows.floor_us rows.rounds rows.usage rows.seconds""",
     Settings: """model evaluator base_url rounds width patience max_minutes max_tokens max_dollars

@@ -12,10 +12,11 @@ from typing import Any, Self
 
 import numpy
 import torch
+from torch.overrides import TorchFunctionMode
 
 from flopsmith.protocol.failures import Refused
 from flopsmith.worker.modules import PROJECT, placed_summary
-from flopsmith.worker.no_gpu import Redirect, has_gpu
+from flopsmith.worker.no_gpu import Redirect, has_gpu, real_device
 
 _NO_NETWORK = ("OfflineModeIsEnabled", "LocalEntryNotFoundError", "URLError", "gaierror")
 
@@ -26,31 +27,36 @@ class App:
     """What `build()` returned, the model first."""
     function: Callable[..., Any]
     """The user's `step`."""
+    module: str = ""
+    """The script's name in `sys.modules`."""
 
     @classmethod
     def load(cls, folder: Path, entry: str, seed: int = 0) -> Self:
         """Call it, and `step`, within `as_a_script`. A fault of the app raises `Refused`."""
         path, project = folder / entry, folder / PROJECT
         os.environ["HF_HUB_OFFLINE"] = "1"
+        if not has_gpu():  # Another thread would not know that "cuda" means the CPU.
+            os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
         torch.backends.cuda.matmul.allow_tf32 = False
         sys.argv = [str(path)]
         sys.path[:0] = [root for root in map(str, (project, path.parent)) if root not in sys.path]
         _seed(seed)
-        with blamed("Importing it"):
+        loading = nullcontext() if has_gpu() else _TrueDevices()
+        with loading, blamed("importing it"):
             module = importlib.import_module(
                 ".".join(path.relative_to(project).with_suffix("").parts)
             )
         for name in ("build", "step"):
             if not callable(getattr(module, name, None)):
-                raise Refused("runtime", f"It has no function {name}() at its top level.")
-        with blamed("build()"):
+                raise Refused("runtime", f"it has no function {name}() at its top level.")
+        with loading, blamed("build()"):
             built = module.build()
         built = tuple(built) if isinstance(built, tuple | list) else (built,)
         if not (built and isinstance(built[0], torch.nn.Module)):
             found = type(built[0]).__name__ if built else "an empty tuple"
             message = "It must return a torch.nn.Module, or a tuple that begins with one."
             raise Refused("runtime", f"build() returned {found} in the model's place. {message}")
-        return cls(built, module.step)
+        return cls(built, module.step, module.__name__)
 
     @property
     def model(self) -> torch.nn.Module:
@@ -59,6 +65,17 @@ class App:
 
     def step(self) -> Any:
         return self.function(*self.built)
+
+
+class _TrueDevices(TorchFunctionMode):
+    """Loaders ask where a tensor is, to tell an empty weight from a loaded one."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if getattr(func, "__self__", None) is torch.Tensor.device:
+            return real_device(args[0])
+        return func(*args, **(kwargs or {}))
 
 
 @contextmanager

@@ -8,6 +8,7 @@ import torch
 
 from flopsmith.protocol.model import Compiler, Setting
 from flopsmith.worker.model.app import App
+from flopsmith.worker.model.markers import mark_compiled_kernels
 
 STEPS_BEFORE_CAPTURE = 3
 WARM_STEPS = STEPS_BEFORE_CAPTURE + 1
@@ -22,6 +23,7 @@ _OPTIONS: dict[Compiler, dict[str, Any]] = {
 
 def steps(setting: Setting, app: App) -> Callable[[], Any]:
     """Each call makes exactly one step. Under CUDA graphs, the next one overwrites its outputs."""
+    mark_compiled_kernels()  # Always, since a scan reads what any process has compiled.
     step: Callable[[], Any] = app.step
     if setting.compiler != "eager":
         options = _OPTIONS[setting.compiler]

@@ -19,12 +19,14 @@ from flopsmith.protocol.export import ExportJob
 from flopsmith.protocol.failures import Failure, Refused
 from flopsmith.protocol.launches import DryRun, Prepared
 from flopsmith.protocol.measurements import StepReport, Trace
+from flopsmith.protocol.model import AppJob
 from flopsmith.protocol.recording import ExampleReport
 from flopsmith.protocol.step import MoreSteps, RunSteps
 from flopsmith.worker.analysis.dry_run import dry_run
 from flopsmith.worker.analysis.memory import memory_of
 from flopsmith.worker.arena import Arena, on_meta, rebuild
 from flopsmith.worker.capture.example import record
+from flopsmith.worker.model.jobs import AppHandler
 from flopsmith.worker.model.stepper import Stepper
 from flopsmith.worker.modules import summary
 from flopsmith.worker.native.build import watch_builds
@@ -75,6 +77,7 @@ class Handler:
         self._prepared: list[Arguments] = []
         """For each call of the next turn."""
         self._own_names: set[str] = set()
+        self._app = AppHandler()
         self.watchdog = Watchdog()
         self._stepper = Stepper(arena)
         startup.renew_thread_pool()
@@ -155,6 +158,8 @@ class Handler:
             case requests.Sanitize(source, keys, seconds):
                 command = command_for(source, [self._staged[key] for key in keys], self._config)
                 return request.answer(sanitize(command, Path.cwd(), seconds))
+            case AppJob():
+                return self._app.answer(request)
             case ExportJob():
                 # Only after the fork: in a GPU build, importing PyTorch's compiler starts CUDA.
                 from flopsmith.worker.export import jobs
