@@ -28,6 +28,8 @@ _REST_SECONDS = 120.0
 """For a place where a referee could not be started."""
 _MOST_FRESH_LOSSES = 3
 _MOST_A_CARD = 4
+_CORES_BESIDE_PEERS = 2
+"""`torch.compile` is soon done, and mostly works while the run waits for a model."""
 _MOST_SHARE_BESIDE_PEERS = 1 / 8
 """An estimate: with `torch.compile`, a referee grows to five times its share, and else to three."""
 _GROWTH_ON_A_CARD = 3
@@ -257,8 +259,9 @@ class Referees:
         """A new referee that gets no request but its caller's, if there is room for one."""
         with self._changed:
             has_memory = (self._memory_share or 0) <= _MOST_SHARE_BESIDE_PEERS
-            if has_memory and self._pool.workers_in_use < len(self._places()):
-                self._aside = self._add()
+            places = self._places(cores_each=_CORES_BESIDE_PEERS)
+            if has_memory and self._pool.workers_in_use < len(places):
+                self._aside = self._add(places[::-1])  # The best places are for verdicts.
             return self._aside
 
     def restart(self, keeping: RefereeClient | None = None) -> None:
@@ -359,21 +362,21 @@ class Referees:
     def _grow(self) -> None:
         if len(self._starting) >= sum(not self._bound_to(job) for job in self._waiting):
             return
-        if referee := self._add():
+        if referee := self._add(self._places()):
             self._starting.add(referee)
             threading.Thread(target=self._bring_in, args=(referee,), daemon=True).start()
 
-    def _add(self) -> RefereeClient | None:
-        """A busy one, in the best place that is free."""
+    def _add(self, places: Sequence[Place]) -> RefereeClient | None:
+        """A busy one, in the first place that is free."""
         taken = {referee.place for referee in self._referees}
-        for place in self._places():
+        for place in places:
             if place not in taken and time.monotonic() > self._resting.get(place, 0):
                 self._referees.append(referee := RefereeClient(self._pool, place, self._terms))
                 self._busy.add(referee)
                 return referee
         return None
 
-    def _places(self) -> Sequence[Place]:
+    def _places(self, cores_each: int = Cards.cores_each) -> Sequence[Place]:
         if self._memory_share is None:
             return []
         if not self.on_gpu:
@@ -383,7 +386,7 @@ class Referees:
         others = max(self._pool.workers_in_use - len(self._referees), 0)
         numbers = self._pool.cards.numbers if self._pool.cards else self.machine.same_model
         fit -= others // max(len(numbers), 1)
-        cards = Cards(numbers, self.card.vendor == "amd", max(fit, 1))
+        cards = Cards(numbers, self.card.vendor == "amd", max(fit, 1), cores_each)
         return self._pool.sandbox.places(cards)
 
     def _bring_in(self, referee: RefereeClient) -> None:

@@ -24,6 +24,8 @@ class Cards:
     are_amd: bool
     workers_each: int
     """How many workers the memory of one card holds."""
+    cores_each: int = 4
+    """For a card to get more than one worker."""
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,6 @@ from flopsmith.worker.isolation import confinement, landlock, limits, linux
 _MOST_WITHOUT_GPU = 8
 _MEMORY_WITHOUT_GPU = 2 * limits.GB
 # With a GPU a worker compiles for many shapes at once, and each of its runners loads the driver.
-_CORES_WITH_GPU = 4
 _MEMORY_WITH_GPU = 8 * limits.GB
 
 _PROCESS = Isolation(
@@ -129,7 +128,7 @@ def share_out(cards: Cards | None, cores: int, memory: int) -> list[Place]:
         for seat in range(cards.workers_each)
         for card in cards.numbers
     ]
-    count = min(max(len(cards.numbers), cores // _CORES_WITH_GPU), memory // _MEMORY_WITH_GPU)
+    count = min(max(len(cards.numbers), cores // cards.cores_each), memory // _MEMORY_WITH_GPU)
     return places[: max(count, 1)]
 
 

@@ -51,7 +51,7 @@ def test_it_compiles_beside_the_verdicts_and_is_kept_for_the_winner(judge_with, 
     with judge_with(seats=2, tuned="hangs") as judge:
         judge.start_peers(timed=True)
         assert judge.check(WINNER, thorough=False).speed.over_compiled is None
-        assert eventually(judge.compiled_so_far) or eventually(judge.compiled_so_far)
+        assert any(eventually(judge.compiled_so_far) for _ in range(6))
         told = describe_compiled(judge.compiled_so_far())
         verdict = judge.check_against_peers(WINNER, 0, print)
         assert pool.workers_in_use == 1

@@ -72,6 +72,17 @@ def test_another_tasks_referee_takes_room_on_the_card(machine, open_referees, th
     assert len(machine.events("DescribeMachine")) == 1
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("cores", "use", "seat"), [(4, 0.01, 1), (8, 0.01, 3), (2, 0.01, None), (16, 0.15, None)]
+)
+def test_a_referee_is_set_aside_in_the_last_place(machine, open_referees, cores, use, seat):
+    referees = open_referees(cards=["A"], use=use)
+    machine.pools[0].sandbox.cores = cores
+    aside = referees.set_aside()
+    assert (aside and aside.place.seat) == seat
+
+
 def test_a_small_machine_has_room_for_one():
     assert len(share_out(None, cores=16, memory=2 * GB)) == 1
     assert len(share_out(None, cores=1, memory=64 * GB)) == 1
