@@ -43,6 +43,7 @@ class Mlp(nn.Module):
 class Memory(nn.Module):
     def forward(self, x, rows, position):
         rows.index_copy_(0, position, x)
+        position.copy_((position + 1) % ROWS)
         return x + rows.sum(0)
 
 
@@ -56,7 +57,10 @@ class Model(nn.Module):
         x = self.embedding(tokens)
         for mlp in self.mlps:
             x = x + mlp(x)
-        return self.head(x if rows is None else self.memory(x, rows, position))
+        if rows is None:
+            return self.head(x)
+        angle = position / ROWS
+        return self.head(self.memory(x + angle, rows, position) + angle)
 
 
 def build():
@@ -76,5 +80,4 @@ def step(model, tokens, rows=None, position=None):
     with torch.no_grad():
         logits = model(tokens, rows, position)
         tokens.copy_(logits.argmax(-1))
-        position.copy_((position + 1) % ROWS)
         return logits

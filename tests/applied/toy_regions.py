@@ -42,6 +42,7 @@ def run(x, rows, position):
     if type(rows) is torch.Tensor:
         ADDRESSES.append(rows.data_ptr())
     kernel[(1,)](x, rows, position)
+    position.copy_((position + 1) % 64)
     return x + rows.sum(0)
 """
 GATE = """

@@ -50,13 +50,13 @@ class Winner:
         kinds = [f"Tensor(a{at}!)" if at in self._mutated else "Tensor" for at in range(len(names))]
         parameters = ", ".join(f"{kind} input_{at}" for at, kind in enumerate(kinds))
         schema = f"({parameters}) -> ({', '.join(['Tensor'] * outputs)})"
-        # `custom_op` would add tens of microseconds of Python to each call.
-        self._library = library = torch.library.Library("flopsmith", "FRAGMENT")
-        if not hasattr(torch.ops.flopsmith, op_name):  # The module may be imported again.
-            library.define(op_name + schema, tags=[torch.Tag.needs_exact_strides])
-        library.impl(op_name, self._as_an_op, "CompositeExplicitAutograd", allow_override=True)
-        self._op = getattr(torch.ops.flopsmith, op_name).default
-        torch.library.register_fake(self._op, self._shapes, lib=library, allow_override=True)
+        self._library = torch.library.Library("flopsmith", "FRAGMENT")
+        self._op = self._registered(op_name, schema, self._as_an_op, self._shapes)
+        if mutated:
+            written = ", ".join(f"Tensor(a{at}!) input_{at}" for at in self._mutated)
+            self._announce = self._registered(
+                f"{op_name}_will_write", f"({written}) -> ()", _nothing, _nothing
+            )
         self._step = None
         if trains and not mutated:
             self._compiled_step = CompiledStep(
@@ -66,6 +66,16 @@ class Winner:
                 self.counts,
             )
             self._step = self._compiled_step.op
+
+    def _registered(self, name: str, schema: str, run: Any, shapes: Any) -> Any:
+        """`custom_op` would add tens of microseconds of Python to each call."""
+        library = self._library
+        if not hasattr(torch.ops.flopsmith, name):  # The module may be imported again.
+            library.define(name + schema, tags=[torch.Tag.needs_exact_strides])
+        library.impl(name, run, "CompositeExplicitAutograd", allow_override=True)
+        op = getattr(torch.ops.flopsmith, name).default
+        torch.library.register_fake(op, shapes, lib=library, allow_override=True)
+        return op
 
     def run(self, *inputs: Tensor) -> Any:
         """What the kernel returns, or `NotImplemented` for a call that is the original's."""
@@ -84,6 +94,10 @@ class Winner:
 
     def _compiled(self, inputs: Sequence[Tensor], learns: bool) -> Any:
         if not learns:
+            if self._mutated:
+                # What Inductor has put off computing from an input, it computes just after an op
+                # that writes to that input. So the first such op must leave it as it is.
+                self._announce(*[inputs[at] for at in self._mutated])
             results = self._op(*inputs)
             return results if self._outputs else ()
         if self._step and has_static_sizes(inputs):
@@ -116,6 +130,10 @@ class Winner:
             return _op_results(self._kernel(*given, prepared=self._prepare(**weights)), given)
 
         return output_shapes(run, *inputs)
+
+
+def _nothing(*_: Tensor) -> None:
+    pass
 
 
 def _is_watched() -> bool:
