@@ -173,7 +173,8 @@ def called_in(frame: FrameType) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
     role = _role_of(code)
     if role == "forward":
         return args[0] if args else None, args[1:], kwargs
-    function = frame.f_globals.get(code.co_qualname) if role == "function" else None
+    is_plain = role == "function" and names[:1] != ["self"]
+    function = frame.f_globals.get(code.co_qualname) if is_plain else None
     return function, args, kwargs
 
 

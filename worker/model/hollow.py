@@ -30,6 +30,7 @@ _INTERPRETED_PER_S = 1e6
 _SMALL_SECONDS = 0.002
 _SMALL_ELEMENTS = 2**14
 _NOISY_ELEMENTS = 2**20
+_MOST_EXPERTS = 1024
 _MEMORY_SHARE = 0.5
 _NO_RESERVE = 0x4000
 
@@ -130,11 +131,11 @@ def _empty(twin: Tensor) -> Tensor:
     count = max(span(twin.shape, twin.stride()), 1)
     flags = mmap.MAP_PRIVATE | _NO_RESERVE
     values = torch.frombuffer(mmap.mmap(-1, count * twin.element_size(), flags), dtype=twin.dtype)
-    if count <= _NOISY_ELEMENTS and twin.dim() == 2 and twin.shape[1] <= 1024:
+    if count <= _NOISY_ELEMENTS and twin.dim() == 2 and twin.shape[1] <= _MOST_EXPERTS:
         values.copy_(_noise()[:count])
     return values.new_empty(0).set_(values.untyped_storage(), 0, twin.shape, twin.stride())
 
 
 @cache
 def _noise() -> Tensor:
-    return torch.rand(_NOISY_ELEMENTS, device="cpu", generator=torch._C.Generator().manual_seed(0))
+    return torch.randn(_NOISY_ELEMENTS, device="cpu", generator=torch._C.Generator().manual_seed(0))

@@ -1,6 +1,7 @@
 """Groups a step's calls into regions, and gives each its time and its floor."""
 
 import re
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Literal
@@ -71,7 +72,7 @@ class Regions:
                     launches=round(sum(spending.launches[place] for place in places), 1),
                     mode="training" if any(op.in_backward for op in operators) else "forward",
                     where=_where(calls),
-                    signature=usual_signature(calls),
+                    signature=statistics.mode(call.signature for call in calls),
                     inside=dict(inside),
                 )
             )
@@ -155,11 +156,6 @@ def _grouped(calls: Iterable[Call]) -> list[list[Call]]:
         is_growing = len(shapes[call.kind]) > _MOST_SHAPES
         groups[call.kind, None if is_growing else call.shape].append(call)
     return list(groups.values())
-
-
-def usual_signature(calls: list[Call]) -> str:
-    """A first layer's input often has another dtype than the others'."""
-    return Counter(call.signature for call in calls).most_common(1)[0][0]
 
 
 def _where(calls: list[Call]) -> str:

@@ -1,7 +1,8 @@
 """In a runner: finds an app's regions, ranks them, and has their tasks written."""
 
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from types import FrameType
@@ -16,7 +17,7 @@ from flopsmith.worker.model.calls import Call, CallTracer, called_in, is_pytorch
 from flopsmith.worker.model.census import Census, take_census
 from flopsmith.worker.model.hollow import STEP_BUDGET, Hollow
 from flopsmith.worker.model.region_call import RegionCall, Unfit, record
-from flopsmith.worker.model.regions import Regions, usual_signature
+from flopsmith.worker.model.regions import Regions
 
 _MOST_RECORDED_CALLS = 128
 _LAUNCHES_A_GRAPH = 10
@@ -30,7 +31,6 @@ class Survey:
         self._app, self._hollow = app, hollow
         self._step_seconds = 0 if hollow.has_skipped else STEP_BUDGET
         self._recorded: dict[str, list[tuple[str, RegionCall]]] = defaultdict(list)
-        self._with_values: set[str] = set()
         self._unfit: dict[str, str] = {}
 
     def step(self) -> Any:
@@ -61,10 +61,10 @@ class Survey:
         else:
             estimates = _estimates(census, job)
             times = [time for time, _ in estimates]
-            fastest, spending = min(estimates, key=lambda pair: pair[0].time_us or 0)
+            fastest, spending = min(reversed(estimates), key=lambda pair: pair[0].time_us or 0)
             best, time_us = fastest.setting, fastest.time_us or 0
         spending.fit(time_us)
-        self._regions = Regions(census)
+        self._regions, self._is_too_large = Regions(census), self._hollow.has_skipped
         regions, covered_us, headroom_us = self._regions.ranked(spending, job.rates, bool(trials))
         basis: Literal["measured", "estimated"] = "measured" if trials else "estimated"
         outside_us = max(time_us - covered_us, 0)
@@ -95,12 +95,13 @@ class Survey:
             return WrittenTask(
                 problem=self._unfit.get(job.id, "it was not called in the next step")
             )
-        # The first call decides what the task is for.
-        usual = usual_signature(self._regions.calls[job.id])
-        calls = [call for _, call in sorted(recorded, key=lambda pair: pair[0] != usual)]
-        module = sys.modules[self._app.module]
+        # The first call decides what the task is for, and a first layer is often the odd one.
+        kinds = Counter((signature, call.need_gradients) for signature, call in recorded)
+        recorded.sort(key=lambda pair: -kinds[pair[0], pair[1].need_gradients])
+        calls, module = [call for _, call in recorded], sys.modules[self._app.module]
         try:
-            task = region_task.write(calls, module, job.project, job.cuda_graphs)
+            with self._hollow.within(0) if self._is_too_large else nullcontext():
+                task = region_task.write(calls, module, job.project, job.cuda_graphs)
         except Unfit as unfit:
             return WrittenTask(problem=str(unfit))
         return WrittenTask(task.files, len(task.served) / len(calls))
@@ -111,33 +112,19 @@ class Survey:
             raise Unfit("it is PyTorch's own, and outside the model")
         if target is None:
             raise Unfit("it is a method, which is replaced only with the module that calls it")
-        if not self._hollow.has_skipped:
-            self._recorded[id].append((call.signature, record(target, args, kwargs)))
-            self._with_values.add(id)
-        elif id not in self._with_values:
-            self._recorded[id].append(
-                (call.signature, _without_values(record(target, args, kwargs)))
-            )
+        self._recorded[id].append((call.signature, record(target, args, kwargs)))
 
     def _notes(self, census: Census) -> list[str]:
         notes = []
         if not census.returns_tensors:
             notes.append("step() returns no tensors. `accelerate` needs some, to check its result.")
-        if self._hollow.has_skipped:
+        if self._is_too_large:
             notes.append(
                 "The step is too large for the CPU, so large operators were counted and not "
                 "computed. Choices that depend on their values, such as a router's, were made at "
                 "random, and a task's inputs may not have the real statistics."
             )
         return notes
-
-
-def _without_values(call: RegionCall) -> RegionCall:
-    tensors = {
-        path: tensor.to("meta") if tensor.is_floating_point() else tensor
-        for path, tensor in call.parts.tensors.items()
-    }
-    return replace(call, parts=call.parts._replace(tensors=tensors))
 
 
 def _estimates(census: Census, job: FindRegions) -> list[tuple[SettingTime, Spending]]:
