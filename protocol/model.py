@@ -304,3 +304,10 @@ class WriteTask(AppJob[WrittenTask]):
 
 
 AppJobs = StartApp | TimeSteps | TraceSteps | FindRegions | RecordRegions | WriteTask
+
+
+def only_calls_original(kernel_source: str, names: list[str]) -> bool:
+    """Whether it is a region's start as that was written, which is the reference itself."""
+    passed = ",".join(names)
+    as_written = f"fromregion_originalimportoriginaldefrun({passed}):returnoriginal({passed})"
+    return "".join(kernel_source.split()).replace(",)", ")") == as_written

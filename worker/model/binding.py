@@ -175,7 +175,8 @@ class _Binding:
         source = self._text(place)
         if owner and place not in self._variables:
             # A missing attribute fails the test that follows.
-            source = source if isinstance(step, Item) else f"getattr({owner}, {step!r}, _ABSENT)"
+            is_there = isinstance(step, Item) or step == "name"  # Dynamo finds no enum's.
+            source = source if is_there else f"getattr({owner}, {step!r}, _ABSENT)"
             if kind in ("class", "module", "input"):
                 name = self._region.names[value] if kind == "input" else ""
                 is_free = name and name not in (*self._parameters, "device", "tensors")

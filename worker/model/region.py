@@ -65,7 +65,7 @@ class Region:
             self.interface.facts,
         )
         inputs = self.interface.inputs
-        if len({self.layouts.tensors[one.path].device for one in inputs}) > 1:
+        if len({self.probe.tensors[one.path].device for one in inputs}) > 1:
             raise Unfit("its tensors are on several devices")
         self.is_training = any(one.path in self.call.need_gradients for one in inputs)
         self.weights = [
@@ -111,10 +111,12 @@ class Region:
 
     def _share(self, calls: Sequence[RegionCall]) -> list[int]:
         """The calls that compute the same, but for integers that choose among their objects."""
-        mine, outcomes = self.interface.facts, {_key(self.call): self.interface.facts}
+        mine = self.interface.facts
+        read = {fact.place[-1] for fact in mine}
+        outcomes = {_key(self.call, read): mine}
         served: dict[int, list[Fact]] = {}
         for at, call in enumerate(calls):
-            if (key := _key(call)) not in outcomes and len(outcomes) < _MOST_PROBED:
+            if (key := _key(call, read)) not in outcomes and len(outcomes) < _MOST_PROBED:
                 outcomes[key] = []
                 with suppress(Unfit):
                     found = probe(call, {})
@@ -182,8 +184,10 @@ class Region:
                 for at, step in enumerate(one.place, 1)
                 if step not in (TARGET, "_modules") and one.place[:at] not in self.subscripts
             ]
-            is_vague = steps[-1] in ("weight", "bias") or steps[-1].isdigit()
-            return identifier("_".join(steps[-depth - is_vague :]))
+            first = max(len(steps) - depth - (steps[-1] in ("weight", "bias")), 0)
+            while first and steps[first].isdigit():
+                first -= 1
+            return identifier("_".join(steps[first:]))
 
         depths = dict.fromkeys(self.interface.inputs, 1)
         for _ in range(max(len(one.place) for one in depths)):
@@ -199,17 +203,16 @@ class Region:
         return names
 
 
-def _key(call: RegionCall) -> str:
-    layouts = [(t.dtype, t.shape, t.stride()) for t in call.parts.tensors.values()]
-    return repr(
-        [
-            call.parts.skeleton,
-            layouts,
-            sorted(call.need_gradients),
-            sorted(call.hooked),
-            call.autocast,
-        ]
-    )
+def _key(call: RegionCall, read: set[Any]) -> str:
+    """The same for calls that differ only in values, and in attributes that are not `read`."""
+    skeleton, tensors = call.parts
+    nodes = [
+        node | {"state": [item for item in node.get("state", {}).items() if item[0] in read]}
+        for node in skeleton["nodes"]
+    ]
+    layouts = [(t.dtype, t.shape, t.stride()) for t in tensors.values()]
+    flags = sorted(call.need_gradients), sorted(call.hooked), call.autocast
+    return repr([skeleton["root"], nodes, layouts, flags])
 
 
 def _steps(place: Place) -> Place:

@@ -111,9 +111,10 @@ class Layouts:
 
 def is_mask(path: str, tensor: Tensor) -> bool:
     """Booleans, zeros and ones, or zeros and large negative numbers."""
-    if tensor.dtype == torch.bool or tensor.is_meta or not tensor.dim() or tensor.itemsize == 1:
-        return tensor.dtype == torch.bool and tensor.dim() > 0
-    values, is_named = sample(tensor, 0, 4096).float(), "mask" in path.lower()
+    is_named = "mask" in path.lower()
+    if tensor.is_meta or not tensor.dim() or tensor.itemsize == 1:
+        return tensor.dim() > 0 and (tensor.dtype == torch.bool or (is_named and tensor.is_meta))
+    values = sample(tensor, 0, 4096).float()
     if bool(((values == 0) | (values <= _MASKED)).all()) and tensor.is_floating_point():
         return is_named or bool(values.any())
     is_binary = bool(((values == 0) | (values == 1)).all())
@@ -130,6 +131,7 @@ class AxisSearch:
         """A call at the `usual` sizes, if there is an axis."""
         self._masks = {path for path, t in self.layouts.tensors.items() if is_mask(path, t)}
         inputs = [one for one in interface.inputs if self._may_vary(one)]
+        inputs.sort(key=lambda one: one.place[0] == TARGET)
         self._first = inputs[0].path if inputs else ""
         self._state = {one.path for one in inputs if self._is_state(one)}
         self._sizes = {
@@ -191,15 +193,18 @@ class AxisSearch:
         name = "batch" if is_batch else "cache_length" if is_cache else "length"
         while name in self.layouts.values("real"):
             name = f"other_{name}"
-        usual = min(3 * step, real - step) if step > 1 else _RAGGED_BATCH if is_batch else _RAGGED
-        if usual >= real and step == 1:  # A table of positions may end at the real size.
-            usual = max(real * 3 // 4 | 1, 2) if real > 3 else real - 1 if is_batch else real + 1
-        axis = Axis(name, real, usual, min(usual, real), max(usual, real), step)
+        ragged = _RAGGED_BATCH if is_batch else _RAGGED
+        # A table of positions may end at the real size.
+        usuals = [ragged - (ragged == real), *[real * 3 // 4 | 1] * (real <= ragged)]
         sizes = {dimension: Size(beyond, name) for dimension, beyond in dimensions.items()}
-        tried = Layouts(self.layouts.tensors, [*self.layouts.axes, axis], self.layouts.free | sizes)
-        if found := self._works(tried, tried.values("usual")):
-            self.layouts = tried
-        return found is not None
+        for usual in [min(3 * step, real - step)] if step > 1 else usuals:
+            low, high = sorted((usual, real))
+            axes = [*self.layouts.axes, Axis(name, real, usual, low, high, step)]
+            tried = Layouts(self.layouts.tensors, axes, self.layouts.free | sizes)
+            if usual != real and self._works(tried, tried.values("usual")):
+                self.layouts = tried
+                return True
+        return False
 
     def _widen(self, at: int) -> None:
         layouts, axis = self.layouts, self.layouts.axes[at]

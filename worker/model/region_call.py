@@ -1,14 +1,18 @@
 """One call of a region, as it was before it ran."""
 
 import inspect
+import sys
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 
+from flopsmith.protocol.model import Setting
 from flopsmith.worker.runtime.objects import Parts, Unsupported, take_apart
 from flopsmith.worker.tensors import copy_of
 
@@ -76,6 +80,29 @@ def record(
         torch.get_autocast_dtype(kinds[0]) if kinds else None,
         *(((), frozenset()) if is_module else _callers(target)),
     )
+
+
+@contextmanager
+def as_under(setting: Setting) -> Iterator[None]:
+    """An eager step makes the calls that it would make in that setting.
+
+    Models ask whether they are being compiled or captured, and then pass a mask in place of None.
+    """
+
+    def claiming(real: Callable[[], bool]) -> Callable[[], bool]:
+        def answer() -> bool:
+            asker = str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0]
+            return asker not in ("torch", "triton", "flopsmith") or real()
+
+        return answer
+
+    questions: list[tuple[Any, str]] = []
+    questions += [(torch.compiler, "is_compiling")] * (setting.compiler != "eager")
+    questions += [(torch.cuda, "is_current_stream_capturing")] * (setting.graphs == "captured")
+    with ExitStack() as stack:
+        for owner, name in questions:
+            stack.enter_context(patch.object(owner, name, claiming(getattr(owner, name))))
+        yield
 
 
 def _held(tensor: Tensor) -> Tensor:

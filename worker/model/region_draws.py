@@ -15,6 +15,7 @@ _QUANTILES = 9
 _MOST_RECORDED_CHARS = 60_000
 _MOST_RECORDED_INTEGERS = 4096
 _MOST_SHOWN = 8
+_MOST_HEADS = 256
 _TELLING_SIGNS = 1024
 """Fewer values may have one sign in this call, and not in the next."""
 _USUAL_STD = 0.02
@@ -31,6 +32,7 @@ class Draw:
     """The real values, for the timed shape."""
     remark: str = ""
     """About those."""
+    is_spread: bool = False
 
 
 def draw_of(path: str, is_weight: bool, layouts: Layouts, real: Probe, usual: Probe | None) -> Draw:
@@ -38,9 +40,10 @@ def draw_of(path: str, is_weight: bool, layouts: Layouts, real: Probe, usual: Pr
     tensor = layouts.tensors[path]
     tensor = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
     if not is_weight and path not in real.indexing and is_mask(path, tensor):
-        return _of_mask(path, tensor)
+        return _of_mask(tensor)
     if tensor.is_floating_point():
-        return _of_floats(tensor, is_weight)
+        is_short = is_weight and 0 < tensor.numel() == max(tensor.shape, default=1) <= _MOST_HEADS
+        return replace(_of_floats(tensor, is_weight), is_spread=is_short)
     draw = _of_integers(path, tensor, layouts, real.indexing.get(path), usual)
     if tensor.is_meta or not 0 < tensor.numel() <= _MOST_RECORDED_INTEGERS or is_weight:
         return draw
@@ -75,19 +78,24 @@ def _of_floats(tensor: Tensor, is_weight: bool) -> Draw:
     return Draw("between", tuple(map(_rough, values.cpu().quantile(marks).tolist())), domain)
 
 
-def _of_mask(path: str, tensor: Tensor) -> Draw:
+def _of_mask(tensor: Tensor) -> Draw:
     if tensor.is_meta:
-        return Draw("mask", (), "fixed")
+        ends = (0, torch.finfo(tensor.dtype).min) if tensor.is_floating_point() else ()
+        return Draw("mask", ends, "fixed")
     is_added = tensor.is_floating_point() and float(tensor.max()) <= 0
     off = float(tensor.min()) or torch.finfo(tensor.dtype).min if is_added else 0
     kept = (tensor == 0) if is_added else (tensor != 0)
     remark = f"{int(kept.sum())} of its {kept.numel()} elements let through"
-    if not bool((kept[..., 1:] > kept[..., :-1]).any()):
+    if bool(kept.all()):
+        remark = "it lets all through"
+    elif kept.dim() > 1 and kept.shape[-2] > 1 and torch.equal(kept, torch.ones_like(kept).tril()):
+        remark = "it lets the lower triangle through"
+    elif not bool((kept[..., 1:] > kept[..., :-1]).any()):
         remark += ", the first ones of each row"
     text = as_text(tensor)
-    ends = (0, 'float("-inf")' if off == -torch.inf else off) if is_added else ()
+    values = (0, 'float("-inf")' if off == -torch.inf else off) if is_added else ()
     fits = len(text) <= _MOST_RECORDED_CHARS
-    return Draw("mask", ends, "fixed", text * fits, remark * fits)
+    return Draw("mask", values, "fixed", text * fits, remark * fits)
 
 
 def _of_integers(

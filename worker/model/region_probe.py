@@ -20,7 +20,7 @@ from flopsmith.worker.modules import summary
 from flopsmith.worker.no_gpu import Redirect, real_device
 from flopsmith.worker.operators import name_of, only_moves
 from flopsmith.worker.referee.device_asserts import CheckedOperands, operand_ranges
-from flopsmith.worker.runtime.objects import MODULE_TABLES, rebuild
+from flopsmith.worker.runtime.objects import MODULE_TABLES, Unsupported, rebuild
 from flopsmith.worker.tensors import copy_of, flat, same_bytes
 
 _MOST_COPIED = 2**16
@@ -107,13 +107,15 @@ class Probe:
 def probe(call: RegionCall, tensors: Mapping[str, Tensor], listing: Listing | None = None) -> Probe:
     """`tensors` replace some of the call's. All keep their values. Raises `Unfit`."""
     given = call.parts.tensors | dict(tensors)
+    if any(tensor.is_meta for tensor in given.values()):  # Indices may still have values.
+        given = {path: tensor.to("meta") for path, tensor in given.items()}
     own = {path: _own(tensor, path in call.need_gradients) for path, tensor in given.items()}
     found, objects = Probe(own), list[Any]()
     device = max(own.values(), key=Tensor.numel).device if own else torch.device("cpu")
 
     def convert(value: Any) -> Any:
         if isinstance(value, torch.device | torch.dtype):
-            return value
+            return device if device.type != "cuda" and isinstance(value, torch.device) else value
         objects.append(_TRACKING[type(value)]() if type(value) in _TRACKING else value)
         return objects[-1]
 
@@ -136,6 +138,8 @@ def probe(call: RegionCall, tensors: Mapping[str, Tensor], listing: Listing | No
             found.result = function(*args, **kwargs)
     except Unfit:
         raise
+    except Unsupported as error:
+        raise Unfit(f"it calls what cannot be put into a task: {error}") from error
     except Exception as error:
         raise Unfit(f"it fails when it is called again: {summary(error)[:300]}") from error
     finally:
@@ -345,6 +349,8 @@ class _Operators(TorchDispatchMode):
                 )
                 if path in self._largest and indices.numel():
                     seen.reach = max(seen.reach, int(indices.max()) - self._largest[path])
+                elif indices.is_meta and self._found.tensors[path].numel() == 1:  # A counter.
+                    seen.reach = max(seen.reach, indices.numel() - 1)
 
 
 def _is_index(tensor: Tensor) -> bool:

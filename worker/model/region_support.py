@@ -26,6 +26,16 @@ def between(shape: Sequence[int], dtype: torch.dtype, *quantiles: float) -> Tens
     return torch.lerp(table[below], table[below + 1], steps - below).to(dtype)
 
 
+def spread(vector: Tensor, varied: bool) -> Tensor:
+    """In half of the varied draws, half of its values lie far off on the other side of zero.
+
+    Trained values for each head differ far more than initial ones. A fresh recurrence may forget
+    so quickly that a kernel which drops its state would pass.
+    """
+    is_far = (torch.rand(vector.shape) < 0.5) & (torch.rand(()) < 0.5 * varied)
+    return torch.where(is_far, -2 * vector, vector)
+
+
 def integers(
     shape: Sequence[int], dtype: torch.dtype, low: int, high: int, also: int | None = None
 ) -> Tensor:

@@ -3,8 +3,11 @@
 import inspect
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from types import ModuleType
 from typing import Any, NamedTuple
+
+import torch
 
 from flopsmith.protocol.model import RegionMark
 from flopsmith.worker.model import region_support
@@ -39,7 +42,16 @@ def write(
     cuda_graphs: bool = False,
 ) -> RegionTask:
     """`project` has the user's files that `app` imports, as `project/NAME.py`. Raises `Unfit`."""
-    project, app_name = dict(project or {}), app.__name__ if app else ""
+    with ExitStack() as stack:  # With no GPU, a mode would hide where tensors really are.
+        for _ in range(torch._C._len_torch_function_stack()):
+            stack.enter_context(torch.overrides._pop_mode_temporarily())
+        return _written(calls, app, dict(project or {}), cuda_graphs)
+
+
+def _written(
+    calls: Sequence[RegionCall], app: ModuleType | None, project: dict[str, str], cuda_graphs: bool
+) -> RegionTask:
+    app_name = app.__name__ if app else ""
     own = {name.removeprefix(f"{PROJECT}/").removesuffix(".py") for name in project}
     own = {app_name, *(name.removesuffix("/__init__").replace("/", ".") for name in own)}
     region = Region(calls, app_name, own)
@@ -157,6 +169,7 @@ def _task(region: Region, draws: dict[str, Draw], cuda_graphs: bool) -> Iterator
     used = {draw.function for draw in draws.values()} | {
         "recorded" for d in draws.values() if d.recorded
     }
+    used |= {"spread" for draw in draws.values() if draw.is_spread}
     used |= {"strided" for path in names if layouts.strides(path)}
     yield f"from region_support import {', '.join(sorted(used))}\n"
     real = layouts.values("real")
@@ -192,7 +205,9 @@ def _task(region: Region, draws: dict[str, Draw], cuda_graphs: bool) -> Iterator
 
 def _checks(region: Region) -> list[dict[str, int]]:
     layouts = region.layouts
-    grown = {axis.name: axis.high for axis in layouts.axes if axis.high > axis.real}
+    grown = {
+        axis.name: axis.high for axis in layouts.axes if axis.high > max(axis.real, axis.usual)
+    }
     shapes = [layouts.values("low"), layouts.values("usual"), layouts.values("low") | grown]
     held = 0
     for path in region.names.keys() - set(region.weights):
@@ -217,6 +232,8 @@ def _drawn(region: Region, path: str, draw: Draw) -> str:
         source = (
             f"recorded({layout}, RECORDED[{region.names[path]!r}]) if as_recorded else {source}"
         )
+    if draw.is_spread:
+        source = f"spread({source}, varied)"
     if strides:
         source = f"strided({source}, [{', '.join(sizes)}], strides=[{', '.join(strides)}])"
     return source + ".requires_grad_()" * (path in region.call.need_gradients)
@@ -243,7 +260,6 @@ def _explanation(region: Region) -> Iterator[str]:
     form = "one tensor" if len(outputs) == 1 else f"a tuple of {len(outputs)} tensors"
     yield f"`original` returns {form}. At BENCH, where the code below returns `{RESULT}`:"
     yield from (f"  {line}" for line in outputs)
-    yield from ("", "The objects that the code reads, and their values:")
     by_owner: dict[Place, list[str]] = {}
     for place, kind, value in region.facts:
         if kind in ("class", "module") and not value.startswith("builtins:"):
@@ -258,6 +274,7 @@ def _explanation(region: Region) -> Iterator[str]:
             )
             name = repr(place[-1].key) if isinstance(place[-1], Item) else place[-1]
             by_owner.setdefault(place[:-1], []).append(f"{name}={shown}")
+    yield from ("", "The objects that the code reads, and their values:") if by_owner else ()
     yield from (
         f"  {_shown(region, place)}: {', '.join(parts)}" for place, parts in by_owner.items()
     )

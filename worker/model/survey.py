@@ -16,7 +16,7 @@ from flopsmith.worker.model.attribution import Spending
 from flopsmith.worker.model.calls import Call, CallTracer, called_in, is_pytorchs
 from flopsmith.worker.model.census import Census, take_census
 from flopsmith.worker.model.hollow import STEP_BUDGET, Hollow
-from flopsmith.worker.model.region_call import RegionCall, Unfit, record
+from flopsmith.worker.model.region_call import RegionCall, Unfit, as_under, record
 from flopsmith.worker.model.regions import Regions
 
 _MOST_RECORDED_CALLS = 128
@@ -64,6 +64,7 @@ class Survey:
             fastest, spending = min(reversed(estimates), key=lambda pair: pair[0].time_us or 0)
             best, time_us = fastest.setting, fastest.time_us or 0
         spending.fit(time_us)
+        self._best = best
         self._regions, self._is_too_large = Regions(census), self._hollow.has_skipped
         regions, covered_us, headroom_us = self._regions.ranked(spending, job.rates, bool(trials))
         basis: Literal["measured", "estimated"] = "measured" if trials else "estimated"
@@ -87,7 +88,12 @@ class Survey:
                     self._unfit[id] = str(unfit)
 
         tracing = CallTracer(self._app.model, listen).tracing(self._app.function)
-        with self._hollow.within(self._step_seconds), blamed(_SECOND_STEP), tracing:
+        with (
+            self._hollow.within(self._step_seconds),
+            blamed(_SECOND_STEP),
+            as_under(self._best),
+            tracing,
+        ):
             self._app.step()
 
     def task(self, job: WriteTask) -> WrittenTask:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from flopsmith.protocol.errors import Disturbed
 from flopsmith.protocol.failures import Note, Refused
+from flopsmith.protocol.model import only_calls_original
 from flopsmith.protocol.runner import CallReport
 from flopsmith.worker.referee.acceptance import check_acceptance
 from flopsmith.worker.referee.boundaries import boundary_cases
@@ -36,7 +37,9 @@ class CorrectnessCheck:
         self._budget = CallBudget(task.definition, task.device, seconds)
         self._is_eager = task.definition.library_calls and candidate.source == task.start.source
         """The start of such a task may leave everything to PyTorch, as no candidate may."""
-        self._is_the_reference = task.definition.is_original(candidate.source)
+        self._is_the_reference = task.definition.is_original(candidate.source) or (
+            self._is_eager and only_calls_original(candidate.source, task.definition.names)
+        )
         """Only nondeterminism can fail such a candidate, and the plain calls catch that."""
         is_pytorch = task.definition.library_calls and task.definition.original is not None
         self.may_keep_pytorch = is_pytorch and not self._is_eager

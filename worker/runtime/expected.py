@@ -195,13 +195,14 @@ def judge_draws(first: Draw, draw_again: Callable[[], Draw], pools: Sequence[int
                 by_output = zip(*(got for _, got in draws), strict=True)
                 stacked = [torch.stack(outputs) for outputs in by_output]
                 with suppress(Inexact):
-                    return pooled([wanted.given(got) for wanted, got in draws]).judge(stacked)
+                    return pooled([wanted for wanted, _ in draws]).judge(stacked)
         raise
 
 
 def _without_huge(draw: Draw) -> Draw:
     """Judges and empties the outputs of which a pool would not fit a card."""
-    expected, results, standards = draw[0], list(draw[1]), list(draw[0].standards)
+    expected, results = draw[0].given(draw[1]), list(draw[1])
+    standards = list(expected.standards)
     for at, (standard, result) in enumerate(zip(expected.standards, results, strict=False)):
         if standard.reference.numel() > _MOST_POOLED_ELEMENTS:
             standard.judge(result, expected._name(at))

@@ -21,7 +21,7 @@ from types import (
     ModuleType,
     SimpleNamespace,
 )
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -45,6 +45,12 @@ class Opaque:
 
     def __init__(self, what: str) -> None:
         self.what = what
+
+    def __call__(self, *_: Any, **__: Any) -> NoReturn:
+        raise Unsupported(self.what)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(self.what)
 
 
 class Parts(NamedTuple):
