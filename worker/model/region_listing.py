@@ -60,6 +60,7 @@ class Listing:
         self.functions: dict[CodeType, Function] = {}
         self._stack: list[Function] = []
         self._calls = 0
+        self._import: FrameType | None = None
 
     @contextmanager
     def following(self, tensors: dict[str, Tensor]) -> Iterator[None]:
@@ -82,8 +83,17 @@ class Listing:
         shown = [one for one in self.functions.values() if one.is_shown]
         return "\n\n".join("\n".join(_lines_of(one)) for one in shown if one.tree or _is_def(one))
 
+    def _importing(self, frame: FrameType, event: str, _: Any) -> Callable[..., Any]:
+        self._import = None if event == "return" else frame
+        return self._importing
+
     def _entered(self, frame: FrameType, event: str, _: Any) -> Callable[..., Any] | None:
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
+        if self._import:
+            return None
+        if code.co_filename.startswith("<frozen importlib"):  # An import is no part of a call.
+            self._import = frame
+            return self._importing
         if module.startswith("triton."):
             raise Unfit("it launches Triton kernels already. Give that code to `flopsmith run`")
         if not _is_followed(module, code.co_filename):
