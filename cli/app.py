@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
+from flopsmith.cli.accelerate import accelerate
 from flopsmith.cli.bench import bench
 from flopsmith.cli.check import check
 from flopsmith.cli.doctor import doctor
@@ -30,7 +31,10 @@ from flopsmith.version import __version__
 if TYPE_CHECKING:
     from flopsmith.graph.judges import Judges
 
-COMMANDS = (run, check, profile, translate, bench, scan, export, report, init, doctor, mcp)
+COMMANDS = (
+    *(run, check, profile, translate, bench, scan, accelerate),
+    *(export, report, init, doctor, mcp),
+)
 _FLUSH_SECONDS = 5
 
 

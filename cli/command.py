@@ -33,6 +33,10 @@ Resume = Annotated[Path | None, Option(metavar="DIR", help="Go on with this run.
 Replies = Annotated[
     list[Path] | None, Option(metavar="FILE", help="With --resume: a reply for manual.")
 ]
+ReplyFolder = Annotated[
+    Path | None, Option(metavar="DIR", help="With --resume: replies, named as their prompts.")
+]
+Jobs = Annotated[int | None, Option(min=1, max=32, help="Runs at a time. Default: as many as fit.")]
 _Json = Annotated[bool, Option("--json", help="Print one JSON document, and nothing else.")]
 _Function = Callable[..., int | None]
 

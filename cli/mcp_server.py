@@ -58,6 +58,6 @@ def serve(settings: Settings, judges: Judges) -> None:
     adds_files = ToolAnnotations(
         read_only_hint=False, destructive_hint=False, open_world_hint=False
     )
-    for writer in (tools.export, models.scan):
+    for writer in (tools.export, models.scan, models.accelerate):
         server.add_tool(writer, description=getdoc(writer), annotations=adds_files)
     server.run("stdio")

@@ -1,6 +1,7 @@
 """`flopsmith report`."""
 
 import json
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -13,14 +14,18 @@ from flopsmith.protocol.errors import UsageError
 
 @command()
 def report(
-    cli: Command, run: Annotated[Path, Argument(metavar="RUN", help="A run folder.")]
+    cli: Command, run: Annotated[Path, Argument(metavar="RUN", help="Of a run, or of accelerate.")]
 ) -> None:
     """Write a run's report.html again: one page that needs no network."""
-    _require_run(folder := expanded(run).absolute())
     from flopsmith.report.terminal import show_page
+    from flopsmith.store.model_folder import PLAN, write_model_page
     from flopsmith.store.page import write_page
 
-    page = write_page(folder)
+    if os.path.lexists((folder := expanded(run).absolute()) / PLAN):
+        page = write_model_page(folder)
+    else:
+        _require_run(folder)
+        page = write_page(folder)
     show_page(folder, cli.console)
     if cli.as_json:
         print(json.dumps({"report": str(page)}))

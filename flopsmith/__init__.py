@@ -15,9 +15,21 @@ from flopsmith.version import __version__ as __version__
 if TYPE_CHECKING:
     from langchain_core.language_models import BaseChatModel
 
+    from flopsmith.graph.model.wiring import ModelGraph
     from flopsmith.graph.wiring import Graph
 
-__all__ = ["EnvironmentFault", "FlopsmithError", "UsageError", "build_graph", "check", "export", "optimize", "scan"]
+__all__ = [
+    "EnvironmentFault",
+    "FlopsmithError",
+    "UsageError",
+    "accelerate",
+    "build_graph",
+    "build_model_graph",
+    "check",
+    "export",
+    "optimize",
+    "scan",
+]
 
 # Python binds a subpackage's name when it first loads it, which would replace the function below.
 import_module("flopsmith.export")
@@ -45,6 +57,34 @@ def optimize(
     _require_known(settings)
     with closing(Judges()) as judges, begin(task, {"model": model, **settings}, judges) as run:
         return drive(run).model_dump(mode="json")
+
+
+def accelerate(
+    app: str | Path, model: "str | BaseChatModel | None" = None, **settings: Any
+) -> dict[str, Any]:
+    """Makes a whole model faster. Returns what `flopsmith accelerate --json` prints.
+
+    `settings` are that command's flags, by name. Paths in the answer are relative to `out`.
+    """
+    from flopsmith.graph.judges import Judges
+    from flopsmith.graph.model.context import accelerating
+    from flopsmith.graph.model.wiring import drive
+    from flopsmith.store.model_folder import ModelFolder
+    from flopsmith.store.settings import OF_A_MODEL
+
+    _require_known(settings, OF_A_MODEL)
+    folder = ModelFolder.new(settings.get("out"), app, {"model": model, **settings})
+    with closing(Judges()) as judges, accelerating(folder, judges) as work:
+        return drive(work).model_dump(mode="json")
+
+
+def build_model_graph(model: "str | BaseChatModel | None" = None, **settings: Any) -> "ModelGraph":
+    """`accelerate` as a compiled graph, from `{"app": name_or_path}` to `{"result": {...}}`."""
+    from flopsmith.graph.model.wiring import embedded
+    from flopsmith.store.settings import OF_A_MODEL
+
+    _require_known(settings, OF_A_MODEL)
+    return embedded({"model": model, **settings})
 
 
 def check(task: str | Path, kernel: str | Path | None = None, **settings: Any) -> dict[str, Any]:
@@ -96,8 +136,9 @@ def export(run: str | Path, out: str | Path | None = None, **settings: Any) -> d
 
 
 def _require_known(settings: dict[str, Any], known: tuple[str, ...] | None = None) -> None:
-    from flopsmith.store.settings import Settings
+    from flopsmith.store.settings import OF_THE_REGIONS, OF_THE_SCAN, Settings
 
-    known = known or tuple(name for name in Settings.model_fields if name != "optimize")
+    of_others = ("optimize", *OF_THE_REGIONS, *OF_THE_SCAN)
+    known = known or tuple(name for name in Settings.model_fields if name not in of_others)
     if unknown := [name for name in settings if name not in known]:
         raise UsageError(f"There is no setting {unknown[0]!r}. These exist: {', '.join(known)}.")

@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -51,10 +52,21 @@ def read_app(app: str | Path) -> AppSources:
         place = place.with_name(f"{place.stem.replace('.', '_')}_app.py")
     entry = f"project/{place}"
     files = Imports(path, path).of(path) | {entry: text}
-    links = _named_paths(files, entry, path.parent) | _model_caches()
-    readable = {*links.values(), *(real for link in links.values() for real in _linked(link))}
     name = re.sub(r"[^\w.-]", "_", path.stem)
-    return AppSources(name, entry, files, links, tuple(sorted(readable)))
+    return on_this_machine(AppSources(name, entry, files, _named_paths(files, entry, path.parent)))
+
+
+def named_links(app: AppSources) -> dict[str, str]:
+    """The weights and data that its own code names."""
+    is_cached = re.compile(r"\.cache/(huggingface|torch)/hub/[^/]+").fullmatch
+    return {place: path for place, path in app.links.items() if not is_cached(place)}
+
+
+def on_this_machine(app: AppSources) -> AppSources:
+    """With the models that are downloaded here, in place of those where it was read."""
+    links = named_links(app) | _model_caches()
+    readable = {*links.values(), *(real for link in links.values() for real in _linked(link))}
+    return replace(app, links=links, readable=tuple(sorted(readable)))
 
 
 def _require_functions(path: Path, tree: ast.Module) -> None:

@@ -10,15 +10,21 @@ from typing import Any
 from flopsmith.graph import standalone
 from flopsmith.graph.context import Run
 from flopsmith.graph.judges import Judges
+from flopsmith.graph.model.context import accelerating
+from flopsmith.graph.model.wiring import drive
 from flopsmith.graph.run_models import Models
+from flopsmith.judge.verdict import Ratio
 from flopsmith.profiler.roofline import floor_us
 from flopsmith.protocol.errors import EnvironmentFault, UsageError
+from flopsmith.protocol.model import Setting
+from flopsmith.report.acceleration import ModelResult
 from flopsmith.report.result import BenchRow, BenchTable, Result
 from flopsmith.store.bench_folder import BenchFolder
 from flopsmith.store.events import Listener
+from flopsmith.store.model_folder import ModelFolder
 
 _Outcome = BenchRow | list[str]
-"""A task's row, or the prompts that it waits on."""
+"""A task's row, or the names of its runs that wait for a reply."""
 
 
 def run_bench(
@@ -34,18 +40,24 @@ def run_bench(
     """
     models = Models.of_set(folder)
     room = judges.tasks_at_a_time(models.settings)
+    apps = {app: folder.folder_of(app) for app in folder.tasks if folder.plan.has_apps}
     with closing(folder.claim(models.stored())):
         answers = folder.read_replies(replies) if replies else {}
+
+        def work(task: str) -> _Outcome:
+            if task in apps:
+                return _accelerate(apps[task], answers, judges, partial(listener, task))
+            return _run(folder, task, answers.get(task, []), judges, partial(listener, task))
+
         # The most replies make the longest run, which must not be the last to start.
-        ended = _side_by_side(
-            sorted(folder.tasks, key=folder.count_replies, reverse=True),
-            jobs or room,
-            lambda task: _run(folder, task, answers.get(task, []), judges, partial(listener, task)),
-        )
+        tasks = sorted(folder.tasks, key=folder.count_replies, reverse=True)
+        # A model's settings and regions fill the machine by themselves.
+        ended = _side_by_side(tasks, jobs or (1 if apps else room), work)
         outcomes = {task: ended[task] for task in folder.tasks}
-        waiting = [task for task, found in outcomes.items() if isinstance(found, list)]
+        waiting = [run for found in outcomes.values() if isinstance(found, list) for run in found]
         table = BenchTable(
             model=folder.model,
+            has_apps=folder.plan.has_apps,
             rows=[found for found in outcomes.values() if isinstance(found, BenchRow)],
             waiting_for=folder.gather_prompts(waiting),
         )
@@ -82,7 +94,39 @@ def _run(
         place, lambda: folder.tasks[task], given, judges, listener, replies, folder.accepts_code
     ) as run:
         result = standalone.drive(run)
-        return result.waiting_for if result.status == "waiting" else _row(task, run, result)
+        return [task] if result.status == "waiting" else _row(task, run, result)
+
+
+def _accelerate(
+    folder: ModelFolder, replies: dict[str, list[str]], judges: Judges, listener: Listener
+) -> _Outcome:
+    app = folder.path.name
+    with accelerating(folder, judges, listener) as work:
+        work.replies = {region: replies.get(f"{app}-{region}", []) for region in folder.runs}
+        result = drive(work)
+    if result.status == "waiting":
+        return [f"{app}-{region.id}" for region in result.regions if region.run]
+    return _row_of_model(app, result)
+
+
+def _row_of_model(app: str, result: ModelResult) -> BenchRow:
+    """Its peer is the best PyTorch setting, which is seldom eager."""
+    speed, peer = result.speed.model_copy(), result.speed.start_us
+    times = {str(tried.setting): tried.time_us for tried in result.settings}
+    speed.torch_us, speed.over_torch = times.get(str(Setting())), None
+    speed.compiled_us = peer
+    speed.over_compiled = Ratio(speedup=speed.speedup, low=speed.low, high=speed.high)
+    kept = ", ".join(region.id for region in result.regions if region.kept) or "nothing"
+    return BenchRow(
+        task=app,
+        device=result.device,
+        speed=speed,
+        floor_us=result.floor_us,
+        rounds=sum(region.rounds for region in result.regions),
+        usage=result.usage,
+        seconds=result.seconds,
+        notes=[f"Against {result.setting}. Kept: {kept}."],
+    )
 
 
 def _row(task: str, run: Run, result: Result) -> BenchRow:

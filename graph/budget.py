@@ -3,6 +3,7 @@
 import math
 import threading
 import time
+from collections.abc import Sequence
 
 from flopsmith.report.result import Spend
 from flopsmith.store.events import Events
@@ -41,6 +42,12 @@ class RunBudget:
                     self._events.notice(_unenforced(reply.model, spend))
             if replies:
                 self._events.send("spent", usage=self.spend.model_dump())
+
+    def recount(self, replies: Sequence[StoredReply]) -> None:
+        """Takes these as all that was paid for. Their runs have already sent the events."""
+        spends = [reply.spend for reply in replies]
+        self.spend = Spend.total(spends)
+        self._known_dollars = sum(spend.dollars or 0 for spend in spends)
 
     def out_of_rounds(self, done: int) -> str | None:
         allowed = self._settings.rounds

@@ -20,8 +20,8 @@ from flopsmith.store import trust
 from flopsmith.store.events import Events, Listener, traced
 from flopsmith.store.journal import Journal, JournalledJudge, Key
 from flopsmith.store.page import PageWriter
-from flopsmith.store.replies import Transcript, involves_model_code
-from flopsmith.store.run_folder import ATTEMPTS, BEST, REPLIES, RunFolder, damaged, given_kernel
+from flopsmith.store.replies import all_replies, involves_model_code
+from flopsmith.store.run_folder import ATTEMPTS, BEST, RunFolder, damaged, given_kernel
 from flopsmith.tuner.by_workload import tune_workloads
 from flopsmith.tuner.tune import Effort, Tuning, replaces
 
@@ -240,8 +240,7 @@ def _in_progress(run: Run, isolation: Isolation) -> Iterator[None]:
             f"{fault}, so a resume will ask you to confirm this run's settings. "
             "Set XDG_STATE_HOME to a folder that you can write."
         )
-    transcripts = folder.load_all(REPLIES, Transcript)
-    run.budget.charge(*(reply for transcript in transcripts for reply in transcript.replies))
+    run.budget.charge(*all_replies(folder.path))
     try:
         yield
     finally:

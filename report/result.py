@@ -3,7 +3,7 @@
 import statistics
 from typing import Literal
 
-from pydantic import BaseModel, computed_field
+from pydantic import BaseModel, Field, computed_field
 
 from flopsmith.agents.attempt import Attempt, Usage
 from flopsmith.judge.interface import TaskJudge
@@ -142,6 +142,8 @@ class BenchTable(BaseModel):
 
     format: Literal[1] = 1
     model: str
+    has_apps: bool = Field(default=False, exclude_if=lambda has_apps: not has_apps)
+    """Each row is a whole model, and its `compiled` time that of the best PyTorch setting."""
     rows: list[BenchRow]
     waiting_for: list[str] = []
     """The prompts that need a reply. Their tasks have no row yet."""
@@ -159,6 +161,9 @@ class BenchTable(BaseModel):
 
     def as_markdown(self) -> str:
         cells = [list(_HEADER), *map(_cells, self.rows)]
+        if self.has_apps:  # A model's start is its peer.
+            cells[0][4] = "best setting"
+            cells = [[row[0], *row[2:]] for row in cells]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         cells.insert(1, ["-" * width for width in widths])
         lines = [f"| {' | '.join(map(str.ljust, row, widths))} |" for row in cells]
@@ -177,6 +182,7 @@ class BenchTable(BaseModel):
             return ["No task has a time.", f"Model: {self.model}."]
         measured = all(device.present for device in devices)
         peer = "the faster of eager and compiled" if measured else "eager PyTorch"
+        peer = "the best PyTorch setting, in wall time a step" if self.has_apps else peer
         lines = [
             f"Times are µs, {'measured' if measured else 'estimated'}. Speedup is over {peer}."
         ]

@@ -50,7 +50,7 @@ def say(sentences: Iterable[str], label: str, style: str, console: Console) -> N
 
 def show_judge(judge: TaskJudge, isolation: Isolation, console: Console) -> None:
     parts = [judge.task.name, f"device: {RunDevice.of(judge)}", f"sandbox: {isolation}"]
-    _show_first_line(parts, isolation.gaps, console)
+    show_first_line(parts, isolation.gaps, console)
     show_calls(recorded_calls(judge.task), console)
 
 
@@ -62,7 +62,7 @@ def show_calls(counts: dict[str, int], console: Console) -> None:
     say(lines, "Recorded", "dim", console)
 
 
-def _show_first_line(parts: list[str], gaps: Iterable[str], console: Console) -> None:
+def show_first_line(parts: list[str], gaps: Iterable[str], console: Console) -> None:
     console.print(Text(printable(" | ".join(parts)), style="bold"), soft_wrap=True)
     say(gaps, "Not isolated", "yellow", console)
 
@@ -180,12 +180,12 @@ def show_profile(profile: Profile, console: Console) -> None:
         console.print(Text(f"\nNote: {printable(note)}", style="dim"))
 
 
-def resume_command(folder: Path) -> str:
-    return _command("run", "--resume", str(_shortened(folder)))
+def resume_command(folder: Path, command: str = "run") -> str:
+    return _command(command, "--resume", str(from_here(folder)))
 
 
 def show_summary(result: Result, folder: Path, optimized: bool, console: Console) -> None:
-    folder = _shortened(folder)
+    folder = from_here(folder)
     console.print()
     if result.status == "waiting":
         show_page(folder, console)
@@ -217,12 +217,20 @@ def show_summary(result: Result, folder: Path, optimized: bool, console: Console
 
 
 def show_page(folder: Path, console: Console) -> None:
-    folder = _shortened(folder)
+    folder = from_here(folder)
     if (folder / PAGE).is_file():
         say([str(folder / PAGE)], "Report", "bold", console)
     else:
         again = _command("report", str(folder))
         say([f"{PAGE} could not be written. To try again: {again}"], "Note", "yellow", console)
+
+
+def show_prompts(prompts: list[str], folder: Path, command: str, console: Console) -> None:
+    """Of a folder of several runs, whose replies come in one folder."""
+    say((str(folder / prompt) for prompt in prompts), "Prompt", "bold", console)
+    if prompts:
+        label = "Save each answer under its prompt's name in one folder, and run"
+        say([f"{resume_command(folder, command)} --replies FOLDER"], label, "bold", console)
 
 
 def _show_translation(translation: Translation, folder: Path, console: Console) -> None:
@@ -237,11 +245,11 @@ def _show_translation(translation: Translation, folder: Path, console: Console) 
 
 def _command(*words: str) -> str:
     """A command line that can be pasted, also after `make run`, which activates no environment."""
-    python = [] if shutil.which("flopsmith") else [str(_shortened(Path(sys.executable))), "-m"]
+    python = [] if shutil.which("flopsmith") else [str(from_here(Path(sys.executable))), "-m"]
     return shlex.join([*python, "flopsmith", *words])
 
 
-def _shortened(folder: Path) -> Path:
+def from_here(folder: Path) -> Path:
     return folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
 
 
@@ -265,7 +273,7 @@ class Progress:
         match event["event"]:
             case "started":
                 named = [f"{name}: {event[name]}" for name in ("model", "device", "sandbox")]
-                _show_first_line([event["task"], *named], event["gaps"], console)
+                show_first_line([event["task"], *named], event["gaps"], console)
                 show_calls(event.get("calls", {}), console)
                 if done := event["attempts"]:
                     say([f"after {done} attempt{'s' * (done > 1)}."], "Resumed", "bold", console)

@@ -13,7 +13,7 @@ from langgraph.config import get_config, get_stream_writer
 
 from flopsmith.store.run_folder import LOG, writing
 
-GRAPH_NAME = "flopsmith"
+GRAPH_NAME, MODEL_GRAPH_NAME = "flopsmith", "flopsmith.accelerate"
 
 Listener = Callable[[dict[str, Any]], None]
 _Result = TypeVar("_Result")
@@ -63,4 +63,5 @@ def describe_trace(**metadata: Any) -> None:
             run = tracer.run_map.get(str(getattr(callbacks, "parent_run_id", None)))
             while run:
                 run.add_metadata(metadata)
-                run = None if run.name == GRAPH_NAME else tracer.run_map.get(str(run.parent_run_id))
+                is_top = run.name in (GRAPH_NAME, MODEL_GRAPH_NAME)
+                run = None if is_top else tracer.run_map.get(str(run.parent_run_id))

@@ -106,6 +106,11 @@ def all_answered(run: Path, after: int = 0) -> Iterator[Assignment]:
             yield assignment
 
 
+def all_replies(run: Path) -> Iterator[StoredReply]:
+    for path in (run / REPLIES).glob("[0-9]*.json"):
+        yield from (load(path, Transcript) or Transcript()).replies
+
+
 def involves_model_code(model: str, run: Path) -> bool:
     """Whether a model writes kernels for the run, or did before it went on as `builtin`."""
     return model != BUILTIN or any(all_answered(run))

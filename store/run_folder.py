@@ -99,12 +99,12 @@ class LockedFolder:
             self._lock = None
 
     def write(self, name: str, content: str | bytes) -> None:
-        with writing(path := self._place(name)):
+        with writing(path := self.place(name)):
             write_atomically(path, content)
 
     def read(self, name: str) -> str:
         try:
-            return self._place(name).read_bytes().decode()
+            return self.place(name).read_bytes().decode()
         except (OSError, UnicodeError) as error:
             raise damaged(self.path / name, error) from error
 
@@ -112,9 +112,9 @@ class LockedFolder:
         self.write(name, value.model_dump_json(indent=2) + "\n")
 
     def load(self, name: str, kind: type[Stored]) -> Stored | None:
-        return load(self._place(name), kind)
+        return load(self.place(name), kind)
 
-    def _place(self, name: str) -> Path:
+    def place(self, name: str) -> Path:
         """The path of a file, whose name may come from a stored attempt or checkpoint."""
         path = self.path / name
         if not stays_inside(name):

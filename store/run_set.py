@@ -4,7 +4,7 @@ import shutil
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -113,11 +113,14 @@ class RunSet(ABC, Generic[_Plan]):
             stored["model"] = self.settings["model"]
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
-        self.files = LockedFolder(self.path)
+        self.files = self._lock()
         trust.note_choices(self.plan.receipts, stored, self._unchosen)
         self.plan.settings = stored
         self.files.store(self.plan.FILE, self.plan)
         return self.files
+
+    def _lock(self) -> LockedFolder:
+        return LockedFolder(self.path)
 
     def settings_for(self, name: str) -> Given:
         """What a run is given. In a replay, one with no replies gets `builtin`."""
@@ -143,24 +146,47 @@ class RunSet(ABC, Generic[_Plan]):
             )
         return replies
 
-    def replies_in(self, files: Mapping[str, Path]) -> dict[str, list[str]]:
-        """`files` are by the name of the prompt that they answer, without its ending."""
+    def waiting_prompts(self) -> dict[str, tuple[str, str]]:
+        """By a name that is unique among the runs, each prompt's run and its file."""
+        return {
+            f"{name}-{Path(prompt).stem}": (name, f"{place}/{prompt}")
+            for name, place in self.runs.items()
+            for prompt in unanswered_prompts(self.path / place)
+        }
+
+    def replies_in(self, answers: Mapping[str, Path | str]) -> dict[str, list[str]]:
+        """`answers` are files or texts, by their prompts' names. A run takes them only in order."""
         replies: dict[str, list[str]] = {}
-        for name, place in self.runs.items():
-            for prompt in unanswered_prompts(self.path / place):
-                if (file := files.get(f"{name}-{Path(prompt).stem}")) is None:
-                    break
-                replies.setdefault(name, []).append(read_manual_reply(file, self.path / place))
+        with_a_gap = set()
+        for prompt, (name, _) in self.waiting_prompts().items():
+            if prompt not in answers or name in with_a_gap:
+                with_a_gap.add(name)
+            elif isinstance(answer := answers[prompt], str):
+                replies.setdefault(name, []).append(answer)
+            else:
+                text = read_manual_reply(answer, self.path / self.runs[name])
+                replies.setdefault(name, []).append(text)
         return replies
 
-    def gather_prompts(self, names: Iterable[str]) -> list[str]:
+    def replies_by_name(self, texts: object) -> dict[str, list[str]]:
+        """From a program's dict of texts, whose keys are waiting prompts' names or files."""
+        waiting = self.waiting_prompts()
+        names = {name: name for name in waiting} | {
+            f"{PROMPTS}/{name}.md": name for name in waiting
+        }
+        if not (isinstance(texts, dict) and texts.keys() <= names.keys()):
+            known = ", ".join(waiting) or "none is waiting"
+            raise UsageError(f"Give the replies as a dict, by their prompts' names: {known}.")
+        return self.replies_in({names[key]: str(text) for key, text in texts.items()})
+
+    def gather_prompts(self, names: Collection[str]) -> list[str]:
         """Copies these runs' waiting prompts into one folder, in place of the last round's."""
         shutil.rmtree(self.path / PROMPTS, ignore_errors=True)
         gathered = []
-        for name in names:
-            for prompt in unanswered_prompts(self.path / (place := self.runs[name])):
-                gathered.append(f"{PROMPTS}/{name}-{Path(prompt).name}")
-                self.files.write(gathered[-1], self.files.read(f"{place}/{prompt}"))
+        for prompt, (name, file) in self.waiting_prompts().items():
+            if name in names:
+                gathered.append(f"{PROMPTS}/{prompt}.md")
+                self.files.write(gathered[-1], self.files.read(file))
         return gathered
 
 

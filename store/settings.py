@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from flopsmith.agents.access.providers import OPENAI, Provider, keys_in_environment, split_name
 from flopsmith.agents.access.secrets import without_credentials
@@ -29,7 +29,13 @@ OF_THE_MODELS = ("model", "base_url", "evaluator", "reasoning_effort", "max_outp
 OF_THE_BUDGET = ("rounds", "patience", "max_minutes", "max_tokens", "max_dollars")
 OF_THE_SEARCH = ("width", "tune", "effort")
 OF_THE_SCAN = ("setting", "setting_seconds")
+OF_THE_REGIONS = ("max_regions", "region")
 OF_THE_JUDGE = ("target", "sandbox", "python", "timeout")
+OF_A_MODEL = (
+    *(*OF_THE_MODELS, *OF_THE_BUDGET, *OF_THE_REGIONS, *OF_THE_SCAN, *OF_THE_SEARCH),
+    *(*OF_THE_JUDGE, "hint", "kernel", "mode", "objective", "max_memory"),
+    *("translate", "torch_compile", "out"),
+)
 
 NEVER_STORED = {"out", "kernel", "max_memory", *OF_THE_TASK}
 """Those that belong to the task are in the run's copy of it."""
@@ -76,6 +82,10 @@ class Settings(BaseModel):
     max_minutes: float = _flag(60, None, "Time budget.", gt=0, allow_inf_nan=False)
     max_tokens: int = _flag(1_000_000, None, "Token budget.", ge=1)
     max_dollars: float = _flag(5, None, "Cost budget.", gt=0, allow_inf_nan=False)
+    max_regions: int = _flag(3, None, "Regions of a model that get a run.", ge=0, le=64)
+    region: list[str] = _flag(
+        [], "NAME", "Work on this region, named as by `scan`, and on no others. May repeat."
+    )
     tune: bool = _flag(True, None, "Search parameters.")
     effort: Literal["quick", "normal", "thorough"] = _flag(
         "normal", "LEVEL", "Of the parameter search: quick, normal or thorough."
@@ -150,6 +160,11 @@ class Settings(BaseModel):
     def without_models(cls, given: Given) -> Self:
         """Leaves out `model` and `evaluator`, which a caller may have given as objects."""
         return cls.of(given | {"model": None, "evaluator": None})
+
+    @field_validator("region", mode="before")
+    @classmethod
+    def _one_or_several(cls, region: object) -> object:
+        return [region] if isinstance(region, str) else region
 
     @property
     def shapes(self) -> list[_Shape]:

@@ -142,9 +142,12 @@ def doubts_about(settings: Given, given: Given, receipts: Receipts, is_begun: bo
 def doubts_about_run(run: Path, given: Given, accepts_code: bool) -> list[Doubt]:
     settings, ownership = updated(read_plain_run(run).settings, given), ownership_of(run)
     doubts = doubts_about(settings, given, ownership.receipts, (run / RESULT).exists())
-    if settings.get("sandbox") == _UNISOLATED and not (ownership.is_own or accepts_code):
-        doubts.append(_OTHERS_CODE)
-    return doubts
+    return doubts + doubts_about_code(settings, ownership.is_own, accepts_code)
+
+
+def doubts_about_code(settings: Given, is_own: bool, accepts_code: bool) -> list[Doubt]:
+    is_exposed = settings.get("sandbox") == _UNISOLATED
+    return [_OTHERS_CODE] if is_exposed and not (is_own or accepts_code) else []
 
 
 def require_no_doubt(folder: Path, doubts: Iterable[Doubt]) -> None:

@@ -16,6 +16,7 @@ from markupsafe import Markup
 from flopsmith.agents.attempt import HEADINGS
 from flopsmith.profiler import profile as profiler_text
 from flopsmith.profiler.units import flops_text, size_text, time_text
+from flopsmith.report.acceleration import ModelResult
 from flopsmith.report.advice import advice_on
 from flopsmith.report.page.charts import (
     error_chart,
@@ -112,10 +113,9 @@ _HEADING = re.compile(
 
 
 def render_page(record: PageRecord) -> str:
-    style = (_TEMPLATES / "page.css").read_text(encoding="utf-8")
     points, background = roofline_points(record), record.background
-    page = _environment().get_template("page.html.j2")
-    return page.render(
+    return _render(
+        "run.html.j2",
         record=record,
         result=record.result,
         background=background,
@@ -125,9 +125,18 @@ def render_page(record: PageRecord) -> str:
         speedups=speedup_chart(record),
         errors=error_chart(record),
         roofline=background and roofline_chart(background.roof, points),
-        style=Markup(style),
-        style_hash=Markup(base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()),
     )
+
+
+def render_model_page(result: ModelResult) -> str:
+    return _render("model.html.j2", result=result)
+
+
+def _render(template: str, **values: object) -> str:
+    style = (_TEMPLATES / "page.css").read_text(encoding="utf-8")
+    digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
+    page = _environment().get_template(template)
+    return page.render(values, style=Markup(style), style_hash=Markup(digest))
 
 
 @cache

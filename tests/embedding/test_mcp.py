@@ -124,10 +124,11 @@ def test_mistakes_are_tool_errors_and_the_server_lives_on(tmp_path):
     plain, tuning = [*kernel, *timing], [*kernel, "search", *timing]
     export = ["run", "out", *plain]
     assert arguments.pop("scan") == ["app", "out", "region", "setting", "setting_seconds"]
+    assert not {"model", "base_url", "sandbox", "python"} & set(arguments.pop("accelerate"))
     assert arguments == {"check": plain, "profile": plain, "tune": tuning, "export": export}
     assert all("device" in tool.output_schema["properties"] for tool in tools[:3])
     assert all(tool.input_schema["additionalProperties"] is False for tool in tools)
-    assert [tool.annotations.read_only_hint for tool in tools] == [True, True, True, False, False]
+    assert [tool.annotations.read_only_hint for tool in tools] == [True] * 3 + [False] * 3
 
 
 @pytest.mark.slow

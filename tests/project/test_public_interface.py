@@ -16,6 +16,7 @@ from flopsmith.judge.doctor import Diagnostic, MachineReport
 from flopsmith.judge.verdict import Verdict
 from flopsmith.profiler.profile import Bottleneck, Profile
 from flopsmith.protocol.failures import FailureKind
+from flopsmith.report.acceleration import ModelResult
 from flopsmith.report.result import BenchTable, Result
 from flopsmith.report.scan import ScanSummary
 from flopsmith.store.settings import Settings
@@ -36,7 +37,11 @@ FLAGS = {
     "check": f"{_TASK} --kernel --max-memory --objective",
     "profile": f"{_TASK} --kernel",
     "translate": f"{_TASK} {_AGENTS} --kernel --reply --hint",
-    "bench": f"--task --suite --json --jobs --replies --objective {_WHERE} {_AGENTS} {_SEARCH}",
+    "bench": f"--task --suite --json --jobs --replies --objective {_WHERE} {_AGENTS} {_SEARCH}"
+    " --setting --setting-seconds --max-regions",
+    "accelerate": f"app --json --jobs --reply --replies {_WHERE} {_AGENTS} {_SEARCH} --hint"
+    " --kernel --mode --objective --max-memory --translate --no-translate --torch-compile --setting"
+    " --setting-seconds --max-regions --region",
     "scan": "app --out --region --setting --setting-seconds --target --sandbox --python --json",
     "export": "run --out --sandbox --python --timeout --json",
     "report": "run --json",
@@ -64,6 +69,9 @@ FIELDS = {
     Export: """improved speed.speedup patch patched_file module test no_module functions ops
         gradients verified.device checks.check checks.problem notes files""",
     ScanSummary: "regions.name regions.calls regions.time_us regions.floor_us regions.task",
+    ModelResult: """format app model device.name status stopped waiting_for setting speed.speedup
+        speed.low speed.high speed.basis speed.time_us speed.start_us module test regions.name
+        regions.id regions.kept regions.run regions.reason times.before_us times.after_us usage""",
     BenchTable: """format model geomean median waiting_for rows.task rows.error rows.speed.speedup
         rows.over_peer rows.floor_us rows.rounds rows.usage rows.seconds""",
     Settings: """model evaluator base_url rounds width patience max_minutes max_tokens max_dollars

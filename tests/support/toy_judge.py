@@ -69,6 +69,7 @@ class ToyJudge(TaskJudge):
 
     def __init__(self, task, settings):
         about = {"task": task.name, "start_source": task.start, "has_gpu": self.has_gpu}
+        about |= {"task_source": task.files["task.py"]} if task.to_beat else {}
         self.task, self.setup = task, make_setup(settings.target or "gfx942", **about)
         self.card, self.is_closed = self.setup.card, False
         self._timeout = settings.timeout

@@ -1,0 +1,52 @@
+"""All that the acceleration of a model asks of the sandbox, beside its regions' runs."""
+
+from collections.abc import Callable, Sequence
+
+from flopsmith.export.model import ModelExport, export_model
+from flopsmith.export.outcome import INTERPRETER, VerifiedMachine
+from flopsmith.graph.judges import Judges
+from flopsmith.graph.scanning import scan_app
+from flopsmith.judge.model import AppJudge
+from flopsmith.judge.step import StepJudge, StepVerdict
+from flopsmith.protocol.model import AppSources, Setting
+from flopsmith.protocol.step import RegionWinner, StepEstimate
+from flopsmith.report.result import RunDevice
+from flopsmith.report.scan import Scanned
+from flopsmith.store.settings import Settings
+
+
+class ModelJudge:
+    """Scans an app and judges its step in one worker, so that PyTorch's own code compiles once."""
+
+    def __init__(self, app: AppSources, settings: Settings, judges: Judges) -> None:
+        self._app, self._settings = app, settings
+        self._judge = AppJudge(app, judges.pool(settings), settings.target)
+        self._steps: StepJudge | None = None
+        self.device = RunDevice.of(self._judge)
+
+    def scan(
+        self,
+        say: Callable[[str], None],
+        best: Setting | None = None,
+        module: str | None = None,
+        wanted: Sequence[str] = (),
+    ) -> Scanned:
+        return scan_app(self._judge, self._settings, say, best=best, module=module, wanted=wanted)
+
+    def export(self, setting: Setting, winners: list[RegionWinner]) -> ModelExport:
+        """Raises `NoModule`."""
+        found = self._judge.machine
+        device = found.device.name if found.device and self.device.present else INTERPRETER
+        machine = VerifiedMachine.of(device, found.torch, found.triton, by="run")
+        return export_model(self._app, winners, machine, setting)
+
+    def check(
+        self, setting: Setting, module: str, best: str | None, estimate: StepEstimate
+    ) -> StepVerdict:
+        """`setting` is the same in every call."""
+        self._steps = self._steps or StepJudge(self._judge, setting, self._settings.setting_seconds)
+        return self._steps.check(module, best, estimate)
+
+    def close(self) -> None:
+        """Frees its worker. A later request starts a new one."""
+        self._judge.close()
