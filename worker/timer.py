@@ -22,7 +22,7 @@ _MAX_HEAD_START_US = 5000
 _MARKER = "spin_kernel"
 _CLOCK_SLACK_NS = 1000
 _PADDING_LAUNCHES = 8
-_ROCM_PATIENCE_SECONDS = 0.05
+ROCM_PATIENCE_SECONDS = 0.05
 """rocprofiler-sdk may hand over a record tens of milliseconds after its kernel has ended."""
 _UNKNOWN_QUEUE = 0
 """What rocprofiler-sdk reports for a DMA copy on the default stream."""
@@ -101,7 +101,7 @@ class Timer:
         profile, self._profile = self._profile, None
         self._pad(_PADDING_LAUNCHES)
         torch.cuda.synchronize()
-        time.sleep(self._patience_seconds + _ROCM_PATIENCE_SECONDS * bool(torch.version.hip))
+        time.sleep(self._patience_seconds + ROCM_PATIENCE_SECONDS * bool(torch.version.hip))
         profile.__exit__(None, None, None)
         return sorted(
             Activity(event.start_ns(), event.end_ns(), event.device_resource_id(), event.name())

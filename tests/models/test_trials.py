@@ -10,6 +10,7 @@ from flopsmith.protocol import model as jobs
 from flopsmith.protocol.failures import Refused
 from flopsmith.protocol.model import COMPILERS, KernelTime, Setting, Started
 from flopsmith.worker.model import trials
+from flopsmith.worker.model.host import _copy_caches
 from flopsmith.worker.referee.lease import GpuLease
 
 GB = 2**30
@@ -101,3 +102,13 @@ def test_noise_between_processes_is_not_taken_for_a_stuck_graph():
     assert not trials.same_results(steady, [*steady[:6], [[1.5, 2.0]]])
     creeping = [[[1 + step / 1e4]] for step in range(7)]
     assert not trials.same_results(creeping, creeping[:4] + creeping[3:4] * 3)
+
+
+def test_a_copied_kernel_is_found_in_its_new_folder(tmp_path):
+    old, new = tmp_path / "peer/a/app", tmp_path / "ours/a/app"
+    for name in ("triton/key/__grp__k.json", ".inductor/fxgraph/x", ".inductor/ab/k.best_config"):
+        (old / name).parent.mkdir(parents=True)
+        (old / name).write_text(f"{old}/triton/key/k.cubin")
+    _copy_caches(old, new)
+    assert (new / "triton/key/__grp__k.json").read_text() == f"{new}/triton/key/k.cubin"
+    assert [path.name for path in (new / ".inductor").iterdir()] == ["ab"]

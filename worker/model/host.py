@@ -74,4 +74,7 @@ def _link(link: Path, target: Path) -> None:
 def _copy_caches(source: Path, destination: Path) -> None:
     copy_cache(source, destination)
     if (source / _INDUCTOR_CACHE).is_dir():
-        shutil.copytree(source / _INDUCTOR_CACHE, destination / _INDUCTOR_CACHE, symlinks=True)
+        # Whole graphs name their kernels by paths that the other runner cannot read.
+        graphs = shutil.ignore_patterns("fxgraph", "aotautograd")
+        folders = source / _INDUCTOR_CACHE, destination / _INDUCTOR_CACHE
+        shutil.copytree(*folders, symlinks=True, ignore=graphs)

@@ -3,6 +3,7 @@
 import bisect
 import json
 import re
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -15,6 +16,7 @@ from torch.autograd import profiler
 from flopsmith.protocol.model import KernelTime, Origin
 from flopsmith.worker.model.calls import is_the_apps, line_number
 from flopsmith.worker.no_gpu import has_gpu
+from flopsmith.worker.timer import ROCM_PATIENCE_SECONDS
 
 _Value = TypeVar("_Value")
 
@@ -44,6 +46,7 @@ def traced(work: Callable[[], _Value]) -> tuple[_Value, list[Launch]]:
     ):
         value = work()
         torch.cuda.synchronize()
+        time.sleep(ROCM_PATIENCE_SECONDS * bool(torch.version.hip))
     return value, list(launches_in(profile.kineto_results.events()))
 
 

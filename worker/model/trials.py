@@ -34,6 +34,8 @@ _CORES_A_TRIAL = 4
 _GROWTH = 1.5
 """An estimate: a compiled or captured step's memory over the eager one's."""
 _CONTEXT_BYTES, _COMPILER_BYTES = 2 * GB, 6 * GB
+_ROUNDING = 0.02
+"""A relative error. A library may choose other kernels while a graph is captured."""
 _PROFILER_SLOWDOWN = 1.2
 """The most by which kernels are taken to be slower one by one, and traced, than in a graph."""
 
@@ -189,14 +191,18 @@ def trials_that_fit(eager: Started, free_bytes: int) -> int:
 def same_results(plain: list[list[list[float]]], captured: list[list[list[float]]]) -> bool:
     """Whether a graph's replays follow the step, which they do not if Python keeps its state.
 
-    The steps before the capture show how far two processes differ anyway. A replay that is stuck
-    is off by as much as the results change from step to step.
+    The steps before the capture show how far two processes differ anyway.
     """
     errors = [_distance(*pair) for pair in zip(plain, captured, strict=True)]
-    noise = max(errors[:STEPS_BEFORE_CAPTURE])
-    change = max(_distance(*pair) for pair in pairwise(plain[STEPS_BEFORE_CAPTURE:]))
-    allowed = max(4 * noise, change / 10 if change else 0.01)
-    return math.isfinite(max(errors)) and max(errors) <= allowed
+    allowed = max(4 * max(errors[:STEPS_BEFORE_CAPTURE]), _ROUNDING)
+    if not math.isfinite(max(errors)) or max(errors) > allowed:
+        return False
+    # A result that is stuck may be off by very little in these few steps.
+    by_tensor = (zip(*steps[STEPS_BEFORE_CAPTURE:], strict=False) for steps in (plain, captured))
+    return not any(
+        all(a != b for a, b in pairwise(moving)) and all(a == b for a, b in pairwise(replayed))
+        for moving, replayed in zip(*by_tensor, strict=True)
+    )
 
 
 def _distance(expected: list[list[float]], found: list[list[float]]) -> float:

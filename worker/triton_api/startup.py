@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
@@ -77,7 +78,9 @@ def copy_launchers(source: Path, destination: Path) -> None:
 
 def copy_cache(source: Path, destination: Path) -> None:
     """Copies launchers and compiled kernels from one runner's folder to another's."""
-    old, new = _name_in_a_path(source), _name_in_a_path(destination)
+    # The part of the path that they share may be escaped, as JSON is.
+    shared = os.path.commonpath([source, destination])
+    old, new = (f"/{one.relative_to(shared)}/{_CACHE}/".encode() for one in (source, destination))
     for built, copy in _entries(source, destination, "*"):
         if built.name.startswith("__grp__"):  # It lists a kernel's files by their absolute paths.
             copy.write_bytes(built.read_bytes().replace(old, new))
@@ -91,8 +94,3 @@ def _entries(source: Path, destination: Path, pattern: str) -> Iterator[tuple[Pa
             copy = destination / built.relative_to(source)
             copy.parent.mkdir(parents=True, exist_ok=True)
             yield built, copy
-
-
-def _name_in_a_path(folder: Path) -> bytes:
-    # Runners' folders lie side by side. The rest of the path may be escaped, as JSON is.
-    return f"/{folder.name}/{_CACHE}/".encode()
