@@ -129,14 +129,17 @@ def worker_source(file: str, without: str = "", with_protocol: bool = False) -> 
     private: set[str] = set()
 
     def read(module: str) -> None:
-        path, kept = _ROOT.joinpath(*module.split(".")[1:]).with_suffix(".py"), []
+        path, kept = _path_of(module).with_suffix(".py"), []
         for statement in File.of(path.read_text(encoding="utf-8")).body:
             origin = (
                 (statement.node.module or "") if isinstance(statement.node, ast.ImportFrom) else ""
             )
+            is_a_folder = origin.startswith(copied) and _path_of(origin).is_dir()
+            if is_a_folder or without in statement.binds:
+                continue
             if origin.startswith(copied) and origin not in sources:
                 read(origin)
-            elif not origin.startswith("flopsmith.") and without not in statement.binds:
+            elif not origin.startswith("flopsmith."):
                 kept.append(statement)
         # Two files may have private names alike.
         own = {name for name in names_bound(kept) if name.startswith("_")}
@@ -147,6 +150,10 @@ def worker_source(file: str, without: str = "", with_protocol: bool = False) -> 
 
     read(f"flopsmith.worker.{file}")
     return re.sub(r"  # type: ignore.*", "", "\n\n".join(sources.values()))
+
+
+def _path_of(module: str) -> Path:
+    return _ROOT.joinpath(*module.split(".")[1:])
 
 
 # ---- A task's reference ----

@@ -121,7 +121,8 @@ def _region(linker: Linker, winner: RegionWinner, wrapper: str) -> dict[str, Any
 
 def _test(name: str, app: AppSources, winners: Sequence[RegionWinner], setting: Setting) -> str:
     linker = Linker([], _TEST_IMPORTS)
-    checks = linker.add(worker_source("model.trajectory", with_protocol=True), _OF_THE_TEST, "_")
+    source = worker_source("model.trajectory", "mark_compiled_kernels", with_protocol=True)
+    checks = linker.add(source, _OF_THE_TEST, "_")
     return render(
         "model_test",
         name=name,

@@ -122,8 +122,6 @@ class Trajectory:
     model_calls: int
     """In one step."""
     has_top_k: bool
-    grows: bool
-    """Whether its state has other shapes from step to step."""
     peak_bytes: int | None
     calls: dict[str, RegionCalls]
 
@@ -139,6 +137,7 @@ class RunSteps(Request[Trajectory]):
     steps_with_state: int
     """Instead, if the first step changes a cache or any other tensor that the app holds."""
     setting: Setting = field(default_factory=Setting)
+    """An eager way only tells the app that it is compiled or captured so, if that asks."""
     module: str | None = None
     precision: str = "float32"
     choices: list[list[int]] = field(default_factory=list)
@@ -157,3 +156,5 @@ class MoreSteps(Request[float]):
     """Makes more steps and waits for the GPU. Answers the share of the time that the host took."""
 
     steps: int
+    goes_back: bool = False
+    """First, to where the checked steps left the app's counters and its Python state."""

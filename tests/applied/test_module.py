@@ -1,5 +1,6 @@
 """The module that applies winners, as its user gets it."""
 
+import builtins
 import os
 import shutil
 import subprocess
@@ -9,12 +10,22 @@ from pathlib import Path
 import pytest
 
 from flopsmith.export.model import export_model
+from flopsmith.export.outcome import VerifiedMachine
+from flopsmith.pysource.statements import File, names_bound, names_imported, names_used
 from flopsmith.worker.modules import write_files
 from tests.applied.toy_regions import sources
 
-pytestmark = pytest.mark.slow
+
+def test_both_files_define_all_that_they_use():
+    machine = VerifiedMachine.of("H100", "2.11.0", "3.6.0", "run")
+    export = export_model(sources(False), [], machine)
+    for name in ("toy_kernels.py", "test_toy_kernels.py"):
+        body = File.of(export.files[name]).body
+        assert names_used(body) - names_bound(body) - {"__file__"} <= set(dir(builtins))
+        assert "flopsmith" not in {to.partition(".")[0] for to in names_imported(body).values()}
 
 
+@pytest.mark.slow
 def test_the_module_and_its_test_file_work_without_flopsmith(tmp_path, winners, machine):
     decoding = export_model(sources(False), [winners["Mlp"], winners["Memory"]], machine)
     training = export_model(sources(True), [winners["gate"]], machine)

@@ -35,7 +35,7 @@ def test_a_wrong_region_is_caught_end_to_end(pool, winners, machine):
         return judge.check(export_model(app, chosen, machine).module, None, StepEstimate(30, 20))
 
     with AppJudge(app, pool) as app_judge:
-        judge = StepJudge(app_judge, Setting())
+        judge = StepJudge(app_judge, Setting("compiled", "captured"))
         right = check(mlp, memory)
         # The app's own bias is zero, and its first steps write the rows that this one does.
         no_bias = check(changed(mlp, " + down_bias", ""))

@@ -82,8 +82,6 @@ def imported(path, name):
 
 def winners(folder, trains):
     """By name. The function's is for training, and the modules' are for decoding."""
-    import torch._dynamo  # noqa: F401  Or it would be imported within the call that is recorded.
-
     from flopsmith.worker.model import region_task
     from flopsmith.worker.model.region_call import record
 

@@ -27,7 +27,7 @@ from flopsmith.worker.model.settings import WARM_STEPS
 
 _STEPS, _STEPS_WITH_STATE = WARM_STEPS + 2, 24
 _INTERPRETED_STEPS, _INTERPRETED_STEPS_WITH_STATE, _INTERPRETED_SECONDS = 3, 8, 20.0
-_TURNS, _PILOT_TURNS, _TURN_SECONDS, _MOST_STEPS_A_TURN = 10, 2, 0.05, 50
+_TURNS, _PILOT_TURNS, _TURN_SECONDS, _MOST_STEPS_A_TURN = 10, 2, 0.05, 24
 _HOST_BOUND_FROM = 0.9
 _PROCESS_BYTES, _MEMORY_MARGIN = 2**30, 1.25
 _ROOM_FOR_ALL = 7
@@ -63,7 +63,7 @@ class _Side:
     def turn(self, steps: int) -> tuple[float, float]:
         """Seconds a step, by the referee's own clock, and the host's share of a single step."""
         self._runner.allow(self._seconds)
-        host_share = self._runner.ask(MoreSteps(1))
+        host_share = self._runner.ask(MoreSteps(min(steps, 1), goes_back=steps > 0))
         began = time.perf_counter()
         self._runner.ask(MoreSteps(steps))
         return time.perf_counter() - began, host_share
@@ -74,6 +74,10 @@ class _Side:
 
 class _Unaffordable(Exception):
     """With no GPU, why the step cannot be run."""
+
+
+class _RanOut(Exception):
+    """The app does not last for as many steps as its timing took, as when its data ends."""
 
 
 class Comparison:
@@ -95,7 +99,7 @@ class Comparison:
         self._references: References | None = None
         self._lack: str | None = None
         self._notes: list[str] = []
-        self._room = _ROOM_FOR_ALL
+        self._room, self._is_frugal = _ROOM_FOR_ALL, False
         self._kept: dict[str | None, _Side] = {}
         """By their modules, the processes that were timed last. The peer has none."""
         self._started: list[_Side] = []
@@ -105,6 +109,10 @@ class Comparison:
         try:
             with self._host.lease.held("shared"):
                 return self._evaluate(module, best)
+        except _RanOut:
+            self._is_frugal = True
+            self.close()
+            return self.judge(module, best)
         except _Unaffordable as reason:
             return StepEvaluation(None, unchecked=[f"The whole step was not run: {reason}."])
         except Refused as refusal:
@@ -113,9 +121,8 @@ class Comparison:
             self.close()
             raise
         finally:
-            grows = self._references and self._references.original.trajectory.grows
-            # A step that gets slower as its cache grows is timed only against equally old ones.
-            self._release(but=() if grows or self._room < _ROOM_FOR_ALL else tuple(self._kept))
+            keeps = self._room >= _ROOM_FOR_ALL and not self._is_frugal
+            self._release(but=tuple(self._kept) if keeps else ())
 
     def close(self) -> None:
         self._release(but=())
@@ -166,7 +173,7 @@ class Comparison:
         try:
             original = side.sketched()
         except Refused as refusal:
-            if self._is_timed or refusal.code not in ("timeout", "crashed"):
+            if self._is_timed:
                 raise self._fault_of_the_app(refusal) from refusal
             self._lack = f"on the CPU, with no winner in it, {refusal.message}"
             raise _Unaffordable(self._lack) from refusal
@@ -252,11 +259,12 @@ class Comparison:
         options[CANDIDATE] = [side for side in mine if self._is_sound(side, notes, len(mine) > 1)]
         if not options[CANDIDATE]:
             raise Refused("timeout", " ".join(notes[-len(mine) :]))
+        options[CANDIDATE] = [*filter(_runs_all, options[CANDIDATE])] or options[CANDIDATE]
         options[BEST] = [side for side in theirs if self._is_still_sound(side)]
         options = {name: sides for name, sides in options.items() if sides}
         with self._host.lease.held("alone"):
             everyone = [side for sides in options.values() for side in sides]
-            steps = self._steps_a_turn(everyone)
+            steps = 1 if self._is_frugal else self._steps_a_turn(everyone)
             # The faster setting is chosen on turns of its own, or luck would enter the result.
             pilot = self._turns(everyone, steps, _PILOT_TURNS * (len(everyone) > len(options)))
             chosen = {
@@ -305,9 +313,10 @@ class Comparison:
         try:
             return side.turn(steps)
         except Refused as refusal:
-            self._kept.clear()
             if side.request.module is None:
-                raise self._fault_of_the_app(refusal) from refusal
+                raise self._fault_of_the_app(refusal) if self._is_frugal else _RanOut from refusal
+            self._turn(self._peer(), steps)  # It has made as many steps, and may fail next.
+            self._kept.pop(side.request.module, None)
             raise refusal.during("That was while it was timed") from refusal
 
     # ---- Processes ----
@@ -335,7 +344,7 @@ class Comparison:
         return [self._side("plain", one, best) for one in [self.setting, *[_CAPTURED] * captures]]
 
     def _steps(self, way: Way, setting: Setting = _EAGER, module: str | None = None) -> RunSteps:
-        choices = [] if way == "plain" else self._plan.choices
+        choices, setting = ([], setting) if way == "plain" else (self._plan.choices, self.setting)
         return replace(self._plan, way=way, setting=setting, module=module, choices=choices)
 
     def _side(self, way: Way, setting: Setting = _EAGER, module: str | None = None) -> _Side:
@@ -347,8 +356,12 @@ class Comparison:
     def _fault_of_the_app(self, refusal: Refused) -> UsageError:
         return UsageError(
             f"{self._host.setup.app.name} fails with no winner in it, on slightly varied weights: "
-            f"{refusal.message}\nA verdict makes some hundred steps on what one build() returns."
+            f"{refusal.message}\nIt has to last for 50 steps on what one build() returns."
         )
+
+
+def _runs_all(side: _Side) -> bool:
+    return all(calls.timed for calls in side.sketched().trajectory.calls.values())
 
 
 _comparisons: list[Comparison] = []

@@ -83,16 +83,18 @@ def record(
 
 
 @contextmanager
-def as_under(setting: Setting) -> Iterator[None]:
+def as_under(setting: Setting, ours: Sequence[str] = ()) -> Iterator[None]:
     """An eager step makes the calls that it would make in that setting.
 
     Models ask whether they are being compiled or captured, and then pass a mask in place of None.
+    `ours` names further modules that get the true answer.
     """
 
     def claiming(real: Callable[[], bool]) -> Callable[[], bool]:
         def answer() -> bool:
-            asker = str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0]
-            return asker not in ("torch", "triton", "flopsmith") or real()
+            asker = str(sys._getframe(1).f_globals.get("__name__"))
+            is_a_library = asker.partition(".")[0] in ("torch", "triton", "flopsmith")
+            return real() if is_a_library or asker in ours else True
 
         return answer
 

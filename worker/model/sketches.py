@@ -1,6 +1,6 @@
 """Finds an app's tensors, varies them in secret, and shrinks each to a few numbers to compare."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from types import FunctionType, ModuleType
 from typing import Any
@@ -22,6 +22,10 @@ _FIRST_NOISE, _LATER_NOISE, _OFFSET = 0.25, 0.05, 0.02
 
 def named_tensors(value: Any, name: str, deep: bool = True) -> Iterator[tuple[str, Tensor]]:
     """All that it holds but parameters, each once. Unless `deep`, no object is looked into."""
+    return (pair for pair in named_objects(value, name, deep) if isinstance(pair[1], Tensor))
+
+
+def named_objects(value: Any, name: str, deep: bool = True) -> Iterator[tuple[str, Any]]:
     waiting, seen = [(name, value)], set()
     while waiting:
         name, value = waiting.pop()
@@ -30,15 +34,14 @@ def named_tensors(value: Any, name: str, deep: bool = True) -> Iterator[tuple[st
         if id(value) in seen:
             continue
         seen.add(id(value))
+        yield name, value
         inner: list[tuple[str, Any]] = []
-        if isinstance(value, Tensor):
-            yield name, value
-        elif isinstance(value, dict):
+        if isinstance(value, Mapping):
             keys = (key if isinstance(key, str) else at for at, key in enumerate(value))
             inner = [(f"{name}[{k!r}]", item) for k, item in zip(keys, value.values(), strict=True)]
         elif isinstance(value, tuple | list):
             inner = [(f"{name}[{at}]", item) for at, item in enumerate(value)]
-        elif deep or hasattr(value, "__dataclass_fields__"):
+        elif (deep and not isinstance(value, Tensor)) or hasattr(value, "__dataclass_fields__"):
             for key, item in state_of(value).items():
                 is_a_table = key in MODULE_TABLES and isinstance(value, nn.Module)
                 held = item.items() if is_a_table else [(key, item)]

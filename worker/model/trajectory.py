@@ -23,6 +23,7 @@ from flopsmith.protocol.step import (
 )
 from flopsmith.worker.model.accuracy import Sketched
 from flopsmith.worker.model.app import App, blamed
+from flopsmith.worker.model.region_call import as_under
 from flopsmith.worker.model.settings import steps
 from flopsmith.worker.model.sketches import named_tensors, sketch, vary_app, vary_weights
 from flopsmith.worker.model.wide import NearTies, Widened, WidenedCalls
@@ -66,10 +67,11 @@ class SketchedSteps:
             with blamed("apply(model)"):
                 module.apply(app.model)
             module.call_counts(reset=True)
-        self.step = steps(request.setting, app)
+        self.step = steps(request.setting, app) if request.way == "plain" else app.step
         self._numbers = [torch.zeros(0, dtype=torch.float64, device="cpu")]
         self._sketches: list[list[Sketch]] = []
         self._peaks: list[int] = []
+        self._own_modules = [__name__, module.__name__] if module else [__name__]
         self._autocast: torch.dtype | None = None
         self._choices = _Choices(None if request.way == "original" else request.choices)
         precision = getattr(torch, request.precision)
@@ -89,7 +91,7 @@ class SketchedSteps:
                 if made not in (0, 2):  # One later step finds its weights as they were.
                     vary_weights(self._app.model, request.seed + made)
                 self._make_one(request.seed + made)
-                if made == 0 and (second := self._state_now()) != first:
+                if made == 0 and self._state_now() != first:
                     count = request.steps_with_state
         calls = self._module.call_counts() if self._module else {}
         timed = self._in_last_step | self._captured
@@ -99,7 +101,6 @@ class SketchedSteps:
             self._choices.made,
             -(-self._choices.model_calls // len(self._sketches)),
             self._ties.seen,
-            grows=[one for one, _ in self._state_now()] != [one for one, _ in second],
             # The first step's has what autotuners tried.
             peak_bytes=max(self._peaks[1:] or self._peaks, default=None),
             calls={
@@ -124,6 +125,8 @@ class SketchedSteps:
         with blamed("step()"), ExitStack() as stack:
             for mode in modes.get(way, [self._choices, self._ties]):
                 stack.enter_context(mode)
+            if way != "plain":  # The winners were made for the calls of that setting.
+                stack.enter_context(as_under(self._request.setting, self._own_modules))
             results = self.step()
             if has_gpu():
                 torch.cuda.synchronize()

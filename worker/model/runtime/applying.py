@@ -34,7 +34,7 @@ class AppliedRegion:
 
     def in_place_of(self, original: Function) -> Function:
         call, run, counts = self.call, self.winner.run, self.winner.counts
-        is_compiling = torch.compiler.is_compiling
+        is_compiling = _is_compiling
 
         def replacement(*args: Any, **kwargs: Any) -> Any:
             if is_compiling():  # It would compile again for each count.
@@ -47,6 +47,10 @@ class AppliedRegion:
         # It may be another region's original, whose guard looks at that function's globals.
         code, closure = replacement.__code__, replacement.__closure__
         return update_wrapper(FunctionType(code, original.__globals__, closure=closure), original)
+
+
+def _is_compiling() -> bool:
+    return torch.compiler.is_compiling()
 
 
 def apply_regions(regions: Sequence[AppliedRegion], model: torch.nn.Module) -> None:
