@@ -22,6 +22,12 @@ _TAKEN_NAMES = {*sys.stdlib_module_names, "torch", "triton", "numpy", "flopsmith
 _CHECKPOINT = re.compile(
     r".*\.(safetensors|bin|pt|pth|ckpt|gguf|npy|npz|model)|(\w+_)?config\.json|tokenizer\.json"
 )
+_VARIABLE = re.compile(
+    r"(?!\w*(KEY|TOKEN(?!S|IZER)|SECRET|PASS|PW|PIN|CRED|AUTH|VISIBLE))"
+    r"(?!(USER|HOME|LANG|TMPDIR|PATH|HF_\w+|XDG_\w+|TORCH_HOME)$)[A-Z][A-Z\d_]*"
+)
+_WORD = re.compile(r"[\w.,+-]{0,12}", re.ASCII)
+_SHOWN = "FLOPSMITH_SANDBOX_PATHS"
 _MOST_ENTRIES = 2000
 """Of a folder that is searched for a checkpoint."""
 _NEEDED = {
@@ -53,7 +59,11 @@ def read_app(app: str | Path) -> AppSources:
     entry = f"project/{place}"
     files = Imports(path, path).of(path) | {entry: text}
     name = re.sub(r"[^\w.-]", "_", path.stem)
-    return on_this_machine(AppSources(name, entry, files, _named_paths(files, entry, path.parent)))
+    strings = sorted({string for place, text in files.items() for string in _strings(place, text)})
+    variables = _variables(strings)
+    shown = map(os.path.relpath, filter(None, os.environ.get(_SHOWN, "").split(os.pathsep)))
+    links = _named_paths([*strings, *variables.values(), *shown], entry, path.parent)
+    return on_this_machine(AppSources(name, entry, files, links, variables=variables))
 
 
 def named_links(app: AppSources) -> dict[str, str]:
@@ -94,9 +104,19 @@ def _model_caches() -> dict[str, str]:
     return links
 
 
-def _named_paths(files: dict[str, str], entry: str, home: Path) -> dict[str, str]:
+def _variables(strings: list[str]) -> dict[str, str]:
+    """Such as BATCH=8 or MODEL=/data/llama. Without them, another step would be scanned."""
+
+    def is_harmless(value: str) -> bool:
+        is_cached = f".cache/huggingface/hub/models--{value.replace('/', '--')}" in _model_caches()
+        return bool(_WORD.fullmatch(value) or is_cached or any(_found([value], Path.cwd())))
+
+    named = (name for name in strings if _VARIABLE.fullmatch(name) and name in os.environ)
+    return {name: os.environ[name] for name in named if is_harmless(os.environ[name])}
+
+
+def _named_paths(names: list[str], entry: str, home: Path) -> dict[str, str]:
     """What the app's strings name, from the working folder or from `home`, the script's own."""
-    names = sorted({name for place, text in files.items() for name in _strings(place, text)})
     links = {}
     # A script that is run from its own folder names its neighbours in both ways.
     for base, places in ((home, [Path(entry).parent, Path()]), (Path.cwd(), [Path()])):

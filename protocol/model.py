@@ -31,6 +31,8 @@ class AppSources:
     """Weights and data that are not copied: by their place beside `files`, their real paths."""
     readable: tuple[str, ...] = ()
     """What its sandbox shows, read-only."""
+    variables: dict[str, str] = field(default_factory=dict)
+    """Those of the environment that it names, and that can hold no key."""
 
 
 @dataclass(frozen=True)

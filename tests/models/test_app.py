@@ -52,6 +52,16 @@ def test_it_is_shown_its_weights_and_data_and_no_secrets(home):
     assert app.links["weights/big.pt"] == str(home / "weights/big.pt")
 
 
+def test_it_gets_the_variables_that_it_names_and_no_key(home, monkeypatch):
+    passed = {"BATCH": "8", "MAX_TOKENS": "20", "MODEL": str(home / "llama")}
+    kept = {"HF_TOKEN": "short", "DB_PASSWORD": "1234", "ENDPOINT": "sk-0123456789abcdef"}
+    for name, value in (passed | kept | {"UNNAMED": "1"}).items():
+        monkeypatch.setenv(name, value)
+    write(home, {"llama/config.json": "", "work/app.py": f"{[*passed, *kept]}\n{FUNCTIONS}"})
+    app = read_app("app.py")
+    assert (app.variables, app.readable) == (passed, (str(home / "llama"),))
+
+
 def test_a_script_may_have_the_name_of_a_standard_module(home):
     write(home, {"work/profile.py": FUNCTIONS})
     assert read_app("profile.py").entry == "project/profile_app.py"

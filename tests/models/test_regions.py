@@ -112,6 +112,15 @@ def test_a_growing_sequence_is_one_region_and_a_prompt_is_another():
     assert (at(8, 1, 1, 1), at(4, 5, 6, 7, 8)) == ([3, 9], [15])
 
 
+def test_lazy_weights_and_results_in_objects_are_followed():
+    model, hollow = nn.LazyLinear(4), Hollow(is_needed=True)
+    app = App((model, torch.ones(3)), lambda model, x: SimpleNamespace(y=model(x)))
+    with hollow.within(1):
+        app.step()
+    assert take_census(app).returns_tensors
+    assert not take_census(App(app.built, lambda model, x: str(model(x)))).returns_tensors
+
+
 def test_a_model_too_large_for_the_cpu_takes_no_memory():
     hollow, before = Hollow(is_needed=True), resident_bytes()
     with hollow.within(0.01):

@@ -76,6 +76,8 @@ def test_a_training_script_is_scanned(app, tmp_path, capsys):
     assert headrooms == sorted(headrooms, reverse=True)
     outermost = sum(region["time_us"] for region in scan["regions"] if not region["inside"])
     assert outermost + scan["outside_us"] == pytest.approx(scan["time_us"])
+    assert "def reference(" in (out / regions["Block"]["task"] / "task.py").read_text()
+    assert (regions["mse_loss"]["task"], regions["Block"]["no_task"]) == (None, None)
     with pytest.raises(flopsmith.UsageError, match="is not empty"):
         flopsmith.scan(app, out)
 

@@ -1,6 +1,7 @@
 """Runs the user's app, in a runner: imports it, builds its model and makes its steps."""
 
 import importlib
+import json
 import os
 import random
 import sys
@@ -17,7 +18,9 @@ from torch.overrides import TorchFunctionMode
 from flopsmith.protocol.failures import Refused
 from flopsmith.worker.modules import PROJECT, placed_summary
 from flopsmith.worker.no_gpu import Redirect, has_gpu, real_device
+from flopsmith.worker.runtime.objects import take_apart
 
+VARIABLES = ".variables.json"
 _NO_NETWORK = ("OfflineModeIsEnabled", "LocalEntryNotFoundError", "URLError", "gaierror")
 
 
@@ -34,6 +37,8 @@ class App:
     def load(cls, folder: Path, entry: str, seed: int = 0) -> Self:
         """Call it, and `step`, within `as_a_script`. A fault of the app raises `Refused`."""
         path, project = folder / entry, folder / PROJECT
+        if (folder / VARIABLES).exists():
+            os.environ.update(json.loads((folder / VARIABLES).read_text()))
         os.environ["HF_HUB_OFFLINE"] = "1"
         if not has_gpu():  # Another thread would not know that "cuda" means the CPU.
             os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
@@ -65,6 +70,11 @@ class App:
 
     def step(self) -> Any:
         return self.function(*self.built)
+
+
+def tensors_of(outputs: Any) -> list[torch.Tensor]:
+    """Those of a step's result, whatever objects hold them."""
+    return list(take_apart({"outputs": outputs}, lenient=True).tensors.values())
 
 
 class _TrueDevices(TorchFunctionMode):

@@ -12,7 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from flopsmith.protocol.failures import Refused
-from flopsmith.worker.model.app import App
+from flopsmith.worker.model.app import App, tensors_of
 from flopsmith.worker.model.calls import Call, CallTracer, is_pytorchs, lines_on_the_stack
 from flopsmith.worker.model.markers import mark
 from flopsmith.worker.model.operator_work import Invocation, bytes_of, plain_tensors
@@ -21,7 +21,6 @@ from flopsmith.worker.operators import role_of
 from flopsmith.worker.triton_api import hooks
 
 MOST_OPERATORS = 200_000
-_PLAIN = (Tensor, torch.nn.Parameter)
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -111,7 +110,7 @@ def take_census(app: App) -> Census:
     for place, operator in enumerate(listing.operators):
         for call in operator.site.call.outwards() if operator.site.call else ():
             call.operators.append(place)
-    return Census(listing.operators, tracer.calls, bool(plain_tensors(outputs)))
+    return Census(listing.operators, tracer.calls, bool(tensors_of(outputs)))
 
 
 class OnPlainOperators(TorchDispatchMode):
@@ -145,7 +144,7 @@ class OnPlainOperators(TorchDispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if any(kind not in _PLAIN for kind in types):
+        if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented
         if not isinstance(func, torch._ops.OpOverload) or func.namespace == "prim":
             return func(*args, **kwargs)

@@ -1,5 +1,6 @@
 """The referee's runners for an app: their folders, its weights, and the compile caches."""
 
+import json
 import os
 import shutil
 import tempfile
@@ -10,6 +11,7 @@ from pathlib import Path
 from flopsmith.protocol.model import AppSetup, Setting
 from flopsmith.worker.isolation.linux import remove_tree
 from flopsmith.worker.isolation.spawner import Spawner
+from flopsmith.worker.model.app import VARIABLES
 from flopsmith.worker.modules import write_files
 from flopsmith.worker.referee.lease import GpuLease
 from flopsmith.worker.referee.runners import SAVED_CACHE, Runner, RunnerSetup
@@ -55,7 +57,7 @@ class AppHost:
 
     def _furnish(self, top: Path) -> None:
         app, folder = self.setup.app, top / _DEPTH
-        write_files(folder, app.files)
+        write_files(folder, app.files | {VARIABLES: json.dumps(app.variables)})
         for place, target in sorted(app.links.items()):
             link = Path(os.path.normpath(folder / place))
             if link.is_relative_to(top):

@@ -13,7 +13,7 @@ from torch import Tensor
 from flopsmith.protocol import model as jobs
 from flopsmith.protocol.channel import Answer
 from flopsmith.worker.model import markers, settings
-from flopsmith.worker.model.app import App, as_a_script, blamed
+from flopsmith.worker.model.app import App, as_a_script, blamed, tensors_of
 from flopsmith.worker.model.applied import load_module
 from flopsmith.worker.model.hollow import BUILD_BUDGET, Hollow
 from flopsmith.worker.model.operator_work import plain_tensors
@@ -99,7 +99,7 @@ def _sampled(outputs: Any, app: App) -> list[list[float]]:
     """With some weights and gradients, since a training step may return only its loss."""
     weights = [weight for weight in app.model.parameters() if weight.grad is not None]
     trained = [tensor for weight in weights[:1] + weights[-1:] for tensor in (weight, weight.grad)]
-    tensors: list[Tensor] = plain_tensors(outputs)[:_SAMPLED_TENSORS] + plain_tensors(trained)
+    tensors: list[Tensor] = plain_tensors([tensors_of(outputs)[:_SAMPLED_TENSORS], trained])
     with blamed("step()"):
         chosen = (sample(tensor.detach(), 0, _SAMPLED_VALUES) for tensor in tensors)
         return [values.float().nan_to_num(0, 0, 0).tolist() for values in chosen]
