@@ -1,5 +1,7 @@
 """Runs a set of tasks, each in a run folder of its own, and tables their winners against peers."""
 
+import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -7,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from flopsmith.formats.registry import built_in_tasks
 from flopsmith.graph import standalone
 from flopsmith.graph.context import Run
 from flopsmith.graph.judges import Judges
@@ -39,7 +42,8 @@ def run_bench(
     `listener` gets a task's name with each of its events.
     """
     models = Models.of_set(folder)
-    room = judges.tasks_at_a_time(models.settings)
+    is_training = not set(folder.tasks.values()).isdisjoint(built_in_tasks("training"))
+    room = judges.tasks_at_a_time(models.settings, "training" if is_training else "forward")
     apps = {app: folder.folder_of(app) for app in folder.tasks if folder.plan.has_apps}
     with closing(folder.claim(models.stored())):
         answers = folder.read_replies(replies) if replies else {}
@@ -47,12 +51,15 @@ def run_bench(
         def work(task: str) -> _Outcome:
             if task in apps:
                 return _accelerate(apps[task], answers, judges, partial(listener, task))
-            return _run(folder, task, answers.get(task, []), judges, partial(listener, task))
+            return _run(folder, task, answers.pop(task, []), judges, partial(listener, task))
+
+        def say(task: str, text: str) -> None:
+            listener(task, {"event": "notice", "text": text})
 
         # The most replies make the longest run, which must not be the last to start.
         tasks = sorted(folder.tasks, key=folder.count_replies, reverse=True)
         # A model's settings and regions fill the machine by themselves.
-        ended = _side_by_side(tasks, jobs or (1 if apps else room), work)
+        ended = _side_by_side(tasks, jobs or (1 if apps else room), work, say)
         outcomes = {task: ended[task] for task in folder.tasks}
         waiting = [run for found in outcomes.values() if isinstance(found, list) for run in found]
         table = BenchTable(
@@ -66,24 +73,44 @@ def run_bench(
 
 
 def _side_by_side(
-    tasks: list[str], jobs: int, work: Callable[[str], _Outcome]
+    tasks: list[str], jobs: int, work: Callable[[str], _Outcome], say: Callable[[str, str], None]
 ) -> dict[str, _Outcome]:
-    """Starts the tasks in order, and none after a fault of the environment."""
-    faults: list[EnvironmentFault] = []
+    """Starts the tasks in order, and none after a fault of the environment.
 
-    def guarded(task: str) -> _Outcome:
-        if faults:  # A thread takes its next task before the others are cancelled.
-            raise faults[0]
-        try:
-            return work(task)
-        except UsageError as error:
-            return BenchRow(task=task, error=str(error))
-        except EnvironmentFault as fault:
-            faults.append(fault)
-            raise
+    A job whose task finds the GPU's memory full ends, and leaves that task to the other jobs.
+    """
+    waiting, ended, faults = deque(tasks), dict[str, _Outcome](), list[EnvironmentFault]()
+    lock, jobs = threading.Lock(), min(jobs, len(tasks))
+
+    def job(is_alone: bool) -> None:
+        while True:
+            with lock:
+                if faults or not waiting:
+                    return
+                task = waiting.popleft()
+            try:
+                ended[task] = work(task)
+            except UsageError as error:
+                say(task, str(error))
+                ended[task] = BenchRow(task=task, error=str(error))
+            except EnvironmentFault as fault:
+                if is_alone or "memory" not in str(fault):
+                    faults.append(fault)
+                else:
+                    say(task, "The GPU's memory is full, so it waits for another task to end.")
+                    waiting.append(task)
+                return
 
     with ThreadPoolExecutor(jobs) as threads:
-        return dict(zip(tasks, threads.map(guarded, tasks), strict=True))
+        try:
+            list(threads.map(job, [jobs == 1] * jobs))
+        except BaseException:
+            waiting.clear()  # Or Ctrl-C would wait for all the tasks.
+            raise
+    job(is_alone=True)
+    if faults:
+        raise faults[0]
+    return ended
 
 
 def _run(

@@ -16,6 +16,7 @@ from flopsmith.judge.verdict import Verdict
 from flopsmith.profiler.profile import Profile
 from flopsmith.protocol.errors import EnvironmentFault
 from flopsmith.protocol.failures import Failure
+from flopsmith.protocol.objective import Mode
 from flopsmith.protocol.sandbox import Isolation
 from flopsmith.sandbox.choose import choose_sandbox
 from flopsmith.store.settings import Settings
@@ -23,7 +24,7 @@ from flopsmith.worker.isolation.limits import GB, machine_memory
 
 # Estimates of what the judge of one task takes, with its runners and compilers.
 _CORES_A_TASK = 2
-_GPU_MEMORY_A_TASK = 10 * 10**9
+_GPU_MEMORY_A_TASK: dict[Mode, int] = {"forward": 10 * 10**9, "training": 20 * 10**9}
 _MEMORY_A_TASK_WITH_GPU, _MEMORY_A_TASK_WITHOUT_GPU = 8 * GB, 2 * GB
 
 
@@ -66,7 +67,7 @@ class Judges:
                 "--sandbox docker, or accept that with --sandbox process."
             )
 
-    def tasks_at_a_time(self, settings: Settings) -> int:
+    def tasks_at_a_time(self, settings: Settings, mode: Mode = "forward") -> int:
         """How many there is room for. Raises if the sandbox, Python or target cannot be had."""
         with closing(self.open(read_task(built_in_tasks()[0]), settings)) as judge:
             gpu = judge.machine.device if judge.has_gpu else None
@@ -74,7 +75,8 @@ class Judges:
             return len(self.pool(settings).sandbox.places(None))
         cores = len(os.sched_getaffinity(0))
         cards = max(len(judge.machine.same_model), 1)
-        return tasks_that_fit(cores, machine_memory(), cards * gpu.memory_bytes if gpu else None)
+        gpu_memory = cards * gpu.memory_bytes if gpu else None
+        return tasks_that_fit(cores, machine_memory(), gpu_memory, mode)
 
     def close(self) -> None:
         for pool in list(self._pools.values()):
@@ -86,11 +88,11 @@ def starts_from_eager(judge: Judge) -> bool:
     return judge.setup.starts_from_eager(judge.dry_run(judge.setup.start_source))
 
 
-def tasks_that_fit(cores: int, memory: int, gpu_memory: int | None) -> int:
+def tasks_that_fit(cores: int, memory: int, gpu_memory: int | None, mode: Mode = "forward") -> int:
     """How many tasks one machine can judge at a time. Sizes are in bytes."""
     by_memory = memory // _MEMORY_A_TASK_WITHOUT_GPU
     if gpu_memory is not None:
-        by_memory = min(memory // _MEMORY_A_TASK_WITH_GPU, gpu_memory // _GPU_MEMORY_A_TASK)
+        by_memory = min(memory // _MEMORY_A_TASK_WITH_GPU, gpu_memory // _GPU_MEMORY_A_TASK[mode])
     return max(min(cores // _CORES_A_TASK, by_memory), 1)
 
 

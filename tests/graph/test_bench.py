@@ -4,6 +4,8 @@ from contextlib import closing
 
 import pytest
 
+from flopsmith.graph import bench as bench_module
+from flopsmith.protocol.errors import EnvironmentFault
 from flopsmith.store.run_folder import LockedFolder
 from tests.support.model_server import http_error
 from tests.support.toy_judge import (
@@ -135,3 +137,25 @@ def test_the_task_with_the_most_replies_starts_first_and_keeps_its_row(toy, benc
     table = toy.flopsmith("bench", "--model", f"replay:{toy.out}", *flags).result
     assert [judge.task.name for judge in toy.judges[1:]] == ["other", "toy"]
     assert ([row["task"] for row in table["rows"]], speedups(table)) == (["toy", "other"], [2, 3])
+
+
+@pytest.mark.parametrize(("refusals", "rows"), [(1, 2), (2, 2), (99, 0)])
+def test_a_task_that_finds_the_gpu_full_is_tried_again_with_fewer_beside_it(
+    bench, monkeypatch, refusals, rows
+):
+    real, tries = bench_module._run, []
+
+    def run(folder, task, *rest):
+        tries.append(task)
+        if len(tries) <= refusals:
+            raise EnvironmentFault("The task does not fit the GPU's free memory.")
+        return real(folder, task, *rest)
+
+    monkeypatch.setattr(bench_module, "_run", run)
+    done = bench("--model", "builtin", "--jobs", 2)
+    if rows:
+        assert len(done.result["rows"]) == rows
+    else:
+        assert done.status != 0
+        assert "free memory" in done.stderr + done.stdout
+    assert len(tries) == (refusals + 2 if rows else 3)

@@ -205,8 +205,8 @@ class ToyJudges(Judges):
     def start_worker(self, settings):
         self.pool(settings)
 
-    def tasks_at_a_time(self, settings):
-        super().tasks_at_a_time(settings)
+    def tasks_at_a_time(self, settings, mode="forward"):
+        super().tasks_at_a_time(settings, mode)
         return self.room
 
 
