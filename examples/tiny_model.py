@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-SIZES = {"vocabulary": 256, "width": 128, "layers": 3, "batch": 2, "tokens": 64}
+SIZES = {"vocabulary": 256, "width": 64, "layers": 3, "batch": 2, "tokens": 64}
 
 
 class Block(nn.Module):
