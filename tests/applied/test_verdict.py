@@ -67,7 +67,7 @@ def test_wrong_gradients_are_caught_and_a_slower_step_is_not_kept(pool, winners,
         )
     )
     with AppJudge(app, pool) as app_judge:
-        judge = StepJudge(app_judge, Setting())
+        judge = StepJudge(app_judge, Setting(), seconds=60)
         judge.is_timed = True
         refused, slower = judge.check(wrong), judge.check(slow, best=plain)
     assert refused.failure.message.startswith("the gradient of ")

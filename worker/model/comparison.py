@@ -50,9 +50,14 @@ class _Side:
         self._runner.send(request)
         return self
 
+    def go_on(self) -> Self:
+        """The end of a verdict freezes it, even in the midst of its steps."""
+        self._runner.has_reply()
+        return self
+
     def sketched(self) -> Sketched:
         if self._sketched is None:
-            trajectory = self._runner.reply_to(self.request)
+            trajectory = self.go_on()._runner.reply_to(self.request)
             sizes = [sketch.size for step in trajectory.steps for sketch in step]
             if not trajectory.steps or min(sizes, default=0) < 0:
                 raise Refused("forged_reply", "its process reported no steps")
@@ -143,7 +148,7 @@ class Comparison:
             unfinished = None
         watched = self._side("watched", module=module)
         if self._is_timed and has_room:  # They compile while the checks run.
-            self._peer()
+            self._peer().go_on()
             mine = [self._side("plain", self.setting, module)]
             theirs = self._sides_of_the_best(best)
         if unfinished:
