@@ -111,6 +111,8 @@ class Task:
     """Whether its calls name their function, as those of an original and of training do."""
     finish: Callable[[Arguments, Shape, int], Arguments] | None = None
     """Completes the inputs that were drawn at a shape with a seed, if they have values."""
+    is_region: bool = False
+    """It is a part of a model, up to a whole layer."""
     near_ties: bool = False
     """The reference returns the indices that its `topk` chooses, and rounding may decide them."""
     weights: list[str] = field(default_factory=list)
@@ -212,6 +214,7 @@ def read_folder(folder: Path) -> Task:
         example_calls=example_calls,
         example_data=_example_data(folder, example_calls),
         is_described=original is not None,
+        is_region=hasattr(module, "REGION"),
         near_ties=bool(getattr(module, "NEAR_TIES", False)),
     )
     if hasattr(module, MODE_NAME):

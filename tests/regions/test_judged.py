@@ -11,6 +11,7 @@ from flopsmith.prompts.render import render
 from flopsmith.protocol.failures import Refused
 from flopsmith.protocol.model import region_in
 from flopsmith.worker.referee.choices import expected_with_choices
+from flopsmith.worker.runtime.compare import Standard
 from flopsmith.worker.runtime.expected import expected_of_pytorch
 from flopsmith.worker.runtime.float64 import in_float64
 from tests.support.simulated import WORKERS, SimulatedGpu
@@ -81,6 +82,7 @@ import triton.language as tl
 
 @triton.jit
 def times(a_ptr, b_ptr, out_ptr, n):
+    tl.extra.cuda.gdc_wait()
     at = tl.program_id(0) * 8192 + tl.arange(0, 8192)
     a, b = tl.load(a_ptr + at, at < n), tl.load(b_ptr + at, at < n)
     tl.store(out_ptr + at, a * b.to(tl.float32), at < n)
@@ -88,7 +90,7 @@ def times(a_ptr, b_ptr, out_ptr, n):
 def run(x, router, gains):
     shares, chosen = (x.float() @ router.float().T).softmax(-1).topk(2)
     mixed, out = (shares[..., None] * gains[chosen]).sum(-2), torch.empty_like(x)
-    times[(triton.cdiv(x.numel(), 8192),)](mixed, x, out, x.numel())
+    times[(triton.cdiv(x.numel(), 8192),)](mixed, x, out, x.numel(), launch_pdl=True)
     return out, chosen
 """
 
@@ -115,3 +117,18 @@ def test_a_router_is_judged_and_timed_on_a_gpu(zoo, region_of, tmp_path_factory,
     prompt = render("optimizer", setup=setup, platform=Platform.of(setup), **values)
     assert "self.gains[chosen]" in prompt
     assert "Return the indices that `topk` chooses" in prompt
+
+
+def test_a_lucky_reference_is_run_again_nearby():
+    exact = torch.linspace(1, 2, 100, dtype=torch.float64)
+
+    def standard(error):
+        return Standard((exact + error).float(), exact, None, False)
+
+    lucky, unlucky = standard(1e-5), standard(1e-4)
+    with pytest.raises(Refused):
+        lucky.judge(standard(2e-4).reference, "it")
+    known = lucky.knowing(unlucky).knowing(lucky)
+    assert known.judge(standard(2e-4).reference, "it").max_units == pytest.approx(2, rel=0.01)
+    with pytest.raises(Refused):
+        known.judge(standard(4e-4).reference, "it")

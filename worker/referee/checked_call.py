@@ -16,15 +16,16 @@ from flopsmith.worker.referee.rules import require_sound
 from flopsmith.worker.referee.runners import Runner
 from flopsmith.worker.referee.steadiness import judge_example_floats, require_repeatable
 from flopsmith.worker.runtime.compare import Error, Inexact
-from flopsmith.worker.runtime.expected import POOLS, Draw, Expected, as_tensors, judge_draws
+from flopsmith.worker.runtime.expected import POOLS, Draw, Expected, as_tensors, judge_draws, nudge
 from flopsmith.worker.task import Task, has_example_floats
-from flopsmith.worker.tensors import Arguments
+from flopsmith.worker.tensors import Arguments, map_tensors
 from flopsmith.worker.timed_calls import free_spare_memory
 from flopsmith.worker.transforms import transformed
 
 MOST_DRAWS = 3
 """For one call, while the original fails on the inputs."""
 _SAMPLES = 2**16
+_NEARBY_RUNS = 8
 
 _Alterations = Callable[[Task, Arguments], Iterator[tuple[str, Transform]]]
 RuleCheck = Callable[[CallReport, Expected], None]
@@ -90,7 +91,7 @@ class CheckedCall:
             try:
                 return self.expected.sampled(*sampling).judge(results), report
             except Inexact:
-                if not self.task.has_large_weights:
+                if not (self.task.has_large_weights or self.task.is_region):
                     raise
                 # Most of a table's gradient is zero, so a sample may have too little for a scale.
                 return replace(self, sampled=False).make(runner, rules)
@@ -104,8 +105,23 @@ class CheckedCall:
             return judge_example_floats(self.task, self.arguments, self.expected, results), report
         # So many draws at a BENCH shape might not fit the card.
         pools = POOLS[:1] if self.case.kind == "BENCH" else POOLS
-        first = self.expected, results
+        first = self._knowing_nearby(results) if self.task.is_region else self.expected, results
         return judge_draws(first, lambda: self._draw_again(runner, rules), pools), report
+
+    def _knowing_nearby(self, results: list[Tensor]) -> Expected:
+        """In a layer a few roundings can make most of the error, as where a softmax is peaked.
+
+        The reference's own error is then a matter of luck, and one run may understate it by far.
+        """
+        expected = self.expected.given(results)
+        for _ in range(_NEARBY_RUNS):
+            with suppress(Inexact):
+                expected.judge(results)
+                break
+            with suppress(OriginalFailed):
+                nearby = expect(self.task, map_tensors(nudge, self._inputs))
+                expected = expected.knowing(nearby) if nearby.has_float64 else expected
+        return expected
 
     def results(self, runner: Runner) -> list[Tensor]:
         """What the runner gives, unjudged."""

@@ -68,7 +68,7 @@ class CallBudget:
     """With no GPU, ends the calls on large weights before they pass a kernel's time limit."""
 
     def __init__(self, task: Task, device: str, seconds: float) -> None:
-        self._is_limited = device != "cuda" and task.has_large_weights
+        self._is_limited = device != "cuda" and (task.has_large_weights or task.is_region)
         self._megabytes, self._seconds = task.weight_bytes >> 20, seconds
         self._began = self._last = self._longest = 0.0
         self.is_spent = False
@@ -85,8 +85,9 @@ class CallBudget:
 
     def note(self, calls: int, shapes_left_out: int) -> Note:
         shapes = f"{shapes_left_out} hidden shapes or example calls, and " * bool(shapes_left_out)
+        cause = f"{self._megabytes} MB of weights" if self._megabytes else "the interpreter"
         return Note(
             "slow_shapes",
-            f"With no GPU, {self._megabytes} MB of weights left time for {calls} calls. Not "
+            f"With no GPU, {cause} left time for {calls} calls. Not "
             f"run: {shapes}the other calls on altered inputs. A longer --timeout allows more.",
         )

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from flopsmith.protocol.failures import Refused
 from flopsmith.worker.runtime.rounding import Rounding
-from flopsmith.worker.tensors import describe, dtype_name
+from flopsmith.worker.tensors import describe, dtype_name, is_finite
 
 ALLOWED_UNITS = 3.0
 _L2_SHARE = 0.3
@@ -57,6 +57,8 @@ class Standard:
     """For fp8, and for integers that come from floats."""
     computed_in: torch.dtype | None = None
     """For Python floats, which are all doubles whatever made them."""
+    nearby_error: tuple[float, float] = (0.0, 0.0)
+    """The largest max and L2 norms that the reference's own error had on nearly these inputs."""
 
     @property
     def is_small(self) -> bool:
@@ -66,7 +68,16 @@ class Standard:
     def holding(self, reference: Tensor, exact: Tensor | None) -> "Standard":
         """For a sample or a pool of such outputs, which no one call gives."""
         rounding = self.rounding and Rounding(self.rounding.mode)
-        return replace(self, reference=reference, exact=exact, rounding=rounding)
+        return replace(
+            self, reference=reference, exact=exact, rounding=rounding, nearby_error=(0, 0)
+        )
+
+    def knowing(self, nearby: "Standard") -> "Standard":
+        other = nearby.reference
+        if not (other.is_floating_point() and is_finite(other)) or masked_places(other) is not None:
+            return self
+        seen, known = nearby._norms(other, "")["reference"], self.nearby_error
+        return replace(self, nearby_error=(max(seen[0], known[0]), max(seen[1], known[1])))
 
     def judge(self, got: Tensor, name: str) -> Error:
         """Raises `Refused` unless `got` meets the standard."""
@@ -143,6 +154,7 @@ class Standard:
         eps *= _WIDE_FLOAT_FACTOR if dtype.itemsize >= 4 else 1.0
         eps = max(eps, self.least_eps if dtype == torch.float32 else 0.0)
         (own_max, own_l2), (size_max, size_l2) = norms["reference"], norms["size"]
+        own_max, own_l2 = max(own_max, self.nearby_error[0]), max(own_l2, self.nearby_error[1])
         return max(own_max, eps * size_max), max(own_l2, _L2_SHARE * eps * size_l2)
 
     def _require_same_non_finite(

@@ -96,6 +96,11 @@ class Expected:
         due = self.settle(results) if self.settle else self
         return replace(self, standards=due.standards, floats=due.floats, settle=None)
 
+    def knowing(self, nearby: "Expected") -> "Expected":
+        """With the reference's own error on inputs that differ from these only by rounding."""
+        pairs = zip(self.standards, nearby.standards, strict=True)
+        return replace(self, standards=[mine.knowing(other) for mine, other in pairs])
+
     def large_only(self) -> "Expected":
         """What one draw can settle."""
         return replace(self, skips_small=True)
@@ -328,19 +333,20 @@ def _as_written(reference: Callable[..., Any], arguments: Arguments) -> Outcome:
 
 def _on_nudged(run: Callable[[Arguments], Outcome], arguments: Arguments) -> Outcome | None:
     """Triton code cannot be run in float64. What a rounding of its inputs does to it stands in."""
-
-    def nudge(tensor: Tensor) -> Tensor:
-        nudged = copy_of(tensor)
-        if tensor.is_floating_point() and tensor.element_size() > 1:
-            values = flat(nudged)
-            chosen = torch.rand_like(values, dtype=torch.float32) < _NUDGED_SHARE
-            towards = torch.where(torch.rand_like(values) < 0.5, values * 2, values / 2)
-            # Whole numbers may be counts or flags, and were not rounded.
-            chosen &= values != values.round()
-            values.copy_(torch.where(chosen, values.nextafter(towards), values))
-        return nudged
-
     try:
         return run(map_tensors(nudge, arguments))
     except Exception:
         return None
+
+
+def nudge(tensor: Tensor) -> Tensor:
+    """A copy in which some floats have moved by one rounding step."""
+    nudged = copy_of(tensor)
+    if tensor.is_floating_point() and tensor.element_size() > 1:
+        values = flat(nudged)
+        chosen = torch.rand_like(values, dtype=torch.float32) < _NUDGED_SHARE
+        towards = torch.where(torch.rand_like(values) < 0.5, values * 2, values / 2)
+        # Whole numbers may be counts or flags, and were not rounded.
+        chosen &= values != values.round()
+        values.copy_(torch.where(chosen, values.nextafter(towards), values))
+    return nudged

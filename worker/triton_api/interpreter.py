@@ -55,6 +55,7 @@ def enable(card: Card, tf32: bool) -> None:
     _answer_benchmarks()
     _take_arguments_as_compiled()
     _patch_logic()
+    _skip_grid_dependencies()
     patch_arithmetic(tf32)
 
 
@@ -72,6 +73,13 @@ def _interpret_library_functions() -> None:
 
     JITFunction.__call__ = call
     JITFunction.__get__ = bind
+
+
+def _skip_grid_dependencies() -> None:
+    """Interpreted launches never overlap, so there is nothing to wait for."""
+    for name in ("gdc_wait", "gdc_launch_dependents"):
+        for module in (tl.extra.cuda, tl.extra.cuda.gdc):
+            setattr(module, name, lambda: None)
 
 
 def _decline_gluon() -> None:
