@@ -24,7 +24,7 @@ _MODELS = "models"
 
 @command(
     *(*OF_THE_MODELS, *OF_THE_BUDGET, *OF_THE_SEARCH, *OF_THE_JUDGE),
-    *(*OF_THE_SCAN, "max_regions", "objective", "out"),
+    *(*OF_THE_SCAN, "max_regions", "rescan", "objective", "out"),
 )
 def bench(
     cli: Command,

@@ -60,6 +60,8 @@ class ToBeat(BaseModel):
     """Of one call."""
     calls: int
     step_us: float
+    dropped: str | None = None
+    """Why the region's last winner was not kept."""
 
 
 class TaskSources(BaseModel):

@@ -18,7 +18,7 @@ from flopsmith.graph.model.wiring import drive
 from flopsmith.graph.run_models import Models
 from flopsmith.judge.verdict import Ratio
 from flopsmith.profiler.roofline import floor_us
-from flopsmith.protocol.errors import EnvironmentFault, UsageError
+from flopsmith.protocol.errors import EnvironmentFault, FlopsmithError, UsageError
 from flopsmith.protocol.model import Setting
 from flopsmith.report.acceleration import ModelResult
 from flopsmith.report.result import BenchRow, BenchTable, Result
@@ -130,7 +130,12 @@ def _accelerate(
     app = folder.path.name
     with accelerating(folder, judges, listener) as work:
         work.replies = {region: replies.get(f"{app}-{region}", []) for region in folder.runs}
-        result = drive(work)
+        try:
+            result = drive(work)
+        except FlopsmithError as error:
+            if work.models.author:  # The fault may be that model's, and recur in each app.
+                raise
+            return BenchRow(task=app, error=str(error))
     if result.status == "waiting":
         return [f"{app}-{region.id}" for region in result.regions if region.run]
     return _row_of_model(app, result)

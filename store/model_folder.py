@@ -60,6 +60,8 @@ class Choice(BaseModel):
     """Its run has spent its share of the tokens or dollars."""
     problem: str | None = None
     """Why its run could not go on."""
+    dropped: str | None = None
+    """Why the step was better off without its last winner. Further rounds are told."""
 
 
 class ModelPlan(Plan):

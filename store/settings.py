@@ -29,7 +29,7 @@ OF_THE_MODELS = ("model", "base_url", "evaluator", "reasoning_effort", "max_outp
 OF_THE_BUDGET = ("rounds", "patience", "max_minutes", "max_tokens", "max_dollars")
 OF_THE_SEARCH = ("width", "tune", "effort")
 OF_THE_SCAN = ("setting", "setting_seconds")
-OF_THE_REGIONS = ("max_regions", "region")
+OF_THE_REGIONS = ("max_regions", "region", "rescan")
 OF_THE_JUDGE = ("target", "sandbox", "python", "timeout")
 OF_A_MODEL = (
     *(*OF_THE_MODELS, *OF_THE_BUDGET, *OF_THE_REGIONS, *OF_THE_SCAN, *OF_THE_SEARCH),
@@ -86,6 +86,7 @@ class Settings(BaseModel):
     region: list[str] = _flag(
         [], "NAME", "Work on this region, named as by `scan`, and on no others. May repeat."
     )
+    rescan: bool = _flag(True, None, "Time the regions again once winners are in the model.")
     tune: bool = _flag(True, None, "Search parameters.")
     effort: Literal["quick", "normal", "thorough"] = _flag(
         "normal", "LEVEL", "Of the parameter search: quick, normal or thorough."

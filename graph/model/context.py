@@ -3,10 +3,12 @@
 import hashlib
 import json
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
+
+from pydantic import BaseModel
 
 from flopsmith.graph.budget import RunBudget
 from flopsmith.graph.judges import Judges
@@ -16,11 +18,17 @@ from flopsmith.protocol.errors import FlopsmithError
 from flopsmith.report.result import Spend
 from flopsmith.report.scan import Scanned
 from flopsmith.store.events import Events, Listener, traced
-from flopsmith.store.journal import Journal
+from flopsmith.store.journal import Journal, Key
 from flopsmith.store.model_folder import ModelFolder
 from flopsmith.store.replies import StoredReply, all_replies
 from flopsmith.store.run_folder import MANIFEST, ownership_of
 from flopsmith.store.settings import OF_THE_REGIONS, OF_THE_SCAN
+
+
+class Rescan(BaseModel):
+    times: dict[str, float] = {}
+    """By region, with a module applied."""
+    problem: str | None = None
 
 
 class Acceleration:
@@ -42,6 +50,8 @@ class Acceleration:
         self.notes: list[str] = []
         self.replies: dict[str, list[str]] = {}
         """Manual ones, by region, that its run is still to be given."""
+        self.faults: dict[str, FlopsmithError] = {}
+        """By region, those that end the command only once the other regions are done."""
         self.jobs: int | None = None
         """Runs at a time. By default, as many as fit."""
         self.announced: set[str] = set()
@@ -58,8 +68,21 @@ class Acceleration:
         wanted = [*self.settings.region, *self.plan.regions, *self.folder.regions_to_replay()]
         return self._scanned([limits], wanted=wanted)
 
-    def scan_with(self, module: str) -> Scanned:
-        return self._scanned([str(self.scan.best), module], best=self.scan.best, module=module)
+    def scan_with(self, module: str) -> Rescan:
+        """One that fails costs only its times, and is not tried again."""
+        best = self.scan.best
+
+        def rescan() -> Rescan:
+            try:
+                regions = self._scan(best=best, module=module).regions
+            except FlopsmithError as error:
+                return Rescan(problem=str(error))
+            return Rescan(times={region.id: region.time_us for region in regions})
+
+        key: Key = [str(best), module]
+        if spent := self._budget.out_of_time():
+            return self.journal.recall("rescan", key, Rescan) or Rescan(problem=spent)
+        return self.journal.once("rescan", key, Rescan, rescan)
 
     def task_files(self, region: str) -> dict[str, str] | None:
         """A scan writes the tasks of its first regions only, so one of the rest takes another."""
@@ -125,15 +148,18 @@ class Acceleration:
             self.plan.seconds = self.seconds
             self.folder.save()
 
-    def _scanned(self, key: Sequence[str], **options: Any) -> Scanned:
+    def _scanned(self, key: Key, **options: Any) -> Scanned:
         def scan() -> Scanned:
-            with self._scanning:  # Runs that go side by side may each need a task.
-                return self.judge.scan(self.events.working, **options)
+            if self.settings.max_regions or self.settings.region:
+                self.judges.start_worker(self.settings)  # The first run's imports torch meanwhile.
+            return self._scan(**options)
 
-        inputs = {"app": self.plan.app.name}
-        return self.journal.once(
-            "scan", [*key], Scanned, lambda: traced("sandbox.scan", inputs, scan)
-        )
+        return self.journal.once("scan", key, Scanned, scan)
+
+    def _scan(self, **options: Any) -> Scanned:
+        scan = partial(self.judge.scan, self.events.working, **options)
+        with self._scanning:  # Runs that go side by side may each need a task.
+            return traced("sandbox.scan", {"app": self.plan.app.name}, scan)
 
 
 @contextmanager

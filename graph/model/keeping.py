@@ -9,6 +9,7 @@ from flopsmith.graph.model.choosing import estimated_times, share_inside
 from flopsmith.graph.model.context import Acceleration
 from flopsmith.graph.model.region_run import RegionRun
 from flopsmith.judge.step import StepVerdict
+from flopsmith.protocol.errors import FlopsmithError
 from flopsmith.protocol.step import StepEstimate
 from flopsmith.report.acceleration import RegionOutcome
 from flopsmith.store.events import traced
@@ -76,14 +77,19 @@ def _try(work: Acceleration, standing: Standing, run: RegionRun) -> None:
         outcome.reason = "all its calls lie inside a region that is kept"
         return
     try:
+        if fault := work.faults.get(run.id):
+            raise fault
         export = work.judge.export(
             work.scan.best, [RegionRun(work, name).winner() for name in times]
         )
-    except NoModule as refusal:
-        outcome.reason = f"its winner cannot be applied: {refusal}"
-    else:
         outcome.verdict = _verdict(work, standing, run.id, export.module, times)
         outcome.reason = outcome.verdict.objection(run.id)
+    except NoModule as refusal:
+        outcome.reason = f"its winner cannot be applied: {refusal}"
+    except FlopsmithError as error:  # The other winners still get their verdicts.
+        work.faults[run.id], outcome.reason = error, f"the step could not be judged: {error}"
+        return
+    work.plan.regions[run.id].dropped = outcome.reason
     if outcome.reason is None:
         outcome.kept, standing.export, standing.verdict = True, export, outcome.verdict
         for name in hidden:

@@ -45,7 +45,7 @@ def choose(work: Acceleration, state: _State) -> Command[Any]:
     """Sends the runs that are not over, or else new ones for the regions with the most to gain."""
     is_after_runs = bool(state.get("has_run"))
     regions = [] if is_after_runs else _unfinished(work)
-    if not regions:
+    if not (regions or work.faults):
         regions = _add_batch(work) or _spend_the_reserve(work)
     if not regions:
         return Command(goto="finish")
@@ -73,7 +73,7 @@ def judge_step(work: Acceleration, state: _State) -> Command[Any]:
     publish(work, standing, "waiting" if standing.waiting else "running")
     if standing.waiting:
         return Command(goto="ask")
-    return Command(goto="scan_again" if standing.export else "choose")
+    return Command(goto="scan_again" if standing.export and not work.faults else "choose")
 
 
 def scan_again(work: Acceleration, state: _State) -> Update:
@@ -92,12 +92,14 @@ def ask(work: Acceleration, state: _State) -> Update:
 
 
 def finish(work: Acceleration, state: _State) -> Update:
-    """Writes the module and the result."""
-    standing, choices = keep_or_drop(work), work.plan.regions
-    faults = [one.problem for one in choices.values() if one.problem and not one.finished_under]
+    """Writes the module and the result, and only then raises a fault that was put off."""
+    standing, choices = keep_or_drop(work), work.plan.regions.values()
+    for region, fault in work.faults.items():
+        publish(work, standing, "running")
+        raise type(fault)(f"{region}: {fault}") from fault
     result = publish(work, standing, "done", _why_no_more(work), rescan(work, standing))
-    if faults and len(faults) == len(choices):
-        raise EnvironmentFault(faults[0])
+    if choices and all(choice.problem and not choice.finished_under for choice in choices):
+        raise EnvironmentFault(f"No region's run could begin. {result.regions[0].reason}")
     speed = result.speed.model_dump(include={"speedup", "basis"})
     describe_trace(**speed)
     work.events.send("finished", stopped=result.stopped, kept=list(standing.kept), **speed)

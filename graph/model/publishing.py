@@ -3,10 +3,9 @@
 from typing import Literal
 
 from flopsmith.graph.model.choosing import estimated_times, share_inside
-from flopsmith.graph.model.context import Acceleration
+from flopsmith.graph.model.context import Acceleration, Rescan
 from flopsmith.graph.model.keeping import Standing
 from flopsmith.judge.verdict import Speed
-from flopsmith.protocol.errors import UsageError
 from flopsmith.report.acceleration import ModelResult, RegionTimes
 from flopsmith.store.model_folder import write_model_page
 from flopsmith.store.run_folder import RESULT
@@ -18,15 +17,12 @@ def rescan(work: Acceleration, standing: Standing) -> dict[str, float]:
     if standing.export is None:
         return {}
     if scan.basis == "measured":
-        try:
-            times = {one.id: one.time_us for one in work.scan_with(standing.export.module).regions}
-        except UsageError as error:
-            work.note(
-                f"The times by region after the change are estimates. The scan failed: {error}"
-            )
-        else:
+        found = Rescan(problem="--no-rescan is given")
+        found = work.scan_with(standing.export.module) if work.settings.rescan else found
+        if found.problem is None:
             outside = (one.id for one in scan.regions if share_inside(one, standing.kept) < 1)
-            return {region: times[region] for region in outside if region in times}
+            return {region: found.times[region] for region in outside if region in found.times}
+        work.note(f"The regions' times after are estimates from their runs: {found.problem}")
     return estimated_times(scan.regions, scan.time_us, standing.kept)[1]
 
 

@@ -71,6 +71,7 @@ class RegionRun:
         """Goes on with the run until it ends or waits. A bad task ends only this region."""
         work, choice = self.work, self.work.plan.regions[self.id]
         choice.finished_under, choice.problem, choice.wants_more = None, None, False
+        work.faults.pop(self.id, None)
         path = work.folder.path / self.place
         if self.region is None:
             choice.finished_under, choice.problem = work.terms, "the step does not call it here"
@@ -90,12 +91,15 @@ class RegionRun:
                     choice.finished_under = work.terms
                     choice.wants_more = run.budget.out_of_credit() is not None
         except FlopsmithError as error:
-            # Once the start has passed, a fault is the model's or the machine's, and ends them all.
             has_begun = (path / MANIFEST).exists() and not isinstance(error, WrongStart)
-            if has_begun or isinstance(error, PlaceLost):
+            # Where a model is paid, the fault may be that model's, and would recur in each run.
+            if isinstance(error, PlaceLost) or (has_begun and work.models.author):
                 raise
             choice.problem = str(error)
-            choice.finished_under = work.terms if isinstance(error, UsageError) else None
+            if has_begun:
+                work.faults[self.id] = error
+            elif isinstance(error, UsageError):
+                choice.finished_under = work.terms
         finally:
             work.save()
 
@@ -119,10 +123,11 @@ class RegionRun:
             time_us=region.time_us / region.calls,
             calls=region.calls,
             step_us=scan.time_us,
+            dropped=self.work.plan.regions[self.id].dropped,
         )
 
     def _aim(self, run: Run) -> None:
-        """A run that was begun on another machine has that one's time to beat."""
+        """Since the run began, it may have moved to another card, or had a winner dropped."""
         run.manifest.task.to_beat = self._to_beat()
         run.folder.amend(task=run.manifest.task)
 

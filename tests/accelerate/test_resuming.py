@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from flopsmith.protocol.errors import EnvironmentFault
 from tests.graph.foreign import as_another_user, assert_stops, editing, store
 from tests.support.model_server import http_error
 from tests.support.toy_judge import START, ToyJudge, rewrite
@@ -41,6 +42,34 @@ def test_after_a_fault_nothing_is_paid_or_measured_twice(model, toy):
     assert (model.work, toy.judges) == ([], [])
 
 
+def test_a_fault_costs_only_its_own_verdict_or_rescan(model, toy, answers, monkeypatch):
+    check, scan = ToyModelJudge.check, ToyModelJudge.scan
+
+    def out_of_memory(self, setting, module, *others):
+        if "Block" in module:
+            raise EnvironmentFault("out of memory")
+        return check(self, setting, module, *others)
+
+    def no_rescan(self, say, module=None, **options):
+        if module:
+            self.work.append("failed rescan")
+            raise EnvironmentFault("it did not compile")
+        return scan(self, say, **options)
+
+    monkeypatch.setattr(ToyModelJudge, "scan", no_rescan)
+    model.start("--model", "manual")
+    with monkeypatch.context() as patch:
+        patch.setattr(ToyModelJudge, "check", out_of_memory)
+        ended = model.resume(*answers(Block_001=2, Head_001=1.1))
+    assert (ended.status, toy.read("fast.py")) == (4, "# Head: 1.1\n")
+    assert "Block: out of memory" in ended.stderr
+    for _ in range(2):
+        result = model.resume().result
+        assert model.kept(result) == {"Block": True, "Head": True}
+        assert "it did not compile" in result["notes"][0]
+    assert model.work == ["scan", "Head", "Block", "Block+Head", "failed rescan"]
+
+
 def test_more_rounds_go_on_and_an_edited_module_is_not_lost(model, toy):
     script = iter([rewrite(4, "step: 1.5"), rewrite(8, "step: 2")])
     model.start(*model.serve(Block=lambda: next(script)), "--max-regions", 1, "--hint", "First.")
@@ -64,6 +93,7 @@ def test_manual_prompts_go_out_together(model, toy, answers, tmp_path):
     assert (second["waiting_for"], second["module"]) == (["prompts/Attention-001.md"], "fast.py")
     # The runs of both batches wait at once.
     assert len(model.resume("--rounds", 2).json["waiting_for"]) == 3
+    assert "not kept, as the step is slower" in toy.read("prompts/Block-002.md")
     result = model.resume("--rounds", 1, *answers(Block_002=2, Attention_001=1.5)).result
     assert model.kept(result) == {"Block": True, "Head": True, "Attention": False}
     assert not (toy.out / "prompts").exists()

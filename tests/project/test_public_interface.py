@@ -38,10 +38,10 @@ FLAGS = {
     "profile": f"{_TASK} --kernel",
     "translate": f"{_TASK} {_AGENTS} --kernel --reply --hint",
     "bench": f"--task --suite --json --jobs --replies --objective {_WHERE} {_AGENTS} {_SEARCH}"
-    " --setting --setting-seconds --max-regions",
+    " --setting --setting-seconds --max-regions --rescan --no-rescan",
     "accelerate": f"app --json --jobs --reply --replies {_WHERE} {_AGENTS} {_SEARCH} --hint"
     " --kernel --mode --objective --max-memory --translate --no-translate --torch-compile --setting"
-    " --setting-seconds --max-regions --region",
+    " --setting-seconds --max-regions --region --rescan --no-rescan",
     "scan": "app --out --region --setting --setting-seconds --target --sandbox --python --json",
     "export": "run --out --sandbox --python --timeout --json",
     "report": "run --json",
