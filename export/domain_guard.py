@@ -40,6 +40,8 @@ class Signature:
     is_forwarded: bool = False
     """They arrive as `*args, **kwargs`, and are passed on to a function with those parameters."""
     receiver: str | None = None
+    values_at: str = "values_at"
+    """What the helper of that name is called there."""
 
     def lookup(self, key: Key) -> str:
         """An expression for an argument, given by position or by keyword, or for a weight."""
@@ -48,6 +50,9 @@ class Signature:
             for step in key.split(".")[1:]:  # A module that is built otherwise may lack it.
                 found = f"getattr({found}, {literal(step)}, None)"
             return found
+        if isinstance(key, str) and "." in key:  # A part of an object.
+            root = self.lookup(key.partition(".")[0])
+            return f"[*{self.values_at}({root}, {literal(key)}), None][0]"
         plain = (p for p in self.parameters if not p.stars and key in (p.name, p.position))
         parameter = next(plain, None)
         if self.is_forwarded:
@@ -82,6 +87,16 @@ def domain_tests(domain: Domain, signature: Signature, span_of: str) -> list[str
     if not bound:
         return tests
     return [f"(lambda {', '.join(bound.values())}: {' and '.join(tests)})({', '.join(bound)})"]
+
+
+def state_tests(domain: Domain, signature: Signature, is_as_checked: str) -> Iterator[str]:
+    for state in domain.states:
+        root = signature.receiver if state.argument == "self" else signature.lookup(state.argument)
+        lines = (
+            f"        {literal(path)}: ({', '.join(map(literal, allowed))},),\n"
+            for path, allowed in state.facts.items()
+        )
+        yield f"{is_as_checked}({root}, {{\n{''.join(lines)}    }})"
 
 
 def literal(value: object) -> str:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Protocol
 
-from flopsmith.export.domain_guard import GuardedParameter, Signature, domain_tests
+from flopsmith.export.domain_guard import GuardedParameter, Signature, domain_tests, state_tests
 from flopsmith.export.linker import runtime_source
 from flopsmith.protocol.domain import Domain
 from flopsmith.protocol.export import FunctionGradients, GradientReport, PatchGradients
@@ -70,8 +70,12 @@ class InDomain:
         if site.method and site.method not in ([method] if method else ["forward", "__call__"]):
             return None
         parameters = site.forwards_to if site.parameters is None else site.parameters
-        signature = Signature(parameters, site.parameters is None, site.receiver)
-        tests = domain_tests(self.domain, signature, site.helpers["span_of"])
+        helpers = site.helpers
+        signature = Signature(
+            parameters, site.parameters is None, site.receiver, helpers["values_at"]
+        )
+        tests = domain_tests(self.domain, signature, helpers["span_of"])
+        tests += state_tests(self.domain, signature, helpers["is_as_checked"])
         tensors = [found.argument for found in self.domain.conditions if found.feature == "dtype"]
         if self.takes_any_device and tensors:
             tests.insert(0, f"{site.helpers['can_launch_on']}({signature.lookup(tensors[0])})")

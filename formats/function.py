@@ -10,7 +10,9 @@ from flopsmith.files import expanded, read_text
 from flopsmith.formats.imports import Imports, module_path
 from flopsmith.formats.task import ORIGINAL, Format, Origin, TaskLocation, TaskSources, parsed
 from flopsmith.protocol.errors import UsageError
-from flopsmith.protocol.recording import ImportJob
+from flopsmith.protocol.recording import EXAMPLE_CLASSES, ImportJob
+from flopsmith.pysource.parsing import parse
+from flopsmith.pysource.statements import File, reached, text_of
 
 MAX_DATA_BYTES = 8 * 2**20
 _OWN_EXAMPLE = re.compile(r"^(?:if .*__main__|def test|class Test)", re.MULTILINE)
@@ -49,7 +51,23 @@ def _example_files(example: Path, place: Path, imports: Imports) -> dict[str, by
         conftest = folder / "conftest.py"
         if conftest.is_file() and "pytest" in (text := read_text(conftest)):
             texts |= imports.of(conftest) | {str(folder_place / conftest.name): text}
+    texts |= _classes_of(read_text(example))
     return {name: text.encode() for name, text in texts.items()} | _data_files(example, place)
+
+
+def _classes_of(example: str) -> dict[str, str]:
+    """Its classes, and its functions that need no global value, in a file that calls nothing."""
+    body = File.of(example).body if parse(example) else []
+    names = [
+        line.name
+        for line in body
+        if line.name and not line.name.lower().startswith("test")
+        if isinstance(line.node, ast.ClassDef)
+        or all(needed.name or needed.is_import for needed in reached(body, [line.name]))
+    ]
+    wanted = {*reached(body, names), *(line for line in body if line.is_future_import)}
+    text = text_of(line for line in body if line in wanted)
+    return {f"project/{EXAMPLE_CLASSES}.py": text} if names else {}
 
 
 def _data_files(example: Path, place: Path) -> dict[str, bytes]:

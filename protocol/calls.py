@@ -167,6 +167,8 @@ class CallSpec:
     """The arguments and weights whose gradients are checked."""
     has_default_device: bool = False
     """The GPU is PyTorch's default device during the call."""
+    objects: str = ""
+    """JSON, from which its configs, caches and other objects are rebuilt."""
 
     @property
     def inputs(self) -> list[TensorSpec]:

@@ -70,6 +70,17 @@ class Alike:
 
 
 @dataclass(frozen=True)
+class State:
+    """What a module, or an object among its arguments, must hold."""
+
+    function: str
+    argument: str
+    """`self`, or a parameter."""
+    facts: dict[str, list[Scalar]]
+    """By path, the classes and values that may be there. `a is b` stands for a tie."""
+
+
+@dataclass(frozen=True)
 class Domain:
     checked: list[str] = field(default_factory=list)
     """What was varied, as phrases for the user."""
@@ -79,11 +90,12 @@ class Domain:
     """By function, the names of the arguments that the task passes by position."""
     equal_sizes: list[EqualSizes] = field(default_factory=list)
     alike: list[Alike] = field(default_factory=list)
+    states: list[State] = field(default_factory=list)
 
     @property
     def functions(self) -> list[str]:
         """Those of which some calls go to the original."""
-        groups = self.conditions, self.limits, self.equal_sizes, self.alike
+        groups = self.conditions, self.limits, self.equal_sizes, self.alike, self.states
         return list(dict.fromkeys(rule.function for rules in groups for rule in rules))
 
     def of(self, function: str) -> "Domain":
@@ -93,6 +105,7 @@ class Domain:
             conditions=[found for found in self.conditions if found.function == function],
             limits=[found for found in self.limits if found.function == function],
             equal_sizes=[found for found in self.equal_sizes if found.function == function],
+            states=[found for found in self.states if found.function == function],
             alike=[found for found in self.alike if found.function == function],
         )
 

@@ -11,6 +11,8 @@ from flopsmith.protocol.codec import decode
 from flopsmith.protocol.objective import Mode
 
 VALUES_FILE, DATA_FILE, CALLS_FILE = "values.json", "example_data.json", "calls.json"
+EXAMPLE_CLASSES = "classes_of_the_example"
+"""The module that has them, for a task whose calls take their objects."""
 MODE_NAME = "TIMED_MODE"
 """The setting in task.py that says whether the backward pass is timed too."""
 

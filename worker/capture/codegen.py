@@ -1,5 +1,6 @@
 """Groups recorded calls by signature, and generates the task.py that makes them."""
 
+import hashlib
 import json
 import math
 import re
@@ -197,8 +198,14 @@ def _task_source(
         *(_function(name, spec) for name, spec in specs.items()),
         *[_DISPATCH] * ("make_inputs" not in specs),
         *(HELPERS[name] for name, is_needed in needs.items() if is_needed),
+        # Last, because prompts cut a long file short.
+        *{f"\n{_name_of_objects(s)} = {s.objects!r}\n": None for s in every if s.objects},
     ]
     return "\n".join(lines)
+
+
+def _name_of_objects(spec: CallSpec) -> str:
+    return f"OBJECTS_{hashlib.sha256(spec.objects.encode()).hexdigest()[:6].upper()}"
 
 
 def _function(name: str, spec: CallSpec) -> str:
@@ -206,6 +213,7 @@ def _function(name: str, spec: CallSpec) -> str:
     parameters += [coefficient.name for coefficient in parts(calls.Coefficient, spec)]
     lines = [f'"function": {json.dumps(spec.function)},', *['"seed": 0,'] * spec.is_seeded]
     lines += ['"default_device": True,'] * spec.has_default_device
+    lines += [f'"objects": {_name_of_objects(spec)},'] * bool(spec.objects)
     lines += [*_group("args", spec.args), *_group("kwargs", spec.kwargs)]
     if module := spec.module:
         lines.append(f'"init": {{"args": {_text(module.args)}, "kwargs": {_text(module.kwargs)}}},')

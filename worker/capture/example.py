@@ -15,9 +15,10 @@ from unittest.mock import patch
 import triton
 
 from flopsmith.protocol.errors import UsageError
-from flopsmith.protocol.recording import ExampleError, ExampleReport, ImportJob
+from flopsmith.protocol.recording import EXAMPLE_CLASSES, ExampleError, ExampleReport, ImportJob
 from flopsmith.worker.capture.recorder import Enough, Recorder
 from flopsmith.worker.modules import import_bound, line_in
+from flopsmith.worker.runtime.call_objects import OWN_FILE
 from flopsmith.worker.triton_api.exceptions import as_refusal
 
 _SUBJECT = "_flopsmith_subject"
@@ -54,6 +55,10 @@ def record(original: Path, job: ImportJob, seconds: float, on_gpu: bool) -> Exam
 def _run(
     module: ModuleType, original: Path, example: Path, job: ImportJob, recorder: Recorder
 ) -> None:
+    # In a whole file of kernels, what a call with objects launches is recorded in its place.
+    if job.has_callers and (job.function or "triton" not in original.read_text()):
+        theirs = dict.fromkeys(["__main__", example.stem], EXAMPLE_CLASSES)
+        recorder.places = theirs | {module.__name__: OWN_FILE}
     _replace_everywhere(module, recorder.wrappers(module, job.function))
     if not job.example:
         _write_tests(example, vars(module), job.tests, job.tests_line)

@@ -1,6 +1,7 @@
 """Has a runner record the user's example, and chooses the shapes of a task from its calls."""
 
 import ast
+import base64
 import itertools
 import re
 import time
@@ -50,7 +51,9 @@ def import_task(setup: RunnerSetup, request: ImportTask) -> ImportedTask:
     files, job, source = request.files, request.job, request.files["original.py"]
     # At the task's own precision, so that what is compiled here serves the task too.
     setup = replace(setup, tf32=written_for_tf32(source), files=runner_files(files, job.module))
-    recording = Recording(_run_example(setup, request), job, source)
+    recording = Recording(report := _run_example(setup, request), job, source)
+    classes = _files_of_classes(report, request)
+    files, setup = files | classes, replace(setup, files=setup.files | classes)
     original = OriginalRunner(setup, source, _PROBE_SECONDS[setup.device])
 
     @contextmanager
@@ -67,9 +70,23 @@ def import_task(setup: RunnerSetup, request: ImportTask) -> ImportedTask:
         with probe_of(recording.draft(), request.seconds) as probe:
             written = recording.task_files(probe, Growth(probe, request.card, dry_run))
         original.kernel.save_cache()
-        return ImportedTask(written, list(dict.fromkeys(recording.notes)))
+        return ImportedTask(written | classes, list(dict.fromkeys(recording.notes)))
     finally:
         original.kernel.discard()
+
+
+def _files_of_classes(report: ExampleReport, request: ImportTask) -> dict[str, str]:
+    """What only the example imports, if a recorded object has its class there."""
+    job = request.job
+    files = {
+        name: base64.b64decode(data).decode()
+        for name, data in job.example_files.items()
+        if name.startswith("project/") and name.endswith(".py") and name not in request.files
+        if name != job.example and not name.endswith("conftest.py")
+    }
+    modules = (re.sub(r"^project/|(/__init__)?\.py$", "", name).replace("/", ".") for name in files)
+    is_needed = any(f'"{name}:' in call.spec.objects for name in modules for call in report.calls)
+    return files if is_needed else {}
 
 
 def written_for_tf32(source: str) -> bool:
@@ -316,7 +333,8 @@ def _nothing_recorded(report: ExampleReport, job: ImportJob) -> Exception:
     if report.undescribed:
         return UsageError(
             f"No call could be recorded. {report.undescribed}. Arguments may be "
-            "tensors, numbers, strings, dtypes, and lists and dicts of those."
+            "tensors, numbers, strings, dtypes, and lists and dicts of those. If --task names the "
+            "function or class, they may also be objects of classes at the top of a file."
         )
     wanted = f"`{job.function}`" if job.function else "one of the file's functions"
     return UsageError(

@@ -4,7 +4,7 @@ import functools
 import inspect
 import signal
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from enum import Enum
 from pathlib import Path
@@ -20,10 +20,12 @@ from triton import KernelInterface
 from flopsmith.protocol.errors import UsageError
 from flopsmith.worker.arena import outline
 from flopsmith.worker.capture.call_log import CallLog, Observed
+from flopsmith.worker.capture.live_objects import BUILT, Built, LiveObjects, noting_reads
 from flopsmith.worker.capture.specs import LiveCall
 from flopsmith.worker.modules import summary
 from flopsmith.worker.no_gpu import defaults_to_gpu
 from flopsmith.worker.referee.steadiness import random_state
+from flopsmith.worker.runtime.call_objects import leaves_in
 from flopsmith.worker.runtime.calls import weights_of
 from flopsmith.worker.tensors import copy_of, tensors_in
 from flopsmith.worker.triton_api.hooks import given_grids, intercepted
@@ -53,8 +55,7 @@ class _Intercepted(NamedTuple):
         return self.function(*self.args, **self.kwargs)
 
     def named(self) -> LiveCall:
-        unnamed = (f"argument_{at}" for at in range(len(self.parameters), len(self.args)))
-        args = dict(zip([*self.parameters, *unnamed], self.args, strict=False))
+        args = dict(zip(_names_of(self.args, self.parameters), self.args, strict=True))
         return {"args": args, "kwargs": self.kwargs}
 
 
@@ -63,6 +64,8 @@ class Recorder:
 
     def __init__(self, on_gpu: bool, seconds: float, has_callers: bool, example: Path) -> None:
         self._has_callers = has_callers
+        self.places: dict[str, str] | None = None
+        """What skeletons call the user's modules. With None, no call with objects is recorded."""
         self.log = CallLog(example)
         self.errors: list[BaseException] = []
         self.raised: list[BaseException] = []
@@ -148,10 +151,12 @@ class Recorder:
         real_init, real_forward = kind.__init__, kind.forward
 
         def init(model: nn.Module, *args: Any, **kwargs: Any) -> None:
-            real_init(model, *args, **kwargs)
+            with noting_reads([args, kwargs]) as reads:
+                real_init(model, *args, **kwargs)
             kwargs = self._with_float_defaults(real_init, (model, *args), kwargs)
             vars(model)["_built_with"] = {"args": list(args), "kwargs": kwargs}
-            vars(model)["_built_as"] = _settings(model)
+            names = _names_of(args, _parameters(functools.partial(real_init, model)))
+            vars(model)[BUILT] = Built.of(model, names, reads)
 
         def forward(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
             bound = functools.partial(real_forward, model)
@@ -161,22 +166,17 @@ class Recorder:
             more = {"init": vars(model)["_built_with"], "weights": weights_of(model)}
             if model.training and "training" in real_forward.__code__.co_names:
                 more["training"] = True
-            settings = _settings(model)
-            caveats = [
-                f"the module's `{key}` was changed after it was built, and is not in the check"
-                for key, value in vars(model)["_built_as"].items()
-                if settings.get(key) != value
-            ]
-            return self._record(made, more, caveats)
+            return self._record(made, more, model)
 
         kind.__init__, kind.forward = init, forward
 
     def _record(
-        self, made: _Intercepted, options: LiveCall | None = None, caveats: Sequence[str] = ()
+        self, made: _Intercepted, options: LiveCall | None = None, model: nn.Module | None = None
     ) -> Any:
-        """Makes the call and logs it. `caveats` say what a check of it cannot repeat."""
+        """Makes the call and logs it."""
+        given = [made.args, made.kwargs]
         # One without tensors makes its own data, so the calls that it makes are recorded instead.
-        if self._inside or not tensors_in([made.args, made.kwargs]):
+        if self._inside or not tensors_in(leaves_in({"": given}) if self.places else given):
             return self._skip(made, "it takes no tensor")
         if self._on_gpu and torch.cuda.is_current_stream_capturing():
             return self._skip(made, "no tensor can be read during the capture of a CUDA graph")
@@ -185,9 +185,11 @@ class Recorder:
             raise Enough
         site, name = self.log.next_site(), made.name
         kwargs = self._with_float_defaults(made.function, made.args, made.kwargs)
-        call = _plain(made.named() | {"kwargs": kwargs} | (options or {}))
+        call = made.named() | {"kwargs": kwargs} | (options or {})
         call |= {"default_device": True} if defaults_to_gpu() else {}
         try:
+            objects = LiveObjects(call, model) if self.places and "grid" not in call else None
+            call = _plain(objects.without_objects() if objects else call)
             if callable(call.get("grid")):
                 raise TypeError("its grid is a function; name the function that launches it")
             outline(call)
@@ -195,34 +197,41 @@ class Recorder:
             self.log.cannot_describe(site, name, call, error)
             return made.make()
         with torch.no_grad():
-            before = {id(tensor): copy_of(tensor) for tensor in tensors_in(call)}
+            tensors = {id(t): t for t in tensors_in([call, objects and objects.tensors])}
+            before = {key: copy_of(tensor) for key, tensor in tensors.items()}
         try:
-            observed = self._observe(made, caveats)
+            with noting_reads(objects and objects.live) as reads:
+                observed = self._observe(made)
         except Exception as error:
             self.raised.append(error)
             self.log.skip(site, name, call, f"it raised {summary(error)[:200].rstrip('.')}")
             raise
         try:
             with torch.no_grad(), torch._C.DisableTorchFunction():
-                self.log.add(site, name, call, before, observed)
+                seen = observed
+                if objects and self.places:
+                    call, result = objects.described(seen.result, reads, self.places)
+                    call, seen = _plain(call), seen._replace(result=result)
+                elif model is not None:
+                    seen = seen._replace(caveats=[*seen.caveats, *_changed_since_built(model)])
+                self.log.add(site, name, call, before, seen)
         except TypeError as error:
             self.log.cannot_describe(site, name, call, error)
         return observed.result
 
-    def _observe(self, made: _Intercepted, caveats: Sequence[str]) -> Observed:
+    def _observe(self, made: _Intercepted) -> Observed:
         self._grids_with_programs.clear()
         launches, randomness, began = self._launches, random_state(), time.monotonic()
         with patch.object(self, "_inside", True):
             result = made.make()
-        if torch.is_autocast_enabled("cuda"):
-            caveats = [*caveats, "autocast is on in the example, and off in the check"]
+        caveats = ["autocast is on in the example, and off in the check"]
         return Observed(
             result,
             seconds=time.monotonic() - began,
             launches=self._launches > launches,
             is_idle=self._grids_with_programs == {False},
             is_random=randomness != random_state(),
-            caveats=caveats,
+            caveats=caveats * torch.is_autocast_enabled("cuda"),
         )
 
     def _skip(self, made: _Intercepted, reason: str) -> Any:
@@ -269,9 +278,17 @@ class Recorder:
             return None
 
 
-def _settings(model: nn.Module) -> dict[str, Any]:
-    plain = {k: v for k, v in vars(model).items() if isinstance(v, int | float | str)}
-    return {key: value for key, value in plain.items() if key != "training"}
+def _changed_since_built(model: nn.Module) -> Iterator[str]:
+    then, now = vars(model)[BUILT].attributes, Built.of(model, [], set()).attributes
+    for name in (name for name in then if now.get(name) != then[name]):
+        key = name.removeprefix("self.")
+        yield f"the module's `{key}` was changed after it was built, and is not in the check"
+
+
+def _names_of(args: tuple[Any, ...], parameters: list[str]) -> list[str]:
+    return [*parameters, *(f"argument_{at}" for at in range(len(parameters), len(args)))][
+        : len(args)
+    ]
 
 
 def _cut_short(*_: object) -> None:

@@ -100,7 +100,9 @@ class CallDescriber:
         axes = tuple(calls.Axis(name, self._least(size)) for size, name in self._names.items())
         grid = self._value("block", call["grid"]) if "grid" in call else None
         spec = calls.CallSpec(function, axes, args, kwargs, module, grid, is_seeded, wrt)
-        return replace(spec, has_default_device="default_device" in self._call)
+        return replace(
+            spec, has_default_device="default_device" in call, objects=call.get("objects", "")
+        )
 
     def _name_sizes(self) -> None:
         sizes, frozen = {size for _, tensor in self.inputs for size in tensor.shape}, {0, 1}

@@ -99,6 +99,8 @@ class _Schemas:
         call = workspace.call_at(shape, None if runs else "meta")
         if "grid" in call.how:
             raise _Unsupported(f"`{call.function}` is a raw kernel, whose caller picks its grid")
+        if "objects" in call.how:
+            raise _Unsupported(f"`{call.function}` has objects or state, which no op can take")
         caller, inputs = call.reference_or(Caller(self._original)), call.arguments()
         written = [tensor for index, tensor in enumerate(tensors_in(inputs)) if index in stored_to]
         with call.surroundings(), torch.no_grad():

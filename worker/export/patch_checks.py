@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -186,9 +186,8 @@ class _PatchChecks:
         """Compares what is trainable after import and `__init__`, which other checks override."""
 
         def trainable(file: _LoadedFile) -> list[str]:
-            kind: Any = reduce(getattr, call.function.split("."), file.module)
             with call.surroundings():
-                model = kind(*call.how["init"]["args"], **call.how["init"]["kwargs"])
+                model = file.caller.build(call.how, torch.device(call.device))
             return [name for name, weight in model.named_parameters() if weight.requires_grad]
 
         if self._original.leaves_gradients_on and not self._patched.leaves_gradients_on:

@@ -18,6 +18,7 @@ from flopsmith.worker.referee.open_task import OpenTask
 from flopsmith.worker.referee.oracle import OriginalFailed
 from flopsmith.worker.referee.runners import Kernel
 from flopsmith.worker.referee.training import backward_calls
+from flopsmith.worker.runtime.call_objects import STATE
 from flopsmith.worker.runtime.compare import Error
 from flopsmith.worker.task import is_rare
 
@@ -163,7 +164,7 @@ class CorrectnessCheck:
         for case, outputs in self._by_pytorch.items():
             # From plain PyTorch, a bias gradient, a whole pass or a cache's update may stay so.
             task, report = self._task.definition, self.reports[case]
-            is_state = min(outputs, default=0) >= len(report.layouts)
+            is_state = min(outputs, default=0) >= len(report.layouts) or STATE in report.structure
             may_leave_some = case.shape.get("gradients") or task.weights or is_state
             if task.library_calls and may_leave_some and len(outputs) < len(report.results):
                 continue

@@ -22,6 +22,7 @@ from flopsmith.worker.referee.open_task import OpenTask
 from flopsmith.worker.referee.oracle import OriginalRunner
 from flopsmith.worker.referee.runners import DryRuns, Kernel, RunnerSetup
 from flopsmith.worker.referee.shrinking import cheapest, smallest_failing
+from flopsmith.worker.referee.states import states_of
 from flopsmith.worker.referee.trials import STEPS_A_CALL, Trial, Trials
 from flopsmith.worker.task import is_rare
 from flopsmith.worker.variations import arguments, data, sizes
@@ -140,7 +141,12 @@ class _Search:
                 f"Varied calls of `{unreached[0]}`: no call small enough to interpret reaches it."
             )
             notes.append(Note("unvaried", text))
-        return domain_of(list(self._functions.values())), notes
+        states = [
+            state
+            for name, one in self._functions.items()
+            for state in states_of(self._task.definition, name, one.recorded, one.passed_calls)
+        ]
+        return replace(domain_of(list(self._functions.values())), states=states), notes
 
     # ---- The calls to start from ----
 

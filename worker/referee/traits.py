@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from flopsmith.protocol.referee import Trait
+from flopsmith.worker.runtime.call_objects import is_part_of_an_object, stands_for_an_object
 from flopsmith.worker.runtime.calls import options_of
 from flopsmith.worker.tensors import Arguments, dtype_name
 
@@ -18,6 +19,8 @@ def traits_of(arguments: Arguments) -> Iterator[Trait]:
     how = options_of(arguments)
     places = [*range(len(how["args"])), *how["kwargs"]] if how else range(len(arguments))
     for place, value in zip(places, arguments, strict=False):
+        if is_part_of_an_object(place) or stands_for_an_object(value):
+            continue
         if isinstance(value, Tensor):
             if value.dim():
                 yield Trait(place, "rows", value.shape[0])

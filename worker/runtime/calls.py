@@ -8,7 +8,7 @@ import random
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import reduce
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -20,13 +20,14 @@ from torch.utils._python_dispatch import _disable_current_modes
 from flopsmith.protocol.failures import Refused
 from flopsmith.worker.no_gpu import Redirect, real_device
 from flopsmith.worker.runtime.backward import ForwardPass, fixed_gradient
+from flopsmith.worker.runtime.call_objects import CallObjects, numbers_in
 from flopsmith.worker.runtime.passing import held, passed
 from flopsmith.worker.tensors import Arguments, copy_of, describe, map_tensors, tensors_in
 
 _GROUPS = ("args", "kwargs", "weights")
 _OPTIONS = (
     *("init", "grid", "wrt", "strided_upstream", "seed", "training", "default_device"),
-    *("packed", "buffers", "other_settings"),
+    *("packed", "buffers", "other_settings", "objects"),
 )
 
 _Slot = tuple[dict[str, Any], str]
@@ -120,9 +121,11 @@ class Bound(NamedTuple):
     function: Callable[..., Any]
     args: list[Any]
     kwargs: dict[str, Any]
+    objects: CallObjects | None = None
 
     def __call__(self) -> Any:
-        return self.function(*self.args, **self.kwargs)
+        result = self.function(*self.args, **self.kwargs)
+        return self.objects.outcome(result) if self.objects else result
 
 
 class Caller:
@@ -133,7 +136,9 @@ class Caller:
         self._targets: dict[str, tuple[Callable[..., Any], list[list[_Slot]]]] = {}
 
     def __call__(self, *arguments: Any) -> Any:
-        if arguments[-1].get("wrt"):
+        if (how := arguments[-1]).get("numbers_only"):
+            return numbers_in(self._without_values(how), how)
+        if how.get("wrt"):
             return self._with_gradients(arguments)
         return self.forward(arguments)
 
@@ -152,20 +157,23 @@ class Caller:
 
         It is built on the arguments' device, or on `built_for`.
         """
-        how, (_, kwargs, weights) = arguments[-1], _grouped(arguments)
+        how, (args, kwargs, weights) = arguments[-1], _grouped(arguments)
         device = next(map(real_device, tensors_in(arguments)), torch.device("cpu"))
         device = torch.device(built_for) if built_for else device
         init = map_tensors(describe, how.get("init"))
         # With their shapes, or a module that was built for some weights would take any others.
         shapes = {name: weight.shape for name, weight in weights.items()}
+        objects = CallObjects(how, self._module, device) if "objects" in how else None
         key = repr([init, device, shapes, *map(how.get, ("function", "grid", "training"))])
+        key += how.get("objects", "")
         if key not in self._targets:
             self._targets[key] = self._target(how, weights, device)
         function, slots = self._targets[key]
         _fill(slots, list(weights.values()))
         try:
+            given = objects.arguments(function, args, kwargs) if objects else None
             with device if how.get("default_device") else nullcontext():
-                yield Bound(function, positional(arguments), kwargs)
+                yield Bound(function, *given or (positional(arguments), kwargs), objects)
         finally:
             _fill(slots, [None] * len(slots))
 
@@ -218,14 +226,29 @@ class Caller:
         # On a GPU a recurrent layer would move the weights, which are the call's, to new memory.
         in_place = patch.object(nn.RNNBase, "flatten_parameters", lambda _: None)
         with _disable_current_modes(), Redirect(str(device), pretending=False), device, in_place:
-            model = found(*how["init"]["args"], **how["init"]["kwargs"])
+            model = self.build(how, device)
             if how.get("other_settings"):
                 _fill_new_parameters(model, weights)
         model.train(how.get("training", False))
         for part in model.modules():
             if isinstance(part, nn.RNNBase):
                 vars(part)["flatten_parameters"] = lambda: None
-        return self._prepare(model), _slots(model, weights)
+        return self._prepare(model), _slots_of(model, weights)
+
+    def build(self, how: dict[str, Any], device: torch.device) -> Any:
+        """A new module, with the weights that its constructor gives it."""
+        kind: Any = reduce(getattr, how["function"].split("."), self._module)
+        if "objects" not in how:
+            return kind(*how["init"]["args"], **how["init"]["kwargs"])
+        objects = CallObjects(how, self._module, device)
+        args, kwargs = objects.constructors()
+        objects.prepare(model := kind(*args, **kwargs))
+        return model
+
+    def _without_values(self, how: dict[str, Any]) -> Any:
+        with suppress(Exception), Redirect("meta"), torch.device("meta") as device:
+            return self.build(how, device)
+        return self.build(how, torch.device("cpu"))  # It reads the values that it makes.
 
     def _entry_point(self, how: dict[str, Any]) -> Callable[..., Any]:
         """A translation, or any file in flopsmith's own form, takes the values in order."""
@@ -271,11 +294,11 @@ def learnable(caller: Caller | None, arguments: Arguments) -> list[str]:
 
 def weights_of(model: nn.Module) -> dict[str, Tensor]:
     """Parameters, buffers and plain attributes, each tensor under one name."""
-    names = {tensor: name for name, tensor, _ in reversed(list(_held_by(model)))}
+    names = {tensor: name for name, tensor, _ in reversed(list(tensors_held_by(model)))}
     return {name: tensor for tensor, name in reversed(names.items())}
 
 
-def _held_by(model: nn.Module) -> Iterator[tuple[str, Tensor, _Slot]]:
+def tensors_held_by(model: nn.Module) -> Iterator[tuple[str, Tensor, _Slot]]:
     for prefix, module in model.named_modules():
         for table in (module._parameters, module._buffers, vars(module)):
             for name, tensor in table.items():
@@ -309,11 +332,11 @@ def _fill(slots: list[list[_Slot]], tensors: list[Tensor | None]) -> None:
             table[name] = tensor
 
 
-def _slots(model: nn.Module, weights: dict[str, Tensor]) -> list[list[_Slot]]:
+def _slots_of(model: nn.Module, weights: dict[str, Tensor]) -> list[list[_Slot]]:
     """For each weight, all places of the model's tensor of that name, or else the next alike."""
     places: dict[Tensor, list[_Slot]] = defaultdict(list)
     named: dict[str, Tensor] = {}
-    for name, tensor, slot in _held_by(model):
+    for name, tensor, slot in tensors_held_by(model):
         places[tensor].append(slot)
         named[name] = tensor
     slots = {

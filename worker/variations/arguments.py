@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from flopsmith.worker.capture.codegen import literal
+from flopsmith.worker.runtime.call_objects import is_part_of_an_object, stands_for_an_object
 from flopsmith.worker.variations.call import Input, Layout, Path, Size, VariedCall
 from flopsmith.worker.variations.clues import REQUIRED, Parameter
 from flopsmith.worker.variations.describing import SOME_TRUE
@@ -151,6 +152,9 @@ def _settings(base: Base) -> Iterator[tuple[Path, Parameter, Any]]:
                 for inner, item in base.call.leaves.items():
                     if inner[: len(path)] == path and isinstance(item, int | float):
                         yield inner, replace(parameter, default=REQUIRED), item
+    for path, value in base.call.leaves.items():
+        if is_part_of_an_object(path[-1]) and not isinstance(value, Input):
+            yield path, Parameter(path[-1].rpartition(".")[2], REQUIRED, "", True), value
 
 
 def _other_values(base: Base, parameter: Parameter, value: Any) -> dict[Any, bool]:
@@ -179,7 +183,7 @@ def _other_values(base: Base, parameter: Parameter, value: Any) -> dict[Any, boo
             others = [0.3 if abs(value) < 0.05 else 0.5 * value, 1.0 if value < 0.5 else 3 * value]
             found = {others[0]: True, others[1]: value >= 0.5, 0.0: False}
             found |= {float(v): True for v in known if type(v) in (int, float)}
-        case str():
+        case str() if not stands_for_an_object(value):
             found = dict.fromkeys(sorted(base.clues.strings_beside(name, value)), True)
             found |= {parameter.default: True} if isinstance(parameter.default, str) else {}
             found["another"] = False

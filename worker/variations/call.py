@@ -14,6 +14,7 @@ import torch
 import triton.language as tl
 
 from flopsmith.worker.capture.codegen import literal
+from flopsmith.worker.runtime.call_objects import is_part_of_an_object
 from flopsmith.worker.runtime.calls import flatten
 from flopsmith.worker.tensors import Arguments, span
 
@@ -207,6 +208,9 @@ class VariedCall:
             target = "torch.func.functional_call"
         elif "grid" in described:
             target += f"[{described['grid']}]"
+        for path, leaf in self.leaves.items():
+            if is_part_of_an_object(path[-1]) and path[0] != "weights":
+                lines.append(f"# with {path[-1]} = {self._code(leaf, path)}")
         lines.append(f"result = {target}({given})")
         if leaves:
             lines += [
@@ -245,7 +249,8 @@ class VariedCall:
         positional = args.items() if isinstance(args, dict) else enumerate(args)
         codes = [self._code(value, (*within, "args", key)) for key, value in positional]
         for key, value in groups.get("kwargs", {}).items():
-            codes.append(f"{key}={self._code(value, (*within, 'kwargs', key))}")
+            code = f"{key}={self._code(value, (*within, 'kwargs', key))}"
+            codes += [] if is_part_of_an_object(key) else [code]
         return ", ".join(codes)
 
     def _code(self, value: Any, path: Path) -> str:

@@ -7,6 +7,7 @@ from itertools import combinations
 from typing import Any
 
 from flopsmith.protocol.domain import Alike, Condition, Domain, EqualSizes, Factor, SizeLimit
+from flopsmith.worker.runtime.call_objects import is_part_of_an_object, stands_for_an_object
 from flopsmith.worker.variations.call import Input, Layout, Path, Size, VariedCall
 from flopsmith.worker.variations.clues import REQUIRED, Clues
 from flopsmith.worker.variations.variation import Pin, Variation
@@ -41,7 +42,7 @@ class Coverage:
 
     def pin_what_pytorch_also_takes(self, start: VariedCall) -> None:
         """Its dtypes and ranks are too many to try, and it broadcasts every axis of size 1."""
-        calls = [start, *self._passed_calls]
+        calls = [start, *self.passed_calls]
         for path in dict.fromkeys(path for call in calls for path in call.inputs):
             self.pin(Pin(path, "dtype"))
             self.pin(Pin(path, "rank"))
@@ -77,7 +78,7 @@ class Coverage:
     def conditions(self) -> Iterator[Condition]:
         for pin, failed in self._pins("dtype", "rank", "contiguous", "nonempty", "value", "range"):
             recorded = self._traits(pin, self.recorded)
-            passed = self._traits(pin, self._passed_calls) - self._traits(pin, failed)
+            passed = self._traits(pin, self.passed_calls) - self._traits(pin, failed)
             allowed = recorded if recorded and pin in self._as_recorded else recorded | passed
             feature = pin.feature
             if feature == "range" and all(type(value) in (int, float) for value in allowed):
@@ -93,7 +94,7 @@ class Coverage:
     def limits(self) -> Iterator[SizeLimit]:
         for pin, failed in self._pins("size"):
             if recorded := self._traits(pin, self.recorded):
-                passed = self._traits(pin, self._passed_calls)
+                passed = self._traits(pin, self.passed_calls)
                 _, most = _around(recorded, passed, self._traits(pin, failed))
                 if (pin, None) in self._pinned:
                     longest = 1 if max(recorded | passed) == 1 else max(*recorded, _LONGEST_BLOCK)
@@ -122,7 +123,7 @@ class Coverage:
                     break
 
     @property
-    def _passed_calls(self) -> list[VariedCall]:
+    def passed_calls(self) -> list[VariedCall]:
         return [variation.call for variation in self.passed]
 
     def _pins(self, *features: str) -> Iterator[tuple[Pin, list[VariedCall]]]:
@@ -164,7 +165,7 @@ def domain_of(functions: list[Coverage]) -> Domain:
 
 
 def _can_guard(path: Path) -> bool:
-    return len(path) == 2 and path[0] in ("args", "kwargs")
+    return len(path) == 2 and path[0] in ("args", "kwargs") and not is_part_of_an_object(path[1])
 
 
 def _leaf(call: VariedCall, path: Path, default: Any) -> Any:
@@ -189,7 +190,8 @@ def _trait(pin: Pin, call: VariedCall, default: Any = None) -> Any:
     leaf = _leaf(call, pin.path, default)
     if pin.feature in ("value", "range"):
         value = call.size_of(leaf) if isinstance(leaf, Size) else leaf
-        return value if value is None or isinstance(value, int | float | str) else REQUIRED
+        is_plain = value is None or isinstance(value, int | float | str)
+        return value if is_plain and not stands_for_an_object(value) else REQUIRED
     if not isinstance(leaf, Input):
         return None
     shape = call.shape_of(leaf)

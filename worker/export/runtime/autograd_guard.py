@@ -51,6 +51,57 @@ def span_of(tensor: torch.Tensor) -> int:
     return 1 + sum([(tensor.size(at) - 1) * tensor.stride(at) for at in range(tensor.dim())])
 
 
+def kinds_of(value: object) -> tuple[object, object]:
+    """What a guard compares of an attribute: exactly, and in general."""
+    if isinstance(value, torch.Tensor):
+        return (
+            f"{value.dtype} {value.dim()}d{'' if value.is_contiguous() else ' strided'}",
+            "tensor",
+        )
+    if value is None or isinstance(value, (bool, str)):
+        return value, value
+    if isinstance(value, (int, float)):
+        return value, "number"
+    if isinstance(value, torch.dtype):
+        return str(value), str(value)
+    is_named = not isinstance(value, torch.nn.Module) and hasattr(value, "__name__")
+    name = getattr(value, "__name__") if is_named else type(value).__name__  # noqa: B009
+    return (str(value) if hasattr(value, "_value_") else name), name
+
+
+def values_at(root: object, path: str) -> list[object]:
+    """Follows attributes, and with `*` every item. The first step is `root` itself."""
+    values = [root]
+    for step in path.split(".")[1:]:
+        holders = [held for held in values if held is not None]
+        if step == "*":
+            groups = [list(held.values()) if isinstance(held, dict) else held for held in holders]
+            values = [
+                item for group in groups if isinstance(group, (list, tuple)) for item in group
+            ]
+        elif holders and isinstance(holders[0], (list, dict)):
+            items = holders[0].items() if isinstance(holders[0], dict) else enumerate(holders[0])
+            values = [item for key, item in items if str(key) == step]
+        else:
+            values = [getattr(held, step, None) for held in holders]
+    return values
+
+
+def is_as_checked(root: object, facts: dict[str, tuple[object, ...]]) -> bool:
+    """Whether a module or an argument has the classes, flags and ties that were checked."""
+    for path, allowed in facts.items():
+        if " is " in path:
+            one, other = [values_at(root, side) for side in path.split(" is ")]
+            if not (one and other and one[0] is other[0]):
+                return False
+            continue
+        for value in values_at(root, path):
+            exact, general = kinds_of(value)
+            if exact not in allowed and general not in allowed:
+                return False
+    return True
+
+
 class CheckedCall:
     """Marks a call that has passed its guard, for the submodules that it reaches."""
 
