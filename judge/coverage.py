@@ -37,9 +37,7 @@ def _outside(domain: Domain) -> Iterator[str]:
             one, other = (own.name_of(function, key) for key in (pair.one, pair.other))
             phrases.append(f"`{one}` and `{other}` differ in {pair.trait}")
         if holders := [f"`{state.argument}`" for state in own.states]:
-            phrases.append(
-                f"{_any(holders)} differs from the example's in a class or a setting"
-            )
+            phrases.append(f"{_any(holders)} differs from the example's in a class or a setting")
         prefix = (
             f"in `{function}`, " if max(len(domain.parameters), len(domain.functions)) > 1 else ""
         )

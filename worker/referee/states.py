@@ -1,16 +1,17 @@
 """The guard on a module's and its arguments' objects, from what the recorder saw them hold."""
 
 import ast
-from contextlib import suppress
-from dataclasses import replace
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from fnmatch import fnmatchcase
 from typing import Any
 
 from flopsmith.protocol.domain import State
-from flopsmith.worker.runtime.call_objects import objects_of
 from flopsmith.worker.referee.oracle import OriginalFailed, expect
 from flopsmith.worker.runtime.backward import with_options
+from flopsmith.worker.runtime.call_objects import objects_of
 from flopsmith.worker.task import Task
 from flopsmith.worker.variations.call import Size, VariedCall
 
@@ -21,7 +22,8 @@ def states_of(
     """Admits what any recorded call had, and any value of a number that `passed` calls varied."""
     calls = [call for call in recorded if "objects" in call.described]
     seen = [objects_of(call.described["objects"])["facts"] for call in calls]
-    varied = _varied_numbers(task, calls + [call for call in passed if "objects" in call.described])
+    checked = calls + [call for call in passed if "objects" in call.described]
+    varied = _varied_numbers(task, checked)
     by_root: dict[str, dict[str, list[Any]]] = defaultdict(dict)
     for path in dict.fromkeys(path for facts in seen for path in facts):
         root, parent = path.partition(".")[0], path.rpartition(".")[0]
@@ -34,6 +36,8 @@ def states_of(
             found += [None] * (not path.endswith("*"))
         if not parent:
             found += [None] * any(_given(call, root) is None for call in (*recorded, *passed))
+        if "number" in found and len(numbers := _numbers_at(path, checked)) == 1:
+            found = [*numbers, *(kind for kind in found if kind != "number")]
         if path not in varied:
             by_root[root][path] = list(dict.fromkeys(found))
     return (State(function, root, facts) for root, facts in by_root.items())
@@ -41,6 +45,16 @@ def states_of(
 
 def _given(call: VariedCall, name: str) -> Any:
     return (call.described["args"] | call.described["kwargs"]).get(name)
+
+
+def _numbers_at(path: str, calls: list[VariedCall]) -> set[float]:
+    leaves = (
+        call.size_of(leaf) if isinstance(leaf, Size) else leaf
+        for call in calls
+        for name, leaf in call.described["kwargs"].items()
+        if fnmatchcase(name, path)
+    )
+    return {leaf for leaf in leaves if type(leaf) in (int, float)}
 
 
 def _varied_numbers(task: Task, calls: list[VariedCall]) -> set[str]:
