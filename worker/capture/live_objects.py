@@ -36,6 +36,7 @@ from flopsmith.worker.tensors import tensors_in
 
 BUILT = "_built_as"
 """The attribute in which a module keeps its `Built`."""
+_OURS = (BUILT, "_built_with")
 _PLAIN_CONTAINERS = (tuple, list, dict, torch.Size, OrderedDict, defaultdict)
 _IMMUTABLE_TYPE = 1 << 8
 
@@ -215,11 +216,12 @@ def _objects_in(value: Any, seen: set[int]) -> Iterator[Any]:
 
 
 def _was_read(kind: str, attribute: str, reads: Reads) -> bool:
-    return attribute != "training" and not reads.isdisjoint([(kind, attribute), (kind, "__dict__")])
+    is_read = not reads.isdisjoint([(kind, attribute), (kind, "__dict__")])
+    return is_read and attribute not in ("training", *_OURS)
 
 
 def _own_attributes(module: nn.Module) -> dict[str, Any]:
-    skipped = {"training", "_built_with", BUILT, *module._modules}
+    skipped = {"training", *_OURS, *module._modules}
     return {name: held for name, held in members_of(module).items() if name not in skipped}
 
 
@@ -272,6 +274,7 @@ def _taken_apart(roots: dict[str, Any], reads: Reads) -> tuple[Skeleton, dict[st
 
     def expose_node(node: dict[str, Any], path: str, is_read: bool) -> None:
         kind = node["class"].rpartition(":")[2]
+        node["state"] = {k: v for k, v in node.get("state", {}).items() if k not in _OURS}
         for table in ("state", *MODULE_TABLES):
             for name, item in node.get(table, {}).items():
                 is_used = is_read and _was_read(kind, name, reads)
