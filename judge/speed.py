@@ -34,6 +34,7 @@ from flopsmith.protocol.referee import BenchWorkload, shape_text
 
 _SAMPLING_SLACK = 0.75
 _SKIPPING = 0.9
+_FLOPS_A_BYTE_OF_A_VECTOR = 4
 _SHORTEST_TIMED_US = 2.0
 """Less work than this is lost in the time of a launch."""
 
@@ -60,7 +61,7 @@ def with_measured_speed(
         _losses(speed),
         wall_note(speed),
         _too_small(setup),
-        _fewer_flops(flops, usual),
+        None if _has_few_products(setup) else _fewer_flops(flops, usual),
         _host_bound(speed),
     ]
     verdict = _completed(verdict, speed, *notes)
@@ -201,6 +202,11 @@ def _data_dependent(speed: Speed, stress: Stress) -> Note:
         f"{stress.time_us:.1f} us, and is {stress.speedup:.2f}x over the start, not "
         f"{speed.speedup:.2f}x. A winner keeps four fifths of its speedup on such data.",
     )
+
+
+def _has_few_products(setup: Setup) -> bool:
+    """As of a matrix and a vector, which a kernel rightly multiplies without `tl.dot`."""
+    return setup.work.matrix_flops <= _FLOPS_A_BYTE_OF_A_VECTOR * setup.work.input_bytes
 
 
 def _fewer_flops(flops: float, usual: float) -> Note | None:

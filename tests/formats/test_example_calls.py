@@ -254,7 +254,7 @@ def norm(tmp_path_factory):
             ops.norm(x, out, gain=1e4)
         ops.norm(x, x)
         ops.norm(x[1:], x[:-1])
-        ops.norm(x, out, gain=__import__("fractions").Fraction(0))
+        ops.norm(x, out, gain=0, mode=lambda: 0)
     """
     with judge_of_script(tmp_path_factory.mktemp("norm"), _NORM, "norm", script) as judge:
         yield judge
@@ -296,7 +296,8 @@ def test_calls_that_cannot_be_checked_as_they_were_made_are_named(norm):
     assert note(norm, "calls_unchecked") == (
         f"Checked 10 of the 12 calls in try_it.py. Not checked: call 9 (line 14), `norm({x}, "
         f"{out}, gain=10000.0)`, because it raised ValueError: too much gain; call 12 (line 17), "
-        f"`norm({x}, {out}, gain=Fraction)`, because a Fraction cannot be passed to a kernel."
+        f"`norm({x}, {out}, gain=0, mode=function)`, because `mode` needs `<lambda>`, which is not "
+        "defined at the top of a file."
     )
     assert re.search(
         r"call 11 \(line 16\).*`x` and `out` share memory", note(norm, "calls_partly_checked")
@@ -343,7 +344,7 @@ class Embed(torch.nn.Module):
 _EMBED_IN_TRITON = """\
 y = self.table.new_empty(len(ids), self.table.shape[1])
         _gather[(len(ids),)](self.table, ids.contiguous(), y, len(self.table), self.table.shape[1])
-        return y
+        return y * self.gain
 
 
 import triton
@@ -368,8 +369,10 @@ def test_a_module_in_plain_pytorch_is_checked_on_a_later_negative_index(tmp_path
     eager = "return self.table[ids] * self.gain\n"
     with judge_of_script(tmp_path, _EMBEDDING, "Embed", script) as judge:
         assert refused_call(judge, eager, _EMBED_IN_TRITON.replace("WRAPPED", "tl.abs(at)")) == 2
-        assert_passes(judge, eager, _EMBED_IN_TRITON.replace("WRAPPED", "(at + rows) % rows"))
-        assert re.search(r"call 3 .*`gain` was changed", note(judge, "calls_partly_checked"))
+        right = _EMBED_IN_TRITON.replace("WRAPPED", "(at + rows) % rows")
+        assert_passes(judge, eager, right)
+        without_gain = _EMBEDDING.replace(eager, right.replace(" * self.gain", ""))
+        assert judge.check(without_gain).failure.kind == "mismatch"
 
 
 def test_a_tritonbench_file_has_its_later_calls_checked_under_its_own_line_numbers(tmp_path):

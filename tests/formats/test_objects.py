@@ -106,7 +106,8 @@ def run(module, act, tied):
     model.head.weight = model.embed.weight if tied else model.head.weight
     cache = module.Cache(torch.zeros(9, 3, 40))
     with torch.no_grad():
-        return [model(torch.randn(3, 40), cache=cache).logits for _ in range(4)], cache.keys, model.total
+        logits = [model(torch.randn(3, 40), cache=cache).logits for _ in range(4)]
+    return logits, cache.keys, model.total
 launches = []
 layers.scaled.add_pre_run_hook(lambda *_, **__: launches.append(1))
 for act, tied, wanted in (("relu", True, 4), ("tanh", True, 0), ("relu", False, 0)):
