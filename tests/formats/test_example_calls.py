@@ -296,8 +296,8 @@ def test_calls_that_cannot_be_checked_as_they_were_made_are_named(norm):
     assert note(norm, "calls_unchecked") == (
         f"Checked 10 of the 12 calls in try_it.py. Not checked: call 9 (line 14), `norm({x}, "
         f"{out}, gain=10000.0)`, because it raised ValueError: too much gain; call 12 (line 17), "
-        f"`norm({x}, {out}, gain=0, mode=function)`, because `mode` needs `<lambda>`, which is not "
-        "defined at the top of a file."
+        f"`norm({x}, {out}, gain=0, mode='<function object>')`, because `mode` needs "
+        "`<lambda>`, which is not defined at the top of a file."
     )
     assert re.search(
         r"call 11 \(line 16\).*`x` and `out` share memory", note(norm, "calls_partly_checked")
