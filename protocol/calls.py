@@ -59,6 +59,8 @@ class Uniform:
 class RandomIntegers:
     least: int
     most: int
+    is_sorted: bool = False
+    """Then they run from `least` to `most`, as offsets do."""
 
 
 @dataclass(frozen=True)

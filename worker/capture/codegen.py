@@ -275,6 +275,12 @@ def _filled(fill: calls.Fill, sizes: tuple[calls.Size, ...]) -> str:
             return affine(f"torch.randn({shape})", std, mean)
         case calls.Uniform(low, high):
             return affine(f"torch.rand({shape})", high - low, low)
+        case calls.RandomIntegers(least, most, is_sorted=True):
+            # The two ends are always there, and `sort` puts them in their places.
+            count = " * ".join(map(_text, sizes))
+            ends = f"torch.tensor([{least}, {most}])"
+            drawn = f"torch.cat([{ends}, torch.randint({least}, {most + 1}, ({count},))])"
+            return f"{drawn}[: {count}].sort().values.view({shape})"
         case calls.RandomIntegers(least, most):
             return f"torch.randint({least}, {min(most + 1, 2**63 - 1)}, {shape})"
         case calls.Constant(value):

@@ -185,7 +185,8 @@ class CallDescriber:
         fill = self._summaries[id(tensor)].fill
         if tensor is self._only_data:
             low, high = (fill.low, fill.high) if isinstance(fill, Kept) else (0, tensor.numel() - 1)
-            return calls.RandomIntegers(int(low), int(max(high, low + 1)))
+            is_sorted = isinstance(fill, Kept) and fill.is_sorted
+            return calls.RandomIntegers(int(low), int(max(high, low + 1)), is_sorted)
         if not isinstance(fill, Kept):
             return fill
         key = f"{name} {hashlib.sha256(repr(fill.values).encode()).hexdigest()[:6]}"

@@ -13,6 +13,8 @@ from flopsmith.worker.variations.describing import SOME_TRUE
 from flopsmith.worker.variations.variation import Alternatives, Base, Twin, Variation, name_of
 
 _MOST_FLOAT_TENSORS = 4
+_LONG_COUNTS = (1100, 350)
+"""Past the block sizes in common use. The second is for when the first is too slow."""
 _MOST_SENTINELS = 3
 """From each end of the values that the original tests for."""
 _MANY = 8
@@ -45,6 +47,21 @@ def integers(base: Base) -> Iterator[Alternatives]:
             least, most = (-128, 127) if tensor.dtype == "int8" else (0, 255)
             edits = f"{{x}}.view(-1)[::3] = {least}", f"{{x}}.view(-1)[1::3] = {most}"
             yield [_edited(base, path, "extremes", "at both ends of its dtype", *edits)]
+        if isinstance(tensor.fill, Indices) and tensor.itemsize >= 4 and not is_binary:
+            yield from _longer(base, path, tensor.fill)
+
+
+def _longer(base: Base, path: Path, fill: Indices) -> Iterator[Alternatives]:
+    """Counts and offsets that no axis bounds, as when they give the size of the result."""
+    if fill.bound is None and (largest := max(fill.values)) > 0:
+        factors = (-(-size // largest) for size in _LONG_COUNTS)
+        yield [
+            _edited(
+                base, path, "indices and lengths", f"{factor} times as large", f"{{x}} *= {factor}"
+            )
+            for factor in factors
+            if factor > 1
+        ]
 
 
 def floats(base: Base) -> Iterator[Alternatives]:

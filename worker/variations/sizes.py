@@ -142,6 +142,29 @@ def ranks(base: Base) -> Iterator[Alternatives]:
             )
             for paths in (batched, [first])
         ]
+    yield from _as_wide_as_a_result(base, inputs)
+
+
+def _as_wide_as_a_result(base: Base, inputs: dict[Path, Input]) -> Iterator[Alternatives]:
+    """A tensor that may have been broadcast, such as a bias, with the result's leading axes."""
+    call = base.call
+    labels = {size: Size(label) for label, size in call.sizes.items()}
+    wholes = [whole for whole in base.result_shapes if labels.keys() >= set(whole)]
+    for path, tensor in inputs.items():
+        own = tuple(call.shape_of(tensor))
+        wider = (w for w in wholes if len(w) > len(own) and w[-len(own) :] == own)
+        if tensor.is_float and (whole := next(wider, None)):
+            axes = (*(labels[size] for size in whole[: -len(own)]), *tensor.axes)
+            yield [
+                Variation(
+                    "broadcasts",
+                    f"with {name_of(path)} in the shape of the result",
+                    call.with_leaves({path: replace(tensor, axes=axes, layout=Layout())}),
+                    (Pin(path, "rank"),),
+                    "optional" if base.is_pytorch else "required",
+                    is_structural=True,
+                )
+            ]
 
 
 def groups(call: VariedCall) -> dict[str, list[Place]]:
