@@ -34,6 +34,8 @@ _SETTINGS: dict[Mode, list[str]] = {
     "training": ["default", "coordinate descent"],
 }
 _SECONDS_A_COMPILE = 600
+_PAUSES_FOR_ROOM = (0, 2, 15)
+_NO_ROOM = "it ran out of GPU memory"
 _COPY_BYTES = 2**29
 _MATRIX_SIDE = 4096
 _CEILING_CALLS = 7
@@ -75,7 +77,17 @@ class CompiledPeers:
         self._pending.clear()
 
     def _compile(self, name: str) -> Iterator[bool]:
-        """Yields whenever it would have to wait for the compiler."""
+        """Yields whenever it would have to wait. Other jobs may fill the GPU for a while."""
+        setting = self._settings[name]
+        for pause_seconds in _PAUSES_FOR_ROOM:
+            until = time.monotonic() + pause_seconds
+            while time.monotonic() < until:
+                yield True
+            yield from self._try_compile(name)
+            if name in self.ready or self._failures[setting] != _NO_ROOM:
+                return
+
+    def _try_compile(self, name: str) -> Iterator[bool]:
         setting = self._settings[name]
         source = peer_source(self._files, _OPTIONS[setting])
         peer = Kernel(self._setup, source, _SECONDS_A_COMPILE, self._start)
@@ -92,8 +104,9 @@ class CompiledPeers:
                 runner.reply_to(first)
             runner.ask(requests.StopTimer())
             self.ready[name] = peer
-        except (Refused, RunnerBug) as error:
-            self._failures[setting] = " ".join(str(error).split())[:300]
+        except (Refused, RunnerBug, Disturbed) as error:
+            why = " ".join(str(error).split())
+            self._failures[setting] = _NO_ROOM if "out of memory" in why else why[:300]
         finally:
             if name not in self.ready:
                 peer.discard()

@@ -7,7 +7,7 @@ A file named `lose` in SIMULATED_GPU makes every process lose the last marker of
 One named `memory` has the bytes that the GPU reports.
 `torch.compile` makes one launch of 3 us by default, and of 2 us with any option. A file named
 `default` or `tuned` makes that compile fail if it says `fails`, hang if it says `hangs`, and
-take its process down in a later call if it says `dies`.
+take its process down in a later call if it says `dies`. It may also say `lacks memory once`.
 """
 
 import os
@@ -118,6 +118,9 @@ def compile_function(function, options, dynamic):
         says = fate.read_text() if fate.exists() else ""
         if says == "fails":
             raise RuntimeError("Inductor gave up")
+        if says == "lacks memory once":
+            fate.unlink(missing_ok=True)
+            raise RuntimeError("CUDA out of memory")
         time.sleep(1000 * (says == "hangs"))
         if says == "dies" and made:
             os._exit(1)
