@@ -70,9 +70,10 @@ class StepJudge:
     def check(
         self, module: str, best: str | None = None, estimate: StepEstimate | None = None
     ) -> StepVerdict:
-        """`best` is the module to beat, if there is one yet. `estimate` serves with no GPU."""
+        """`best` is the module to beat, if there is one yet."""
         judge, best = self._judge, None if best == module else best
-        request = JudgeStep(judge.setup, self._setting, module, best, self.is_timed, self._seconds)
+        limits = self.is_timed, estimate.peak_bytes if estimate else 0, self._seconds
+        request = JudgeStep(judge.setup, self._setting, module, best, *limits)
         found = judge.ask(request, _PHASES * self._seconds)
         verdict = StepVerdict(
             correct=found.correct,
@@ -83,7 +84,7 @@ class StepJudge:
         )
         if found.times:
             mine, peer = found.times[CANDIDATE], found.times[START]
-            verdict.speed = self._measured(found.times, best)
+            verdict.speed = self._measured(found.times, best, estimate)
             verdict.setting = str(mine.setting)
             verdict.peak_bytes, verdict.peer_peak_bytes = mine.peak_bytes, peer.peak_bytes
         elif not (self.is_timed or found.failure):
@@ -93,7 +94,9 @@ class StepJudge:
         self._speeds[module] = verdict.speed
         return verdict
 
-    def _measured(self, times: dict[str, StepTime], best: str | None) -> Speed:
+    def _measured(
+        self, times: dict[str, StepTime], best: str | None, estimate: StepEstimate | None
+    ) -> Speed:
         def over(rival: StepTime) -> Interval:
             is_host_bound = mine.is_host_bound or rival.is_host_bound
             return step_speedup(mine.turns_us, rival.turns_us, is_host_bound)
@@ -101,7 +104,9 @@ class StepJudge:
         mine = times[CANDIDATE]
         own, over_best = over(times[START]), over(times[BEST]) if BEST in times else None
         if best and over_best is None:  # The GPU does not hold three models, so the peer links two.
-            theirs = self._speeds[best] if best in self._speeds else self.check(best).speed
+            if best not in self._speeds:
+                self.check(best, None, estimate)
+            theirs = self._speeds[best]
             if other := theirs and interval_of(theirs):
                 parts = own.median / other.median, own.low / other.high, own.high / other.low
                 over_best = Interval(*parts)

@@ -43,7 +43,7 @@ class StepAccuracy:
 
 @dataclass(frozen=True)
 class StepEstimate:
-    """With no GPU, the estimated microseconds of a step."""
+    """What the scan lets one expect of a step. The times serve only with no GPU."""
 
     peer_us: float
     """Under the best PyTorch setting."""
@@ -51,6 +51,8 @@ class StepEstimate:
     """With the module's regions at their winners' times."""
     best_us: float | None = None
     """Likewise for the best module so far."""
+    peak_bytes: int = 0
+    """The most GPU memory that any setting took. It decides how many models are held at once."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,7 @@ class JudgeStep(AppRequest[StepEvaluation]):
     module: str
     best: str | None
     timed: bool
+    peak_bytes: int
     seconds: float
     """For one process to build the app, compile it and make its checked steps."""
 

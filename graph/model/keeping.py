@@ -113,7 +113,8 @@ def _verdict(
     def judge() -> StepVerdict:
         work.events.working(f"checking and timing the whole step with {region}")
         best_us = step_us(standing.kept) if best else None
-        estimate = StepEstimate(scan.time_us, step_us(times), best_us)
+        peak_bytes = max((tried.peak_bytes or 0 for tried in scan.settings), default=0)
+        estimate = StepEstimate(scan.time_us, step_us(times), best_us, peak_bytes)
         return work.judge.check(scan.best, module, best, estimate)
 
     key = [str(scan.best), module, best]

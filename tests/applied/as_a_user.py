@@ -138,17 +138,19 @@ def test_a_graph_refreshes_prepared_weights_before_its_replay(monkeypatch):
     model, replayed, end = decoding.apply(decoder.build()[0]), [], Graph.capture_end
     mlp, graph, other = model.mlps[0], Graph(), Graph()
     with torch.no_grad():
-        mlp(torch.ones(1, 32))
+        (held,) = decoding.REGIONS[0].winner._prepared.of(mlp.a.weight, mlp.b.weight)
+        mlp.a.weight.zero_()
         with monkeypatch.context() as patch:
             patch.setattr(torch.cuda, "CUDAGraph", Graph)
             for name in ("is_initialized", "is_current_stream_capturing"):
                 patch.setattr(torch.cuda, name, lambda: True)
+            patch.setattr(decoding, "_is_capturing", lambda _: True)
             mlp(torch.ones(1, 32))
             graph.capture_end()
-    (held,) = decoding.REGIONS[0].winner._prepared.of(mlp.a.weight, mlp.b.weight)
+    graph.replay()
     mlp.b.weight.data.zero_()
     graph.replay()
-    assert torch.equal(replayed[0], torch.cat([mlp.a.weight, torch.zeros(48, 32)]))
+    assert [[bool(half.any()) for half in one.split(48)] for one in replayed] == [[0, 1], [0, 0]]
     assert (type(other), Graph.capture_end) == (Graph, end)
 
 

@@ -1,7 +1,7 @@
 """Decides whether steps with winners lie as close to the wide reference as the original's do.
 
 The unit of a tensor's error is the original's own, pooled over the steps. Rounding also decides
-near ties in a router, so what flipping all of those does to the original counts as its error too.
+near ties in a router, so what flipping all of those does to the original is allowed as well.
 """
 
 import math
@@ -166,7 +166,7 @@ class References:
             return (values - to).abs() if len(values) == len(to) else torch.zeros_like(to)
 
         usual = max((gap(self.original, exact), gap(peer, exact)), key=torch.linalg.vector_norm)
-        usual = usual.hypot(gap(self.ties, wanted))
+        usual = usual.hypot(gap(self.ties, wanted) / ALLOWED_RATIO)
         precision, size = self.original.trajectory.precision, float(exact.norm())
         eps = torch.finfo(getattr(torch, precision)).eps
         least = _LEAST_EPS.get(precision, _LEAST_HALF_EPS if self.wide else 4) * eps * size

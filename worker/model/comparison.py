@@ -105,6 +105,9 @@ class Comparison:
         self._lack: str | None = None
         self._notes: list[str] = []
         self._room, self._is_frugal = _ROOM_FOR_ALL, False
+        if host.setup.on_gpu:
+            needed = _MEMORY_MARGIN * request.peak_bytes + _PROCESS_BYTES
+            self._room = int(torch.cuda.mem_get_info()[0] / needed)
         self._kept: dict[str | None, _Side] = {}
         """By their modules, the processes that were timed last. The peer has none."""
         self._started: list[_Side] = []
@@ -141,40 +144,49 @@ class Comparison:
     def _evaluate(self, module: str, best: str | None) -> StepEvaluation:
         if self._lack:
             raise _Unaffordable(self._lack)
-        unfinished = None if self._references else self._begin_references()
-        has_room, mine, theirs = self._room >= _ROOM_FOR_ALL, list[_Side](), list[_Side]()
-        if unfinished and not (has_room and self._is_timed):
-            self._finish_references(unfinished)
-            unfinished = None
+        if self._is_timed and self._room >= _ROOM_FOR_ALL:
+            return self._side_by_side(module, best)
+        if self._references is None:
+            self._finish_references(*self._begin_references(self._side("original")))
         watched = self._side("watched", module=module)
-        if self._is_timed and has_room:  # They compile while the checks run.
-            self._peer().go_on()
-            mine = [self._side("plain", self.setting, module)]
-            theirs = self._sides_of_the_best(best)
-        if unfinished:
-            self._finish_references(unfinished)
-        evaluation = self._check(watched)
+        evaluation = self._checked(self._watched_steps(watched))
+        watched.stop()
         if not self._is_timed:
             return evaluation
         if self._room < 2:
             note = "The step was not timed: the GPU's free memory does not hold the model twice."
             return replace(evaluation, unchecked=[*evaluation.unchecked, note])
-        if has_room and self._offers_capture:
-            mine.append(watched.begin(self._steps("plain", _CAPTURED, module)))
-        else:
-            watched.stop()
-        if not has_room:
-            self._peer()
-            mine = [self._side("plain", self.setting, module)]
-            theirs = self._sides_of_the_best(best) if self._room > 2 else []
-        return self._timed(evaluation, mine, theirs)
+        self._peer()
+        mine = [self._side("plain", self.setting, module)]
+        return self._timed(
+            evaluation, mine, self._sides_of_the_best(best) if self._room > 2 else []
+        )
+
+    def _side_by_side(self, module: str, best: str | None) -> StepEvaluation:
+        """All processes start at once, the slowest first, and compile while the checks run."""
+        mine = [self._side("plain", self.setting, module)]
+        first = None if self._references else self._side("original")
+        watched = self._side("watched", module=module)
+        self._peer().go_on()
+        theirs = self._sides_of_the_best(best)
+        unfinished = self._begin_references(first) if first else None
+        try:
+            sketched = watched.sketched()
+            if watched.request.choices != self._plan.choices:  # They were not yet known.
+                sketched = watched.begin(self._steps("watched", module=module)).sketched()
+            if self._offers_capture:
+                mine.append(watched.begin(self._steps("plain", _CAPTURED, module)))
+            else:
+                watched.stop()
+        finally:
+            if unfinished:
+                self._finish_references(*unfinished)
+        return self._timed(self._checked(sketched), mine, theirs)
 
     # ---- Accuracy ----
 
-    def _begin_references(self) -> _Side:
-        """Runs the original, which settles the steps, the tokens and the room for others."""
-        free = torch.cuda.mem_get_info()[0] if self._host.setup.on_gpu else 0
-        side = self._side("original")
+    def _begin_references(self, side: _Side) -> tuple[_Side, Sketched]:
+        """Waits for the original, which settles the steps and the tokens for all others."""
         try:
             original = side.sketched()
         except Refused as refusal:
@@ -186,13 +198,10 @@ class Comparison:
         if not any(found.steps):
             raise UsageError("step() must return tensors or leave gradients, to be checked by.")
         self._plan = self._plan.following(found)
-        if found.peak_bytes:
-            self._room = int(free / (_MEMORY_MARGIN * found.peak_bytes + _PROCESS_BYTES))
-        self._original = original
-        return side.begin(self._steps("wide"))
+        return side.begin(self._steps("wide")), original
 
-    def _finish_references(self, side: _Side) -> None:
-        original, wide, ties, self._notes = self._original, None, None, []
+    def _finish_references(self, side: _Side, original: Sketched) -> None:
+        wide, ties, self._notes = None, None, []
         try:
             wide = side.sketched()
         except Refused as refusal:
@@ -214,21 +223,23 @@ class Comparison:
                 "the reference, as it is when build() or step() does not repeat."
             )
 
-    def _check(self, watched: _Side) -> StepEvaluation:
-        assert self._references
+    def _watched_steps(self, watched: _Side) -> Sketched:
         try:
-            sketched = watched.sketched()
+            return watched.sketched()
         except Refused as refusal:
             is_too_much = refusal.code in ("timeout", "not_runnable") or "of memory" in str(refusal)
             if is_too_much and not self._is_timed:
                 raise _Unaffordable(f"in Triton's interpreter, {refusal.message}") from refusal
             raise
-        calls = sketched.trajectory.calls.items()
+
+    def _checked(self, sketched: Sketched) -> StepEvaluation:
+        assert self._references
+        accuracy, calls = self._references.judge(sketched), sketched.trajectory.calls.items()
         if self._is_timed and len(sketched.steps) < self._plan.steps:
-            raise Refused("forged_reply", "its process reported too few steps")
+            raise Refused("mismatch", "its first step changes no state, and the original's does")
         return StepEvaluation(
             True,
-            accuracy=self._references.judge(sketched),
+            accuracy=accuracy,
             calls={name: replace(count, timed=None) for name, count in calls},
             unchecked=list(self._notes),
         )
@@ -241,8 +252,7 @@ class Comparison:
             sketched = side.sketched()
             steps = self._references.judge(sketched, peer).steps
         except Refused as refusal:
-            # The app itself may be unfit for a capture, unless the peer is one too.
-            is_optional = setting != self.setting and self.setting.graphs != "captured"
+            is_optional = setting != self.setting  # The app itself may be unfit for that one.
             if not (is_optional or (refusal.code == "timeout" and has_other)):
                 raise refusal.during(f"That was under the setting {setting}") from refusal
             notes.append(f"It was not timed under {setting}: {refusal.message[:300]}")

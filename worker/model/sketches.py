@@ -67,8 +67,9 @@ def sketch(name: str, tensor: Tensor, seed: int) -> tuple[Sketch, Tensor]:
             rows.view(-1)[: len(chunk)] = chunk
             is_extreme = ~(rows.abs() < _EXTREME)
             extremes += is_extreme.count_nonzero()
-            signs = sums.new_empty(len(rows)).bernoulli_(0.5, generator=generator) * 2 - 1
-            sums += signs @ rows.masked_fill_(is_extreme, 0)
+            signs = sums.new_empty(len(rows), 1).bernoulli_(0.5, generator=generator) * 2 - 1
+            # A matrix product would add its library's workspace to the step's peak memory.
+            sums += rows.masked_fill_(is_extreme, 0).mul_(signs).sum(0)
         return Sketch(name, layout, True, width, int(extremes)), sums.cpu()
 
 

@@ -17,6 +17,7 @@ from flopsmith.worker.model.app import App, as_a_script, blamed
 from flopsmith.worker.model.applied import load_module
 from flopsmith.worker.model.sketches import named_objects
 from flopsmith.worker.model.trajectory import SketchedSteps
+from flopsmith.worker.no_gpu import has_gpu
 
 
 class _Bookmark:
@@ -62,6 +63,8 @@ class Stepper:
             if isinstance(request, MoreSteps):
                 return request.answer(self._time(request))
             self._timed = None
+            if has_gpu():  # The last build's would count in this one's peak memory.
+                torch._C._cuda_clearCublasWorkspaces()
             _free_memory()
             app = App.load(Path.cwd(), request.entry, request.seed)
             steps = SketchedSteps(app, request, self._module(request.module))

@@ -40,6 +40,8 @@ class PreparedWeights:
         if (kept := self._kept.get(key)) is None:
             kept = self._kept[key] = _Kept(weights, lambda _: self._kept.pop(key, None))
         elif _is_capturing(weights):  # A graph holds only the address, and `refresh` the rest.
+            for weight in weights:  # Or watching them again would hide a write from `refresh`.
+                _writes_to(weight)
             return kept.value
         self._update(kept, weights)
         return kept.value
