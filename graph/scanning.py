@@ -19,6 +19,8 @@ from flopsmith.store.run_set import new_place
 from flopsmith.store.settings import Settings
 
 SCAN = "scan.json"
+_MOST_PARTS = 32
+"""Of a scan's parts that each have a time limit of their own."""
 _Say = Callable[[str], None]
 
 
@@ -28,26 +30,26 @@ def scan_app(
     say: _Say,
     *,
     best: Setting | None = None,
+    time_us: float | None = None,
     module: str | None = None,
     wanted: Sequence[str] = (),
 ) -> Scanned:
-    """With `best`, no other setting is tried. With the text of an apply `module`, it has no tasks.
+    """With `best`, no other setting is tried, and with its `time_us` no CUDA graph is made.
 
+    With the text of an apply `module`, it writes no tasks.
     `wanted` are the ids or names of regions that get a task however low they rank.
     """
-    setup, compilers, seconds = judge.setup, settings.compilers, settings.setting_seconds
-    rates, trials = rates_of(judge.card, judge.ceilings()), None
-    if judge.has_gpu:
-        say(
-            f"timing {best}" if best else f"trying PyTorch's settings, each for up to {seconds:g} s"
-        )
-        most_seconds = 6 * len(requests.COMPILERS) * (seconds + BUILD_SECONDS)
-        trials = judge.ask(
-            requests.TrySettings(setup, compilers, seconds, best, module), most_seconds
-        )
-    say("finding the regions of a step")
-    request = requests.ScanApp(setup, rates, compilers, trials, tuple(wanted), module)
-    report = judge.ask(request, 3 * BUILD_SECONDS + 2 * MOST_TASKS * TASK_SECONDS)
+    setup, seconds = judge.setup, settings.setting_seconds
+    rates = rates_of(judge.card, judge.ceilings())
+    if judge.has_gpu and best is None:
+        say(f"trying PyTorch's settings, each for up to {seconds:g} s")
+    else:
+        say("finding the regions of a step")
+    limits = settings.compilers, seconds, best, time_us
+    request = requests.ScanApp(setup, rates, *limits, tuple(wanted), module)
+    report = judge.ask(
+        request, _MOST_PARTS * (seconds + BUILD_SECONDS) + 2 * MOST_TASKS * TASK_SECONDS
+    )
     tasks = {
         id: {name: setup.app.files[name] if text is None else text for name, text in files.items()}
         for id, files in report.tasks.items()

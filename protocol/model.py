@@ -210,17 +210,6 @@ class Trials:
 
 
 @dataclass(frozen=True)
-class TrySettings(AppRequest[Trials]):
-    """On a GPU."""
-
-    compilers: tuple[Compiler, ...]
-    seconds: float
-    only: Setting | None = None
-    module: str | None = None
-    """The text of a module whose `apply` the model is given to."""
-
-
-@dataclass(frozen=True)
 class ScanReport:
     scan: Scan
     tasks: dict[str, dict[str, str | None]]
@@ -231,14 +220,17 @@ class ScanReport:
 class ScanApp(AppRequest[ScanReport]):
     rates: Rates
     compilers: tuple[Compiler, ...]
-    trials: Trials | None
-    """None with no GPU."""
+    seconds: float
+    only: Setting | None = None
+    time_us: float | None = None
+    """Of a step in the `only` setting, if that is known."""
     wanted: tuple[str, ...] = ()
     """The ids or names of regions that get a task however low they rank."""
     module: str | None = None
+    """The text of a module whose `apply` the model is given to."""
 
 
-ModelRequest = MeasureCard | TrySettings | ScanApp
+ModelRequest = MeasureCard | ScanApp
 
 
 @dataclass(frozen=True)
@@ -282,6 +274,7 @@ class FindRegions(AppJob[Scan]):
     rates: Rates
     compilers: tuple[Compiler, ...]
     trials: Trials | None
+    """None with no GPU."""
 
 
 @dataclass(frozen=True)

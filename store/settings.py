@@ -111,8 +111,8 @@ class Settings(BaseModel):
     setting: Compiler | list[Compiler] = _flag(
         [],
         "NAME",
-        f"Of PyTorch's settings, try only this and eager: {', '.join(COMPILERS)}. Each is tried "
-        "with and without CUDA graphs. May repeat.",
+        f"A PyTorch setting to try, with and without CUDA graphs: {', '.join(COMPILERS)}. "
+        "Eager is always tried. May repeat. Default: all.",
     )
     setting_seconds: float = _flag(
         SETTING_SECONDS, "SECONDS", "For one PyTorch setting to compile.", gt=0, le=86_400

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import cached_property, partial
+from operator import attrgetter
 from typing import Any
 
 from pydantic import BaseModel
@@ -68,16 +69,23 @@ class Acceleration:
         wanted = [*self.settings.region, *self.plan.regions, *self.folder.regions_to_replay()]
         return self._scanned([limits], wanted=wanted)
 
-    def scan_with(self, module: str) -> Rescan:
-        """One that fails costs only its times, and is not tried again."""
+    def scan_with(self, module: str, time_us: float | None) -> Rescan:
+        """One that fails costs only its times, and is not tried again.
+
+        `time_us` is the step's in the best setting, if a verdict has it.
+        """
         best = self.scan.best
 
         def rescan() -> Rescan:
             try:
-                regions = self._scan(best=best, module=module).regions
+                regions = self._scan(best=best, module=module, time_us=time_us).regions
             except FlopsmithError as error:
                 return Rescan(problem=str(error))
-            return Rescan(times={region.id: region.time_us for region in regions})
+            # The numbers in ids shift when inner modules are no longer called.
+            place = attrgetter("name", "where", "signature")
+            ids = {place(region): region.id for region in self.scan.regions}
+            known = (region for region in regions if place(region) in ids)
+            return Rescan(times={ids[place(region)]: region.time_us for region in known})
 
         key: Key = [str(best), module]
         if spent := self._budget.out_of_time():
@@ -88,9 +96,8 @@ class Acceleration:
         """A scan writes the tasks of its first regions only, so one of the rest takes another."""
         if region in self.scan.tasks:
             return self.scan.tasks[region]
-        return self._scanned(["task", region], best=self.scan.best, wanted=[region]).tasks.get(
-            region
-        )
+        known = {"best": self.scan.best, "time_us": self.scan.time_us}
+        return self._scanned(["task", region], wanted=[region], **known).tasks.get(region)
 
     @cached_property
     def terms(self) -> str:

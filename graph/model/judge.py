@@ -30,8 +30,17 @@ class ModelJudge:
         best: Setting | None = None,
         module: str | None = None,
         wanted: Sequence[str] = (),
+        time_us: float | None = None,
     ) -> Scanned:
-        return scan_app(self._judge, self._settings, say, best=best, module=module, wanted=wanted)
+        return scan_app(
+            self._judge,
+            self._settings,
+            say,
+            best=best,
+            time_us=time_us,
+            module=module,
+            wanted=wanted,
+        )
 
     def export(self, setting: Setting, winners: list[RegionWinner]) -> ModelExport:
         """Raises `NoModule`."""

@@ -18,7 +18,10 @@ def rescan(work: Acceleration, standing: Standing) -> dict[str, float]:
         return {}
     if scan.basis == "measured":
         found = Rescan(problem="--no-rescan is given")
-        found = work.scan_with(standing.export.module) if work.settings.rescan else found
+        if work.settings.rescan:
+            verdict = standing.verdict
+            speed = verdict.speed if verdict and verdict.setting == str(scan.best) else None
+            found = work.scan_with(standing.export.module, speed.time_us if speed else None)
         if found.problem is None:
             outside = (one.id for one in scan.regions if share_inside(one, standing.kept) < 1)
             return {region: found.times[region] for region in outside if region in found.times}

@@ -1,6 +1,6 @@
 """The search for the best PyTorch setting, with scripted runners in place of a GPU's."""
 
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from types import SimpleNamespace
 
 import pytest
@@ -61,8 +61,12 @@ def card(monkeypatch):
     monkeypatch.setattr(trials, "CHECK_IN_SECONDS", 0)
 
 
-def search(host, only=None):
-    found = trials.Search(jobs.TrySettings(None, COMPILERS, 0.2, only), host).run()
+def search(host, only=None, time_us=None):
+    request = jobs.ScanApp(None, None, COMPILERS, 0.2, only, time_us)
+    with closing(trials.Search(request, host)) as searching:
+        found = searching.run()
+        host.has_kept_one = searching.first_runner is not None
+        assert host.alive == host.has_kept_one
     assert host.alive == 0
     return found, {str(time.setting): time.time_us or time.problem for time in found.settings}
 
@@ -80,10 +84,18 @@ def test_the_fastest_setting_that_is_right_wins():
     assert times["eager + CUDA graph"] == "not tried, as its kernels alone take 4,500 µs"
 
 
-@pytest.mark.parametrize(("model_gb", "at_once"), [(2, 4), (17, 2), (40, 1)])
+@pytest.mark.parametrize(("model_gb", "at_once"), [(2, 5), (17, 2), (40, 1), (70, 1)])
 def test_settings_run_side_by_side_only_as_far_as_they_fit(model_gb, at_once):
     _, times = search(host := Host({}, model_gb * GB))
     assert (host.most_alive, len(times)) == (at_once, 8)
+    assert host.has_kept_one == (model_gb == 2)
+
+
+def test_what_cannot_win_is_not_tried():
+    _, times = search(Host({"compiled": None}, 40 * GB))
+    assert times["max-autotune"] == "not tried, as compiled has no time"
+    _, times = search(Host({"compiled": 400.0, "compiled + CUDA graph": 150.0}, 40 * GB))
+    assert times["max-autotune + CUDA graph"] == "not tried, as its kernels alone take 250 µs"
 
 
 def test_an_app_that_fails_as_it_is_ends_the_search():
@@ -94,6 +106,8 @@ def test_an_app_that_fails_as_it_is_ends_the_search():
 def test_a_rescan_tries_its_setting_with_and_without_the_graph():
     _, times = search(Host({}), Setting("compiled", "captured"))
     assert list(times) == ["compiled", "compiled + CUDA graph"]
+    _, times = search(host := Host({}, 70 * GB), Setting("compiled", "captured"), time_us=90)
+    assert (times, host.most_alive, host.has_kept_one) == ({"compiled + CUDA graph": 90}, 1, True)
 
 
 def test_noise_between_processes_is_not_taken_for_a_stuck_graph():

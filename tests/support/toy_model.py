@@ -48,7 +48,7 @@ class ToyModelJudge:
         task = TaskSources(name=app.name, files={}, start=START)
         self.device = RunDevice.of(ToyJudge(task, settings))
 
-    def scan(self, say, best=None, module=None, wanted=()):
+    def scan(self, say, best=None, module=None, wanted=(), time_us=None):
         self.work.append("rescan" if module else "task" if best else "scan")
         factors = _factors(module)
         regions = [

@@ -115,7 +115,14 @@ def measured_compiled(
     compiled: set[int] = set()
     elsewhere = []
     for kernel in kernels:
-        places = {p for origin in kernel.origins for p in sites.find(origin, kernel.in_backward)}
+        found = [(origin, sites.find(origin, kernel.in_backward)) for origin in kernel.origins]
+        # A line that only makes a view has no operator, and would bring in its whole function.
+        exact = [
+            near
+            for origin, near in found
+            if near and census.operators[near[0]].site.lines[-1:] == origin.lines[-1:]
+        ]
+        places = set[int]().union(*(exact or (near for _, near in found)))
         compiled |= places
         # A pointwise kernel has the line of a product among its origins, for a bias or a view.
         alike = [p for p in places if census.operators[p].is_library == kernel.is_library]

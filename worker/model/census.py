@@ -153,9 +153,13 @@ class OnPlainOperators(TorchDispatchMode):
             with self:
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
         if role_of(func) == "view":
+            self.view()
             return func(*args, **kwargs)
         with torch._C.DisableTorchFunction():
             return self.run(func, args, kwargs)
+
+    def view(self) -> None:
+        pass
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
@@ -204,6 +208,12 @@ class _Listing(OnPlainOperators):
         )
         return result
 
+    def view(self) -> None:
+        """It launches nothing, but its backward pass may."""
+        is_forward_code = torch._C._current_autograd_node() is None or self._tracer.is_repeating
+        if is_forward_code and torch._C._autograd._get_sequence_nr() > self._sites_until:
+            self._forward_site()
+
     def launch(self, run: Callable[[], Any], tensors: list[Tensor]) -> Any:
         """A kernel is taken to write what was only allocated so far, and to read all else."""
         reads: list[Access] = []
@@ -243,7 +253,7 @@ class _Listing(OnPlainOperators):
                 yield Access(self.buffers[storage._cdata], tensor.storage_offset(), size)
 
     def _forward_site(self) -> Site:
-        """Autograd's nodes since the last operator are this one's, or those of views for it."""
+        """Autograd's nodes since the last operator are this one's."""
         site = Site(self._tracer.current, lines_on_the_stack())
         first, self._sites_until = self._sites_until, torch._C._autograd._get_sequence_nr()
         self._node_sites.update(dict.fromkeys(range(first, self._sites_until), site))

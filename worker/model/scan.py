@@ -1,8 +1,11 @@
 """In the referee: has a runner find an app's regions, and write tasks for those that matter."""
 
+from contextlib import ExitStack, closing
 from dataclasses import replace
+from pathlib import Path
 
 from flopsmith.protocol import model as jobs
+from flopsmith.protocol.errors import UsageError
 from flopsmith.protocol.failures import Refused
 from flopsmith.protocol.model import (
     BUILD_SECONDS,
@@ -13,6 +16,7 @@ from flopsmith.protocol.model import (
     WrittenTask,
 )
 from flopsmith.worker.model.host import AppHost
+from flopsmith.worker.model.trials import Search
 from flopsmith.worker.referee.runners import Runner, RunnerBug
 
 _LEAST_HEADROOM = 0.002
@@ -20,17 +24,24 @@ _LEAST_HEADROOM = 0.002
 
 
 def scan(request: ScanApp, host: AppHost) -> jobs.ScanReport:
-    """Raises `Refused` if the app fails."""
     app, lease = host.setup.app, host.lease
     trusted = request.module is None
-    with lease.held("shared"), host.runner(jobs.Setting(), BUILD_SECONDS, trusted) as runner:
-        # The first step fills caches and makes an optimizer's state, which later ones do not.
-        runner.ask(jobs.StartApp(app.entry, None, 1, request.module))
-        runner.allow(BUILD_SECONDS)
-        with lease.held("alone"):
-            found = runner.ask(jobs.FindRegions(request.rates, request.compilers, request.trials))
-        ids = _worth_a_task(found, request.wanted) if trusted else []
-        written = _write_tasks(runner, ids, app.files, found.best.uses_graphs)
+    try:
+        with lease.held("shared"), ExitStack() as stack:
+            search = stack.enter_context(closing(Search(request, host)))
+            trials = search.run() if host.setup.on_gpu else None
+            if (runner := search.first_runner) is None:
+                runner = stack.enter_context(host.runner(jobs.Setting(), BUILD_SECONDS, trusted))
+                # A first step fills caches and makes an optimizer's state, and later ones do not.
+                runner.ask(jobs.StartApp(app.entry, None, 1, request.module))
+            runner.allow(BUILD_SECONDS)
+            with lease.held("alone"):
+                found = runner.ask(jobs.FindRegions(request.rates, request.compilers, trials))
+            ids = _worth_a_task(found, request.wanted) if trusted else []
+            written = _write_tasks(runner, ids, app.files, found.best.uses_graphs)
+    except Refused as refusal:
+        reason = refusal.message.rstrip(".")
+        raise UsageError(f"{Path(app.entry).name} cannot be scanned: {reason}.") from refusal
     unasked = "it ranks too low; name it with --region" if trusted else "winners are applied"
     regions, tasks = [], {}
     for region in found.regions:

@@ -14,6 +14,7 @@ from flopsmith.protocol.failures import Refused
 from flopsmith.protocol.model import (
     BUILD_SECONDS,
     KernelTime,
+    ScanApp,
     Setting,
     SettingTime,
     StartApp,
@@ -21,13 +22,12 @@ from flopsmith.protocol.model import (
     TimeSteps,
     TraceSteps,
     Trials,
-    TrySettings,
 )
 from flopsmith.worker.isolation.limits import GB, machine_memory
 from flopsmith.worker.model.host import AppHost
 from flopsmith.worker.model.settings import STEPS_BEFORE_CAPTURE, WARM_STEPS
 from flopsmith.worker.referee.lease import CHECK_IN_SECONDS
-from flopsmith.worker.referee.runners import Runner
+from flopsmith.worker.referee.runners import Runner, RunnerBug
 
 _COMPARED_STEPS = WARM_STEPS + 3
 _CORES_A_TRIAL = 4
@@ -36,8 +36,7 @@ _GROWTH = 1.5
 _CONTEXT_BYTES, _COMPILER_BYTES = 2 * GB, 6 * GB
 _ROUNDING = 0.02
 """A relative error. A library may choose other kernels while a graph is captured."""
-_PROFILER_SLOWDOWN = 1.2
-"""The most by which kernels are taken to be slower one by one, and traced, than in a graph."""
+_FULLY_BUSY, _TRACE_NOISE = 0.99, 1.03
 
 
 @dataclass(eq=False)
@@ -57,34 +56,54 @@ class _Result:
     started: Started | None = None
     kernels: tuple[KernelTime, ...] = ()
 
+    @property
+    def busy_us(self) -> float:
+        return sum(kernel.time_us for kernel in self.kernels)
+
 
 class Search:
     """Each setting has a process of its own. They compile side by side, and are timed alone."""
 
-    def __init__(self, request: TrySettings, host: AppHost) -> None:
+    def __init__(self, request: ScanApp, host: AppHost) -> None:
         self._request, self._host, self._lease = request, host, host.lease
         self._results: dict[Setting, _Result] = {}
         self._waiting: deque[Setting] = deque()
         self._running: list[_Trial] = []
         self._room = 1
         self._timing_seconds = 0.0
+        self._kept: _Trial | None = None
+
+    @property
+    def first_runner(self) -> Runner | None:
+        """It is kept until `close` if there is room, which spares the scan a build."""
+        return self._kept.runner if self._kept else None
 
     def run(self) -> Trials:
         """Raises `Refused` if the first setting fails: the app as it is, or the only one."""
         only = self._request.only
         self._waiting.append(replace(only, graphs="none") if only else Setting())
-        try:
-            with self._lease.held("shared"):
-                while self._waiting or self._running:
-                    self._advance()
-        finally:
-            for trial in self._running:
-                trial.ending.close()
+        while self._waiting or self._running:
+            self._advance()
         times = [result.time for result in self._results.values()]
         best = min(times, key=lambda time: time.time_us or math.inf)
-        kernels = self._results[replace(best.setting, graphs="none")].kernels
+        if only and self._request.time_us:
+            best = SettingTime(only, self._request.time_us)
+            times = [best]
         assert best.time_us
-        return Trials(times, best.setting, best.time_us, list(kernels))
+        return Trials(times, best.setting, best.time_us, list(self._plain(best.setting).kernels))
+
+    def close(self) -> None:
+        for trial in self._running:
+            trial.ending.close()
+        self._let_the_first_go()
+
+    def _let_the_first_go(self) -> None:
+        kept, self._kept = self._kept, None
+        if kept:
+            kept.ending.close()
+
+    def _plain(self, setting: Setting) -> _Result:
+        return self._results[replace(setting, graphs="none")]
 
     def _advance(self) -> None:
         if self._waiting and len(self._running) < self._room:
@@ -110,38 +129,59 @@ class Search:
         runner = ending.enter_context(self._host.runner(setting, limit, trusted))
         self._running.append(_Trial(setting, job, runner, ending, self._clock(), limit))
         for trial in self._running:
-            trial.had_company |= len(self._running) > 1
+            trial.had_company |= len(self._running) > 1 or self._kept is not None
         runner.send(job)
 
     def _hopeless(self, setting: Setting) -> str | None:
-        """A graph saves the time between kernels, and no more."""
-        if not setting.uses_graphs or self._request.only:
+        """Why it cannot win. Tuning only adds to a compile, and a graph only closes gaps."""
+        if self._request.only:
             return None
-        kernels = self._results[replace(setting, graphs="none")].kernels
-        busy_us = sum(kernel.time_us for kernel in kernels)
-        best_us = min(result.time.time_us or math.inf for result in self._results.values())
-        if busy_us > _PROFILER_SLOWDOWN * best_us:
-            return f"not tried, as its kernels alone take {busy_us:,.0f} µs"
+        if not setting.uses_graphs:
+            compiled = self._results.get(replace(setting, compiler="compiled"))
+            return (
+                "not tried, as compiled has no time" if compiled and not compiled.started else None
+            )
+        plain = self._plain(setting)
+        if plain.busy_us > _FULLY_BUSY * (plain.time.time_us or 0):
+            return "not tried, as the GPU never waits without it"
+        timed = (result.time for result in self._results.values() if result.time.time_us)
+        best = min(timed, key=lambda time: time.time_us or 0)
+        # Kernels are slower one by one, and traced, than in a graph. So like is held to like.
+        to_beat_us = max(best.time_us or 0, self._plain(best.setting).busy_us)
+        if plain.busy_us > _TRACE_NOISE * to_beat_us:
+            return f"not tried, as its kernels alone take {plain.busy_us:,.0f} µs"
         return None
 
     def _end(self, trial: _Trial) -> None:
         setting, seconds = trial.setting, self._clock() - trial.began
         try:
             result = self._measure(trial, seconds)
-        except Refused as refusal:
+        except (Refused, RunnerBug) as error:
             if not self._results:
                 raise
-            if trial.had_company and "out of memory" in refusal.message:
-                self._room = 1
-                self._waiting.appendleft(setting)
-                return
-            problem = refusal.message.partition("\n")[0][:300]
-            result = _Result(SettingTime(setting, problem=problem, seconds=seconds))
-        finally:
-            self._running.remove(trial)
+            result = _Result(
+                SettingTime(setting, None, str(error).partition("\n")[0][:300], seconds)
+            )
+        self._running.remove(trial)
+        if self._results:
             trial.ending.close()
+        else:
+            self._kept = trial
+        if trial.had_company and "out of memory" in (result.time.problem or ""):
+            self._room = 1
+            self._let_the_first_go()
+            self._waiting.appendleft(setting)
+            return
         self._results[setting] = result
         self._waiting += self._next_after(result)
+        if self._kept is trial and self._waiting and result.started:
+            self._make_room(result.started)
+
+    def _make_room(self, first: Started) -> None:
+        by_cores = max(len(os.sched_getaffinity(0)) // _CORES_A_TRIAL, 1)
+        if _trials_that_fit(first) < min(by_cores, len(self._waiting)):
+            self._let_the_first_go()
+        self._room = max(min(_trials_that_fit(first), by_cores), 1)
 
     def _measure(self, trial: _Trial, seconds: float) -> _Result:
         runner, setting = trial.runner, trial.setting
@@ -149,7 +189,7 @@ class Search:
             raise Refused("timeout", f"it did not finish within {trial.limit:.0f} s")
         started = runner.reply_to(trial.job)
         if setting.graphs == "captured":
-            plain = self._results[replace(setting, graphs="none")].started
+            plain = self._plain(setting).started
             if not (plain and same_results(plain.samples, started.samples)):
                 raise Refused("mismatch", "its replays give other results than the step itself")
         runner.allow(trial.limit)
@@ -166,13 +206,12 @@ class Search:
     def _next_after(self, result: _Result) -> list[Setting]:
         setting, started, only = result.time.setting, result.started, self._request.only
         if only:
-            return [only] if only not in self._results else []
+            return [] if only in self._results or self._request.time_us else [only]
         if started is None:
             has_fallback = setting.graphs == "captured" and setting.compiler != "eager"
             return [replace(setting, graphs="reduce-overhead")] * has_fallback
         following = []
         if setting == Setting():
-            self._room = trials_that_fit(started, torch.cuda.mem_get_info()[0])
             compilers = (name for name in self._request.compilers if name != "eager")
             is_a_loop = started.model_calls > 1
             following += [
@@ -181,11 +220,10 @@ class Search:
         return following + [replace(setting, graphs="captured")] * (not setting.uses_graphs)
 
 
-def trials_that_fit(eager: Started, free_bytes: int) -> int:
+def _trials_that_fit(first: Started) -> int:
     """Each has a whole model, on the GPU and perhaps for a while on the host."""
-    by_gpu = free_bytes / (_GROWTH * eager.reserved_bytes + _CONTEXT_BYTES)
-    by_host = machine_memory() / 2 / (eager.host_bytes + _COMPILER_BYTES)
-    return max(int(min(by_gpu, by_host, len(os.sched_getaffinity(0)) / _CORES_A_TRIAL)), 1)
+    by_gpu = torch.cuda.mem_get_info()[0] / (_GROWTH * first.reserved_bytes + _CONTEXT_BYTES)
+    return int(min(by_gpu, machine_memory() / 2 / (first.host_bytes + _COMPILER_BYTES)))
 
 
 def same_results(plain: list[list[list[float]]], captured: list[list[list[float]]]) -> bool:
