@@ -39,7 +39,9 @@ def tuned(task: str, size: object, folder: Path, target: str | None) -> tuple[st
     """The winner of a run with no model, and the run's seconds."""
     began = time.monotonic()
     shape = f"{AXES[task]}={size}"
-    flopsmith.optimize(task, model="builtin", shape=shape, target=target, out=folder)
+    flopsmith.optimize(
+        task, model="builtin", shape=shape, target=target, torch_compile="off", out=folder
+    )
     return (folder / "best.py").read_text(), time.monotonic() - began
 
 
@@ -112,9 +114,9 @@ def measure(task: str, sizes: list[int], target: str | None, top: Path) -> None:
     _, one_seconds = tuned(task, _LARGEST, top / "one", target)
     winner, range_seconds = tuned(task, f"1..{_LARGEST}", top / "range", target)
     say(task, f"the range took {range_seconds:.0f} s, and one shape {one_seconds:.0f} s")
-    compare(task, winner, sizes, target)
     if target is None:
         call_the_export(task, top / "range", sizes)
+    compare(task, winner, sizes, target)
 
 
 def say(task: str, text: str) -> None:

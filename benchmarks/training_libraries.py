@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flopsmith.formats.registry import BUILT_IN
+from flopsmith.formats.task_folder import BUILT_IN
 from flopsmith.worker.tensors import tensors_in
 from flopsmith.worker.timer import Timer
 

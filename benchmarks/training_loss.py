@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 import flopsmith
-from flopsmith.formats.registry import BUILT_IN
+from flopsmith.formats.task_folder import BUILT_IN
 
 OPS = ("causal_conv1d", "rmsnorm_residual_training", "qk_norm_rope")
 _STEPS, _VOCABULARY = 100, 256
