@@ -19,15 +19,13 @@ from flopsmith.protocol.model import AppSources
 
 _BUILT_IN_APPS = BUILT_IN / "models"
 _TAKEN_NAMES = {*sys.stdlib_module_names, "torch", "triton", "numpy", "flopsmith"}
-_CHECKPOINT = re.compile(
-    r".*\.(safetensors|bin|pt|pth|ckpt|gguf|npy|npz|model)|(\w+_)?config\.json|tokenizer\.json"
-)
+_WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|gguf|npy|npz|model)|tokenizer\.json")
+_CHECKPOINT = re.compile(rf"{_WEIGHTS.pattern}|(\w+_)?config\.json")
 _VARIABLE = re.compile(
     r"(?!\w*(KEY|TOKEN(?!S|IZER)|SECRET|PASS|PW|PIN|CRED|AUTH|VISIBLE))"
     r"(?!(USER|HOME|LANG|TMPDIR|PATH|HF_\w+|XDG_\w+|TORCH_HOME)$)[A-Z][A-Z\d_]*"
 )
 _WORD = re.compile(r"[\w.,+-]{0,12}", re.ASCII)
-_SHOWN = "FLOPSMITH_SANDBOX_PATHS"
 _MOST_ENTRIES = 2000
 """Of a folder that is searched for a checkpoint."""
 _NEEDED = {
@@ -61,7 +59,7 @@ def read_app(app: str | Path) -> AppSources:
     name = re.sub(r"[^\w.-]", "_", path.stem)
     strings = sorted({string for place, text in files.items() for string in _strings(place, text)})
     variables = _variables(strings)
-    shown = map(os.path.relpath, filter(None, os.environ.get(_SHOWN, "").split(os.pathsep)))
+    shown = map(os.path.relpath, _shown_paths())
     links = _named_paths([*strings, *variables.values(), *shown], entry, path.parent)
     return on_this_machine(AppSources(name, entry, files, links, variables=variables))
 
@@ -149,14 +147,14 @@ def _found(names: list[str], base: Path) -> Iterator[tuple[Path, Path]]:
                 parts += [Path(p.name) for p in base.iterdir() if _CHECKPOINT.fullmatch(p.name)]
         for part in parts:
             path = base / expanded(part)
-            if part.parts and (_is_data(path) or _is_checkpoint(path, base)):
+            if part.parts and (_is_data(path, base) or _is_checkpoint(path, base)):
                 yield part, path
 
 
-def _is_data(path: Path) -> bool:
-    """A model's code runs beside these files, so none is hidden, as those with keys are."""
-    is_hidden = any(part.startswith(".") for part in Path(os.path.normpath(path)).parts[-2:])
-    is_fit = _CHECKPOINT.fullmatch(path.name) or not (is_hidden or path.suffix in ("", ".py"))
+def _is_data(path: Path, base: Path) -> bool:
+    is_fit = _WEIGHTS.fullmatch(path.name) or (
+        path.suffix not in ("", ".py") and _is_own(path, base)
+    )
     return bool(is_fit) and os.path.isfile(path)  # noqa: PTH113
 
 
@@ -165,7 +163,20 @@ def _is_checkpoint(folder: Path, base: Path) -> bool:
         return False
     real = folder.resolve()
     is_broad = any(own.resolve().is_relative_to(real) for own in (base, Path.cwd(), Path.home()))
-    return not is_broad and any(_CHECKPOINT.fullmatch(path.name) for path in _entries(folder))
+    sign = _CHECKPOINT if _is_own(folder, base) else _WEIGHTS
+    return not is_broad and any(sign.fullmatch(path.name) for path in _entries(folder))
+
+
+def _is_own(path: Path, base: Path) -> bool:
+    """Below `base` and not hidden. Elsewhere only weights are shown: a model's code runs there."""
+    ways = (Path(os.path.relpath(path, top)).parts for top in (str(base), *_shown_paths()))
+    return any(not any(part.startswith(".") for part in way) for way in ways)
+
+
+def _shown_paths() -> list[str]:
+    return [
+        path for path in os.environ.get("FLOPSMITH_SANDBOX_PATHS", "").split(os.pathsep) if path
+    ]
 
 
 def _entries(folder: Path) -> list[Path]:

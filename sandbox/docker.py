@@ -171,7 +171,9 @@ def _container_options(image: Image, module: str, place: Place) -> dict[str, Any
     runner = limits.runner_memory()
     # A backstop for the whole container. Each runner meets its own limit first.
     memory = min(4 * runner + 4 * limits.GB, limits.machine_memory() * 7 // 8)
-    paths = [*os.environ.get("FLOPSMITH_SANDBOX_PATHS", "").split(":"), *place.readable]
+    # A link in a folder that is mounted needs only its target.
+    own = (path for path in place.readable if str(Path(path).parent) not in place.readable)
+    paths = [*os.environ.get("FLOPSMITH_SANDBOX_PATHS", "").split(":"), *own]
     real = (os.path.realpath(path) for path in place.readable)
     shared = ":".join(filter(None, dict.fromkeys([*paths, *real])))
     of_image = dict(entry.partition("=")[::2] for entry in image.attrs["Config"].get("Env") or ())

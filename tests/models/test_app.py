@@ -33,6 +33,7 @@ def test_it_is_shown_its_weights_and_data_and_no_secrets(home):
     ]
     kept = [".cache/huggingface/token", ".cache/huggingface/hub/datasets--b/x", ".aws/keys.json"]
     kept += ["work/.env", "work/data/private.csv", "work/notes.txt"]
+    kept += [".docker/config.json", "taxes.csv"]
     write(home, dict.fromkeys([*kept, *shown[1:3], "work/ckpt/config.json", f"{shown[3]}/x"], ""))
     strings = [
         "ckpt",
@@ -44,6 +45,7 @@ def test_it_is_shown_its_weights_and_data_and_no_secrets(home):
         "~",
         "..",
     ]
+    strings += ["~/.docker", "~/.docker/config.json", "../taxes.csv", str(home / "taxes.csv")]
     write(home, {"work/app.py": f"import helper\n{FUNCTIONS}", "work/helper.py": repr(strings)})
     app = read_app("app.py")
     assert sorted(app.files) == ["project/app.py", "project/helper.py"]
@@ -52,12 +54,19 @@ def test_it_is_shown_its_weights_and_data_and_no_secrets(home):
     assert app.links["weights/big.pt"] == str(home / "weights/big.pt")
 
 
+def test_a_path_that_the_user_shows_is_found_from_the_app(home, monkeypatch):
+    write(home, {"data/text.csv": "", "work/app.py": f"'../data/text.csv'\n{FUNCTIONS}"})
+    assert read_app("app.py").links == {}
+    monkeypatch.setenv("FLOPSMITH_SANDBOX_PATHS", str(home / "data"))
+    assert read_app("app.py").links["../data/text.csv"] == str(home / "data/text.csv")
+
+
 def test_it_gets_the_variables_that_it_names_and_no_key(home, monkeypatch):
     passed = {"BATCH": "8", "MAX_TOKENS": "20", "MODEL": str(home / "llama")}
     kept = {"HF_TOKEN": "short", "DB_PASSWORD": "1234", "ENDPOINT": "sk-0123456789abcdef"}
     for name, value in (passed | kept | {"UNNAMED": "1"}).items():
         monkeypatch.setenv(name, value)
-    write(home, {"llama/config.json": "", "work/app.py": f"{[*passed, *kept]}\n{FUNCTIONS}"})
+    write(home, {"llama/model.safetensors": "", "work/app.py": f"{[*passed, *kept]}\n{FUNCTIONS}"})
     app = read_app("app.py")
     assert (app.variables, app.readable) == (passed, (str(home / "llama"),))
 

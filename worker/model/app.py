@@ -121,8 +121,8 @@ def _remedy(error: BaseException | None) -> str:
             )
         if isinstance(error, FileNotFoundError | PermissionError):
             return (
-                "\nThe sandbox shows, read-only, the files and checkpoint folders that the script "
-                "names in a string. Give the path in one, or in FLOPSMITH_SANDBOX_PATHS."
+                "\nThe sandbox shows, read-only, the weights that the script names in a string, "
+                "and named files below its folder. Add any other path to FLOPSMITH_SANDBOX_PATHS."
             )
         error = error.__cause__ or error.__context__
     return ""
