@@ -151,6 +151,18 @@ def test_an_index_that_enters_the_arithmetic_is_not_shared(zoo, region_of):
     assert not region.takes(layers[1], x, cache)
 
 
+def test_a_python_counter_is_kept_up_while_it_changes_nothing(zoo, region_of):
+    mine, theirs, x = zoo.Window(), zoo.Window(), torch.randn(3, 16)
+    region = region_of((mine, (x,), {}))
+    assert all(torch.equal(region(mine, x), theirs(x)) for _ in range(6))
+    assert (region.uses, mine.seen) == (3, 9)
+
+
+def test_a_branch_that_the_data_decides_is_shown(zoo, region_of):
+    region = region_of((zoo.Picking(nn.Identity()), (torch.randn(3, 16),), {}))
+    assert "x.clamp(-1000, 1000)" in region.files["task.py"]
+
+
 def test_a_large_cache_is_left_as_it_was(zoo, region_of):
     cache = cache_of(zoo, 5000)
     before = cache[0].keys.clone()
@@ -233,6 +245,8 @@ def with_hook(zoo):
     [
         (lambda zoo: zoo.Mlp(zoo.Config(dropout=0.1)), "draws random numbers"),
         (lambda zoo: zoo.Counting(), "counts in Python, in `self.calls`"),
+        (lambda zoo: zoo.Window(every=7777), "counts in Python, in `self.seen`"),
+        (lambda zoo: zoo.Picking(nn.Linear(16, 16)), "did not use `self.other.bias`"),
         (lambda zoo: zoo.WithTable(), "a tensor that is in none of its arguments"),
         (lambda zoo: zoo.WithLambda(), "`self.act` needs .*lambda"),
         (with_hook, "`self.up` has hooks"),

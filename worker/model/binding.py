@@ -206,6 +206,9 @@ class _Binding:
                     yield _equal(source, f"{pairs}[{self._text(first)}]")
             case "equal":
                 yield _equal(source, value)
+            case "counter":
+                low, high = self._region.counters[place]
+                yield f"type({source}) is int and {low} <= {source} <= {high}"
             case "same":
                 yield f"{source} is {self._text(value)}"
             case "length":

@@ -64,7 +64,7 @@ class Region:
             search.at_usual,
             self.interface.facts,
         )
-        inputs = self.interface.inputs
+        self.counters, inputs = search.counters, self.interface.inputs
         if len({self.probe.tensors[one.path].device for one in inputs}) > 1:
             raise Unfit("its tensors are on several devices")
         self.is_training = any(one.path in self.call.need_gradients for one in inputs)

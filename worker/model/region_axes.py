@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from flopsmith.worker.model.region_call import TARGET, RegionCall, Unfit
+from flopsmith.worker.model.region_counters import counter_ranges
 from flopsmith.worker.model.region_interface import Input, Interface, interface_of
 from flopsmith.worker.model.region_listing import Listing
 from flopsmith.worker.model.region_probe import Probe, probe
@@ -125,6 +126,7 @@ class AxisSearch:
     """Batch and sequence axes come out free. A size of 1 stays, and so does a feature width."""
 
     def __init__(self, call: RegionCall, interface: Interface, listing: Listing) -> None:
+        self.counters = counter_ranges(call, {}, interface.counters)
         self._call, self._interface, self._listing = call, interface, listing
         self.layouts = Layouts({one.path: call.parts.tensors[one.path] for one in interface.inputs})
         self.at_usual: Probe | None = None
@@ -148,7 +150,9 @@ class AxisSearch:
             self._widen(at)
         self.layouts.axes.sort(key=lambda axis: axis.name != "batch")
         if self.layouts.axes and not self._works(self.layouts, self.layouts.values("low")):
-            self.layouts.axes = [replace(axis, low=axis.usual) for axis in self.layouts.axes]
+            self.layouts.axes = [
+                replace(axis, low=min(axis.usual, axis.real)) for axis in self.layouts.axes
+            ]
         self.at_usual = self._works(self.layouts, self.layouts.values("usual"))
 
     def _may_vary(self, one: Input) -> bool:
@@ -232,7 +236,8 @@ class AxisSearch:
             tensors = {path: layouts.placeholder(path, shape) for path in resized}
             found = probe(self._call, tensors)
             other = interface_of(self._call, found)
-            if _outline(other) == _outline(known):
+            is_alike = _outline(other) == _outline(known)
+            if is_alike and counter_ranges(self._call, tensors, known.counters) == self.counters:
                 probe(self._call, tensors, self._listing)
                 known.facts += [fact for fact in other.facts if fact not in known.facts]
                 return found

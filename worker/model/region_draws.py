@@ -16,8 +16,8 @@ _MOST_RECORDED_CHARS = 60_000
 _MOST_RECORDED_INTEGERS = 4096
 _MOST_SHOWN = 8
 _MOST_HEADS = 256
-_TELLING_SIGNS = 1024
-"""Fewer values may have one sign in this call, and not in the next."""
+_TELLING_POSITIVES, _TELLING_NEGATIVES = 1024, 12
+"""Fewer values may have one sign in this call, and not in the next, as cosines do."""
 _USUAL_STD = 0.02
 
 
@@ -70,7 +70,7 @@ def _of_floats(tensor: Tensor, is_weight: bool) -> Draw:
     if low < 0 < high:
         mean, std = float(values.mean()), float(values.std())
         return Draw("normal", (_rough(mean) if abs(mean) > std / 4 else 0, _rough(std)))
-    is_chance = is_weight or len(values) < _TELLING_SIGNS
+    is_chance = is_weight or len(values) < (_TELLING_POSITIVES if low > 0 else _TELLING_NEGATIVES)
     domain = None if is_chance else (0, None) if low > 0 else (None, 0)
     if low == high:  # A weight of ones would hide a kernel that ignores it.
         return Draw("between", tuple(sorted((_rough(low / 2), _rough(1.5 * low)))), domain)

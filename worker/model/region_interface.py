@@ -32,7 +32,7 @@ Place = tuple[Any, ...]
 """An argument's name, then names of attributes and `Item`s."""
 Kind = Literal[
     "class", "module", "equal", "named", "absent", "inherited", "same", "length", "has", "keys",
-    "device", "input", "unused",
+    "device", "input", "unused", "counter",
 ]  # fmt: skip
 
 
@@ -69,6 +69,8 @@ class Interface:
     """Without their values."""
     result: Built = field(default=Built("None"))
     writes: list[tuple[Place, Built]] = field(default_factory=list)
+    counters: dict[Place, int] = field(default_factory=dict)
+    """The Python integers that it reads and changes, with their values before."""
 
 
 def text_of(place: Place, subscript: Callable[[Place], str] = lambda p: repr(p[-1].key)) -> str:
@@ -220,6 +222,9 @@ class _Walk:
         paths = [one.path for one in interface.inputs]
         if unreached := found.used - set(paths):
             raise Unfit(f"it reaches `{min(unreached)}` in a way that cannot be followed")
+        idle = self._call.parameters - found.used
+        if found.needs_values and (own := [p for p in idle if p.startswith(f"{TARGET}.")]):
+            raise Unfit(f"its data decides what runs, and this call did not use `{min(own)}`")
         for path in found.mutated & found.used:
             for other in set(paths) - {path}:
                 if overlap(found.tensors[path], found.tensors[other]):
@@ -230,14 +235,20 @@ class _Walk:
             if owner is None or (len(owner) == 1 and self._is_the_keywords(owner[0])):
                 continue
             place = (*owner, key if how == "attribute" else Item(key))
-            was = next((fact for fact in interface.facts if fact.place == place), None)
-            if type(value) in (int, float) and was and was.value not in (None, "None", repr(value)):
-                raise Unfit(
-                    f"it counts in Python, in `{text_of(place)}`, so no two calls are alike"
-                )
-            interface.writes.append((place, self._built(place, value)))
+            interface.writes.append((place, self._written(place, value)))
         if not (interface.outputs or found.mutated) or not interface.inputs:
             raise Unfit("it computes no tensor from another")
+
+    def _written(self, place: Place, value: Any) -> Built:
+        facts = self.interface.facts
+        was = next((fact for fact in facts if fact[:2] == (place, "equal")), None)
+        if not (was and type(value) in (int, float)) or was.value in ("None", repr(value)):
+            return self._built(place, value)
+        if not (was.value.isdigit() and type(value) is int):
+            raise Unfit(f"it changes the number in `{text_of(place)}`, so no two calls are alike")
+        facts[facts.index(was)] = Fact(place, "counter")
+        self.interface.counters[place] = int(was.value)
+        return Built(f"{{}} + {value - int(was.value)}", (Fact(place, "same"),))
 
     def _is_the_keywords(self, name: str) -> bool:
         parameter = self._call.signature.parameters.get(name)

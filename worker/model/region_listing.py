@@ -42,6 +42,8 @@ class Function:
     has_work: bool = False
     """A tensor was made by it, or by a function that it called."""
     has_own_work: bool = False
+    reads_values: bool = False
+    """Its branches may depend on the data, and so none is left out."""
 
     @property
     def is_shown(self) -> bool:
@@ -78,6 +80,10 @@ class Listing:
             function.has_work = True
         for function in self._stack[-1:]:
             function.has_own_work = True
+
+    def note_value(self) -> None:
+        for function in self._stack[-1:]:
+            function.reads_values = function.has_own_work = True
 
     def text(self) -> str:
         shown = [one for one in self.functions.values() if one.is_shown]
@@ -220,12 +226,15 @@ def _block(function: Function, body: list[ast.stmt]) -> list[str]:
 
 def _statement(function: Function, node: ast.stmt) -> list[str]:
     runs = function.runs
-    if not runs[node] and not isinstance(node, ast.Try):
+    if not (runs[node] or function.reads_values or isinstance(node, ast.Try)):
         return []
     match node:
         case ast.If(test, body, orelse) if body[0].lineno != node.lineno:
             then, otherwise = _block(function, body), _block(function, orelse)
-            if not then or (not otherwise and runs[body[0]] >= runs[node]):
+            if not then and otherwise and function.reads_values:
+                return [f"if not ({ast.unparse(test)}):", *otherwise]
+            is_always = not (otherwise or function.reads_values) and runs[body[0]] >= runs[node]
+            if not then or is_always:
                 return [line[4:] for line in then or otherwise]
             return [f"if {ast.unparse(test)}:", *then, *["else:"] * bool(otherwise), *otherwise]
         case ast.For() | ast.While() | ast.With():

@@ -27,7 +27,7 @@ _MOST_COPIED = 2**16
 _WAYS_TO_READ_ALL = (
     "__iter__ __reversed__ __contains__ __eq__ __add__ index count copy get keys values items"
 )
-_NEEDS_VALUES = ("nonzero", "_local_scalar_dense", "masked_select", "_unique2")
+_NEEDS_VALUES = ("nonzero", "_local_scalar_dense", "masked_select", "_unique2", "tolist", "equal")
 
 
 class Tracked:
@@ -97,15 +97,28 @@ class Probe:
     """The places in `choices` of those that were used."""
 
     @property
+    def needs_values(self) -> bool:
+        """Whether the values in its tensors may decide what code runs."""
+        return any(name in _NEEDS_VALUES for name, _, _ in self.operators)
+
+    @property
     def computation(self) -> object:
         """The same for two calls that compute the same function."""
-        if any(name in _NEEDS_VALUES for name, _, _ in self.operators):
+        if self.needs_values:
             return {(name, floats) for name, floats, _ in self.operators}
         return self.operators
 
 
-def probe(call: RegionCall, tensors: Mapping[str, Tensor], listing: Listing | None = None) -> Probe:
-    """`tensors` replace some of the call's. All keep their values. Raises `Unfit`."""
+def probe(
+    call: RegionCall,
+    tensors: Mapping[str, Tensor],
+    listing: Listing | None = None,
+    change: Callable[[dict[str, Any]], None] = lambda named: None,
+) -> Probe:
+    """`tensors` replace some of the call's, and all keep their values. Raises `Unfit`.
+
+    `change` may alter the copied arguments first.
+    """
     given = call.parts.tensors | dict(tensors)
     if any(tensor.is_meta for tensor in given.values()):  # Indices may still have values.
         given = {path: tensor.to("meta") for path, tensor in given.items()}
@@ -120,6 +133,7 @@ def probe(call: RegionCall, tensors: Mapping[str, Tensor], listing: Listing | No
         return objects[-1]
 
     found.named = rebuild(call.parts.skeleton, own, convert)
+    change(found.named)
     arguments = inspect.BoundArguments(call.signature, dict(found.named))
     args, kwargs = positions_and_keywords(call, arguments)
     target = found.named[TARGET]
@@ -272,6 +286,10 @@ class _Functions(TorchFunctionMode):
             found.steering |= {at for at, (one, _) in enumerate(found.choices) if one is tensor}
         result = func(*args, **(kwargs or {}))
         self._known.update(map(memory_of, made := _tensors(result)))
+        if func is Tensor.tolist:  # On the CPU it calls no operator.
+            found.operators.append(("tolist", "", ""))
+        if self._listing and func in (Tensor.__bool__, Tensor.item, Tensor.tolist, torch.equal):
+            self._listing.note_value()
         if made and self._listing:
             self._listing.note_work()
         if func in (torch.topk, Tensor.topk):

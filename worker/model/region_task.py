@@ -274,6 +274,8 @@ def _explanation(region: Region) -> Iterator[str]:
             )
             name = repr(place[-1].key) if isinstance(place[-1], Item) else place[-1]
             by_owner.setdefault(place[:-1], []).append(f"{name}={shown}")
+    for place, value in interface.counters.items():
+        by_owner.setdefault(place[:-1], []).append(f"{place[-1]}={value} (not yours to update)")
     yield from ("", "The objects that the code reads, and their values:") if by_owner else ()
     yield from (
         f"  {_shown(region, place)}: {', '.join(parts)}" for place, parts in by_owner.items()

@@ -109,6 +109,28 @@ class Counting(nn.Module):
         return x * self.calls
 
 
+class Window(nn.Module):
+    def __init__(self, every=None):
+        super().__init__()
+        self.seen, self.every = 3, every
+
+    def forward(self, x):
+        is_full = self.seen + 1 > 6 or (self.every and self.seen % self.every == 0)
+        self.seen += 1
+        return x * 2 if is_full else x + 1
+
+
+class Picking(nn.Module):
+    def __init__(self, other):
+        super().__init__()
+        self.usual, self.other = nn.Linear(WIDTH, WIDTH), other
+
+    def forward(self, x):
+        if x.abs().max() > 1000:
+            return self.other(x.clamp(-1000, 1000))
+        return self.usual(x)
+
+
 class WithTable(nn.Module):
     def forward(self, x):
         return x * TABLE
