@@ -33,6 +33,11 @@ _TEST_IMPORTS = (
     "import dataclasses, gc, importlib.util, random, statistics, sys, time, pytest\n"
     "from pathlib import Path\nfrom unittest.mock import patch\n"
 )
+_KEEPS_STATE = re.compile(
+    r"^\s+global |^@.*cache|\b(has|set)attr\(|^\w+[^=\n]*= *(\{\}|\[\]|[\w.]*(dict|Dict\w*)\()",
+    re.MULTILINE,
+)
+"""Such as a workspace that it allocates once."""
 _ALLOWS_TF32 = re.compile(r"^TF32 *= *True\b", re.MULTILINE)
 
 
@@ -102,7 +107,10 @@ def _region(linker: Linker, winner: RegionWinner, wrapper: str) -> dict[str, Any
     prepares = "prepare" in defined and any(getattr(p, "arg", "") == "prepared" for p in parameters)
     is_tf32 = _ALLOWS_TF32.search(winner.files["task.py"])
     source = winner.source if is_tf32 else with_ieee_dots(winner.source)
-    kernel = linker.add(source, ["run", *["prepare"] * prepares], f"_{stem}")
+    wanted = ["run", *["prepare"] * prepares]
+    kernel = twin = linker.add(source, wanted, f"_{stem}")
+    if _KEEPS_STATE.search(kernel.text):
+        twin = linker.add(source, wanted, f"_{stem}_shapes")
     lines = (ast.unparse(statement.tree) for statement in File.of(kernel.text).body)
     allocator = next((line for line in lines if re.match(r"\w+\.set_allocator\(", line)), None)
     # The compiler's caches know an op by its name, so other code must have another.
@@ -112,6 +120,7 @@ def _region(linker: Linker, winner: RegionWinner, wrapper: str) -> dict[str, Any
         "title": stem,
         "op": f"{stem.lower()}_{digest}",
         "kernel": {"text": with_launches_through(kernel.text, wrapper), "names": kernel.names},
+        "twin": {"text": with_launches_through(twin.text, wrapper), "names": twin.names},
         "run": linker.new_name(f"run_{stem}_anywhere") if allocator else kernel.names["run"],
         "allocator": allocator,
         "prepares": prepares,

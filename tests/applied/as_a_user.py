@@ -183,6 +183,7 @@ def test_unverified_calls_run_the_original():
 def test_inductor_leaves_the_cache_in_place():
     mine, theirs = pair(decoder, decoding)
     step = torch.compile(decoder.step, fullgraph=True)
+    decoding.WORKSPACE.clear()
     agree(decoder, mine, theirs, step)
     decoding.ADDRESSES.clear()
     with torch.compiler.set_stance("fail_on_recompile"):

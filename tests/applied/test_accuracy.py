@@ -129,7 +129,7 @@ def test_the_wide_reference_is_fp32_and_keeps_no_wide_weight():
 
 def test_only_near_ties_are_flipped():
     scores = torch.tensor([[3.0, 2.0, 1.999, 0.0], [3.0, 2.0, 1.0, -torch.inf]])
-    with NearTies(torch.bfloat16, flips=True):
+    with NearTies(torch.bfloat16, flips=True, applies=lambda: True):
         assert scores.topk(2).indices.tolist() == [[0, 2], [0, 1]]
         assert scores[:, 1:].argmax(1).tolist() == [1, 0]
 

@@ -52,6 +52,24 @@ def test_a_wrong_region_is_caught_end_to_end(pool, winners, machine):
     assert unused.objection("gate") == "its winner never ran in the step, and 16 calls fell back"
 
 
+def test_an_app_that_cannot_last_or_run_wide_still_gets_an_honest_verdict(pool, winners, machine):
+    script = sources(True).files["project/toy_app.py"] + (
+        "\n_build, _step = build, step\n"
+        "def build():\n    return *_build(), iter(range(50))\n"
+        "def step(model, tokens, batches):\n    next(batches)\n"
+        "    assert (loss := _step(model, tokens)).dtype == torch.float32\n    return loss\n"
+    )
+    app = replace(sources(True), files={"project/toy_app.py": script})
+    winner = changed(winners["gate"], "Gate.apply(a, b)", "a * b.sigmoid()")
+    with AppJudge(app, pool) as app_judge:
+        judge = StepJudge(app_judge, Setting(), seconds=60)
+        judge.is_timed = True
+        verdict = judge.check(export_model(app, [winner], machine).module)
+    assert (verdict.correct, verdict.accuracy.reference) == (True, "float32")
+    assert "because it does not run in a wider dtype" in verdict.unchecked[0]
+    assert verdict.speed.low < verdict.speed.high
+
+
 def test_wrong_gradients_are_caught_and_a_slower_step_is_not_kept(pool, winners, machine):
     app, gate = sources(True), winners["gate"]
     in_pytorch = changed(gate, "Gate.apply(a, b)", "a * b.sigmoid()")

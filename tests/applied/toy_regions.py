@@ -32,6 +32,7 @@ def run(x, down_weight, down_bias, a_weight, b_weight, prepared):
 """
 MEMORY = """
 ADDRESSES = []
+WORKSPACE = {}
 
 @triton.jit
 def kernel(x, rows, position):
@@ -41,7 +42,7 @@ def kernel(x, rows, position):
 def run(x, rows, position):
     if type(rows) is torch.Tensor:
         ADDRESSES.append(rows.data_ptr())
-    kernel[(1,)](x, rows, position)
+    kernel[(1,)](WORKSPACE.setdefault(0, torch.empty_like(x)).copy_(x), rows, position)
     position.copy_((position + 1) % 64)
     return x + rows.sum(0)
 """

@@ -25,6 +25,8 @@ _FEW_VALUES = 16
 _LEAST_EPS = {"float32": 16.0, "float64": 16.0}
 _LEAST_HALF_EPS = 0.3
 """The least unit, in eps of the tensor's size. Sums in fp32 differ more by their order."""
+_FLIPPED_STEPS, _MOST_BY_A_FLIP = 2, 0.75
+"""With a router, so many steps may be off, each by at most this share of the tensor."""
 _WEAK_FROM = 0.25
 _OTHER_INDICES = 0.05
 """The share of a result's indices that may differ, beyond twice as many as the original's do."""
@@ -74,7 +76,7 @@ class References:
         for name, is_float in names.items():
             if not is_float:
                 self._require_same_integers(name, steps, mine)
-            elif (ratio := self._ratio(name, steps, mine, peer)) >= worst[1]:
+            elif (ratio := self._ratio_but_for_flips(name, steps, mine, peer)) >= worst[1]:
                 worst = name, ratio
         return StepAccuracy(*worst, self.dtype, len(names), len(steps))
 
@@ -153,8 +155,27 @@ class References:
                 f"that were compared over {len(steps)} steps, where {allowed} may",
             )
 
-    def _ratio(self, name: str, steps: range, mine: Sketched, peer: Sketched | None) -> float:
+    def _ratio_but_for_flips(
+        self, name: str, steps: range, mine: Sketched, peer: Sketched | None
+    ) -> float:
+        """Among few tokens, a route that was no near tie still flips now and then."""
+
+        def error_in(step: int) -> float:
+            own, wanted = (one.values(name, [step]) for one in (mine, self.original))
+            return float((own - wanted).norm() / wanted.norm().clamp(min=1e-30))
+
         self._require_as_finite(name, steps, mine)
+        try:
+            return self._ratio(name, steps, mine, peer)
+        except Refused:
+            if not self.ties or max(map(error_in, steps)) > _MOST_BY_A_FLIP:
+                raise
+            steadier = sorted(steps, key=error_in)[: max(len(steps) - _FLIPPED_STEPS, 1)]
+            return self._ratio(name, steadier, mine, peer)
+
+    def _ratio(
+        self, name: str, steps: Sequence[int], mine: Sketched, peer: Sketched | None
+    ) -> float:
         own, wanted = (one.values(name, steps) for one in (mine, self.original))
         exact = self._exact.values(name, steps)
         exact = exact if len(exact) == len(own) else wanted  # A router may have sized it.
@@ -162,7 +183,7 @@ class References:
             return 0.0
 
         def gap(other: Sketched | None, to: Tensor) -> Tensor:
-            values = other.values(name, steps) if other and len(other.steps) >= len(steps) else to
+            values = other.values(name, steps) if other and len(other.steps) > max(steps) else to
             return (values - to).abs() if len(values) == len(to) else torch.zeros_like(to)
 
         usual = max((gap(self.original, exact), gap(peer, exact)), key=torch.linalg.vector_norm)

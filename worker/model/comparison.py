@@ -201,26 +201,33 @@ class Comparison:
         return side.begin(self._steps("wide")), original
 
     def _finish_references(self, side: _Side, original: Sketched) -> None:
-        wide, ties, self._notes = None, None, []
-        try:
-            wide = side.sketched()
-        except Refused as refusal:
-            side.stop()
-            self._notes.append(
-                "The step was held to the original's results, with a fixed tolerance, because it "
-                f"does not run in a wider dtype: {refusal.message[:300]}"
-            )
-        if original.trajectory.has_top_k:
+        def rerun(way: Way) -> Sketched:
             try:
-                ties = (side.begin(self._steps("ties")) if wide else self._side("ties")).sketched()
+                return side.begin(self._steps(way)).sketched()
             except Refused as refusal:
                 raise self._fault_of_the_app(refusal) from refusal
+
+        try:
+            references, lack = References(original, side.sketched(), None), None
+        except Refused as refusal:
+            side.stop()
+            side = _Side(self._host, _EAGER, self._seconds, trusted=False)
+            self._started.append(side)
+            references = References(original, None, None)
+            lack = f"it does not run in a wider dtype: {refusal.message[:300]}"
+        error, alone = references.weakness(original), References(original, None, None)
+        if error and not alone.weakness(rerun("watched")):
+            references, error, lack = alone, None, "it draws other random numbers in a wider dtype"
+        if original.trajectory.has_top_k:
+            references = replace(references, ties=rerun("ties"))
         side.stop()
-        self._references = References(original, wide, ties)
-        if error := self._references.weakness(original):
+        self._references = references
+        if lack:
+            self._notes.append(f"The step was held to the original's results, because {lack}.")
+        if error:
             self._notes.append(
                 f"The check of the whole step is weak: the original itself is {error:.0%} from "
-                "the reference, as it is when build() or step() does not repeat."
+                "the reference, because build() or step() does not repeat."
             )
 
     def _watched_steps(self, watched: _Side) -> Sketched:

@@ -31,7 +31,7 @@ from flopsmith.worker.no_gpu import has_gpu
 from flopsmith.worker.tensors import dtype_name
 
 _CHOOSERS = ("argmax", "multinomial", "max", "topk")
-_MOST_CHOSEN = 4096
+_MOST_CHOSEN = 2**15
 
 
 class _Choices(TorchFunctionMode):
@@ -43,9 +43,13 @@ class _Choices(TorchFunctionMode):
         self.made: list[list[int]] = []
         self.model_calls = self.depth = 0
 
+    def is_in_the_model(self) -> bool:
+        """A step that only calls the model's methods is taken to be in it throughout."""
+        return bool(self.depth or not self.model_calls)
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if self.depth or not self.model_calls or getattr(func, "__name__", "") not in _CHOOSERS:
+        if self.is_in_the_model() or getattr(func, "__name__", "") not in _CHOOSERS:
             return result
         is_a_pair = isinstance(result, tuple)
         indices = result[1] if is_a_pair else result
@@ -75,7 +79,7 @@ class SketchedSteps:
         self._autocast: torch.dtype | None = None
         self._choices = _Choices(None if request.way == "original" else request.choices)
         precision = getattr(torch, request.precision)
-        self._ties = NearTies(precision, flips=request.way == "ties")
+        self._ties = NearTies(precision, request.way == "ties", self._choices.is_in_the_model)
         self._widened = Widened(precision)
         self._captured, self._in_last_step = Counter[str](), Counter[str]()
 

@@ -1,6 +1,6 @@
 """Two other ways to make an app's step, which show how far rounding alone can move its results."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -114,14 +114,14 @@ class WidenedCalls(TorchFunctionMode):
 class NearTies(TorchDispatchMode):
     """Notices a router's top-k. If it `flips`, the runner-up wins where rounding could decide."""
 
-    def __init__(self, precision: torch.dtype, flips: bool) -> None:
+    def __init__(self, precision: torch.dtype, flips: bool, applies: Callable[[], bool]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._eps, self._flips = torch.finfo(precision).eps, flips
+        self._eps, self._flips, self._applies = torch.finfo(precision).eps, flips, applies
         self.seen = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func not in (_aten.topk.default, _aten.max.dim, _aten.argmax.default):
+        if func not in (_aten.topk.default, _aten.max.dim, _aten.argmax.default) or not self._applies():
             return result
         names = (parameter.name for parameter in func._schema.arguments)
         given = dict(zip(names, args, strict=False)) | (kwargs or {})

@@ -31,12 +31,16 @@ class Winner:
         op_name: str,
         kernel: Callable[..., Any],
         prepare: Callable[..., Any] | None,
+        for_shapes: tuple[Any, Any],
         names: Sequence[str],
         mutated: Sequence[str],
         outputs: int,
         trains: bool,
     ) -> None:
-        """`names` are its inputs, and it `trains` if its backward pass was verified too."""
+        """`names` are its inputs, and it `trains` if its backward pass was verified too.
+
+        `for_shapes` are the kernel and `prepare` that may be given the compiler's fake tensors.
+        """
         self.counts = {"winner": 0, "original": 0}
         self._kernel, self._prepare, self._names, self._outputs = kernel, prepare, names, outputs
         if prepare:
@@ -45,7 +49,7 @@ class Winner:
             )
             self._prepared.refresh()  # From now on a CUDA graph holds only their addresses.
         self._mutated = [names.index(name) for name in mutated]
-        self._trains = trains
+        self._trains, self._for_shapes = trains, for_shapes
         self._has_other_gpus = torch.cuda.device_count() > 1
         kinds = [f"Tensor(a{at}!)" if at in self._mutated else "Tensor" for at in range(len(names))]
         parameters = ", ".join(f"{kind} input_{at}" for at, kind in enumerate(kinds))
@@ -123,11 +127,13 @@ class Winner:
         return _op_results(with_direct_launches(self._counted, {"inputs": inputs}), inputs)
 
     def _shapes(self, *inputs: Tensor) -> Any:
+        kernel, prepare = self._for_shapes
+
         def run(*given: Tensor) -> Any:
-            if self._prepare is None:
-                return _op_results(self._kernel(*given), given)
+            if prepare is None:
+                return _op_results(kernel(*given), given)
             weights = {name: given[self._names.index(name)] for name in self._prepared.names}
-            return _op_results(self._kernel(*given, prepared=self._prepare(**weights)), given)
+            return _op_results(kernel(*given, prepared=prepare(**weights)), given)
 
         return output_shapes(run, *inputs)
 
