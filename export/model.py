@@ -19,7 +19,7 @@ from flopsmith.pysource.statements import File, names_bound
 _OWN_NAMES = ("VERIFIED", "REGIONS", "apply", "undo", "call_counts")
 _OF_THE_RUNTIME = (
     *("AppliedRegion", "Winner", "apply_regions", "undo_regions", "region_counts"),
-    *("traceable", "trust_this_machine"),
+    *("traceable", "trust_this_machine", "this_line", "defined_again"),
 )
 _OF_A_BINDING = (
     *("TARGET", "IS_MODULE", "CALLERS", "NAMES", "MUTATED", "OUTPUTS", "TRAINING"),
@@ -107,10 +107,7 @@ def _region(linker: Linker, winner: RegionWinner, wrapper: str) -> dict[str, Any
     prepares = "prepare" in defined and any(getattr(p, "arg", "") == "prepared" for p in parameters)
     is_tf32 = _ALLOWS_TF32.search(winner.files["task.py"])
     source = winner.source if is_tf32 else with_ieee_dots(winner.source)
-    wanted = ["run", *["prepare"] * prepares]
-    kernel = twin = linker.add(source, wanted, f"_{stem}")
-    if _KEEPS_STATE.search(kernel.text):
-        twin = linker.add(source, wanted, f"_{stem}_shapes")
+    kernel = linker.add(source, ["run", *["prepare"] * prepares], f"_{stem}")
     lines = (ast.unparse(statement.tree) for statement in File.of(kernel.text).body)
     allocator = next((line for line in lines if re.match(r"\w+\.set_allocator\(", line)), None)
     # The compiler's caches know an op by its name, so other code must have another.
@@ -120,7 +117,7 @@ def _region(linker: Linker, winner: RegionWinner, wrapper: str) -> dict[str, Any
         "title": stem,
         "op": f"{stem.lower()}_{digest}",
         "kernel": {"text": with_launches_through(kernel.text, wrapper), "names": kernel.names},
-        "twin": {"text": with_launches_through(twin.text, wrapper), "names": twin.names},
+        "lines": _KEEPS_STATE.search(kernel.text) and linker.new_name(f"LINES_{stem}"),
         "run": linker.new_name(f"run_{stem}_anywhere") if allocator else kernel.names["run"],
         "allocator": allocator,
         "prepares": prepares,

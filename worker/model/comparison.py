@@ -1,10 +1,7 @@
 """The referee's verdict on a whole step. It keeps the references and the peer between verdicts."""
 
 import secrets
-import time
-from contextlib import ExitStack
 from dataclasses import replace
-from typing import Self
 
 import torch
 
@@ -12,10 +9,8 @@ from flopsmith.protocol.errors import UsageError
 from flopsmith.protocol.failures import Refused
 from flopsmith.protocol.measurements import BEST, CANDIDATE, START
 from flopsmith.protocol.model import Setting
-from flopsmith.protocol.runner import TensorLayout
 from flopsmith.protocol.step import (
     JudgeStep,
-    MoreSteps,
     RunSteps,
     StepEvaluation,
     StepTime,
@@ -24,6 +19,7 @@ from flopsmith.protocol.step import (
 from flopsmith.worker.model.accuracy import References, Sketched
 from flopsmith.worker.model.host import AppHost
 from flopsmith.worker.model.settings import WARM_STEPS
+from flopsmith.worker.model.sides import Side
 
 _STEPS, _STEPS_WITH_STATE = WARM_STEPS + 2, 24
 _INTERPRETED_STEPS, _INTERPRETED_STEPS_WITH_STATE, _INTERPRETED_SECONDS = 3, 8, 20.0
@@ -33,48 +29,6 @@ _PROCESS_BYTES, _MEMORY_MARGIN = 2**30, 1.25
 _ROOM_FOR_ALL = 7
 """Models' worth of memory: the peer, the best, two of ours, and the reference, which needs more."""
 _EAGER, _CAPTURED = Setting(), Setting("eager", "captured")
-
-
-class _Side:
-    """A runner that holds the app, with or without winners."""
-
-    def __init__(self, host: AppHost, setting: Setting, seconds: float, trusted: bool) -> None:
-        self._stack, self._seconds = ExitStack(), seconds
-        self._runner = self._stack.enter_context(host.runner(setting, seconds, trusted))
-        self._sketched: Sketched | None = None
-
-    def begin(self, request: RunSteps) -> Self:
-        """It works on while the referee turns to others."""
-        self.request, self._sketched = request, None
-        self._runner.allow(self._seconds)
-        self._runner.send(request)
-        return self
-
-    def go_on(self) -> Self:
-        """The end of a verdict freezes it, even in the midst of its steps."""
-        self._runner.has_reply()
-        return self
-
-    def sketched(self) -> Sketched:
-        if self._sketched is None:
-            trajectory = self.go_on()._runner.reply_to(self.request)
-            sizes = [sketch.size for step in trajectory.steps for sketch in step]
-            if not trajectory.steps or min(sizes, default=0) < 0:
-                raise Refused("forged_reply", "its process reported no steps")
-            (numbers,) = self._runner.read([TensorLayout("float64", (sum(sizes),), (1,), 0)], "cpu")
-            self._sketched = Sketched(trajectory, numbers)
-        return self._sketched
-
-    def turn(self, steps: int) -> tuple[float, float]:
-        """Seconds a step, by the referee's own clock, and the host's share of a single step."""
-        self._runner.allow(self._seconds)
-        host_share = self._runner.ask(MoreSteps(min(steps, 1), goes_back=steps > 0))
-        began = time.perf_counter()
-        self._runner.ask(MoreSteps(steps))
-        return time.perf_counter() - began, host_share
-
-    def stop(self) -> None:
-        self._stack.close()
 
 
 class _Unaffordable(Exception):
@@ -108,9 +62,9 @@ class Comparison:
         if host.setup.on_gpu:
             needed = _MEMORY_MARGIN * request.peak_bytes + _PROCESS_BYTES
             self._room = int(torch.cuda.mem_get_info()[0] / needed)
-        self._kept: dict[str | None, _Side] = {}
+        self._kept: dict[str | None, Side] = {}
         """By their modules, the processes that were timed last. The peer has none."""
-        self._started: list[_Side] = []
+        self._started: list[Side] = []
 
     def judge(self, module: str, best: str | None) -> StepEvaluation:
         self._release(but=(None, best) if best != module else (None,))
@@ -185,7 +139,7 @@ class Comparison:
 
     # ---- Accuracy ----
 
-    def _begin_references(self, side: _Side) -> tuple[_Side, Sketched]:
+    def _begin_references(self, side: Side) -> tuple[Side, Sketched]:
         """Waits for the original, which settles the steps and the tokens for all others."""
         try:
             original = side.sketched()
@@ -200,7 +154,7 @@ class Comparison:
         self._plan = self._plan.following(found)
         return side.begin(self._steps("wide")), original
 
-    def _finish_references(self, side: _Side, original: Sketched) -> None:
+    def _finish_references(self, side: Side, original: Sketched) -> None:
         def rerun(way: Way) -> Sketched:
             try:
                 return side.begin(self._steps(way)).sketched()
@@ -211,7 +165,7 @@ class Comparison:
             references, lack = References(original, side.sketched(), None), None
         except Refused as refusal:
             side.stop()
-            side = _Side(self._host, _EAGER, self._seconds, trusted=False)
+            side = Side(self._host, _EAGER, self._seconds, trusted=False)
             self._started.append(side)
             references = References(original, None, None)
             lack = f"it does not run in a wider dtype: {refusal.message[:300]}"
@@ -230,7 +184,7 @@ class Comparison:
                 "the reference, because build() or step() does not repeat."
             )
 
-    def _watched_steps(self, watched: _Side) -> Sketched:
+    def _watched_steps(self, watched: Side) -> Sketched:
         try:
             return watched.sketched()
         except Refused as refusal:
@@ -251,7 +205,7 @@ class Comparison:
             unchecked=list(self._notes),
         )
 
-    def _is_sound(self, side: _Side, notes: list[str], has_other: bool) -> bool:
+    def _is_sound(self, side: Side, notes: list[str], has_other: bool) -> bool:
         """Whether it is right as it will be timed. Raises `Refused` where it has to be."""
         assert self._references
         setting, peer = side.request.setting, self._peers_steps()
@@ -275,7 +229,7 @@ class Comparison:
     # ---- Time ----
 
     def _timed(
-        self, evaluation: StepEvaluation, mine: list[_Side], theirs: list[_Side]
+        self, evaluation: StepEvaluation, mine: list[Side], theirs: list[Side]
     ) -> StepEvaluation:
         notes, options = list(evaluation.unchecked), {START: [self._peer()]}
         options[CANDIDATE] = [side for side in mine if self._is_sound(side, notes, len(mine) > 1)]
@@ -303,19 +257,19 @@ class Comparison:
         named = {name: times[side] for name, side in chosen.items()}
         return replace(evaluation, calls=calls, times=named, unchecked=list(dict.fromkeys(notes)))
 
-    def _is_still_sound(self, side: _Side) -> bool:
+    def _is_still_sound(self, side: Side) -> bool:
         try:
             return self._is_sound(side, [], has_other=True)
         except Refused:
             return False
 
-    def _steps_a_turn(self, sides: list[_Side]) -> int:
+    def _steps_a_turn(self, sides: list[Side]) -> int:
         fastest = min(self._turn(side, 1)[0] for side in sides)
         return min(round(_TURN_SECONDS / fastest) + 1, _MOST_STEPS_A_TURN)
 
-    def _turns(self, sides: list[_Side], steps: int, turns: int) -> dict[_Side, StepTime]:
+    def _turns(self, sides: list[Side], steps: int, turns: int) -> dict[Side, StepTime]:
         """All make equally many steps, in an order that is reversed from turn to turn."""
-        results: dict[_Side, list[tuple[float, float]]] = {side: [] for side in sides}
+        results: dict[Side, list[tuple[float, float]]] = {side: [] for side in sides}
         message_seconds = min(self._turn(self._peer(), 0)[0] for _ in range(3)) if turns else 0
         for turn in range(turns):
             for side in sides[:: -1 if turn % 2 else 1]:
@@ -331,7 +285,7 @@ class Comparison:
             for side, found in results.items()
         }
 
-    def _turn(self, side: _Side, steps: int) -> tuple[float, float]:
+    def _turn(self, side: Side, steps: int) -> tuple[float, float]:
         try:
             return side.turn(steps)
         except Refused as refusal:
@@ -348,7 +302,7 @@ class Comparison:
         """With fewer launches, eager code in a CUDA graph may beat the compiler, or now fit one."""
         return self._host.setup.on_gpu and self.setting != _CAPTURED
 
-    def _peer(self) -> _Side:
+    def _peer(self) -> Side:
         if None not in self._kept:
             self._kept[None] = self._side("plain", self.setting)
         return self._kept[None]
@@ -359,7 +313,7 @@ class Comparison:
         except Refused as refusal:
             raise self._fault_of_the_app(refusal.during(f"It ran as {self.setting}")) from refusal
 
-    def _sides_of_the_best(self, best: str | None) -> list[_Side]:
+    def _sides_of_the_best(self, best: str | None) -> list[Side]:
         if best is None or best in self._kept:
             return [self._kept[best]] if best else []
         captures = self._offers_capture and self._room >= _ROOM_FOR_ALL
@@ -369,9 +323,9 @@ class Comparison:
         choices, setting = ([], setting) if way == "plain" else (self._plan.choices, self.setting)
         return replace(self._plan, way=way, setting=setting, module=module, choices=choices)
 
-    def _side(self, way: Way, setting: Setting = _EAGER, module: str | None = None) -> _Side:
+    def _side(self, way: Way, setting: Setting = _EAGER, module: str | None = None) -> Side:
         # Only the peer writes to the caches that are kept.
-        side = _Side(self._host, setting, self._seconds, trusted=way == "plain" and not module)
+        side = Side(self._host, setting, self._seconds, trusted=way == "plain" and not module)
         self._started.append(side)
         return side.begin(self._steps(way, setting, module))
 
@@ -382,7 +336,7 @@ class Comparison:
         )
 
 
-def _runs_all(side: _Side) -> bool:
+def _runs_all(side: Side) -> bool:
     return all(calls.timed for calls in side.sketched().trajectory.calls.values())
 
 

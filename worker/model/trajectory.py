@@ -137,7 +137,7 @@ class SketchedSteps:
         self._in_last_step = self._winner_calls() - before
         if has_gpu():
             self._peaks.append(torch.cuda.max_memory_allocated())
-        self._note(named_tensors(results, "step()", deep=False))
+        self._note(named_tensors(results, "step()"))
         if isinstance(results, float):
             self._note([("step()", torch.tensor(results))])
         self._note(self._gradients("the gradient of {}"))

@@ -121,7 +121,10 @@ class NearTies(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func not in (_aten.topk.default, _aten.max.dim, _aten.argmax.default) or not self._applies():
+        if (
+            func not in (_aten.topk.default, _aten.max.dim, _aten.argmax.default)
+            or not self._applies()
+        ):
             return result
         names = (parameter.name for parameter in func._schema.arguments)
         given = dict(zip(names, args, strict=False)) | (kwargs or {})

@@ -1,5 +1,7 @@
 """A region's winner as its binding calls it: directly in eager mode, and as an op if compiled."""
 
+import linecache
+import sys
 from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any
@@ -31,7 +33,7 @@ class Winner:
         op_name: str,
         kernel: Callable[..., Any],
         prepare: Callable[..., Any] | None,
-        for_shapes: tuple[Any, Any],
+        for_shapes: Callable[[], list[Any]],
         names: Sequence[str],
         mutated: Sequence[str],
         outputs: int,
@@ -39,7 +41,7 @@ class Winner:
     ) -> None:
         """`names` are its inputs, and it `trains` if its backward pass was verified too.
 
-        `for_shapes` are the kernel and `prepare` that may be given the compiler's fake tensors.
+        `for_shapes` returns a kernel and a `prepare` that may get the compiler's fake tensors.
         """
         self.counts = {"winner": 0, "original": 0}
         self._kernel, self._prepare, self._names, self._outputs = kernel, prepare, names, outputs
@@ -127,15 +129,30 @@ class Winner:
         return _op_results(with_direct_launches(self._counted, {"inputs": inputs}), inputs)
 
     def _shapes(self, *inputs: Tensor) -> Any:
-        kernel, prepare = self._for_shapes
-
         def run(*given: Tensor) -> Any:
+            kernel, prepare = self._for_shapes()
             if prepare is None:
                 return _op_results(kernel(*given), given)
             weights = {name: given[self._names.index(name)] for name in self._prepared.names}
             return _op_results(kernel(*given, prepared=prepare(**weights)), given)
 
         return output_shapes(run, *inputs)
+
+
+def this_line() -> int:
+    return sys._getframe(1).f_lineno
+
+
+def defined_again(module: dict[str, Any], lines: list[int] | None, *names: str) -> list[Any]:
+    """Runs the module's code between these lines once more, and returns what the names then hold.
+
+    A winner that allocates a workspace once would otherwise keep a fake tensor as that.
+    """
+    if lines:
+        file, module, (first, last) = module["__file__"], dict(module), lines
+        source = "".join(linecache.getlines(file)[first : last - 1])
+        exec(compile("\n" * first + source, file, "exec"), module)
+    return [module.get(name) for name in names]
 
 
 def _nothing(*_: Tensor) -> None:
