@@ -8,7 +8,7 @@ from torch import nn
 from torch._C._autograd import DeviceType
 from torch.utils.checkpoint import checkpoint
 
-from flopsmith.protocol.model import Rates, Setting
+from flopsmith.protocol.model import KernelTime, Origin, Rates, Setting
 from flopsmith.worker.model import attribution, markers, settings
 from flopsmith.worker.model.app import App
 from flopsmith.worker.model.census import take_census
@@ -145,6 +145,26 @@ def test_a_kernel_belongs_to_the_marker_before_its_launch():
     host += [event("aten::mm", 21, 3), event("flopsmith:", 30, 4)]
     kernels = [event("k", 90, 3, device=DeviceType.CUDA), event("k", 95, 7, 3, DeviceType.CUDA)]
     assert list(markers.launches_in(kernels + host)) == [("a", 2), ("b", 2)]
+
+
+def test_a_product_that_inductor_has_fused_keeps_its_time():
+    def spend(census):
+        up, sigmoid, _, down = (
+            Origin(operator.site.lines, operator.site.call.module) for operator in census.operators
+        )
+        kernels = [KernelTime([up, sigmoid, down], False, False, 10, 1)]
+        kernels += [KernelTime([down], True, False, 7, 1)]
+        eager = attribution.Spending([6, 1, 1, 50, 0], [])
+        return attribution.measured_compiled(census, kernels, eager, RATES)
+
+    found = regions_of(Block(), torch.no_grad()(forward), spend=spend)
+    times = {id: (region.time_us, region.basis) for id, region in found.items()}
+    assert times == {
+        "Block": (17, "measured"),
+        "Linear": (7.5, "share"),
+        "gate": (2.5, "share"),
+        "Linear-2": (7, "measured"),
+    }
 
 
 @pytest.mark.slow

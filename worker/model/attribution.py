@@ -112,20 +112,19 @@ def measured_compiled(
     """A fused kernel's time goes to its operators in proportion to their eager times."""
     weights = eager.time_us if any(eager.time_us) else estimated_eager(census, rates).time_us
     spending, sites = Spending.nothing(census), _Sites(census.operators)
-    compiled: set[int] = set()
+    traced = [(kernel, sites.of(kernel)) for kernel in kernels]
+    compiled = {place for _, places in traced for place in places}
+    in_libraries = {
+        place
+        for kernel, places in traced
+        for place in places
+        if kernel.is_library and census.operators[place].is_library
+    }
     elsewhere = []
-    for kernel in kernels:
-        found = [(origin, sites.find(origin, kernel.in_backward)) for origin in kernel.origins]
-        # A line that only makes a view has no operator, and would bring in its whole function.
-        exact = [
-            near
-            for origin, near in found
-            if near and census.operators[near[0]].site.lines[-1:] == origin.lines[-1:]
-        ]
-        places = set[int]().union(*(exact or (near for _, near in found)))
-        compiled |= places
-        # A pointwise kernel has the line of a product among its origins, for a bias or a view.
-        alike = [p for p in places if census.operators[p].is_library == kernel.is_library]
+    for kernel, places in traced:
+        # A pointwise kernel has the line of a library's product among its origins, for a bias or a
+        # view. But a product that no library has, as with one row, is in a fused kernel.
+        alike = places & in_libraries if kernel.is_library else places - in_libraries
         if places:
             shares = {place: weights[place] for place in alike or places}
             spending.share_out(kernel.time_us, kernel.launches, shares)
@@ -143,14 +142,25 @@ class _Sites:
     """Finds the operators that an origin stands for, by its lines and then by its module."""
 
     def __init__(self, operators: list[Operator]) -> None:
+        self._operators = operators
         self._places: dict[bool, dict[tuple[int, ...], dict[str, list[int]]]] = {}
         for place, operator in enumerate(operators):
             call, lines = operator.site
             modules = self._places.setdefault(operator.in_backward, {})
             path = (call.module if call else None) or ""
             modules.setdefault(lines, defaultdict(list))[path].append(place)
-        self.find = cache(self._find)
+        self._near = cache(self._find)
         self._nearest = cache(self._nearest_lines)
+
+    def of(self, kernel: KernelTime) -> set[int]:
+        found = [(origin, self._near(origin, kernel.in_backward)) for origin in kernel.origins]
+        # A line that only makes a view has no operator, and would bring in its whole function.
+        exact = [
+            near
+            for origin, near in found
+            if near and self._operators[near[0]].site.lines[-1:] == origin.lines[-1:]
+        ]
+        return set[int]().union(*(exact or (near for _, near in found)))
 
     def _find(self, origin: Origin, in_backward: bool) -> list[int]:
         wanted = path_parts(origin.module)[::-1]
