@@ -149,6 +149,8 @@ def _row_of_model(app: str, result: ModelResult) -> BenchRow:
     speed.compiled_us = peer
     speed.over_compiled = Ratio(speedup=speed.speedup, low=speed.low, high=speed.high)
     kept = ", ".join(region.id for region in result.regions if region.kept) or "nothing"
+    reasons = {one.id: one.reason.partition("\n")[0] for one in result.regions if one.reason}
+    dropped = (f"Not kept: {region}, as {reason}" for region, reason in reasons.items())
     return BenchRow(
         task=app,
         device=result.device,
@@ -157,7 +159,7 @@ def _row_of_model(app: str, result: ModelResult) -> BenchRow:
         rounds=sum(region.rounds for region in result.regions),
         usage=result.usage,
         seconds=result.seconds,
-        notes=[f"Against {result.setting}. Kept: {kept}."],
+        notes=[f"Against {result.setting}. Kept: {kept}.", *dropped],
     )
 
 

@@ -1,5 +1,6 @@
 """The folder of `accelerate`: its plan, a run folder for each region, the result and the module."""
 
+import os
 import zlib
 from collections.abc import Iterable
 from functools import cached_property
@@ -24,10 +25,12 @@ from flopsmith.store.run_folder import (
     JOURNAL,
     LOG,
     MANIFEST,
+    PROMPTS,
     RESULT,
     LockedFolder,
     RunFolder,
     load,
+    require_no_file_in_the_way,
     require_plain,
     stays_inside,
     writing,
@@ -44,6 +47,7 @@ from flopsmith.store.run_set import (
 from flopsmith.store.settings import Given, Settings
 
 PLAN, RUNS = "accelerate.json", "runs"
+_OURS = (RESULT, PAGE, LOG, JOURNAL, RUNS, PROMPTS)
 
 
 class Choice(BaseModel):
@@ -124,7 +128,8 @@ class ModelFolder(RunSet[ModelPlan]):
             max_memory=settings.max_memory,
         )
         plan.owner = owner or plan.owner
-        folder = cls(new_place(out, sources.name), plan, flags, accepts_code=False)
+        _require_room(path := expanded(out).absolute() if out else new_place(None, sources.name))
+        folder = cls(path, plan, flags, accepts_code=False)
         folder._is_new = True
         return folder
 
@@ -208,6 +213,9 @@ class ModelFolder(RunSet[ModelPlan]):
     def _lock(self) -> LockedFolder:
         files = RunFolder(self.path)
         files.ownership = self.ownership
+        if self._is_new and (self.path / PLAN).exists():  # Another command has been quicker.
+            files.close()
+            _require_room(self.path)
         return files
 
     def _is_begun(self) -> bool:
@@ -240,8 +248,18 @@ def write_model_page(folder: Path) -> Path:
     return folder / PAGE
 
 
+def _require_room(path: Path) -> None:
+    """Other files may be there, such as a scan's."""
+    require_no_file_in_the_way(path)
+    if os.path.lexists(path / PLAN):
+        raise UsageError(f"{path} is taken. Go on with it by --resume, or give a new --out.")
+    for name in _OURS:
+        if os.path.lexists(path / name):
+            raise UsageError(f"It would overwrite {path / name}. Give a new --out.")
+
+
 def _read_plan(path: Path) -> ModelPlan:
-    plan = read_plan(path, ModelPlan, (RESULT, PAGE, LOG, JOURNAL, RUNS))
+    plan = read_plan(path, ModelPlan, _OURS)
     require_plain((path / JOURNAL).glob("*"))
     return plan
 

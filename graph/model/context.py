@@ -11,11 +11,13 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from flopsmith.export.model import ModelExport
 from flopsmith.graph.budget import RunBudget
 from flopsmith.graph.judges import Judges
 from flopsmith.graph.model.judge import ModelJudge
 from flopsmith.graph.run_models import Models
 from flopsmith.protocol.errors import FlopsmithError
+from flopsmith.protocol.step import RegionWinner
 from flopsmith.report.result import Spend
 from flopsmith.report.scan import Scanned
 from flopsmith.store.events import Events, Listener, traced
@@ -60,6 +62,7 @@ class Acceleration:
         self._budget = RunBudget(self.settings, self.events, self.plan.seconds)
         self._saving, self._scanning = threading.Lock(), threading.Lock()
         self._turns = threading.Semaphore(1)
+        self._exports: dict[tuple[tuple[str, str], ...], ModelExport] = {}
         self._fault: FlopsmithError | None = None
 
     @cached_property
@@ -98,6 +101,12 @@ class Acceleration:
             return self.scan.tasks[region]
         known = {"best": self.scan.best, "time_us": self.scan.time_us}
         return self._scanned(["task", region], wanted=[region], **known).tasks.get(region)
+
+    def export(self, winners: list[RegionWinner]) -> ModelExport:
+        """Raises `NoModule`. Each is linked once, as that takes a second."""
+        if (key := tuple((winner.name, winner.source) for winner in winners)) not in self._exports:
+            self._exports[key] = self.judge.export(self.scan.best, winners)
+        return self._exports[key]
 
     @cached_property
     def terms(self) -> str:

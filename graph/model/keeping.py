@@ -60,6 +60,8 @@ def _outcome(run: RegionRun) -> RegionOutcome:
     if (speed := result.best.verdict.speed) and not result.best.is_start:
         # It has a wall time unless the step is a CUDA graph, as the time to beat has.
         outcome.time_us = (speed.wall or speed).time_us / max(len(speed.workloads), 1)
+    elif result.best.verdict.correct is None and not choice.problem:
+        outcome.reason = "it is too large to check with no GPU, so resume or replay this on one"
     elif result.status == "done" and not choice.problem:
         outcome.reason = f"its run found nothing faster than eager PyTorch, and {result.stopped}"
     return outcome
@@ -80,9 +82,7 @@ def _try(work: Acceleration, standing: Standing, run: RegionRun) -> None:
     try:
         if fault := work.faults.get(run.id):
             raise fault
-        export = work.judge.export(
-            work.scan.best, [RegionRun(work, name).winner() for name in times]
-        )
+        export = work.export([RegionRun(work, name).winner() for name in times])
         outcome.verdict = _verdict(work, standing, run.id, export.module, times)
         outcome.reason = outcome.verdict.objection(run.id)
     except NoModule as refusal:

@@ -167,7 +167,10 @@ def _named(name: str, regions: list[Region]) -> list[Region]:
             return found[:1]
     known = [region.id for region in regions]
     guess = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(name, known, 1))
-    raise UsageError(f"The step has no region {name!r}.{guess} It has: {', '.join(known)}.")
+    raise UsageError(
+        f"The step has no region {name!r}.{guess} It has: {', '.join(known)}.\nThe scan is stored, "
+        "so give --resume with the folder, and --region again."
+    )
 
 
 def _room(work: Acceleration) -> int:

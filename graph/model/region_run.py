@@ -147,11 +147,14 @@ class _Forwarder:
     """Sends a run's events as the parent graph's, with the region's name."""
 
     def __init__(self, work: Acceleration, region: str) -> None:
-        self._events, self._region, self._context = work.events, region, copy_context()
+        self._work, self._region, self._context = work, region, copy_context()
 
     def __call__(self, event: dict[str, Any]) -> None:
         fields = {name: value for name, value in event.items() if name != "event"}
-        self._context.copy().run(self._events.send, event["event"], **fields, region=self._region)
+        send = self._work.events.send
+        self._context.copy().run(send, event["event"], **fields, region=self._region)
+        if event["event"] == "attempt":  # So that a kill forgets little of the time that is spent.
+            self._work.save()
 
 
 def shares_of(work: Acceleration, regions: list[str], jobs: int) -> dict[str, Given]:

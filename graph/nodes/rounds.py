@@ -27,7 +27,9 @@ def baseline(run: Run, state: State) -> Update:
     start = run.start()
     if start.verdict.failure:
         raise WrongStart(run.manifest.task.name, start.verdict.failure)
-    if start.verdict.correct is None:
+    # A region's start is the model's own code. Its prompts can be answered here for a GPU's use.
+    is_for_later = run.manifest.task.to_beat and not run.models.author
+    if start.verdict.correct is None and not is_for_later:
         raise EnvironmentFault(
             f"The starting kernel compiles, but cannot be run without a GPU. "
             f"{start.verdict.unchecked[-1]}\nRun this task on a machine with a GPU."

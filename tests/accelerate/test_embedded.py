@@ -2,6 +2,7 @@ import asyncio
 from unittest.mock import AsyncMock
 
 import pytest
+from langchain_core.tracers.run_collector import RunCollectorCallbackHandler
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, StateGraph
 from langgraph.types import Command
@@ -49,6 +50,17 @@ def test_it_streams_its_own_events_and_its_regions(model, toy):
         assert event in seen
     second = graph.invoke({"app": str(model.app)})["result"]
     assert (model.out / second["run"] / second["module"]).is_file()
+
+
+def test_a_regions_run_is_a_child_in_one_trace(model):
+    graph = embedded({"model": "builtin", "max_regions": 1, **QUICK}, ToyJudges)
+    graph.invoke(
+        {"app": str(model.app)}, {"callbacks": [collector := RunCollectorCallbackHandler()]}
+    )
+    (span,) = collector.traced_runs
+    assert span.name == "flopsmith.accelerate"
+    for name in ("optimize_region", "flopsmith", "baseline", "sandbox.check"):
+        span = next(child for child in span.child_runs if child.name == name)
 
 
 def test_an_agent_writes_the_kernels_through_mcp(model):

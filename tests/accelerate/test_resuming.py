@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from flopsmith.judge.verdict import Verdict
 from flopsmith.protocol.errors import EnvironmentFault
 from tests.graph.foreign import as_another_user, assert_stops, editing, store
 from tests.support.model_server import http_error
@@ -117,6 +118,26 @@ def test_replies_from_a_laptop_play_on_a_gpu_that_ranks_otherwise(model, toy, an
 
     going_on = ["--resume", "again", "--model", "manual", "--rounds", 2, "--json"]
     assert "prompts/Mlp-002.md" in toy.flopsmith("accelerate", *going_on).json["waiting_for"]
+
+
+def test_a_region_too_large_for_a_laptop_still_gets_its_prompt(model, toy, answers, monkeypatch):
+    with monkeypatch.context() as laptop:
+        laptop.setattr(ToyJudge, "has_gpu", False)
+        laptop.setattr(
+            ToyJudge, "check", lambda *_: Verdict(correct=None, unchecked=["Too large."])
+        )
+        model.start("--model", "manual", "--max-regions", 1)
+        result = model.resume(*answers(Block_001=2)).result
+    assert (result["module"], "no GPU" in result["regions"][0]["reason"]) == (None, True)
+    assert model.kept(model.resume().result) == {"Block": True}
+
+
+def test_a_new_folder_overwrites_nothing(model, toy):
+    (toy.out / "prompts").mkdir(parents=True)
+    assert "would overwrite" in model.start().json["error"]
+    (toy.out / "prompts").rename(toy.out / "tasks")
+    assert model.start("--max-regions", 0).status == 0
+    assert "--resume" in model.start().json["error"]
 
 
 def test_a_manual_folder_goes_on_on_another_machine(model, toy, answers, monkeypatch, tmp_path):
