@@ -3,7 +3,7 @@
 import json
 import re
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from enum import Enum
 from types import SimpleNamespace
@@ -68,8 +68,8 @@ def holds_objects(value: Any) -> bool:
 
 
 @contextmanager
-def noting_reads(values: Any) -> Iterator[Reads]:
-    """Of the objects in `values`, other than modules."""
+def noting_reads(values: Any, modules: Iterable[nn.Module] = ()) -> Iterator[Reads]:
+    """Of the objects in `values`, where a module counts as wholly read, and of `modules`."""
     reads: Reads = set()
 
     def noting(real: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
@@ -86,6 +86,9 @@ def noting_reads(values: Any) -> Iterator[Reads]:
             elif not kind.__flags__ & _IMMUTABLE_TYPE:
                 read = noting(kind.__getattribute__)  # type: ignore[arg-type]
                 patches.enter_context(patch.object(kind, "__getattribute__", read))
+        for kind in set(map(type, modules)):
+            read = noting(kind.__getattribute__)  # type: ignore[arg-type]
+            patches.enter_context(patch.object(kind, "__getattribute__", read))
         yield reads
 
 
@@ -100,6 +103,12 @@ class LiveObjects:
         self._init = _with_objects(self._settings | init["kwargs"])
         self._arguments = _with_objects(call["args"] | call["kwargs"])
         self.live = self._arguments | _attributes(model)
+        self.added = {
+            name: model.get_submodule(name.rpartition(".")[0][len("self.") :])
+            for name in self.live.keys() - self._arguments.keys() - self._built.attributes.keys()
+            if model is not None
+        }
+        """The attributes that the module got after it was built, each with its holder."""
         self._before = leaves_in(self.live)
         try:
             parts = take_apart(self.live, lenient=True)
@@ -124,6 +133,12 @@ class LiveObjects:
 
     def described(self, result: Any, reads: Reads, places: dict[str, str]) -> tuple[LiveCall, Any]:
         """The call and its result, once it has returned. `places` renames Python modules."""
+        # A library may mark every module, as initialised for example.
+        self._unread = {
+            name
+            for name, holder in self.added.items()
+            if (type(holder).__qualname__, name.rpartition(".")[2]) not in reads
+        }
         call, state = self.without_objects(), self._state()
         roots = {name: self._earlier.get(name) for name in (*self._arguments, *state)}
         ties = _ties(self._model).items() - self._built.ties.items()
@@ -158,6 +173,8 @@ class LiveObjects:
         def is_state(name: str) -> bool:
             if any(f"{path}.".startswith(f"{name}.") for path in changed):
                 return not isinstance(now.get(name), nn.Parameter)
+            if name in self._unread:
+                return False
             earlier = self._earlier.get(name)
             hidden = set(map(id, tensors_in(leaves_in({name: earlier})))) - weights
             is_new = _outline(self.live[name]) != self._built.attributes.get(name)
@@ -189,7 +206,8 @@ class LiveObjects:
                 facts |= {path: [kinds_of(module)[0]]} if prefix else {}
                 for name, value in _own_attributes(module).items():
                     is_a_size = is_torchs and type(value) is int and value in sizes
-                    if not (is_a_size or f"{path}.{name}" in roots):
+                    is_own = f"{path}.{name}" in self.live.keys() - self._unread - roots.keys()
+                    if is_own and not is_a_size:
                         note(f"{path}.{name}", value, is_setting=True)
         ties = _ties(self._model).items()
         return facts | {f"self.{name} is self.{first}": [True] for name, first in ties}

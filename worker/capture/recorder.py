@@ -200,7 +200,8 @@ class Recorder:
             tensors = {id(t): t for t in tensors_in([call, objects and objects.tensors])}
             before = {key: copy_of(tensor) for key, tensor in tensors.items()}
         try:
-            with noting_reads(objects and objects.live) as reads:
+            watched = (objects.live, objects.added.values()) if objects else (None, ())
+            with noting_reads(*watched) as reads:
                 observed = self._observe(made)
         except Exception as error:
             self.raised.append(error)

@@ -109,10 +109,11 @@ class CallObjects:
 
 
 def numbers_in(model: nn.Module, how: dict[str, Any]) -> str:
-    """The module's numbers that a guard may test, as the text of a dict by their paths."""
+    """The module's numbers that a guard may test, by their paths, as JSON."""
     facts = objects_of(how["objects"])["facts"].items()
     paths = [path for path, kinds in facts if type(kinds[0]) in (int, float)]
-    return repr({path: repr(values_at(model, path)) for path in paths if path.startswith("self.")})
+    found = {path: values_at(model, path) for path in paths if path.startswith("self.")}
+    return json.dumps({k: [n for n in v if type(n) in (int, float)] for k, v in found.items()})
 
 
 def _with_objects(given: dict[str, Any], roots: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ class Config:
 
 
 model = Step(Config(24)).cuda()
+model.marked_by_a_library = True
 model.head.weight = model.embed.weight
 cache = Cache(torch.zeros(6, 5, 24, device="cuda"))
 with torch.no_grad():
