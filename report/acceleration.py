@@ -12,6 +12,7 @@ from flopsmith.judge.step import StepVerdict
 from flopsmith.judge.verdict import Speed
 from flopsmith.profiler.units import size_text, time_text
 from flopsmith.protocol.model import SettingTime
+from flopsmith.protocol.objective import Basis
 from flopsmith.report import terminal
 from flopsmith.report.result import RunDevice, Spend
 from flopsmith.report.terminal import say
@@ -49,6 +50,7 @@ class RegionTimes(BaseModel):
     before_us: float
     after_us: float | None = None
     """None inside a region that is replaced, and if none is."""
+    after_basis: Basis = "estimated"
 
 
 class ModelResult(BaseModel):
@@ -86,6 +88,10 @@ class ModelResult(BaseModel):
             return f"Nothing faster than {peer} {when}: {time}."
         times = f"{time_text(speed.time_us)} a step against {time_text(speed.start_us)}"
         return f"{ratio_text(speed)} over {peer}: {times}, {speed.basis}."
+
+    def mark(self, times: RegionTimes) -> str:
+        """Goes before an estimate among measured times."""
+        return "~" * (times.after_us is not None and times.after_basis != self.speed.basis)
 
     @property
     def evidence(self) -> Iterator[tuple[str, str]]:
@@ -179,11 +185,12 @@ def show_summary(result: ModelResult, folder: Path, console: Console) -> None:
 def _show_times(result: ModelResult, console: Console) -> None:
     speed = result.speed
     caption = f"{speed.basis.capitalize()} time a step. Regions may lie inside one another."
+    caption += " ~: estimated." * any(map(result.mark, result.times[:_MOST_ROWS]))
     table = terminal.figures_table("region", ["calls", "floor", "before", "after"], caption)
     for times in result.times[:_MOST_ROWS]:
-        figures = (times.floor_us, times.before_us, times.after_us)
-        cells = ("-" if figure is None else time_text(figure) for figure in figures)
-        table.add_row(Text(printable(times.id)), str(times.calls), *cells)
+        after = "-" if times.after_us is None else result.mark(times) + time_text(times.after_us)
+        before = map(time_text, (times.floor_us, times.before_us))
+        table.add_row(Text(printable(times.id)), str(times.calls), *before, after)
     whole = map(time_text, (result.floor_us, speed.start_us, speed.time_us))
     table.add_row("the whole step", "", *whole, style="bold")
     console.print(table)

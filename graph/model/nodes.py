@@ -133,7 +133,7 @@ def _add_batch(work: Acceleration) -> list[str]:
 
 def _most_promising(work: Acceleration, standing: Standing) -> Batch:
     """By the times with the kept winners in, and among the regions that have a task."""
-    times = rescan(work, standing) or {one.id: one.time_us for one in work.scan.regions}
+    times = rescan(work, standing).times or {one.id: one.time_us for one in work.scan.regions}
     regions = [replace(one, time_us=times.get(one.id, 0)) for one in work.scan.regions]
     candidates = [
         one for one in regions if one.id in work.scan.tasks and one.id not in work.plan.regions

@@ -1,8 +1,10 @@
 """Writes what is kept so far: the module, its test, the result and the page."""
 
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from typing import Literal
 
-from flopsmith.graph.model.choosing import estimated_times, share_inside
+from flopsmith.graph.model.choosing import estimated_times
 from flopsmith.graph.model.context import Acceleration, Rescan
 from flopsmith.graph.model.keeping import Standing
 from flopsmith.judge.verdict import Speed
@@ -11,22 +13,28 @@ from flopsmith.store.model_folder import write_model_page
 from flopsmith.store.run_folder import RESULT
 
 
-def rescan(work: Acceleration, standing: Standing) -> dict[str, float]:
-    """The regions' times with the kept winners in. Empty if none is kept."""
-    scan = work.scan
+@dataclass(frozen=True)
+class TimesAfter:
+    """By region, with the kept winners in. A region that lies inside one has none."""
+
+    times: dict[str, float] = field(default_factory=dict)
+    measured: Collection[str] = ()
+    """The other times are estimates from the winners' runs."""
+
+
+def rescan(work: Acceleration, standing: Standing) -> TimesAfter:
+    scan, found = work.scan, Rescan()
     if standing.export is None:
-        return {}
-    if scan.basis == "measured":
-        found = Rescan(problem="--no-rescan is given")
-        if work.settings.rescan:
-            verdict = standing.verdict
-            speed = verdict.speed if verdict and verdict.setting == str(scan.best) else None
-            found = work.scan_with(standing.export.module, speed.time_us if speed else None)
-        if found.problem is None:
-            outside = (one.id for one in scan.regions if share_inside(one, standing.kept) < 1)
-            return {region: found.times[region] for region in outside if region in found.times}
-        work.note(f"The regions' times after are estimates from their runs: {found.problem}")
-    return estimated_times(scan.regions, scan.time_us, standing.kept)[1]
+        return TimesAfter()
+    if scan.basis == "measured" and work.settings.rescan:
+        verdict = standing.verdict
+        speed = verdict.speed if verdict and verdict.setting == str(scan.best) else None
+        found = work.scan_with(standing.export.module, speed.time_us if speed else None)
+    if found.problem:
+        work.note(f"The regions were not timed again: {found.problem}")
+    estimates = estimated_times(scan.regions, scan.time_us, standing.kept)[1]
+    times = {region: found.times.get(region, time) for region, time in estimates.items()}
+    return TimesAfter(times, found.times.keys())
 
 
 def publish(
@@ -34,9 +42,10 @@ def publish(
     standing: Standing,
     status: Literal["running", "waiting", "done"],
     stopped: str | None = None,
-    after: dict[str, float] | None = None,
+    after: TimesAfter | None = None,
 ) -> ModelResult:
     scan, folder, export = work.scan, work.folder, standing.export
+    after = after or TimesAfter()
     files = export.files if export else {}
     if export or status == "done":
         for copy in folder.deliver(files):
@@ -73,7 +82,8 @@ def publish(
                 calls=region.calls,
                 floor_us=region.floor_us,
                 before_us=region.time_us,
-                after_us=(after or {}).get(region.id),
+                after_us=after.times.get(region.id),
+                after_basis="measured" if region.id in after.measured else "estimated",
             )
             for region in scan.regions
         ],

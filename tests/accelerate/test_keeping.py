@@ -20,6 +20,7 @@ def test_winners_that_speed_up_the_step_are_kept(model, toy):
     assert result == json.loads(toy.read("result.json"))
     after = {times["id"]: times["after_us"] for times in result["times"]}
     assert (after["Block"], after["Attention"]) == (400, None)
+    assert (after["Head"], result["times"][3]["after_basis"]) == (25, "estimated")
     for region in result["regions"]:
         assert json.loads(toy.read(f"{region['run']}/result.json"))["status"] == "done"
 

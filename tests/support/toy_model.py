@@ -55,6 +55,8 @@ class ToyModelJudge:
             replace(one, time_us=one.time_us / float(factors.get(one.id, 1)), basis=self._basis)
             for one in self.regions
         ]
+        if module:  # As when a winner hides the first regions of a class.
+            regions = [replace(one, id=f"{one.id}-2") for one in regions if one.id != "Head"]
         names = [] if module else [one.id for one in regions[:4]] + list(wanted)
         return Scanned(
             app=self.app.name,
