@@ -67,7 +67,7 @@ def test_a_function_is_replaced_for_that_model_alone():
     assert counts(training) == {"gate": (2, 0)}
     assert before == (vars(trainer), trainer.GATES, trainer.gate.__code__, trainer.Mlp.forward)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(trainer.GATES, "sigmoid", torch.mul)
+        patch.setitem(trainer.GATES, "sigmoid", lambda a, b, fast: a * b)
         agree(trainer, mine, theirs)
     assert counts(training) == {"gate": (0, 0)}
 

@@ -9,6 +9,15 @@ TRAINS = False
 WIDTH, TOKENS, ROWS = 32, 50, 64
 
 
+def lenient(function):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        return function(*args)
+
+    return wrapper
+
+
+@lenient
 def gate(a, b):
     return a * torch.sigmoid(b)
 
@@ -16,17 +25,9 @@ def gate(a, b):
 GATES = {"sigmoid": gate}
 
 
-def logged(function):
-    @functools.wraps(function)
-    def wrapper(*args, **kwargs):
-        return function(*args, **kwargs)
-
-    return wrapper
-
-
-@logged
+@lenient
 def gated(kind, a, b):
-    return GATES[kind](a, b)
+    return GATES[kind](a, b, fast=True)
 
 
 class Mlp(nn.Module):

@@ -93,7 +93,7 @@ def winners(folder, trains):
 
     def watch(frame, event, _):
         code, given = frame.f_code, frame.f_locals
-        if event == "call" and code is app.gate.__code__:
+        if event == "call" and code is app.gate.__wrapped__.__code__:
             calls["gate"].append(record(app.gate, (given["a"], given["b"]), {}))
         elif event == "call" and code.co_qualname in ("Mlp.forward", "Memory.forward"):
             module, *args = (given[name] for name in code.co_varnames[: code.co_argcount])

@@ -103,7 +103,7 @@ def _redirection(
     """For the regions that are functions. Also returns those of them that it reaches."""
     functions = [region for region in regions if region.callers is not None]
     callers = {tuple(name) for r in functions for chain in r.callers or () for name in chain}
-    names = [*callers, *(region.target for region in functions)]
+    names = [*sorted(callers), *(region.target for region in functions)]
     redirection = Redirection({name.rpartition(".")[2] for _, name in names})
     roots = [root for forward in forwards for root in _with_wrapped(forward)]
 
@@ -112,7 +112,7 @@ def _redirection(
         return any((module, function.__code__.co_qualname) in wanted for module in modules)
 
     own_files = [root.__globals__ for root in roots if is_among(callers, root)]
-    on_the_way = [found for name in callers for found in _functions_named(name, own_files)]
+    on_the_way = [found for name in names for found in _functions_named(name, own_files)]
     for function in [*forwards, *on_the_way] if own_files else ():
         try:
             redirection.lead_through(function, lambda found: is_among(callers, found))
@@ -122,7 +122,9 @@ def _redirection(
     placed = set()
     for region in functions:
         named = _functions_named(region.target, own_files) if own_files else ()
-        for target in filter(region.fits, dict.fromkeys(named)):
+        # A decorator's wrapper has the same name, and is one of the callers.
+        fitting = (found for found in named if not is_among(callers, found) and region.fits(found))
+        if target := next(fitting, None):
             redirection.replace(target, region.in_place_of(redirection.swap(target)))
             placed.add(region)
     return redirection, placed
