@@ -12,6 +12,7 @@ from flopsmith.formats.registry import format_of
 from flopsmith.graph.judges import Judges
 from flopsmith.graph.rejudging import judge_again
 from flopsmith.protocol.errors import UsageError
+from flopsmith.protocol.model import region_in
 from flopsmith.pysource.statements import File, names_bound
 from flopsmith.report.result import Result
 from flopsmith.sandbox.interface import Place
@@ -52,6 +53,11 @@ def export_run(
         {**given, "timeout": _SECONDS} if given.get("timeout") is None else given
     )
     task, result, winner = read_manifest(run).task, _finished(run), _read_winner(run / BEST)
+    if region_in(task.files.get("task.py", "")):
+        raise UsageError(
+            f"{run} is the run of a model's region, whose `run` no code of yours calls. To put "
+            f"kernels into the model, use `flopsmith accelerate APP --region {task.name}`."
+        )
     was_judged = is_as_judged(run, task.start, winner.encode())
     require_folder(out)
     with nullcontext(judges) if judges else closing(Judges()) as judges:

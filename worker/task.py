@@ -12,6 +12,7 @@ from typing import Any, get_args
 import torch
 
 from flopsmith.protocol.errors import UsageError
+from flopsmith.protocol.model import region_in
 from flopsmith.protocol.objective import Mode
 from flopsmith.protocol.recording import DATA_FILE, MODE_NAME
 from flopsmith.protocol.referee import size_range
@@ -214,7 +215,7 @@ def read_folder(folder: Path) -> Task:
         example_calls=example_calls,
         example_data=_example_data(folder, example_calls),
         is_described=original is not None,
-        is_region=hasattr(module, "REGION"),
+        is_region=region_in(path.read_text(encoding="utf-8")) is not None,
         near_ties=bool(getattr(module, "NEAR_TIES", False)),
     )
     if hasattr(module, MODE_NAME):

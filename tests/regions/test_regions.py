@@ -9,7 +9,8 @@ import pytest
 import torch
 from torch import nn
 
-from flopsmith.worker.model.region_call import Unfit
+from flopsmith.protocol.model import Setting, only_calls_original
+from flopsmith.worker.model.region_call import Unfit, as_under
 from flopsmith.worker.runtime.objects import Unsupported, rebuild, take_apart
 
 
@@ -135,6 +136,10 @@ def test_layers_share_a_region_and_keep_their_own_state(zoo, region_of, static):
     assert all(torch.equal(a.keys, b.keys) for a, b in zip(cache, theirs, strict=True))
     assert not region.takes(zoo.Attention(3), x, [*cache, cache[0]], mask=mask(3))
     assert not region.takes(layers[0], x, cache)
+    cache[0].device = torch.device("cpu", 0)
+    assert region.takes(layers[0], x, cache, mask=mask(3))
+    cache[0].device = torch.device("meta")
+    assert region.takes(layers[0], x, cache, mask=mask(3)) != static
     for shape in region.task.CHECK * 10:
         inputs = dict(zip(region.binding.NAMES, region.task.make_inputs(**shape), strict=True))
         assert inputs["mask"].any()
@@ -256,3 +261,19 @@ def with_hook(zoo):
 def test_what_cannot_be_a_task_says_why(zoo, region_of, make, reason):
     with pytest.raises(Unfit, match=reason):
         region_of((make(zoo), (torch.randn(3, 16),), {}))
+
+
+def test_an_eager_step_can_be_told_that_it_is_compiled_or_captured():
+    with as_under(Setting()):
+        assert not torch.compiler.is_compiling()
+    with as_under(Setting("compiled", "captured")):
+        assert torch.compiler.is_compiling()
+        assert torch.cuda.is_current_stream_capturing()
+    assert not torch.compiler.is_compiling()
+
+
+def test_only_the_start_as_written_is_taken_for_the_reference(zoo, region_of):
+    region = region_of((zoo.Mlp(zoo.Config()), (torch.randn(3, 16),), {}))
+    start, names = region.files["kernel.py"], region.binding.NAMES
+    assert only_calls_original(start, names)
+    assert not only_calls_original(start.replace("original(x", "original(x.abs()"), names)

@@ -108,7 +108,7 @@ class _Binding:
         yield from self._sizes()
         conditions = ["all(tensor.device == device for tensor in tensors)"]
         conditions += [
-            f"{self._text(f.place)}.type == device.type" for f in region.facts if f.kind == "device"
+            f"_means({self._text(f.place)}, device)" for f in region.facts if f.kind == "device"
         ]
         conditions.append(f"_autocast(device) == {self._call.autocast}")
         inputs = list(zip(region.interface.inputs, names, strict=True))

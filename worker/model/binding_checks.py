@@ -58,6 +58,11 @@ def _is_misaligned(tensors: Sequence[torch.Tensor]) -> bool:
     return any(one.storage_offset() * one.element_size() % 16 for one in tensors)
 
 
+def _means(named: torch.device, device: torch.device) -> bool:
+    """Whether a tensor that is made on `named`, which may have no index, lands on `device`."""
+    return named == device or torch.empty(0, device=named).device == device
+
+
 def _autocast(device: torch.device) -> torch.dtype | None:
     is_on = device.type != "meta" and torch.is_autocast_enabled(device.type)
     return torch.get_autocast_dtype(device.type) if is_on else None

@@ -13,8 +13,9 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from flopsmith.worker.model.region_accesses import Tracked
 from flopsmith.worker.model.region_call import TARGET, RegionCall, Unfit
-from flopsmith.worker.model.region_probe import Probe, Tracked, overlap
+from flopsmith.worker.model.region_probe import Probe, overlap
 from flopsmith.worker.runtime.objects import BOOKKEEPING, Opaque, name_of, state_of
 
 RESULT = "result"

@@ -2,65 +2,37 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
-from unittest.mock import patch
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from flopsmith.worker.model.region_accesses import (
+    TRACKING,
+    Reads,
+    Tracked,
+    Write,
+    contents,
+    noting_attributes,
+    undo,
+)
 from flopsmith.worker.model.region_call import TARGET, RegionCall, Unfit
 from flopsmith.worker.model.region_listing import Listing
 from flopsmith.worker.modules import summary
 from flopsmith.worker.no_gpu import Redirect, real_device
 from flopsmith.worker.operators import name_of, only_moves
 from flopsmith.worker.referee.device_asserts import CheckedOperands, operand_ranges
-from flopsmith.worker.runtime.objects import MODULE_TABLES, Unsupported, rebuild
+from flopsmith.worker.runtime.objects import Unsupported, rebuild
 from flopsmith.worker.tensors import copy_of, flat, same_bytes
 
 _MOST_COPIED = 2**16
-_WAYS_TO_READ_ALL = (
-    "__iter__ __reversed__ __contains__ __eq__ __add__ index count copy get keys values items"
-)
 _NEEDS_VALUES = ("nonzero", "_local_scalar_dense", "masked_select", "_unique2", "tolist", "equal")
-
-
-class Tracked:
-    """A list or dict that notes which of its items are read."""
-
-    def __init__(self) -> None:
-        self.subscripts: dict[Any, None] = {}
-        self.is_counted = self.is_read_whole = False
-
-
-def _tracking(base: Any) -> Any:
-    def noting(name: str, flag: str) -> Callable[..., Any]:
-        def method(self: Any, *args: Any) -> Any:
-            setattr(self, flag, True)
-            return getattr(base, name)(self, *args)
-
-        return method
-
-    def subscript(self: Any, key: Any) -> Any:
-        is_simple = type(key) is str or (type(key) is int and key >= 0)
-        was_whole, self.is_read_whole = self.is_read_whole, True
-        item = base.__getitem__(self, key)
-        if is_simple:
-            self.subscripts[key], self.is_read_whole = None, was_whole
-        return item
-
-    names = [name for name in _WAYS_TO_READ_ALL.split() if hasattr(base, name)]
-    methods = {name: noting(name, "is_read_whole") for name in names}
-    methods |= {"__getitem__": subscript, "__len__": noting("__len__", "is_counted")}
-    return type(base.__name__, (Tracked, base), methods)
-
-
-_TRACKING = {base: _tracking(base) for base in (list, dict)}
 
 
 @dataclass
@@ -82,10 +54,8 @@ class Probe:
     tensors: dict[str, Tensor]
     named: dict[str, Any] = field(default_factory=dict)
     result: Any = None
-    reads: dict[int, dict[str, None]] = field(default_factory=dict)
-    """By the id of each object whose reads can be seen, the names of its attributes."""
-    writes: list[tuple[Any, str, Any, Any]] = field(default_factory=list)
-    """An object, "attribute" or "item", the name or key, and the new value."""
+    reads: Reads = field(default_factory=dict)
+    writes: list[Write] = field(default_factory=list)
     used: set[str] = field(default_factory=set)
     mutated: set[str] = field(default_factory=set)
     operators: list[tuple[str, str, str]] = field(default_factory=list)
@@ -129,7 +99,7 @@ def probe(
     def convert(value: Any) -> Any:
         if isinstance(value, torch.device | torch.dtype):
             return device if device.type != "cuda" and isinstance(value, torch.device) else value
-        objects.append(_TRACKING[type(value)]() if type(value) in _TRACKING else value)
+        objects.append(TRACKING[type(value)]() if type(value) in TRACKING else value)
         return objects[-1]
 
     found.named = rebuild(call.parts.skeleton, own, convert)
@@ -138,7 +108,7 @@ def probe(
     args, kwargs = positions_and_keywords(call, arguments)
     target = found.named[TARGET]
     function = type(target).forward.__get__(target) if call.is_module else target
-    before, operators = [_contents(thing) for thing in objects], _Operators(found)
+    before, operators = [contents(thing) for thing in objects], _Operators(found)
     try:
         with ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(bool(call.need_gradients)))
@@ -147,7 +117,7 @@ def probe(
                 stack.enter_context(torch.autocast(device.type, call.autocast))
             for mode in (CheckedOperands(), operators, _Functions(found, listing)):  # type: ignore[no-untyped-call]
                 stack.enter_context(mode)
-            assigned = stack.enter_context(_noting_attributes(objects, found))
+            assigned = stack.enter_context(noting_attributes(objects, found.reads))
             stack.enter_context(listing.following(own) if listing else nullcontext())
             found.result = function(*args, **kwargs)
     except Unfit:
@@ -164,7 +134,7 @@ def probe(
         if is_copy and not same_bytes(own[path], given[path]):
             found.mutated.add(path)
     for thing, was in zip(objects, before, strict=True):
-        _undo(thing, was, assigned[id(thing)], found)
+        found.writes += undo(thing, was, assigned[id(thing)])
     return found
 
 
@@ -182,71 +152,6 @@ def _own(tensor: Tensor, needs_gradient: bool) -> Tensor:
         return tensor
     own = copy_of(tensor) if tensor.numel() <= _MOST_COPIED else tensor.data
     return own.requires_grad_(needs_gradient)
-
-
-_Contents = tuple[dict[str, Any], dict[Any, Any]]
-
-
-def _contents(thing: Any) -> _Contents:
-    """Its attributes and its items."""
-    attributes = {} if isinstance(thing, Tracked) else dict(getattr(thing, "__dict__", {}))
-    for table in MODULE_TABLES if isinstance(thing, nn.Module) else ():
-        attributes |= vars(thing)[table]
-    if isinstance(thing, list):
-        return attributes, dict(enumerate(list.__iter__(thing)))
-    return attributes, dict(dict.items(thing)) if isinstance(thing, dict) else {}
-
-
-def _undo(thing: Any, before: _Contents, assigned: set[str], found: Probe) -> None:
-    (attributes, items), (old_attributes, old_items) = _contents(thing), before
-    lost = (old_attributes.keys() - attributes.keys()) | (old_items.keys() - items.keys())
-    if lost or (isinstance(thing, list) and len(items) > len(old_items)):
-        raise Unfit(f"it adds to a list, or deletes from a {type(thing).__name__}")
-    if assigned - attributes.keys() - set(dir(type(thing))) or (assigned and not attributes):
-        raise Unfit(f"it changes a {type(thing).__name__} in a way that cannot be followed")
-    for name, value in attributes.items():
-        if name in assigned or value is not old_attributes.get(name, found):
-            found.writes.append((thing, "attribute", name, value))
-            tables = [vars(thing).get(table, ()) for table in MODULE_TABLES]
-            holder = next((table for table in tables if name in table), vars(thing))
-            holder[name] = old_attributes.get(name)
-            if name not in old_attributes:
-                del holder[name]
-    for key, value in items.items():
-        if value is not old_items.get(key, found):
-            found.writes.append((thing, "item", key, value))
-            thing[key] = old_items.get(key)
-            if key not in old_items:
-                del thing[key]
-
-
-@contextmanager
-def _noting_attributes(objects: list[Any], found: Probe) -> Iterator[dict[int, set[str]]]:
-    """Gives the attributes that are assigned. What is read after that is no input."""
-    assigned: dict[int, set[str]] = defaultdict(set)
-
-    def watch(stack: ExitStack, kind: Any) -> None:
-        get, put = kind.__getattribute__, kind.__setattr__
-
-        def getter(self: Any, name: str) -> Any:
-            if id(self) in found.reads and name not in assigned[id(self)]:
-                found.reads[id(self)][name] = None
-            return get(self, name)
-
-        def setter(self: Any, name: str, value: Any) -> None:
-            put(self, name, value)
-            assigned[id(self)].add(name)
-
-        stack.enter_context(patch.object(kind, "__getattribute__", getter))
-        stack.enter_context(patch.object(kind, "__setattr__", setter))
-
-    built_in = ("builtins", "types", "collections", __name__)
-    watched = [thing for thing in objects if type(thing).__module__ not in built_in]
-    with ExitStack() as stack:
-        for kind in dict.fromkeys(map(type, watched)):
-            watch(stack, kind)
-        found.reads |= {id(thing): {} for thing in watched}
-        yield assigned
 
 
 def _tensors(value: Any) -> list[Tensor]:

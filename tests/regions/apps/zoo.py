@@ -59,7 +59,7 @@ class Block(nn.Module):
 
 class Slot:
     def __init__(self, keys, position=None):
-        self.keys, self.position = keys, position
+        self.keys, self.position, self.device = keys, position, keys.device
 
 
 class Attended(NamedTuple):
@@ -79,7 +79,9 @@ class Attention(nn.Module):
         if slot.position is None:
             slot.keys = torch.cat([slot.keys, k], 1)
         else:
-            slot.keys.index_copy_(1, slot.position + torch.arange(k.shape[1], device=x.device), k)
+            slot.keys.index_copy_(
+                1, slot.position + torch.arange(k.shape[1], device=slot.device), k
+            )
             slot.position.add_(k.shape[1])
         out = F.scaled_dot_product_attention(q, slot.keys, slot.keys, mask)
         return Attended(out, cache, None)
