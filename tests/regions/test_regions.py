@@ -277,3 +277,12 @@ def test_only_the_start_as_written_is_taken_for_the_reference(zoo, region_of):
     start, names = region.files["kernel.py"], region.binding.NAMES
     assert only_calls_original(start, names)
     assert not only_calls_original(start.replace("original(x", "original(x.abs()"), names)
+
+
+def test_draws_have_what_one_call_lacked_by_chance(zoo, region_of):
+    x, cache = torch.randn(1, 30, 16), cache_of(zoo, 40)
+    region = region_of((zoo.Attention(0), (x, cache), {"mask": torch.ones(1, 30, 40).bool()}))
+    mask = region.task.make_inputs(cache_length=99, length=60)[region.binding.NAMES.index("mask")]
+    assert not mask.any(-1).all()
+    region = region_of((zoo.Tokens(), (torch.arange(9)[None],), {}))
+    assert region.task.make_inputs(length=133)[0].unique().tolist() == list(range(10))

@@ -15,7 +15,7 @@ from flopsmith.worker.model.region_interface import Input, Interface, interface_
 from flopsmith.worker.model.region_listing import Listing
 from flopsmith.worker.model.region_probe import Probe, probe
 from flopsmith.worker.model.region_support import strided
-from flopsmith.worker.tensors import dimension_order, sample
+from flopsmith.worker.tensors import dimension_order, is_finite, sample, tensors_in
 
 _RAGGED = 133
 """More than two tiles or chunks of 64, and divided by none."""
@@ -65,6 +65,8 @@ class Layouts:
     tensors: dict[str, Tensor]
     axes: list[Axis] = field(default_factory=list)
     free: dict[Dimension, Size] = field(default_factory=dict)
+    may_be_empty: set[str] = field(default_factory=set)
+    """The masks for whose empty rows, as padding on the left gives, the result is finite."""
 
     def values(self, which: str) -> dict[str, int]:
         return {axis.name: getattr(axis, which) for axis in self.axes}
@@ -154,6 +156,20 @@ class AxisSearch:
                 replace(axis, low=min(axis.usual, axis.real)) for axis in self.layouts.axes
             ]
         self.at_usual = self._works(self.layouts, self.layouts.values("usual"))
+        self.layouts.may_be_empty = set(filter(self._takes_empty_rows, self._masks))
+
+    def _takes_empty_rows(self, path: str) -> bool:
+        """Not with gradients, which a library may leave undefined there."""
+        mask = self.layouts.tensors[path]
+        if mask.dtype != torch.bool or mask.dim() < 2 or mask.shape[-2] == 1:
+            return False
+        with suppress(Unfit):
+            if not self._call.need_gradients:
+                tensors = self._resized(self.layouts, self.layouts.values("usual"))
+                empty = torch.zeros_like(tensors.get(path, mask))
+                results = tensors_in(probe(self._call, tensors | {path: empty}).result)
+                return bool(results) and all(not t.is_meta and is_finite(t) for t in results)
+        return False
 
     def _may_vary(self, one: Input) -> bool:
         is_held = one.place[0] == TARGET and not self._is_state(one)
@@ -227,13 +243,16 @@ class AxisSearch:
             axis = replace(axis, high=larger)
         layouts.axes[at] = axis
 
-    def _works(self, layouts: Layouts, shape: dict[str, int]) -> Probe | None:
-        """Whether the interface is the same at these sizes. The facts that they add are kept."""
+    def _resized(self, layouts: Layouts, shape: dict[str, int]) -> dict[str, Tensor]:
         integers = {p for p, t in layouts.tensors.items() if t.dtype in (torch.int64, torch.int32)}
         resized = {path for path, _ in layouts.free} | (integers - self._call.parameters)
+        return {path: layouts.placeholder(path, shape) for path in resized}
+
+    def _works(self, layouts: Layouts, shape: dict[str, int]) -> Probe | None:
+        """Whether the interface is the same at these sizes. The facts that they add are kept."""
         known = self._interface
         with suppress(Unfit):
-            tensors = {path: layouts.placeholder(path, shape) for path in resized}
+            tensors = self._resized(layouts, shape)
             found = probe(self._call, tensors)
             other = interface_of(self._call, found)
             is_alike = _outline(other) == _outline(known)

@@ -40,7 +40,10 @@ def draw_of(path: str, is_weight: bool, layouts: Layouts, real: Probe, usual: Pr
     tensor = layouts.tensors[path]
     tensor = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
     if not is_weight and path not in real.indexing and is_mask(path, tensor):
-        return _of_mask(tensor)
+        draw = _of_mask(tensor)
+        return (
+            replace(draw, arguments=("empty_rows=True",)) if path in layouts.may_be_empty else draw
+        )
     if tensor.is_floating_point():
         is_short = is_weight and 0 < tensor.numel() == max(tensor.shape, default=1) <= _MOST_HEADS
         return replace(_of_floats(tensor, is_weight), is_spread=is_short)
@@ -120,6 +123,8 @@ def _of_integers(
     )
     if seen.ignored is not None:
         return Draw("integers", (0, most, f"also={seen.ignored} if varied else None"), "fixed")
+    # Tokens may be distinct by chance. The few choices of a router are so by rule.
+    is_distinct = is_distinct and (seen.writes or not layouts.shape(path)[-1].axis)
     return Draw("distinct" if is_distinct else "integers", (0, most), "fixed")
 
 

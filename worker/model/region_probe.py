@@ -45,6 +45,8 @@ class Indexing:
     """How far the indices went beyond its own largest value."""
     ignored: int | None = None
     """The label that a loss leaves out."""
+    writes: bool = False
+    """A repeated index would leave the result to chance."""
 
 
 @dataclass
@@ -270,6 +272,7 @@ class _Operators(TorchDispatchMode):
                     min(seen.limit, int(most) + 1),
                     args[4] if is_loss else None,
                 )
+                seen.writes |= any(word in name for word in ("put", "copy", "scatter"))
                 if path in self._largest and indices.numel():
                     seen.reach = max(seen.reach, int(indices.max()) - self._largest[path])
                 elif indices.is_meta and self._found.tensors[path].numel() == 1:  # A counter.

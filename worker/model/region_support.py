@@ -58,8 +58,14 @@ def offsets(shape: Sequence[int], dtype: torch.dtype, first: int, last: int) -> 
     return drawn.to(dtype)
 
 
-def mask(shape: Sequence[int], dtype: torch.dtype, on: float = 1, off: float = 0) -> Tensor:
-    """No row is empty. Each has a stretch with holes, as padding on either side leaves."""
+def mask(
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    on: float = 1,
+    off: float = 0,
+    empty_rows: bool = False,
+) -> Tensor:
+    """Each row has a stretch with holes, as padding on either side leaves."""
     columns, places = shape[-1], torch.arange(shape[-1])
     ends = torch.randint(columns, (*shape[:-1], 2)).sort().values
     first = ends[..., :1] * (torch.rand(*shape[:-1], 1) < 0.5)
@@ -67,6 +73,8 @@ def mask(shape: Sequence[int], dtype: torch.dtype, on: float = 1, off: float = 0
     kept |= places == ends[..., 1:]
     if len(shape) > 1 and shape[-2] > 1:  # So that a corner of it has no empty row either.
         kept |= places == torch.arange(shape[-2])[:, None]
+    if empty_rows:
+        kept &= torch.rand(*shape[:-1], 1) > _HOLES
     return torch.full(shape, off, dtype=dtype).masked_fill(kept, on)
 
 

@@ -133,6 +133,15 @@ class Picking(nn.Module):
         return self.usual(x)
 
 
+class Tokens(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(10, WIDTH)
+
+    def forward(self, tokens):
+        return self.table(tokens)
+
+
 class WithTable(nn.Module):
     def forward(self, x):
         return x * TABLE
