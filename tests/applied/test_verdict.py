@@ -54,8 +54,8 @@ def test_a_wrong_region_is_caught_end_to_end(pool, winners, machine):
 
 def test_an_app_that_cannot_last_or_run_wide_still_gets_an_honest_verdict(pool, winners, machine):
     script = sources(True).files["project/toy_app.py"] + (
-        "\n_build, _step = build, step\n"
-        "def build():\n    return *_build(), iter(range(50))\n"
+        "\nBUILT, _step = (*build(), iter(range(50))), step\n"
+        "def build():\n    return BUILT\n"
         "def step(model, tokens, batches):\n    next(batches)\n"
         "    assert (loss := _step(model, tokens)).dtype == torch.float32\n    return loss\n"
     )

@@ -42,18 +42,22 @@ class App:
         os.environ["HF_HUB_OFFLINE"] = "1"
         if not has_gpu():  # Another thread would not know that "cuda" means the CPU.
             os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
-        torch.backends.cuda.matmul.allow_tf32 = False
+        script = ".".join(path.relative_to(project).with_suffix("").parts)
+        earlier: Any = sys.modules.get(script)
+        if not earlier:
+            torch.backends.cuda.matmul.allow_tf32 = False
         sys.argv = [str(path)]
         sys.path[:0] = [root for root in map(str, (project, path.parent)) if root not in sys.path]
         _seed(seed)
         loading = nullcontext() if has_gpu() else _TrueDevices()
         with loading, blamed("importing it"):
-            module = importlib.import_module(
-                ".".join(path.relative_to(project).with_suffix("").parts)
-            )
+            module = importlib.import_module(script)
+            if earlier:  # Its globals may hold the model, its inputs or a counter.
+                earlier.__loader__.exec_module(earlier)
         for name in ("build", "step"):
             if not callable(getattr(module, name, None)):
                 raise Refused("runtime", f"it has no function {name}() at its top level.")
+        _seed(seed)  # Only a first import may have drawn numbers.
         with loading, blamed("build()"):
             built = module.build()
         built = tuple(built) if isinstance(built, tuple | list) else (built,)

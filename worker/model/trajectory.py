@@ -195,7 +195,9 @@ class SketchedSteps:
         with ExitStack() as hooks:
             if self._request.way == "wide":  # TF32 would be no reference.
                 hooks.enter_context(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))
-                torch.set_float32_matmul_precision("highest")
+                if torch.backends.cuda.matmul.fp32_precision == "tf32":
+                    hooks.callback(torch.set_float32_matmul_precision, "high")
+                    torch.set_float32_matmul_precision("highest")
             if self._request.way != "plain":
                 hooks.enter_context(model.register_forward_pre_hook(entering))
                 hooks.enter_context(model.register_forward_hook(leaving))
