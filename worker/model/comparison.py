@@ -26,8 +26,8 @@ _INTERPRETED_STEPS, _INTERPRETED_STEPS_WITH_STATE, _INTERPRETED_SECONDS = 3, 8, 
 _TURNS, _PILOT_TURNS, _TURN_SECONDS, _MOST_STEPS_A_TURN = 10, 2, 0.05, 24
 _HOST_BOUND_FROM = 0.9
 _PROCESS_BYTES, _MEMORY_MARGIN = 2**30, 1.25
-_ROOM_FOR_ALL = 7
-"""Models' worth of memory: the peer, the best, two of ours, and the reference, which needs more."""
+_ROOM_FOR_A_PAIR, _ROOM_FOR_ALL, _ROOM_FOR_THE_REFERENCE = 2, 4, 2
+"""In models' worth of memory. All are the peer, the best and two of ours."""
 _EAGER, _CAPTURED = Setting(), Setting("eager", "captured")
 
 
@@ -58,7 +58,7 @@ class Comparison:
         self._references: References | None = None
         self._lack: str | None = None
         self._notes: list[str] = []
-        self._room, self._is_frugal = _ROOM_FOR_ALL, False
+        self._room, self._is_frugal = 2 * _ROOM_FOR_ALL, False
         if host.setup.on_gpu:
             needed = _MEMORY_MARGIN * request.peak_bytes + _PROCESS_BYTES
             self._room = int(torch.cuda.mem_get_info()[0] / needed)
@@ -77,8 +77,15 @@ class Comparison:
             return self.judge(module, best)
         except _Unaffordable as reason:
             return StepEvaluation(None, unchecked=[f"The whole step was not run: {reason}."])
-        except Refused as refusal:
-            return StepEvaluation(False, refusal.failure)
+        except (Refused, UsageError) as error:
+            if "out of memory" in str(error) and self._room > _ROOM_FOR_A_PAIR and self._is_timed:
+                self._room = _ROOM_FOR_A_PAIR  # Prepared weights and other jobs take some too.
+                self.close()
+                return self.judge(module, best)
+            if isinstance(error, Refused):
+                return StepEvaluation(False, error.failure)
+            self.close()
+            raise
         except BaseException:
             self.close()
             raise
@@ -98,23 +105,23 @@ class Comparison:
     def _evaluate(self, module: str, best: str | None) -> StepEvaluation:
         if self._lack:
             raise _Unaffordable(self._lack)
+        needed = _ROOM_FOR_ALL + _ROOM_FOR_THE_REFERENCE + (1 if best else -1)
+        if self._references is None and not (self._is_timed and self._room >= needed):
+            self._finish_references(*self._begin_references(self._side("original")))
         if self._is_timed and self._room >= _ROOM_FOR_ALL:
             return self._side_by_side(module, best)
-        if self._references is None:
-            self._finish_references(*self._begin_references(self._side("original")))
         watched = self._side("watched", module=module)
         evaluation = self._checked(self._watched_steps(watched))
         watched.stop()
         if not self._is_timed:
             return evaluation
-        if self._room < 2:
+        if self._room < _ROOM_FOR_A_PAIR:
             note = "The step was not timed: the GPU's free memory does not hold the model twice."
             return replace(evaluation, unchecked=[*evaluation.unchecked, note])
         self._peer()
         mine = [self._side("plain", self.setting, module)]
-        return self._timed(
-            evaluation, mine, self._sides_of_the_best(best) if self._room > 2 else []
-        )
+        theirs = self._sides_of_the_best(best) if self._room > _ROOM_FOR_A_PAIR else []
+        return self._timed(evaluation, mine, theirs)
 
     def _side_by_side(self, module: str, best: str | None) -> StepEvaluation:
         """All processes start at once, the slowest first, and compile while the checks run."""
@@ -316,7 +323,7 @@ class Comparison:
     def _sides_of_the_best(self, best: str | None) -> list[Side]:
         if best is None or best in self._kept:
             return [self._kept[best]] if best else []
-        captures = self._offers_capture and self._room >= _ROOM_FOR_ALL
+        captures = self._offers_capture and self._room > _ROOM_FOR_ALL
         return [self._side("plain", one, best) for one in [self.setting, *[_CAPTURED] * captures]]
 
     def _steps(self, way: Way, setting: Setting = _EAGER, module: str | None = None) -> RunSteps:
