@@ -9,22 +9,27 @@ from flopsmith.store.run_folder import load, read_manifest
 from tests.support.machine import ROOT
 
 
+def run_of(task):
+    suite = "replies" if task in built_in_tasks("forward") else "training"
+    return ROOT / "benchmarks" / suite / task
+
+
 def first_transcript(run):
     return load(run / transcript_name(1, "author"), Transcript)
 
 
-@pytest.mark.parametrize("task", built_in_tasks("forward"))
+@pytest.mark.parametrize("task", built_in_tasks())
 def test_each_benchmark_reply_edits_its_tasks_start(task):
-    run = ROOT / "benchmarks/replies" / task
+    run = run_of(task)
     transcript, start = first_transcript(run), read_task(task).start
     assert read_manifest(run).task == read_task(task)
     assert transcript.assignment.source == start
     assert apply_reply(start, transcript.replies[0].message.text) != start
 
 
-@pytest.mark.parametrize("task", built_in_tasks("forward"))
+@pytest.mark.parametrize("task", built_in_tasks())
 def test_each_benchmark_reply_edits_the_kernel_that_it_was_shown(task):
-    run = ROOT / "benchmarks/replies" / task
+    run = run_of(task)
     for assignment in all_answered(run):
         (reply,) = load(run / transcript_name(assignment.id, "author"), Transcript).replies
         assert apply_reply(assignment.source, reply.message.text) != assignment.source

@@ -24,6 +24,8 @@ from flopsmith.worker.model.sides import Side
 _STEPS, _STEPS_WITH_STATE = WARM_STEPS + 2, 24
 _INTERPRETED_STEPS, _INTERPRETED_STEPS_WITH_STATE, _INTERPRETED_SECONDS = 3, 8, 20.0
 _TURNS, _PILOT_TURNS, _TURN_SECONDS, _MOST_STEPS_A_TURN = 10, 2, 0.05, 24
+_SHORT_TURNS = 30
+"""Where turns are cheap. Two disturbed ones among ten would hide a gain of a quarter."""
 _HOST_BOUND_FROM = 0.9
 _PROCESS_BYTES, _MEMORY_MARGIN = 2**30, 1.25
 _ROOM_FOR_A_PAIR, _ROOM_FOR_ALL, _ROOM_FOR_THE_REFERENCE = 2, 4, 2
@@ -254,7 +256,7 @@ class Comparison:
                 name: min(sides, key=lambda side: sum(pilot[side].turns_us))
                 for name, sides in options.items()
             }
-            times = self._turns(list(chosen.values()), steps, _TURNS)
+            times = self._turns(list(chosen.values()), steps, _SHORT_TURNS if steps > 1 else _TURNS)
         self._kept |= {side.request.module: side for side in chosen.values()}
         timed = chosen[CANDIDATE].sketched().trajectory.calls
         calls = {
