@@ -246,3 +246,42 @@ def test_a_candidate_cannot_have_a_shape_dropped_by_taking_the_memory(gpu, tmp_p
         full.touch()
         with pytest.raises(EnvironmentFault):
             judge.check(greedy)
+
+
+_AUTOTUNED = """
+import torch, triton, triton.language as tl
+
+def only_when_timed(named):
+    assert named["n"] == 512, "a second config was tried at a shape that is only checked"
+
+CONFIGS = [triton.Config({"BLOCK": 512}), triton.Config({"BLOCK": 256}, pre_hook=only_when_timed)]
+
+@triton.autotune(CONFIGS, key=["n"])
+@triton.jit
+def twice(x, y, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y + at, 2 * tl.load(x + at, at < n), at < n)
+
+def double(x):
+    y = torch.empty_like(x)
+    twice[lambda meta: (triton.cdiv(len(x), meta["BLOCK"]),)](x, y, len(x))
+    return y
+"""
+_ITS_TASK = """
+import torch
+
+reference = "original.py"
+BENCH, CHECK = [{"n": 512}], [{"n": 77}]
+
+def make_inputs(n):
+    return {"function": "double", "args": {"x": torch.randn(n)}}
+"""
+
+
+@pytest.mark.slow
+def test_on_a_gpu_the_originals_autotuner_searches_only_at_timed_shapes(gpu, tmp_path):
+    write(tmp_path, {"task.py": _ITS_TASK, "original.py": _AUTOTUNED, "kernel.py": _AUTOTUNED})
+    with SandboxedJudge.of(read_task(tmp_path), gpu) as judge:
+        verdict = own_verdict(judge)
+    assert verdict.correct, verdict.failure
+    assert "dropped_shape" not in verdict.codes

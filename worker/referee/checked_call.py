@@ -136,7 +136,10 @@ class CheckedCall:
         runner.stage(key, self.arguments)
         mutated = self.expected.mutated
         call = Call(key, self.transform, mutated, self.scrambled, self.same_address, sampling)
-        report = runner.ask(replace(call, lean=self.lean))
+        # The original's autotuners would compile and time all their configs anew at every shape.
+        is_original = runner.source is not None and self.task.is_original(runner.source)
+        config = 0 if is_original and self.device == "cuda" and not is_timed else None
+        report = runner.ask(replace(call, lean=self.lean, config=config))
         rules(report, self.expected)
         names = self.task.tensor_names(self.arguments)
         require_sound(report, self.expected, names, has_callers=self.task.original is not None)

@@ -3,7 +3,7 @@
 import time
 from concurrent.futures import wait
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
@@ -61,7 +61,9 @@ class Session:
         )
         if original and not definition.reference:
             runner = OriginalRunner(self._setup, original.source, seconds)
-            definition = replace(definition, run_original=runner.run)
+            # Any config gives the expected values, and on a GPU choosing one takes seconds.
+            run = partial(runner.run, config=0) if request.on_gpu else runner.run
+            definition = replace(definition, run_original=run)
         if definition.mode == "training":
             definition = with_random_upstream(definition)
         if request.on_gpu and definition.has_large_weights:
