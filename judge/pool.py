@@ -121,6 +121,12 @@ class Pool:
             self._connections.discard(connection)
         connection.worker.stop()
 
+    def drop_idle(self) -> None:
+        with self._lock:
+            idle, self._idle = self._idle, []
+        for connection in idle:
+            self.drop(connection)
+
     def close(self) -> None:
         """Further use starts new workers."""
         with self._lock:

@@ -100,7 +100,10 @@ class Acceleration:
         if region in self.scan.tasks:
             return self.scan.tasks[region]
         known = {"best": self.scan.best, "time_us": self.scan.time_us}
-        return self._scanned(["task", region], wanted=[region], **known).tasks.get(region)
+        tasks = self._scanned(["task", region], best=self.scan.best, wanted=[region]).tasks
+        with self._scanning:
+            self.judge.give_way()
+        return tasks.get(region)
 
     def export(self, winners: list[RegionWinner]) -> ModelExport:
         """Raises `NoModule`. Each is linked once, as that takes a second."""
@@ -135,8 +138,7 @@ class Acceleration:
 
     def make_room(self, runs: int) -> int:
         """Settles how many of these runs go side by side."""
-        if self.settings.sandbox == "ray":  # A worker holds its node's GPU.
-            self.judge.close()
+        self.judge.give_way()
         jobs = self.jobs or (self.judges.tasks_at_a_time(self.settings) if runs > 1 else 1)
         self._turns = threading.Semaphore(jobs)
         return jobs

@@ -20,7 +20,9 @@ class ModelJudge:
 
     def __init__(self, app: AppSources, settings: Settings, judges: Judges) -> None:
         self._app, self._settings = app, settings
-        self._judge = AppJudge(app, judges.pool(settings), settings.target)
+        self._pool, self._is_on_ray = judges.pool(settings), settings.sandbox == "ray"
+        self._take_turn()
+        self._judge = AppJudge(app, self._pool, settings.target)
         self._steps: StepJudge | None = None
         self.device = RunDevice.of(self._judge)
 
@@ -32,6 +34,7 @@ class ModelJudge:
         wanted: Sequence[str] = (),
         time_us: float | None = None,
     ) -> Scanned:
+        self._take_turn()
         return scan_app(
             self._judge,
             self._settings,
@@ -53,9 +56,18 @@ class ModelJudge:
         self, setting: Setting, module: str, best: str | None, estimate: StepEstimate
     ) -> StepVerdict:
         """`setting` is the same in every call."""
+        self._take_turn()
         self._steps = self._steps or StepJudge(self._judge, setting, self._settings.setting_seconds)
         return self._steps.check(module, best, estimate)
 
     def close(self) -> None:
-        """Frees its worker. A later request starts a new one."""
         self._judge.close()
+
+    def give_way(self) -> None:
+        """On Ray a worker holds its GPU, which the runs may need. A later request starts anew."""
+        if self._is_on_ray:
+            self.close()
+
+    def _take_turn(self) -> None:
+        if self._is_on_ray:
+            self._pool.drop_idle()

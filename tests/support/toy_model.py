@@ -105,6 +105,8 @@ class ToyModelJudge:
     def close(self):
         pass
 
+    give_way = close
+
 
 def _factors(module):
     return dict(re.findall(r"# (\w+): (\S+)", module or ""))
