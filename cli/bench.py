@@ -20,11 +20,12 @@ from flopsmith.store.settings import (
 )
 
 _MODELS = "models"
+_OF_APPS = (*OF_THE_SCAN, "max_regions", "rescan")
 
 
 @command(
     *(*OF_THE_MODELS, *OF_THE_BUDGET, *OF_THE_SEARCH, *OF_THE_JUDGE),
-    *(*OF_THE_SCAN, "max_regions", "rescan", "objective", "out"),
+    *(*_OF_APPS, "objective", "out"),
 )
 def bench(
     cli: Command,
@@ -54,6 +55,9 @@ def bench(
         folder = BenchFolder.resumed(resume, task or [], cli.given)
     else:
         folder = BenchFolder.new(out, task or [], cli.given, suite == _MODELS)
+    for name in () if folder.plan.has_apps else _OF_APPS:
+        if cli.given[name] is not None:
+            raise UsageError(f"--{name.replace('_', '-')} is for --suite {_MODELS}. Leave it out.")
     cli.judges.start_worker(Settings.without_models(folder.settings))
 
     from flopsmith.graph.bench import run_bench

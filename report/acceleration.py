@@ -36,6 +36,8 @@ class RegionOutcome(BaseModel):
     """One call, under the best PyTorch setting."""
     time_us: float | None = None
     """One call of its winner alone, if it has one."""
+    warnings: list[str] = []
+    """Of its winner's last check."""
     verdict: StepVerdict | None = None
     """On the step, when its winner was put in."""
 
@@ -112,6 +114,8 @@ class ModelResult(BaseModel):
         if verdict.peak_bytes and verdict.peer_peak_bytes:
             peaks = size_text(verdict.peak_bytes), size_text(verdict.peer_peak_bytes)
             yield "Peak memory", "{} against {}.".format(*peaks)
+        for kept in (region for region in self.regions if region.kept):
+            yield from (("Warning", f"{kept.id}: {warning}") for warning in kept.warnings)
         yield from (("Unchecked", gap) for gap in verdict.unchecked)
 
 

@@ -100,7 +100,7 @@ class Acceleration:
         if region in self.scan.tasks:
             return self.scan.tasks[region]
         known = {"best": self.scan.best, "time_us": self.scan.time_us}
-        tasks = self._scanned(["task", region], best=self.scan.best, wanted=[region]).tasks
+        tasks = self._scanned(["task", region], wanted=[region], **known).tasks
         with self._scanning:
             self.judge.give_way()
         return tasks.get(region)

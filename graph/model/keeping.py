@@ -58,6 +58,7 @@ def _outcome(run: RegionRun) -> RegionOutcome:
     outcome.run = run.place
     outcome.rounds = max((attempt.round for attempt in result.attempts), default=0)
     if (speed := result.best.verdict.speed) and not result.best.is_start:
+        outcome.warnings = result.best.verdict.warnings
         # It has a wall time unless the step is a CUDA graph, as the time to beat has.
         outcome.time_us = (speed.wall or speed).time_us / max(len(speed.workloads), 1)
     elif result.best.verdict.correct is None and not choice.problem:

@@ -211,4 +211,5 @@ def test_the_suite_of_models_waits_resumes_and_replays(model, toy, answers, tmp_
 def test_the_built_in_models_are_a_suite(model, toy, flags, count):
     place = ["--out", toy.out, "--sandbox", "process", "--max-regions", 0, "--json"]
     assert len(toy.flopsmith("bench", *flags, *place).result["rows"]) == count
+    assert "--suite models" in toy.flopsmith("bench", "--max-regions", 1).stderr
     assert json.loads(toy.read("bert_infer/result.json"))["app"] == "bert_infer"

@@ -41,7 +41,7 @@ def theirs(toy, tmp_path):
 def test_each_setting_is_known_to_be_sensitive_or_harmless():
     harmless = """reasoning_effort max_output_tokens rounds width patience max_minutes
         max_tokens max_dollars tune effort optimize translate target timeout hint objective
-        torch_compile setting setting_seconds"""
+        torch_compile setting setting_seconds max_regions region rescan"""
     decided = {row.name for row in SENSITIVE} | NEVER_STORED | set(harmless.split())
     assert decided == set(Settings.model_fields)
 
