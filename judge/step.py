@@ -51,8 +51,9 @@ class StepVerdict(BaseModel):
         for rival, ratio in rivals:
             if ratio.standing != "faster":
                 word = "slower" if ratio.standing == "slower" else "no faster"
-                basis = self.speed.basis
-                return f"the step is {word} than {rival}: {ratio.speedup:.3f}x, {basis}"
+                span = "" if ratio.low is None else f" ({ratio.low:.3f} to {ratio.high:.3f})"
+                figure = f"{ratio.speedup:.3f}x{span}, {self.speed.basis}"
+                return f"the step is {word} than {rival}: {figure}"
         return None
 
 

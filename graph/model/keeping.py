@@ -119,7 +119,8 @@ def _verdict(
         estimate = StepEstimate(scan.time_us, step_us(times), best_us, peak_bytes)
         return work.judge.check(scan.best, module, best, estimate)
 
-    key = [str(scan.best), module, best]
+    # A step that ran out of time to compile gets another verdict once it is given longer.
+    key = [str(scan.best), module, best, f"{work.settings.setting_seconds:g} s"]
     return work.journal.once(
         "step", key, StepVerdict, lambda: traced("sandbox.step", {"region": region}, judge)
     )
