@@ -132,7 +132,7 @@ def probe(
         for tensor, saved in operators.saved.values():
             flat(tensor.data).copy_(flat(saved))
     for path in found.used:  # Batch norm does not declare that it writes its statistics.
-        is_copy = own[path].numel() <= _MOST_COPIED and not own[path].is_meta
+        is_copy = flat(own[path]).numel() <= _MOST_COPIED and not own[path].is_meta
         if is_copy and not same_bytes(own[path], given[path]):
             found.mutated.add(path)
     for thing, was in zip(objects, before, strict=True):
@@ -152,7 +152,7 @@ def positions_and_keywords(
 def _own(tensor: Tensor, needs_gradient: bool) -> Tensor:
     if type(tensor) is not Tensor or tensor.layout != torch.strided:
         return tensor
-    own = copy_of(tensor) if tensor.numel() <= _MOST_COPIED else tensor.data
+    own = copy_of(tensor) if flat(tensor).numel() <= _MOST_COPIED else tensor.data
     return own.requires_grad_(needs_gradient)
 
 
@@ -260,7 +260,7 @@ class _Operators(TorchDispatchMode):
             sharing = self._holders.get(memory_of(tensor), ())
             for path in (p for p in sharing if overlap(self._found.tensors[p], tensor)):
                 self._found.mutated.add(path)
-                if (held := self._found.tensors[path]).numel() > _MOST_COPIED:
+                if flat(held := self._found.tensors[path]).numel() > _MOST_COPIED:
                     self.saved.setdefault(path, (held, copy_of(held)))
 
     def _note_indexing(self, name: str, args: Any) -> None:
