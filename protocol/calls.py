@@ -53,6 +53,8 @@ class Normal:
 class Uniform:
     low: float
     high: float
+    is_sorted: bool = False
+    """Along the last axis, as the edges of bins are."""
 
 
 @dataclass(frozen=True)
@@ -193,8 +195,12 @@ class CallSpec:
     @property
     def fixed(self) -> set[str]:
         """The names of the tensors whose values have structure, and must not be altered."""
-        tensors = parts(TensorSpec, self)
-        return {t.name for t in tensors if isinstance(t.fill, Constant | Counting | Recorded)}
+        return {
+            tensor.name
+            for tensor in parts(TensorSpec, self)
+            if isinstance(fill := tensor.fill, Constant | Counting | Recorded)
+            or (isinstance(fill, Uniform) and fill.is_sorted)
+        }
 
     def with_tensors(self, change: Callable[[TensorSpec], TensorSpec]) -> CallSpec:
         return mapped(self, TensorSpec, change)

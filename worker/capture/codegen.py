@@ -273,8 +273,8 @@ def _filled(fill: calls.Fill, sizes: tuple[calls.Size, ...]) -> str:
     match fill:
         case calls.Normal(mean, std):
             return affine(f"torch.randn({shape})", std, mean)
-        case calls.Uniform(low, high):
-            return affine(f"torch.rand({shape})", high - low, low)
+        case calls.Uniform(low, high, is_sorted):
+            return affine(f"torch.rand({shape}){'.sort().values' * is_sorted}", high - low, low)
         case calls.RandomIntegers(least, most, is_sorted=True):
             # The two ends are always there, and `sort` puts them in their places.
             count = " * ".join(map(_text, sizes))

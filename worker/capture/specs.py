@@ -35,6 +35,10 @@ _FEW = 8
 _SANE = (1e-6, 1e6)
 _EXTREME = 1e20
 _MANY_ZEROS = 0.01
+_A_SORTED_TABLE = re.compile(
+    r"edge|bound|bin|bucket|sort|cdf|cum|thresh|knot|time|grid|code|table|level|quantile|^xp$"
+)
+"""An example's plain data may ascend too, as `arange` does, and has to be drawn in any order."""
 
 LiveCall = dict[str, Any]
 """As `make_inputs` describes a call: `args`, `kwargs` and options, here with real tensors."""
@@ -187,6 +191,8 @@ class CallDescriber:
             low, high = (fill.low, fill.high) if isinstance(fill, Kept) else (0, tensor.numel() - 1)
             is_sorted = isinstance(fill, Kept) and fill.is_sorted
             return calls.RandomIntegers(int(low), int(max(high, low + 1)), is_sorted)
+        if isinstance(fill, Normal | Uniform) and _A_SORTED_TABLE.search(name) and ascends(tensor):
+            return Uniform(*(float(f"{float(end):.3g}") for end in tensor.aminmax()), True)
         if not isinstance(fill, Kept):
             return fill
         key = f"{name} {hashlib.sha256(repr(fill.values).encode()).hexdigest()[:6]}"
@@ -273,6 +279,14 @@ def summarise(tensor: Tensor, after: Tensor) -> Summary:
         # Tiny values have hardly a bit in fp16.
         return replace(summary, tiny=0) if torch.finfo(tensor.dtype).tiny > _SANE[0] else summary
     return Summary(_of_integers(tensor.to(torch.int64).flatten(), tensor.dtype, changed))
+
+
+def ascends(tensor: Tensor) -> bool:
+    """Whether it holds finite floats that rise along its last axis."""
+    if not (tensor.is_floating_point() and tensor.dim() and tensor.shape[-1] > 2):
+        return False
+    steps = tensor.float().diff()
+    return is_finite(tensor) and bool((steps >= 0).all() and steps.any())
 
 
 def _with_rare_values(values: Tensor, after: Tensor | None, dtype: torch.dtype) -> Summary:

@@ -10,7 +10,7 @@ from torch import Tensor
 from flopsmith.protocol.calls import Constant, Normal, RandomIntegers, Uniform
 from flopsmith.worker.capture.codegen import affine, literal
 from flopsmith.worker.capture.example_data import unbroadcast
-from flopsmith.worker.capture.specs import Kept, is_size, summarise
+from flopsmith.worker.capture.specs import Kept, ascends, is_size, summarise
 from flopsmith.worker.runtime.calls import unflatten
 from flopsmith.worker.tensors import Arguments, dtype_name
 from flopsmith.worker.variations.call import Indices, Input, Layout, Size, VariedCall
@@ -18,6 +18,9 @@ from flopsmith.worker.variations.sentinels import INDEX_DTYPES
 
 SOME_TRUE = "(torch.rand({shape}) < 0.6).index_fill(-1, torch.tensor(0), True)"
 """A mask in which no row is empty."""
+
+_SORTED_BY_DESIGN = 6
+"""Fewer random values may ascend by chance."""
 
 
 def describe(arguments: Arguments) -> VariedCall:
@@ -71,6 +74,9 @@ def _fill(tensor: Tensor, bounds: list[int]) -> str | Indices:
         if tensor.all() or not tensor.any():
             return f"torch.full({{shape}}, {bool(tensor.any())})"
         return SOME_TRUE
+    if ascends(tensor) and tensor.numel() >= _SORTED_BY_DESIGN:
+        low, high = map(float, tensor.float().aminmax())
+        return affine("torch.rand({shape}).sort().values", high - low, low)
     fill = summarise(tensor, tensor).fill
     match fill:
         case Normal(mean, std):
