@@ -192,7 +192,8 @@ class CallDescriber:
             is_sorted = isinstance(fill, Kept) and fill.is_sorted
             return calls.RandomIntegers(int(low), int(max(high, low + 1)), is_sorted)
         if isinstance(fill, Normal | Uniform) and _A_SORTED_TABLE.search(name) and ascends(tensor):
-            return Uniform(*(float(f"{float(end):.3g}") for end in tensor.aminmax()), True)
+            low, high = (float(f"{float(end):.3g}") for end in tensor.float().aminmax())
+            return Uniform(low, high, is_sorted=True)
         if not isinstance(fill, Kept):
             return fill
         key = f"{name} {hashlib.sha256(repr(fill.values).encode()).hexdigest()[:6]}"
