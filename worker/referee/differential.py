@@ -47,7 +47,7 @@ _KINDS: tuple[Kind, ...] = (
 )
 """In the order of their worth, for when the steps run out."""
 _OF_A_LIKE_CALL: tuple[Kind, ...] = (arguments.settings, data.integers, sizes.apart)
-_AS_RECORDED: tuple[Kind, ...] = (arguments.settings, data.integers, data.unread)
+_AS_RECORDED: tuple[Kind, ...] = (arguments.settings, data.integers, data.unread, data.non_finite)
 _OF_DATA: tuple[Kind, ...] = (data.integers, data.unread, data.floats_together, data.floats)
 _WITHOUT_AN_INTERPRETER: tuple[Kind, ...] = (*_OF_DATA, sizes.small, sizes.large)
 """Any other needs a compile for each call."""
@@ -314,6 +314,8 @@ class _Search:
         has_room = sum(other.kinds is _OF_DATA for other in self._changed) < _MOST_LONG_STARTS
         if not kinds and is_long and has_room and trial.steps < 5 * start.trial.steps:
             kinds = _OF_DATA
+        elif not kinds and is_long and has_room:
+            kinds = (data.non_finite,)
         if kinds:
             base = _based_on(start.base, variation.call, trial)
             self._changed.append(_Start(base, trial, start.coverage, variation.phrase, kinds))

@@ -72,6 +72,12 @@ def floats(base: Base) -> Iterator[Alternatives]:
         yield from ([variation] for variation in _magnitudes(base, path))
 
 
+def non_finite(base: Base) -> Iterator[Alternatives]:
+    """The part of `floats` that is worth repeating on long rows, where whole blocks are masked."""
+    for path, tensor in _floats(base)[:_MOST_FLOAT_TENSORS]:
+        yield from ([variation] for variation in _non_finite(base, path) if tensor.axes)
+
+
 def floats_together(base: Base) -> Iterator[Alternatives]:
     """Some faults take two tensors, as when both terms of a sum underflow."""
     given = [(path, t) for path, t in _floats(base) if t.axes and path[0] != "weights"]
@@ -198,10 +204,15 @@ def _non_finite(base: Base, path: Path) -> Iterator[Variation]:
     )
     if tests_inf or _takes_minus_inf(base):
         how: Any = "compared" if tests_inf else "absorbed"
-        parts = {"in the first half of each row": _FIRST_HALF, "in a whole row": _FIRST_ROW}
+        parts = {
+            "in the first half of each row": _FIRST_HALF,
+            # So that a loop's first block has nothing else, however wide it is.
+            "in all but the end of each row": "{x}[..., :-2]",
+            "in a whole row": _FIRST_ROW,
+        }
         for phrase, part in parts.items():
             variation = _edited(base, path, "-inf", f"-inf {phrase}", f"{part} = {_MINUS_INF}")
-            yield replace(variation, non_finite="absorbed" if part == _FIRST_HALF else how)
+            yield replace(variation, non_finite=how if part == _FIRST_ROW else "absorbed")
     if clues.tests_for_nan:
         for value in (_NAN, literal(math.inf))[: 1 + tests_inf]:
             edits = f"{{x}}.view(-1)[{{x}}.numel() // 2] = {value}", f"{{x}}.view(-1)[0] = {value}"
