@@ -46,3 +46,12 @@ def test_each_translation_can_be_replayed():
         assert "load_inline" in apply_reply(
             transcript.assignment.source, transcript.replies[0].message.text
         )
+
+
+def test_each_regions_reply_can_be_replayed():
+    runs = sorted((ROOT / "benchmarks/models").glob("*/runs/*"))
+    assert runs
+    for run in runs:
+        transcript = first_transcript(run)
+        source = apply_reply(transcript.assignment.source, transcript.replies[0].message.text)
+        assert "@triton.jit" in source
