@@ -31,4 +31,4 @@ def scan(
     summary = scan_to_folder(app, region or [], settings, cli.judges, show_step)
     say(cli.judges.isolation(settings).gaps, "Not isolated", "yellow", cli.console)
     if not cli.answer(summary):
-        show_scan(summary, cli.console, summary.folder)
+        show_scan(summary, app, cli.console)

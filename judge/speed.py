@@ -232,7 +232,7 @@ def _too_small(setup: Setup) -> Note | None:
         "too_small_to_time",
         f"The timed shapes are too small to time: the largest{f', {sizes},' * bool(sizes)} holds "
         f"{size / 1e6:.2g} MB, so a launch outweighs the work and a speedup means little. "
-        f"Give larger sizes {'with --shape' if sizes else 'in the example'}.",
+        f"Give larger sizes {'with --shape' if sizes else 'in the example'}, or in a model's app.",
     )
 
 

@@ -52,8 +52,8 @@ class ScanSummary(ScanResult):
     folder: str
 
 
-def show_scan(scan: ScanResult, console: Console, folder: str | None = None) -> None:
-    """With the `folder` that has its tasks, it says how to go on."""
+def show_scan(scan: ScanSummary, app: str, console: Console) -> None:
+    """Shows the scan and how to go on. `app` is as the user named it."""
     title = printable(f"{scan.app} | device: {scan.device}")
     console.print(Text(title, style="bold"), soft_wrap=True)
     console.print(_settings_table(scan))
@@ -70,15 +70,14 @@ def show_scan(scan: ScanResult, console: Console, folder: str | None = None) -> 
     )
     say([gain], "Step", "bold", console)
     say(scan.notes, "Note", "yellow", console)
-    if folder is None:
-        return
     ranked = [region for region in scan.regions if region in shown]
     for region in (region for region in ranked[:5] if region.no_task):
         say([f"{region.id}: {region.no_task}"], "No task", "dim", console)
     tasks = [region.task for region in scan.regions if region.task]
-    say([f"{folder}: scan.json and {len(tasks)} task folders"], "Wrote", "bold", console)
-    commands = [f"flopsmith run --task {shlex.quote(f'{folder}/{task}')}" for task in tasks[:1]]
-    say(commands, "Next", "bold", console)
+    say([f"{scan.folder}: scan.json and {len(tasks)} task folders"], "Wrote", "bold", console)
+    if tasks:
+        # Not `run` on a region's task: only `accelerate` can ship its winner.
+        say([f"flopsmith accelerate {shlex.quote(app)}"], "Next", "bold", console)
 
 
 def _settings_table(scan: ScanResult) -> Table:
@@ -109,7 +108,7 @@ def _regions_table(scan: ScanResult, shown: list[Region]) -> Table:
     if any(region.basis == "share" for region in shown):
         caption += " ~: a fused kernel's time is shared out by its operators' eager times."
     if len(shown) < len(scan.regions):
-        caption += f" {len(scan.regions) - len(shown)} smaller regions are in scan.json."
+        caption += f" scan.json has {len(scan.regions) - len(shown)} more."
     headers = ["rank", "calls", "time", "floor", "limit", "gain"]
     table = figures_table("region", headers, Text(caption))
     table.padding = (0, 0, 0, 1)
