@@ -89,6 +89,16 @@ def test_as_a_user_calls_it(axpy, library):
     assert "all as expected" in python(script, *modules, "cpu", TRITON_INTERPRET="1")
 
 
+@pytest.mark.skipif(has_gpu(), reason="a card has something to compile")
+def test_compiling_ahead_with_no_card_only_warns(axpy):
+    module = path_of(axpy, "module")
+    script = f"""import pytest, {module.stem} as exported
+with pytest.warns(UserWarning, match="runs the original"):
+    exported.compile_ahead()
+print("warned")"""
+    assert "warned" in python("-c", script, cwd=module.parent, TRITON_INTERPRET="0")
+
+
 def test_the_test_file_passes_without_flopsmith(axpy):
     script = "import sys, pytest; sys.modules['flopsmith'] = None; sys.exit(pytest.main(['-q']))"
     output = python("-c", script, cwd=axpy["folder"], TRITON_INTERPRET="1")

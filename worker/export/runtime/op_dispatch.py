@@ -78,7 +78,8 @@ def counts_of(functions: dict[str, ExportedFunction], reset: bool) -> dict[str, 
 
 
 def compile_all(functions: dict[str, ExportedFunction], device: str | torch.device | None) -> None:
-    place = torch.empty(0, device=device or ("cpu" if INTERPRETING else "cuda")).device
+    has_card = torch.cuda.is_available() and not INTERPRETING
+    place = torch.empty(0, device=device or ("cuda" if has_card else "cpu")).device
     if verified_shapes(place):
         with torch.no_grad(), torch.random.fork_rng([place] if place.type == "cuda" else []):
             for op in (op for function in functions.values() for op in function.ops):
