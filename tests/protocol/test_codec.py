@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flopsmith.protocol import export, referee, runner
+from flopsmith.protocol import export, model, referee, runner
 from flopsmith.protocol.channel import Channel, ChannelClosed, Fault, Request
 from flopsmith.protocol.codec import Malformed, decode, encode
 from flopsmith.protocol.errors import Disturbed, EnvironmentFault, InternalError, UsageError
@@ -37,11 +37,13 @@ def test_arguments_keep_their_exact_types():
     assert repr(again) == repr(request)
 
 
-@pytest.mark.parametrize("module", [referee, runner])
-def test_every_request_can_be_served(module):
+@pytest.mark.parametrize(
+    ("module", "about_an_app"), [(referee, model.AppRequest), (runner, model.AppJob)]
+)
+def test_every_request_can_be_served(module, about_an_app):
     declared = {
         kind
-        for kind in (vars(module) | vars(export)).values()
+        for kind in [*(vars(module) | vars(export)).values(), *about_an_app.__subclasses__()]
         if isinstance(kind, type) and issubclass(kind, Request) and not kind.__subclasses__()
     }
     served = module.RefereeRequest if module is referee else module.RunnerRequest
