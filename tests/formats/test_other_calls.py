@@ -142,3 +142,34 @@ def test_what_only_pytorch_takes_goes_to_the_original_and_strides_are_required(t
 def test_a_rewrite_with_a_byte_order_mark_is_varied_like_any_other():
     with judge_of_case("flag_causal") as judge:
         assert judge.check("\ufeff" + source("flag_causal", "wrong")).failure.code == "mismatch"
+
+
+_GATE = """
+import torch
+
+def gate(x, g, w):
+    return x * g * w
+
+if __name__ == "__main__":
+    gate(*torch.randn(2, 5, 24, device="cuda"), torch.randn(24, device="cuda"))
+"""
+_GATE_IN_THE_DTYPE_OF_X = """
+import torch, triton, triton.language as tl
+
+@triton.jit
+def product(X, G, W, Y, n, width):
+    at = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+    x, g = tl.load(X + at, at < n).to(tl.float32), tl.load(G + at, at < n).to(tl.float32)
+    tl.store(Y + at, x * g * tl.load(W + at % width).to(tl.float32), at < n)
+
+def gate(x, g, w):
+    x, g, y = x.contiguous(), g.contiguous(), x.new_empty(x.shape)
+    product[(triton.cdiv(x.numel(), 1024),)](x, g, w.contiguous(), y, x.numel(), len(w))
+    return y
+"""
+
+
+def test_half_precision_activations_beside_an_fp32_weight_go_to_the_original(tmp_path):
+    with judge_of_module(tmp_path, _GATE, "gate") as judge:
+        domain = judge.check(_GATE_IN_THE_DTYPE_OF_X).domain
+    assert {(0, 1), (0, 2)} <= {(p.one, p.other) for p in domain.alike if p.trait == "dtype"}

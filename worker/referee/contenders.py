@@ -76,7 +76,8 @@ class KernelContender:
 
     def start(self, traced: bool, patience_seconds: float) -> None:
         with self._blame():
-            self._kernel.runner.ask(requests.StartTimer(traced, patience_seconds))
+            request = requests.StartTimer(traced, patience_seconds)
+            self._kernel.runner.ask(request, self._seconds_for_the_tracer)
 
     def time(
         self, call: CheckedCall, transforms: list[Transform], layout: int, checked: bool
@@ -104,9 +105,7 @@ class KernelContender:
         if not self._kernel.is_running:  # It has failed, and its timer has ended with it.
             return Trace("lost", [])
         with self._blame():
-            # A recurrent network leaves 100,000 records in a trace, and reading them takes seconds.
-            seconds = self.seconds_a_turn and _TURNS_TO_READ_A_TRACE * self.seconds_a_turn
-            return self._kernel.runner.ask(requests.StopTimer(), seconds)
+            return self._kernel.runner.ask(requests.StopTimer(), self._seconds_for_the_tracer)
 
     def host_us(self, call: CheckedCall, calls: int) -> float:
         with self._blame():
@@ -128,6 +127,11 @@ class KernelContender:
         with self._blame():
             runner = self._kernel.runner
             return runner.read(runner.ask(requests.SendKept(call.case.key)))
+
+    @property
+    def _seconds_for_the_tracer(self) -> float | None:
+        """Other jobs wait meanwhile. A recurrent network's 100,000 records take seconds to read."""
+        return self.seconds_a_turn and _TURNS_TO_READ_A_TRACE * self.seconds_a_turn
 
     @contextmanager
     def _blame(self) -> Iterator[None]:

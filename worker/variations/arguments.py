@@ -76,6 +76,11 @@ def dtypes(base: Base) -> Iterator[Alternatives]:
                 duty: Duty = "may raise" if base.is_pytorch else "required"
                 variation = in_dtype(base.call, alike, dtype)
                 yield [replace(variation, duty=duty if dtype in FLOATS else "optional")]
+        # Activations in half precision beside one fp32 weight. No change of one tensor gives that.
+        for wide in alike[:_MOST_TENSORS] if own == "float32" and len(alike) > 2 else ():
+            variation = in_dtype(base.call, [path for path in alike if path != wide], "bfloat16")
+            duty = "optional" if base.is_pytorch else "required"
+            yield [replace(variation, topic="mixed dtypes", pins=(Pin(wide, "dtype"),), duty=duty)]
     swaps = {"int32": "int64", "int64": "int32", "bool": "uint8", "float32": "bfloat16"}
     for path, tensor in list(inputs.items())[:_MOST_TENSORS]:
         if floats != [path] and (tensor.dtype in swaps or path in floats):

@@ -3,7 +3,8 @@
 import torch
 from torch import nn
 
-GAIN = torch.linspace(0.5, 1.5, 8).requires_grad_()
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+GAIN = torch.linspace(0.5, 1.5, 8, device=DEVICE).requires_grad_()
 
 
 class RMSNorm(nn.Module):

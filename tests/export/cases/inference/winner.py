@@ -3,7 +3,8 @@ import triton
 import triton.language as tl
 from torch import nn
 
-GAIN = torch.linspace(0.5, 1.5, 8).requires_grad_()
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+GAIN = torch.linspace(0.5, 1.5, 8, device=DEVICE).requires_grad_()
 
 
 @triton.jit
