@@ -155,6 +155,15 @@ def inference(caller: Caller, arguments: Arguments) -> Any:
         return caller.forward(arguments)
 
 
+def _not_a_leaf(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy with the same gaps, or the call would be none that was verified."""
+    if not tensor.requires_grad:
+        return tensor
+    if 0 in tensor.stride():
+        return tensor.clone()
+    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+
+
 class AutogradCall:
     """A call under autograd, in which the arguments and weights `wrt` need gradients."""
 
@@ -162,7 +171,7 @@ class AutogradCall:
         self._arguments, self._leaves = with_leaves(copies_of(arguments), wrt)
         with torch.enable_grad():
             # Autograd lets nothing change a leaf in place.
-            inputs = map_tensors(lambda t: t.clone() if t.requires_grad else t, self._arguments)
+            inputs = map_tensors(_not_a_leaf, self._arguments)
             versions = {tensor: tensor._version for tensor in tensors_in(inputs)}
             outputs = tensors_in(caller.forward(inputs))
         changed = [tensor for tensor, version in versions.items() if tensor._version != version]
