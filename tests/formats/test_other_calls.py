@@ -16,6 +16,7 @@ CODES = {
     "tied_square": "out_of_bounds",
     "fp16_downcast": "narrow_product",
     "inplace_backward": "changed_input",
+    "batchnorm_no_stats": "changed_input",
     "int64_offsets": "offset_overflow",
 }
 pytestmark = pytest.mark.slow

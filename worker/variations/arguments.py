@@ -36,11 +36,12 @@ _LIKE_THE_INPUT = re.compile(r"resid|out|dst|skip|mask|gate")
 
 def settings(base: Base) -> Iterator[Alternatives]:
     """Every argument that is no tensor takes other values, also those left at their defaults."""
-    call = base.call
+    call, optional = base.call, list[Path]()
     for path, parameter, value in list(_settings(base))[:_MOST_SETTINGS]:
         if isinstance(value, Input):
             pattern = rf"\b{re.escape(parameter.name)} is (not )?None"
             if parameter.default is None or base.clues.mentions(pattern):
+                optional.append(path)
                 yield [_without(call, path)]
         elif value is None:
             yield from _for_none(base, path, parameter)
@@ -50,6 +51,8 @@ def settings(base: Base) -> Iterator[Alternatives]:
                 variation = variation if is_ordinary else replace(variation, duty="optional")
                 old = call.size_of(value) if isinstance(value, Size) else value
                 yield [variation, *_with_sizes_to_match(variation, old, other)]
+    if len(optional) > 1:  # Some go only together, as a running mean and variance do.
+        yield [_without(call, *optional)]
     # The patch of a PyTorch module keeps to the mode that was judged.
     if "init" in call.described and base.clues.mentions(r"\.training") and not base.is_pytorch:
         trains = not call.described.get("training")
@@ -248,10 +251,13 @@ def _passing(base: Base, path: Path, value: Any) -> VariedCall:
     return base.call.with_leaves({path: value})
 
 
-def _without(call: VariedCall, path: Path) -> Variation:
-    wrt = [name for name in call.described.get("wrt", []) if name != path[1]]
-    changed = call.with_leaves({path: None, ("wrt",): wrt})
-    return Variation("optional arguments", f"with {name_of(path)} = None", changed)
+def _without(call: VariedCall, *paths: Path) -> Variation:
+    gone = {path[1] for path in paths}
+    wrt = [name for name in call.described.get("wrt", []) if name not in gone]
+    changed = call.with_leaves({**dict.fromkeys(paths), ("wrt",): wrt})
+    return Variation(
+        "optional arguments", f"with {' = '.join(map(name_of, paths))} = None", changed
+    )
 
 
 def _for_none(base: Base, path: Path, parameter: Parameter) -> Iterator[Alternatives]:
