@@ -74,7 +74,7 @@ def test_an_agent_checks_profiles_and_tunes(tmp_path, caplog):
             withdrawn = asyncio.create_task(ask("tune", search="thorough"))
             while not withdrawn.done() and not any("searching" in text for text in news):
                 await asyncio.sleep(0.05)
-            assert len((await client.list_tools()).tools) == 4
+            assert len((await client.list_tools()).tools) == 6
             assert withdrawn.cancel()  # So the server has answered in the middle of a search.
 
             tuned = await ask("tune", kernel="mine.py")

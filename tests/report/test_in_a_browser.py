@@ -42,7 +42,7 @@ def hostile_record():
         if attempt.verdict.failure:
             attempt.verdict.failure = replace(attempt.verdict.failure, message=UNRULY)
     entries = [replace(entry, source=f"{UNRULY}\n" * 9) for entry in record.entries]
-    return replace(record, best=UNRULY, entries=entries, bench_notes=[HOSTILE])
+    return replace(record, best=UNRULY, entries=entries)
 
 
 def long_record():

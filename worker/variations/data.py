@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from flopsmith.worker.capture.codegen import literal
@@ -13,7 +14,8 @@ from flopsmith.worker.variations.describing import SOME_TRUE
 from flopsmith.worker.variations.variation import Alternatives, Base, Twin, Variation, name_of
 
 _MOST_FLOAT_TENSORS = 4
-_LONG_COUNTS = (1100, 350)
+_EFFORT_FOR_LONG_COUNTS = 2
+_LONG_COUNTS = (1100, 270)
 """Past the block sizes in common use. The second is for when the first is too slow."""
 _MOST_SENTINELS = 3
 """From each end of the values that the original tests for."""
@@ -53,15 +55,14 @@ def integers(base: Base) -> Iterator[Alternatives]:
 
 def _longer(base: Base, path: Path, fill: Indices) -> Iterator[Alternatives]:
     """Counts and offsets that no axis bounds, as when they give the size of the result."""
-    if fill.bound is None and (largest := max(fill.values)) > 0:
-        factors = (-(-size // largest) for size in _LONG_COUNTS)
-        yield [
-            _edited(
-                base, path, "indices and lengths", f"{factor} times as large", f"{{x}} *= {factor}"
-            )
-            for factor in factors
-            if factor > 1
-        ]
+    lengths = [b - a for a, b in pairwise(fill.values)] if fill.are_sorted else fill.values
+    if fill.bound is None and (longest := max(lengths)) > 0:
+        factors = [factor for size in _LONG_COUNTS if (factor := -(-size // longest)) > 1]
+        topic = "indices and lengths"
+        longer = (
+            _edited(base, path, topic, f"{n} times as large", f"{{x}} *= {n}") for n in factors
+        )
+        yield [replace(variation, effort=_EFFORT_FOR_LONG_COUNTS) for variation in longer]
 
 
 def floats(base: Base) -> Iterator[Alternatives]:
