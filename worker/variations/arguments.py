@@ -37,7 +37,9 @@ _LIKE_THE_INPUT = re.compile(r"resid|out|dst|skip|mask|gate")
 def settings(base: Base) -> Iterator[Alternatives]:
     """Every argument that is no tensor takes other values, also those left at their defaults."""
     call, optional = base.call, list[Path]()
-    for path, parameter, value in list(_settings(base))[:_MOST_SETTINGS]:
+    # Flags first: each has one other value, and a number's many could use up the steps.
+    chosen = list(_settings(base))[:_MOST_SETTINGS]
+    for path, parameter, value in sorted(chosen, key=lambda found: type(found[2]) is not bool):
         if isinstance(value, Input):
             pattern = rf"\b{re.escape(parameter.name)} is (not )?None"
             if parameter.default is None or base.clues.mentions(pattern):
