@@ -132,8 +132,11 @@ def probe(
         for tensor, saved in operators.saved.values():
             flat(tensor.data).copy_(flat(saved))
     for path in found.used:  # Batch norm does not declare that it writes its statistics.
-        is_copy = flat(own[path]).numel() <= _MOST_COPIED and not own[path].is_meta
-        if is_copy and not same_bytes(own[path], given[path]):
+        if (
+            _is_copied(own[path])
+            and not own[path].is_meta
+            and not same_bytes(own[path], given[path])
+        ):
             found.mutated.add(path)
     for thing, was in zip(objects, before, strict=True):
         found.writes += undo(thing, was, assigned[id(thing)])
@@ -149,10 +152,15 @@ def positions_and_keywords(
     return list(args[: call.by_position]), dict(list(by_name)[call.by_position :]) | bound.kwargs
 
 
+def _is_copied(tensor: Tensor) -> bool:
+    """By its span, since a copy keeps the gaps of a slice."""
+    return tensor.layout == torch.strided and flat(tensor).numel() <= _MOST_COPIED
+
+
 def _own(tensor: Tensor, needs_gradient: bool) -> Tensor:
     if type(tensor) is not Tensor or tensor.layout != torch.strided:
         return tensor
-    own = copy_of(tensor) if flat(tensor).numel() <= _MOST_COPIED else tensor.data
+    own = copy_of(tensor) if _is_copied(tensor) else tensor.data
     return own.requires_grad_(needs_gradient)
 
 
@@ -260,7 +268,7 @@ class _Operators(TorchDispatchMode):
             sharing = self._holders.get(memory_of(tensor), ())
             for path in (p for p in sharing if overlap(self._found.tensors[p], tensor)):
                 self._found.mutated.add(path)
-                if flat(held := self._found.tensors[path]).numel() > _MOST_COPIED:
+                if not _is_copied(held := self._found.tensors[path]):
                     self.saved.setdefault(path, (held, copy_of(held)))
 
     def _note_indexing(self, name: str, args: Any) -> None:

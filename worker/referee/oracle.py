@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -103,16 +104,20 @@ def expect(task: Task, arguments: Arguments, own_error: bool = True) -> Expected
     return replace(expected, gradients=tuple(leaves)) if are_last else expected
 
 
+def checked_reference(task: Task, *inputs: Any) -> Any:
+    """Calls the reference under `CheckedOperands`."""
+    assert task.reference
+    with CheckedOperands():  # type: ignore[no-untyped-call]
+        return task.reference(*inputs)
+
+
 def _expect(task: Task, arguments: Arguments, own_error: bool) -> Expected:
     tolerance, tf32 = task.tolerance, task.tf32
     if task.run_original:
         run = task.run_original
         return expected_of_triton(run, arguments, tolerance, tf32, own_error, task.rounded)
 
-    def checked(*inputs: Any) -> Any:
-        assert task.reference
-        with CheckedOperands():  # type: ignore[no-untyped-call]
-            return task.reference(*inputs)
+    checked = partial(checked_reference, task)
 
     def of(reference: Callable[..., Any]) -> Expected:
         try:

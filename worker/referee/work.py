@@ -1,6 +1,7 @@
 """What a task needs whatever the kernel, read from its reference on tensors without values."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from flopsmith.worker.analysis.touched import Touch, touched
 from flopsmith.worker.operators import flop_counter, name_of, role_of
 from flopsmith.worker.referee.device_asserts import CheckedOperands
 from flopsmith.worker.referee.needed_rows import LEAST_BYTES, needed_shares
+from flopsmith.worker.referee.oracle import checked_reference
 from flopsmith.worker.runtime.calls import signature_of
 from flopsmith.worker.task import Task
 from flopsmith.worker.tensors import Arguments, describe, span, tensors_in
@@ -62,13 +64,7 @@ class WorkCounter:
 
     def skip_unneeded(self, task: Task, arguments: Arguments) -> None:
         """Leaves out the rows that reach no output, at the latest call's shape."""
-
-        def checked(*inputs: Any) -> Any:
-            assert task.reference
-            with CheckedOperands():  # type: ignore[no-untyped-call]
-                return task.reference(*inputs)
-
-        for at, share in needed_shares(checked, arguments).items():
+        for at, share in needed_shares(partial(checked_reference, task), arguments).items():
             whole = _bytes(tensors_in(arguments)[at])
             if (needed := round(share * whole)) < self._read[at]:
                 self.input_bytes -= self._read[at] - needed

@@ -293,11 +293,9 @@ def _for_none(base: Base, path: Path, parameter: Parameter) -> Iterator[Alternat
 def _tensors_for(base: Base, name: str) -> Iterator[Input]:
     call = base.call
     floats = [tensor for tensor in call.inputs.values() if tensor.is_float]
-    labels = {size: Size(label) for label, size in call.sizes.items()}
-    wholes = [tuple(labels[n] for n in s) for s in base.result_shapes if labels.keys() >= set(s)]
-    wholes += [tensor.axes for tensor in call.inputs.values()]
+    wholes = [*base.result_axes, *(tensor.axes for tensor in call.inputs.values())]
     lasts, leads = [axes[-1:] for axes in wholes], [axes[:-1] for axes in wholes]
-    singles = [(size,) for size in labels.values()]
+    singles = [(size,) for size in base.labels.values()]
     # The scores of attention, and a batch's padding.
     others = [(*axes[:-1], axes[-2]) for axes in wholes if len(axes) > 1]
     others += [(axes[0], axes[-2]) for axes in wholes if len(axes) > 2]

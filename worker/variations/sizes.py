@@ -148,13 +148,12 @@ def ranks(base: Base) -> Iterator[Alternatives]:
 def _as_wide_as_a_result(base: Base, inputs: dict[Path, Input]) -> Iterator[Alternatives]:
     """A tensor that may have been broadcast, such as a bias, with the result's leading axes."""
     call = base.call
-    labels = {size: Size(label) for label, size in call.sizes.items()}
-    wholes = [whole for whole in base.result_shapes if labels.keys() >= set(whole)]
     for path, tensor in inputs.items():
-        own = tuple(call.shape_of(tensor))
-        wider = (w for w in wholes if len(w) > len(own) and w[-len(own) :] == own)
+        own, rank = list(call.shape_of(tensor)), len(tensor.axes)
+        longer = (whole for whole in base.result_axes if len(whole) > rank)
+        wider = (whole for whole in longer if list(map(call.size_of, whole[-rank:])) == own)
         if tensor.is_float and (whole := next(wider, None)):
-            axes = (*(labels[size] for size in whole[: -len(own)]), *tensor.axes)
+            axes = (*whole[:-rank], *tensor.axes)
             yield [
                 Variation(
                     "broadcasts",

@@ -6,7 +6,7 @@ from typing import Literal
 
 from flopsmith.protocol.domain import Feature
 from flopsmith.protocol.runner import Execution
-from flopsmith.worker.variations.call import Path, VariedCall
+from flopsmith.worker.variations.call import Path, Size, VariedCall
 from flopsmith.worker.variations.clues import Clues
 
 Duty = Literal["required", "may raise", "optional", "guess"]
@@ -77,6 +77,18 @@ class Base:
     """PyTorch takes nearly any call, and no kernel can be asked to follow it everywhere."""
     unaltered: set[str]
     """The arguments whose values the task's DOMAIN restricts."""
+
+    @property
+    def labels(self) -> dict[int, Size]:
+        """A label for each size in the call."""
+        return {size: Size(label) for label, size in self.call.sizes.items()}
+
+    @property
+    def result_axes(self) -> list[tuple[Size, ...]]:
+        """The shape of each result whose sizes all have a label."""
+        labels = self.labels
+        known = (shape for shape in self.result_shapes if labels.keys() >= set(shape))
+        return [tuple(labels[size] for size in shape) for shape in known]
 
 
 def name_of(path: Path) -> str:
