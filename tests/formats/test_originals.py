@@ -7,7 +7,8 @@ from flopsmith.formats.registry import read_task
 from flopsmith.judge.client import SandboxedJudge
 from flopsmith.judge.pool import Pool
 from flopsmith.protocol.errors import EnvironmentFault, UsageError
-from flopsmith.worker.capture.probing import Probe, ShapeSearch
+from flopsmith.worker.capture.probing import Probe
+from flopsmith.worker.capture.shape_search import ShapeSearch
 from flopsmith.worker.referee.inputs import scalings
 from flopsmith.worker.referee.oracle import expect
 from flopsmith.worker.runtime.calls import Caller, flatten

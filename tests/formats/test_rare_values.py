@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from flopsmith.worker.capture.function import Recording
-from flopsmith.worker.capture.specs import summarise
+from flopsmith.worker.capture.summaries import summarise
 from flopsmith.worker.referee.inputs import hidden_shape
 from flopsmith.worker.runtime.compare import Inexact, Standard
 from tests.formats.judges import judge_of_module, note, own_verdict

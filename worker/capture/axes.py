@@ -14,7 +14,8 @@ from typing import NamedTuple
 from flopsmith.protocol import calls
 from flopsmith.protocol.calls import AxisSize, CallSpec, Integer, Size, TensorSpec, parts
 from flopsmith.worker.capture.codegen import Signature
-from flopsmith.worker.capture.probing import Probe, ShapeSearch
+from flopsmith.worker.capture.probing import Probe
+from flopsmith.worker.capture.shape_search import ShapeSearch
 from flopsmith.worker.capture.specs import axis_name, product_of, strides_in_terms_of
 from flopsmith.worker.task import Shape
 

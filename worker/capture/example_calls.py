@@ -14,7 +14,8 @@ from flopsmith.protocol.recording import (
 )
 from flopsmith.worker.capture.codegen import Signature, layout_of
 from flopsmith.worker.capture.example_data import ExampleData, least_sizes
-from flopsmith.worker.capture.probing import Probe, ShapeSearch
+from flopsmith.worker.capture.probing import Probe
+from flopsmith.worker.capture.shape_search import ShapeSearch
 from flopsmith.worker.task import Shape
 
 _MOST_CALLS = 32

@@ -30,7 +30,8 @@ from flopsmith.worker.capture.example_calls import STRAYS, ExampleCalls
 from flopsmith.worker.capture.example_data import data_as_text
 from flopsmith.worker.capture.growth import Growth
 from flopsmith.worker.capture.modes import Training, ask_for_gradients
-from flopsmith.worker.capture.probing import Probe, ShapeSearch, drafted
+from flopsmith.worker.capture.probing import Probe, drafted
+from flopsmith.worker.capture.shape_search import ShapeSearch
 from flopsmith.worker.capture.workloads import Workloads
 from flopsmith.worker.modules import runner_files
 from flopsmith.worker.referee.oracle import OriginalRunner

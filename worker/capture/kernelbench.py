@@ -11,7 +11,8 @@ from flopsmith.protocol.recording import MODE_NAME
 from flopsmith.protocol.referee import ImportedTask, ImportTask
 from flopsmith.worker.capture.bench import bench_at
 from flopsmith.worker.capture.codegen import shape_list
-from flopsmith.worker.capture.probing import Probe, ShapeSearch, drafted, scratch_folder
+from flopsmith.worker.capture.probing import Probe, drafted, scratch_folder
+from flopsmith.worker.capture.shape_search import ShapeSearch
 from flopsmith.worker.modules import import_as
 from flopsmith.worker.referee.runners import RunnerSetup
 from flopsmith.worker.referee.steadiness import random_state

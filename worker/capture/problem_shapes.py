@@ -10,7 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from flopsmith.protocol.failures import Note
 from flopsmith.protocol.recording import Problem
 from flopsmith.protocol.referee import shape_text
-from flopsmith.worker.capture.probing import USABLE_MEMORY, Probe, ShapeSearch
+from flopsmith.worker.capture.probing import USABLE_MEMORY, Probe
+from flopsmith.worker.capture.shape_search import ShapeSearch
 from flopsmith.worker.no_gpu import Redirect
 from flopsmith.worker.task import MAX_SHAPES, Shape, Task
 from flopsmith.worker.tensors import tensors_in

@@ -10,7 +10,8 @@ from torch import Tensor
 from flopsmith.protocol.calls import Constant, Normal, RandomIntegers, Uniform
 from flopsmith.worker.capture.codegen import affine, literal
 from flopsmith.worker.capture.example_data import unbroadcast
-from flopsmith.worker.capture.specs import Kept, ascends, is_size, summarise
+from flopsmith.worker.capture.specs import is_size
+from flopsmith.worker.capture.summaries import Kept, ascends, summarise
 from flopsmith.worker.runtime.calls import unflatten
 from flopsmith.worker.tensors import Arguments, dtype_name
 from flopsmith.worker.variations.call import Indices, Input, Layout, Size, VariedCall
