@@ -62,10 +62,10 @@ class RunnerStatus:
 
 @dataclass(frozen=True)
 class Supervise(Request[RunnerStatus | None]):
-    """The referee's order to a runner's supervisor. `freeze` gets no status, `thaw` no reply."""
+    """The referee's order to a runner's supervisor. `thaw` gets no reply."""
 
-    order: Literal["freeze", "thaw", "report", "explain", "stop"]
-    """`explain` waits for a runner that is dying."""
+    order: Literal["freeze", "pause", "thaw", "report", "explain", "stop"]
+    """The first two get no status. `explain` waits for a runner that is dying."""
 
 
 @dataclass(frozen=True)

@@ -253,9 +253,10 @@ _AUTOTUNED = """
 import torch, triton, triton.language as tl
 
 def only_when_timed(named):
-    assert named["n"] == 512, "a second config was tried at a shape that is only checked"
+    assert named["n"] == 512, "the autotuner searched at a shape that is only checked"
 
 CONFIGS = [triton.Config({"BLOCK": 512}), triton.Config({"BLOCK": 256}, pre_hook=only_when_timed)]
+CONFIGS += [triton.Config({"BLOCK": 32})]
 
 @triton.autotune(CONFIGS, key=["n"])
 @triton.jit
@@ -280,9 +281,10 @@ def make_inputs(n):
 
 
 @pytest.mark.slow
-def test_on_a_gpu_the_originals_autotuner_searches_only_at_timed_shapes(gpu, tmp_path):
+def test_on_a_gpu_an_autotuner_searches_only_at_timed_shapes(gpu, tmp_path):
     write(tmp_path, {"task.py": _ITS_TASK, "original.py": _AUTOTUNED, "kernel.py": _AUTOTUNED})
     with SandboxedJudge.of(read_task(tmp_path), gpu) as judge:
-        verdict = own_verdict(judge)
-    assert verdict.correct, verdict.failure
-    assert "dropped_shape" not in verdict.codes
+        verdicts = [own_verdict(judge), judge.check(_AUTOTUNED.replace("2 * tl", "2.0 * tl"))]
+    for verdict in verdicts:
+        assert verdict.correct, verdict.failure
+        assert not {"dropped_shape", "no_hidden_shapes"} & {*verdict.codes}

@@ -145,6 +145,27 @@ def test_freeze_thaw_and_stop_reach_an_orphan_in_its_own_session(puppet, marker)
     runner.child("stop()")
 
 
+def test_a_pause_lets_a_compile_go_on_until_it_wants_the_gpu(puppet):
+    runner = puppet.spawn()
+    runner("from flopsmith.worker.isolation import pausing\npausing.set_compiling(True)")
+
+    def stalls(code):
+        runner.child(f"channel.send({{'code': {code!r}}})")
+        with pytest.raises(Failed, match="TimeoutError"):
+            runner.child("channel.receive(0.1)")
+        runner.child("thaw()")
+        return "value" in runner.child("channel.receive(50)")
+
+    runner.child("pause()")
+    assert runner("1 + 1") == 2
+    runner.child("freeze()")
+    assert stalls("1")
+    runner.child("pause()")
+    assert stalls("pausing.set_compiling(False)")
+    runner.child("pause()")
+    assert stalls("1")
+
+
 @pytest.mark.parametrize("signal", ["SIGKILL", "SIGSTOP"])
 def test_losing_the_supervisor_does_not_set_a_runner_free(marker, signal):
     with Puppet(choose_sandbox("process")) as puppet:

@@ -19,7 +19,7 @@ from flopsmith.protocol.channel import Channel, ChannelClosed
 from flopsmith.protocol.codec import decode
 from flopsmith.protocol.errors import EnvironmentFault
 from flopsmith.protocol.sandbox import RunnerStatus, Supervise
-from flopsmith.worker.isolation import limits, linux
+from flopsmith.worker.isolation import limits, linux, pausing
 from flopsmith.worker.isolation.confinement import Confinement
 
 _ANSWER_SECONDS = 30.0
@@ -55,6 +55,10 @@ class RunnerProcess:
     def freeze(self) -> None:
         """Suspends it and all that it started."""
         self._order(Supervise("freeze"))
+
+    def pause(self) -> None:
+        """Keeps it off the GPU until `thaw`. It is frozen, unless it is compiling."""
+        self._order(Supervise("pause"))
 
     def thaw(self) -> None:
         """Lets it go on. There is no reply to wait for: the runner's own follows."""
@@ -207,6 +211,7 @@ class _Supervisor:
             os.dup2(writer, 2)
             run()
 
+        pausing.renew()
         self._runner = linux.fork(run_into_pipe)
 
     def serve(self, referee: Channel) -> None:
@@ -239,10 +244,12 @@ class _Supervisor:
 
     def _obey(self, request: Supervise) -> RunnerStatus | None:
         match request.order:
-            case "freeze":
-                self._freeze()
+            case "freeze" | "pause":
+                if request.order == "freeze" or not pausing.pause():
+                    self._freeze()
                 return None
             case "thaw":
+                pausing.resume()
                 linux.send(signal.SIGCONT, self._frozen)
                 self._frozen.clear()
                 return None

@@ -1,6 +1,5 @@
 """Runs an app's step in one of PyTorch's settings, with or without flopsmith's kernels in it."""
 
-import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,9 +7,9 @@ from typing import Any
 import torch
 
 from flopsmith.protocol.model import Compiler, Setting
-from flopsmith.worker.isolation.limits import MAX_PROCESSES
 from flopsmith.worker.model.app import App
 from flopsmith.worker.model.markers import mark_compiled_kernels
+from flopsmith.worker.triton_api.compiles import compile_threads, watch_torch_compile
 
 STEPS_BEFORE_CAPTURE = 3
 WARM_STEPS = STEPS_BEFORE_CAPTURE + 1
@@ -26,9 +25,8 @@ _OPTIONS: dict[Compiler, dict[str, Any]] = {
 def steps(setting: Setting, app: App) -> Callable[[], Any]:
     """Each call makes exactly one step. Under CUDA graphs, the next one overwrites its outputs."""
     mark_compiled_kernels()  # Always, since a scan reads what any process has compiled.
-    # Each has a process and starts an assembler, and a runner's processes are limited.
-    threads = min(len(os.sched_getaffinity(0)), MAX_PROCESSES // 4)
-    torch._inductor.config.compile_threads = threads
+    torch._inductor.config.compile_threads = compile_threads()
+    watch_torch_compile()
     step: Callable[[], Any] = app.step
     if setting.compiler != "eager":
         options = _OPTIONS[setting.compiler]

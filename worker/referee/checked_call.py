@@ -136,9 +136,9 @@ class CheckedCall:
         runner.stage(key, self.arguments)
         mutated = self.expected.mutated
         call = Call(key, self.transform, mutated, self.scrambled, self.same_address, sampling)
-        # The original's autotuners would compile and time all their configs anew at every shape.
-        is_original = runner.source is not None and self.task.is_original(runner.source)
-        config = 0 if is_original and self.device == "cuda" and not is_timed else None
+        # An autotuner would compile and time all its configs anew at every shape. Where nothing is
+        # timed it takes the first, and at hidden shapes the one least like that.
+        config = int(self.case.is_hidden) if self.device == "cuda" and not is_timed else None
         report = runner.ask(replace(call, lean=self.lean, config=config))
         rules(report, self.expected)
         names = self.task.tensor_names(self.arguments)

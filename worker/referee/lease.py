@@ -1,7 +1,7 @@
 """A referee's lease on its GPU. The lock is held outside the sandbox, out of a runner's reach.
 
 Timing needs the GPU alone. All other work shares it, and is paused whenever a timing waits, so
-that a compile, an autotuner's search or a hung call in a runner holds nobody up.
+that an autotuner's search or a hung call in a runner holds nobody up. Compiles go on meanwhile.
 """
 
 import time
@@ -31,6 +31,8 @@ class GpuLease:
         self._mode: Mode = "none"
         self._held_since = self._next_check_in = 0.0
         self._awake: set[RunnerProcess] = set()
+        self._paused: set[RunnerProcess] = set()
+        """These may be compiling."""
         self.paused_seconds = 0.0
         """In all. No kernel's time limit is charged for them."""
 
@@ -49,7 +51,7 @@ class GpuLease:
             self._change(before)
 
     def check_in(self) -> None:
-        """Call it often. Shared work pauses here, with its runners frozen, while a timing runs."""
+        """Call it often. Shared work pauses here, with its runners, while a timing runs."""
         now = time.monotonic()
         if self._gpu and self._mode != "none" and now > self._next_check_in:
             self._next_check_in = now + CHECK_IN_SECONDS
@@ -68,13 +70,21 @@ class GpuLease:
                 self.freeze_runners()
             runner.thaw()
             self._awake.add(runner)
+            self._paused.discard(runner)
 
     def forget(self, runner: RunnerProcess) -> None:
         self._awake.discard(runner)
+        self._paused.discard(runner)
 
     def freeze_runners(self) -> None:
+        for runners in (self._awake, self._paused):
+            while runners:
+                runners.pop().freeze()
+
+    def _pause_runners(self) -> None:
         while self._awake:
-            self._awake.pop().freeze()
+            self._paused.add(runner := self._awake.pop())
+            runner.pause()
 
     def _give_way(self) -> None:
         mode, awake = self._mode, list(self._awake)
@@ -89,9 +99,11 @@ class GpuLease:
             return
         began = time.monotonic()
         if held != "none" or mode == "alone":
-            self.freeze_runners()
+            self._pause_runners()
             self._synchronize()
         self._ask(mode)
+        if mode == "alone":
+            self.freeze_runners()
         self._held_since = time.monotonic()
         self.paused_seconds += (waited := self._held_since - began)
         share = min(max(waited / 2, _LEAST_SHARE_SECONDS), _MOST_SHARE_SECONDS)

@@ -76,8 +76,6 @@ class Runner:
     def __init__(self, setup: RunnerSetup, folder: Path, seconds: float) -> None:
         self.folder = folder
         self.alive = True
-        self.source: str | None = None
-        """Of its kernel, if it has just one."""
         self._setup, self._lease = setup, setup.lease
         self._child = setup.spawner.spawn(folder)
         self._arena = Arena(self._child.arena_fd)
@@ -241,7 +239,6 @@ class Kernel:
         """Starts the runner without importing the kernel, which may still be compiling."""
         if self._runner is None or not self._runner.alive:
             self._runner, self._is_loaded = Runner(self._setup, self.folder, self._seconds), False
-            self._runner.source = self.source
             self._runner.prepare()
         return self._runner
 

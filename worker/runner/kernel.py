@@ -20,6 +20,7 @@ from flopsmith.worker.native.compilers import NoCompiler
 from flopsmith.worker.runner.preparing import with_its_prepare
 from flopsmith.worker.runtime.calls import Caller
 from flopsmith.worker.training import as_described
+from flopsmith.worker.triton_api.compiles import watch_torch_compile
 from flopsmith.worker.triton_api.exceptions import as_refusal
 
 _WORKER_FOLDER = str(Path(__file__).parents[1])
@@ -100,6 +101,7 @@ def compiled_reference(files: dict[str, str], options: dict[str, bool]) -> Calla
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(prefix="inductor-", dir=folder)
     torch.compiler.reset()
     utils.clear_caches()
+    watch_torch_compile()
     # After an idle minute its pool of processes shuts down. A runner is frozen while it waits, so
     # that falls together with the next compile, whose new pool can then deadlock.
     config.compile_threads = 1

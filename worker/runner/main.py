@@ -45,7 +45,7 @@ from flopsmith.worker.timed_calls import TimedCalls, free_spare_memory
 from flopsmith.worker.timer import Timer
 from flopsmith.worker.training import forward_only
 from flopsmith.worker.transforms import transformed
-from flopsmith.worker.triton_api import hooks, interpreter, startup
+from flopsmith.worker.triton_api import compiles, hooks, interpreter, startup
 
 _COMPILE_NICENESS = 10
 """Compiles give way to the processes that feed the GPU, whose lease others wait for."""
@@ -197,6 +197,7 @@ class Handler:
         if self._on_gpu:
             self._use_device()
             self._own_names = hooks.record_kernel_names()
+            compiles.watch_triton()
         else:
             pretend_gpu(card)
             interpreter.enable(card, self._config.tf32)
