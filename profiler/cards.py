@@ -11,18 +11,18 @@ _KIB = 2**10
 _MIB = 2**20
 
 
-# Name, target, units, shared KiB, cache MiB, TB/s, fp16 TFLOP/s, fp32 TFLOP/s, GHz, and the names
-# that a driver gives the card. The first row of a target stands for it. An MI250X shows as two
-# devices, so its row is one die.
+# Name, target, units, shared KiB, cache MiB, GB, TB/s, fp16 TFLOP/s, fp32 TFLOP/s, GHz, and the
+# names that a driver gives the card. The first row of a target stands for it. An MI250X shows as
+# two devices, so its row is one die.
 _TABLE = (
-    ("MI300X", "gfx942", 304, 64, 256, 5.3, 1307.4, 163.4, 2.1, r"\bMI300X\b"),
-    ("MI325X", "gfx942", 304, 64, 256, 6.0, 1307.4, 163.4, 2.1, r"\bMI325X\b"),
-    ("MI355X", "gfx950", 256, 160, 256, 8.0, 2516.6, 157.3, 2.4, r"\bMI355X\b"),
-    ("MI250X", "gfx90a", 110, 64, 8, 1.6384, 191.5, 47.9, 1.7, r"\bMI250X\b"),
-    ("A100", "sm_80", 108, 163, 40, 2.039, 312.0, 19.5, 1.41, r"\bA100-SXM4-80GB$"),
-    ("A100 40GB", "sm_80", 108, 163, 40, 1.555, 312.0, 19.5, 1.41, r"\bA100-(SXM4|PCIE)-40GB$"),
-    ("H100", "sm_90", 132, 227, 50, 3.352, 989.4, 66.9, 1.755, r"\bH100 80GB HBM3$"),
-    ("H200", "sm_90", 132, 227, 50, 4.8, 989.4, 66.9, 1.755, r"\bH200$"),
+    ("MI300X", "gfx942", 304, 64, 256, 192, 5.3, 1307.4, 163.4, 2.1, r"\bMI300X\b"),
+    ("MI325X", "gfx942", 304, 64, 256, 256, 6.0, 1307.4, 163.4, 2.1, r"\bMI325X\b"),
+    ("MI355X", "gfx950", 256, 160, 256, 288, 8.0, 2516.6, 157.3, 2.4, r"\bMI355X\b"),
+    ("MI250X", "gfx90a", 110, 64, 8, 64, 1.6384, 191.5, 47.9, 1.7, r"\bMI250X\b"),
+    ("A100", "sm_80", 108, 163, 40, 80, 2.039, 312.0, 19.5, 1.41, r"\bA100-SXM4-80GB$"),
+    ("A100 40GB", "sm_80", 108, 163, 40, 40, 1.555, 312.0, 19.5, 1.41, r"\bA100-(SXM4|PCIE)-40GB$"),
+    ("H100", "sm_90", 132, 227, 50, 80, 3.352, 989.4, 66.9, 1.755, r"\bH100 80GB HBM3$"),
+    ("H200", "sm_90", 132, 227, 50, 141, 4.8, 989.4, 66.9, 1.755, r"\bH200$"),
 )
 
 # Some builds of ROCm call every card so. The fastest row with its target and units stands for it.
@@ -132,10 +132,11 @@ def _known_cards() -> dict[str, Card]:
             units=units,
             shared_bytes=shared * _KIB,
             cache_bytes=cache * _MIB,
-            bytes_per_s=memory * 1e12,
+            bytes_per_s=rate * 1e12,
             matrix_flops=matrix * 1e12,
             vector_flops=vector * 1e12,
             clock_hz=clock * 1e9,
+            memory_bytes=gb * 10**9,
         )
-        for name, target, units, shared, cache, memory, matrix, vector, clock, pattern in _TABLE
+        for name, target, units, shared, cache, gb, rate, matrix, vector, clock, pattern in _TABLE
     }

@@ -48,6 +48,8 @@ class Card:
     vector_flops: float | None
     """Plain fp32."""
     clock_hz: float = 1.7e9
+    memory_bytes: int | None = None
+    """The datasheet's, for sizes that are chosen while the card is absent."""
 
 
 @dataclass(frozen=True)

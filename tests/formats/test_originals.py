@@ -173,6 +173,14 @@ def test_a_problem_whose_result_is_always_zero_passes_with_a_warning(tmp_path):
         assert judge.check(answer("double(x)")).failure.kind == "mismatch"
 
 
+@pytest.mark.slow
+def test_with_no_gpu_a_model_is_timed_at_sizes_that_fit_the_target(tmp_path):
+    with judge_of_file(tmp_path, problem("x.relu()", 2**30)) as judge:
+        (shape,) = judge.setup.bench
+        assert judge.card.memory_bytes / 64 < shape["batch_size"] * 64 * 4 < judge.card.memory_bytes
+        assert f"and not {2**30}" in note(judge, "smaller_bench")
+
+
 @pytest.fixture(scope="module")
 def gpu(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gpu")

@@ -143,3 +143,41 @@ def test_a_shape_applies_to_each_kind_of_call_that_has_the_same_sizes():
     assert bench_at(own, [{"call": "f_3", "m": 1}]).shapes == [{"call": "f_3", "m": 1}]
     with pytest.raises(UsageError, match="34 shapes to time, and the limit is 32"):
         bench_at(own, [{"m": m} for m in range(17)])
+
+
+SCATTER = """
+import torch
+import triton
+import triton.language as tl
+
+@triton.jit
+def _put(TABLE, SLOTS, ROWS, width, BLOCK: tl.constexpr):
+    row, cols = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(ROWS + row * width + cols, cols < width)
+    tl.store(TABLE + tl.load(SLOTS + row) * width + cols, values, cols < width)
+
+def put(table, slots, rows):
+    _put[len(rows), triton.cdiv(rows.shape[1], 128)](table, slots, rows, rows.shape[1], 128)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("slots", "grows"),
+    [
+        ("torch.tensor([19, 2, 30, 7])", True),
+        ("torch.randperm(20)", True),
+        ("torch.tensor([19, 2, 19, 7])", False),
+    ],
+)
+def test_a_scatter_grows_with_its_table_only_if_its_indices_stay_distinct(tmp_path, slots, grows):
+    script = f"""
+        slots = {slots}
+        ops.put(torch.randn(40, 16), slots, torch.randn(len(slots), 16))
+    """
+    with judge_of_script(tmp_path, SCATTER, "put", script) as judge:
+        own, *larger = judge.setup.bench
+        assert ("too_small_to_time" not in own_verdict(judge).codes) == grows == bool(larger)
+    for shape in larger:
+        assert shape["table_0"] * own["slots_0"] == own["table_0"] * shape["slots_0"]
+        assert shape["table_1"] == 16

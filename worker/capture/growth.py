@@ -1,6 +1,7 @@
 """Grows a call that is too small to time along its batch, until it fills the card."""
 
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from flopsmith.protocol.calls import AxisSize, Counting, Recorded, TensorSpec, parts
 from flopsmith.protocol.launches import DryRun
@@ -16,9 +17,20 @@ _LONGEST_US = 500.0
 _INPUT_BYTES = 2**25
 _USUAL_BYTES_PER_S, _USUAL_FLOPS = 3e12, 5e14
 """For a card outside the table."""
-_MOST_AXES = 2
+_MOST_AXES = 3
 _MOST_TRIES = 3
 _STEP_BACK = 4
+
+
+class _Batch(NamedTuple):
+    axis: str
+    targets: tuple[str, ...] = ()
+    """If it counts a scatter's indices, the axes that those may go into."""
+
+    def at(self, own: Shape, size: int) -> Shape:
+        """The sizes that change. The indices fill the same share of their smallest target."""
+        room = min((own[axis] for axis in self.targets), default=0) * size // own[self.axis]
+        return {axis: max(own[axis], room) for axis in self.targets} | {self.axis: size}
 
 
 class Growth:
@@ -36,33 +48,39 @@ class Growth:
         """Its largest shape with a larger batch, if the original takes one. `checked` is small."""
         own, probe = signature.shapes[0], self._probe
         probe.needs_finite = True
-        for axis in list(self._batch_axes(signature, checked))[:_MOST_AXES]:
-            if not probe.has_gpu and not probe.is_sound(checked | {axis: 2 * own[axis]}):
+        for batch in list(self._batches(signature, checked))[:_MOST_AXES]:
+            doubled = checked | batch.at(own, 2 * own[batch.axis])
+            if not probe.has_gpu and not probe.is_sound(doubled):
                 continue
-            shape = self._filling(own, axis)
+            shape = self._filling(own, batch)
             if shape and (not probe.has_gpu or probe.is_sound(shape)):
                 return shape
         return None
 
-    def _batch_axes(self, signature: Signature, checked: Shape) -> Iterator[str]:
-        """The first tensor's leading axes, less those of weights and of a scatter's indices."""
+    def _batches(self, signature: Signature, checked: Shape) -> Iterator[_Batch]:
+        """A scatter's rows, if its indices stay distinct. Then the first tensor's leading axes."""
         spec = signature.spec
         weights = list(parts(TensorSpec, spec.module))
         # A longer tensor of indices repeats them, and two stores to one place are a race.
         scatters = bool(self._probe.found(checked).changed)
         indices = [t for t in spec.inputs if isinstance(t.fill, Recorded | Counting) and scatters]
+        others = [tensor for tensor in spec.inputs if tensor not in indices]
+        yield from filter(None, [_scattered_rows(indices, others, weights)])
         sizes = spec.inputs[0].shape if spec.inputs else ()
         for size in sizes[:-1] or sizes:
             is_taken = any(size in tensor.shape for tensor in (*weights, *indices))
             if isinstance(size, AxisSize) and sizes.count(size) == 1 and not is_taken:
-                yield size.axis
+                yield _Batch(size.axis)
 
-    def _filling(self, own: Shape, axis: str) -> Shape | None:
-        size = 1 << own[axis].bit_length()
-        while size < _INPUT_BYTES and 0 < self._input_bytes(own | {axis: size}) < _INPUT_BYTES:
+    def _filling(self, own: Shape, batch: _Batch) -> Shape | None:
+        size = 1 << own[batch.axis].bit_length()
+        while (
+            size < _INPUT_BYTES and 0 < self._input_bytes(own | batch.at(own, size)) < _INPUT_BYTES
+        ):
             size *= 2
         for _ in range(_MOST_TRIES):
-            if size <= own[axis] or self._probe.elements(shape := own | {axis: size}) is None:
+            shape = own | batch.at(own, size)
+            if size <= own[batch.axis] or self._probe.elements(shape) is None:
                 return None
             dry_run = self._dry_run(shape)
             if dry_run.failure and dry_run.failure.code != "does_not_fit":
@@ -86,3 +104,25 @@ class Growth:
         size = sum(buffer.bytes for buffer in dry_run.buffers if buffer.role != "intermediate")
         flops_per_us = (self._card.matrix_flops or _USUAL_FLOPS) / 1e6
         return max(size / self._bytes_per_us, dry_run.matrix_flops / flops_per_us)
+
+
+def _scattered_rows(
+    indices: list[TensorSpec], others: list[TensorSpec], weights: list[TensorSpec]
+) -> _Batch | None:
+    """Only where each index has a row of data, which offsets such as `cu_seqlens` have not."""
+    shapes = {tensor.shape for tensor in indices}
+    if len(shapes) != 1 or len(shape := shapes.pop()) != 1 or not isinstance(shape[0], AxisSize):
+        return None
+    leading = [tensor.shape[0] for tensor in others if tensor.shape]
+    targets: list[str] = []
+    for tensor in indices:
+        if isinstance(tensor.fill, Counting):
+            targets += [size.axis for size in leading if isinstance(size, AxisSize)]
+        elif isinstance(tensor.fill, Recorded) and tensor.fill.distinct_below:
+            targets += tensor.fill.distinct_below
+        else:
+            return None
+    grown = {shape[0], *map(AxisSize, targets)}
+    if shape[0] not in leading or any(grown.intersection(weight.shape) for weight in weights):
+        return None
+    return _Batch(shape[0].axis, tuple(axis for axis in targets if axis != shape[0].axis))

@@ -85,8 +85,11 @@ def import_task(setup: RunnerSetup, request: ImportTask) -> ImportedTask:
     own = bench[-1] if timed.ranges else bench[0]
     with drafted(files | {"task.py": problem.task_source(bench, bench, is_seeded=True)}) as task:
         search = ShapeSearch(probe := Probe(task, setup.device, request.seconds), floors={})
-        if setup.device == "cuda" and not job.shapes:
-            bench = [search.fitting(own, torch.cuda.mem_get_info()[1])]
+        # An absent card counts too, as the run may be resumed or replayed on it.
+        on_gpu = setup.device == "cuda"
+        memory = torch.cuda.mem_get_info()[1] if on_gpu else request.card.memory_bytes
+        if memory and not job.shapes:
+            bench = [search.fitting(own, memory)]
         if (small := search.small(own)) is None:
             raise probe.complaint(job.name)
         checks = [s for s in (small, search.ragged(small), search.wide(own)) if s] or [small]
@@ -103,7 +106,7 @@ def import_task(setup: RunnerSetup, request: ImportTask) -> ImportedTask:
     cuts = [f"{name}={size} and not {own[name]}" for name, size in bench[0].items() - own.items()]
     text = (
         f"It is timed with {', '.join(sorted(cuts))}, because the judge's copies at the file's own "
-        "sizes would not fit this GPU. --shape chooses other sizes."
+        "sizes would not fit the GPU. --shape chooses other sizes."
     )
     return ImportedTask(
         {"task.py": source}, [Note("smaller_bench", text)] * bool(cuts and not job.shapes)
