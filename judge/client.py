@@ -153,13 +153,14 @@ class SandboxedJudge:
         return speeds.measured_speed(self.setup, benchmarks) if benchmarks else None
 
     def check_against_peers(
-        self, source: str, patience: float, say: Callable[[str], None]
+        self, source: str, patience: float, say: Callable[[str], None], tuned: bool = True
     ) -> Verdict:
         """A verdict from processes that have judged no attempt, with `torch.compile` in its
-        benchmark. It needs a GPU and a PyTorch reference. `patience` is for its slower settings.
+        benchmark. It needs a GPU and a PyTorch reference. `patience` is for its slower settings,
+        which begin here only if `tuned`.
         """
         _ = self.setup
-        compiles = self._peers.bring_in(patience, say)
+        compiles = self._peers.bring_in(patience, say, tuned)
         self._evaluations.clear()
         verdict = self._verdict(source, None, self._evaluate(source, None, True, with_peers=True))
         note = verdict.speed and shortfall(compiles, verdict.speed.over_compiled is not None)

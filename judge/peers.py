@@ -43,7 +43,7 @@ class Peers:
                 )
                 self._thread.start()
 
-    def bring_in(self, patience: float, say: Callable[[str], None]) -> Compiles:
+    def bring_in(self, patience: float, say: Callable[[str], None], tuned: bool) -> Compiles:
         """Makes theirs the only referee, and waits: for one compile, and `patience` for all."""
         if self._compiles is None:
             began = time.monotonic()
@@ -51,7 +51,7 @@ class Peers:
             if self._thread:
                 self._thread.join(self._timeout)
             self._referees.restart(keeping=self._referee)
-            self._compiles = self._wait(began, patience, say)
+            self._compiles = self._wait(began, patience, say, tuned)
         return self._compiles
 
     def forget(self) -> None:
@@ -76,9 +76,11 @@ class Peers:
             logging.getLogger(__name__).info("torch.compile is put off to the end: %s", error)
             self._referees.remove(referee)
 
-    def _wait(self, began: float, patience: float, say: Callable[[str], None]) -> Compiles:
+    def _wait(
+        self, began: float, patience: float, say: Callable[[str], None], tuned: bool
+    ) -> Compiles:
         with suppress(Disturbed):
-            compiles = self._referees.ask(CompilePeers(seconds=0), self._timeout)
+            compiles = self._referees.ask(CompilePeers(0, tuned), self._timeout)
             if compiles.pending:
                 say("waiting for torch.compile" + ", with all its tuning" * (patience == math.inf))
             while compiles.pending:

@@ -243,6 +243,8 @@ class CompilePeers(Request[Compiles]):
     """Lets `torch.compile` work on for about that long."""
 
     seconds: float
+    tuned: bool = True
+    """If not, only its default is compiled. A referee's first request decides."""
 
 
 @dataclass(frozen=True)

@@ -73,6 +73,13 @@ def test_with_no_room_it_compiles_at_the_end_and_a_failure_costs_one_setting(jud
     assert "Inductor gave up" in verdict.unchecked[-1]
 
 
+def test_the_default_can_be_compiled_alone(judge_with):
+    with judge_with(seats=1, tuned="fails") as judge:
+        verdict = judge.check_against_peers(WINNER, math.inf, print, tuned=False)
+    assert verdict.speed.compiled_with == "default"
+    assert "compiled_peer" not in verdict.codes
+
+
 def test_a_compile_that_finds_the_gpu_full_is_made_again(judge_with):
     with judge_with(seats=1, default="lacks memory once", tuned="fails") as judge:
         assert judge.check_against_peers(WINNER, math.inf, print).speed.compiled_with == "default"

@@ -45,11 +45,16 @@ class CompiledPeers:
     """Compiles the task's reference in runners of its own, side by side, a little at a time."""
 
     def __init__(
-        self, setup: RunnerSetup, files: dict[str, str], calls: list[CheckedCall], start: Kernel
+        self,
+        setup: RunnerSetup,
+        files: dict[str, str],
+        calls: list[CheckedCall],
+        start: Kernel,
+        tuned: bool,
     ) -> None:
         self._setup, self._calls = replace(setup, sealed=False, files={}), calls
         self._files, self._start = files, start
-        settings = enumerate(_SETTINGS[calls[0].task.mode])
+        settings = enumerate(_SETTINGS[calls[0].task.mode] if tuned else ["default"])
         self._settings = {f"{COMPILED} {number}: {one}": one for number, one in settings}
         self._pending = {name: self._compile(name) for name in self._settings}
         self._failures: dict[str, str] = {}

@@ -154,7 +154,9 @@ class Session:
         with self._lease.held("shared"):
             if self._peers is None:
                 calls = [self._task.call_at(case) for case in self._task.benches]
-                self._peers = CompiledPeers(self._setup, self._files, calls, self._start)
+                self._peers = CompiledPeers(
+                    self._setup, self._files, calls, self._start, request.tuned
+                )
             return self._peers.work(request.seconds)
 
     def missing_compiler(self) -> str | None:
