@@ -73,7 +73,7 @@ def test_a_second_call_with_padded_slots_is_checked(tmp_path):
         assert_passes(judge, _GUARD, _MASKED)
         assert note(judge, "calls_unchecked") is None
         assert note(judge, "calls_partly_checked") is None
-        assert len(judge.setup.bench) == 1
+        assert [shape["k_0"] for shape in judge.setup.bench] == [10, 32768]
 
 
 def test_a_warm_up_on_padding_alone_is_checked_and_does_not_speak_for_the_others(tmp_path):
