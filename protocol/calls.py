@@ -103,6 +103,10 @@ class TensorSpec:
     """The floats in its data that `fill` never gives, such as "nan"."""
     tiny: float = 0
     """If its values were far below 1, their size. `fill` has them near 1."""
+    ascends_between: tuple[float, ...] = ()
+    """If its values rose along the last axis, the least and the largest."""
+    is_distribution: bool = False
+    """It had no negative value, and each row summed to 1."""
 
 
 @dataclass(frozen=True)

@@ -84,6 +84,7 @@ WarningCode = Literal[
     "smaller_bench",  # The file's own sizes do not fit the GPU.
     "larger_bench",  # The example's own sizes are too small to time.
     "constant_result",
+    "drops_nan",  # In a maximum or minimum, where PyTorch hands it on.
     "not_accepted",  # With no GPU, it fails a check of the problem's that is meant for a GPU.
     "example_stopped",  # It ran out of time, so its later calls are not checked.
     "example_failed",

@@ -174,3 +174,34 @@ def test_half_precision_activations_beside_an_fp32_weight_go_to_the_original(tmp
     with judge_of_module(tmp_path, _GATE, "gate") as judge:
         domain = judge.check(_GATE_IN_THE_DTYPE_OF_X).domain
     assert {(0, 1), (0, 2)} <= {(p.one, p.other) for p in domain.alike if p.trait == "dtype"}
+
+
+_TWO_FLAGS = """
+import torch
+
+def shift(x, double=False, offset: float = None):
+    return (x + (offset or 0.0)) * (1 + double)
+
+if __name__ == "__main__":
+    shift(torch.randn(24, device="cuda"))
+"""
+_IN_THE_WRONG_ORDER = """
+import torch, triton, triton.language as tl
+
+@triton.jit
+def affine(X, Y, n, factor, offset):
+    at = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+    tl.store(Y + at, tl.load(X + at, at < n).to(tl.float32) * factor + offset, at < n)
+
+def shift(x, double=False, offset: float = None):
+    x, y = x.contiguous(), x.new_empty(x.shape)
+    affine[(triton.cdiv(x.numel(), 1024),)](x, y, x.numel(), 1.0 + double, offset or 0.0)
+    return y
+"""
+
+
+def test_two_settings_are_changed_together_although_neither_reaches_a_new_line(tmp_path):
+    with judge_of_module(tmp_path, _TWO_FLAGS, "shift") as judge:
+        message = judge.check(_IN_THE_WRONG_ORDER).failure.message
+    assert "double=True" in message
+    assert "offset=0.7" in message

@@ -9,8 +9,8 @@ from flopsmith.export.domain_guard import GuardedParameter, Signature, domain_te
 from flopsmith.protocol.failures import Refused
 from flopsmith.protocol.runner import Execution
 from flopsmith.worker.runtime.calls import flatten
-from flopsmith.worker.runtime.expected import expected_of_pytorch
-from flopsmith.worker.variations import arguments, data, judging, sizes
+from flopsmith.worker.runtime.expected import expected_of_pytorch, nudge
+from flopsmith.worker.variations import arguments, data, judging, settings, sizes
 from flopsmith.worker.variations.clues import Clues
 from flopsmith.worker.variations.coverage import Coverage, domain_of
 from flopsmith.worker.variations.describing import describe
@@ -50,7 +50,7 @@ def scatter():
 
 
 def test_settings_take_the_values_in_the_signature_and_the_source(scatter):
-    tried = [v.call.described["kwargs"] for v in every(arguments.settings, base_of(scatter))]
+    tried = [v.call.described["kwargs"] for v in every(settings.settings, base_of(scatter))]
     assert {"act": "relu"} in tried
     assert {"act": "never"} not in tried
     assert {"causal": True} in tried
@@ -60,7 +60,7 @@ def test_settings_take_the_values_in_the_signature_and_the_source(scatter):
 def test_zero_is_required_of_a_number_that_may_be_none():
     def duty_at_zero(source):
         base = base_of(call_of(x=torch.randn(6, 8), most=1.5), source)
-        return next(v.duty for v in every(arguments.settings, base) if v.phrase.endswith("= 0.0"))
+        return next(v.duty for v in every(settings.settings, base) if v.phrase.endswith("= 0.0"))
 
     assert duty_at_zero("def f(x, most=None): pass") == "required"
     assert duty_at_zero("def f(x, most): pass") == "optional"
@@ -121,13 +121,13 @@ def test_a_size_that_divides_another_takes_other_ratios():
 def test_a_group_size_changes_with_the_number_of_groups_and_passes_new_constants():
     call = call_of(x=torch.randn(4096), scales=torch.randn(32), blocksize=128)
     base = replace(base_of(call, "def f(x, scales, blocksize): pass"), new_integers={512})
-    made = [variation.call.made(0) for variation in every(arguments.settings, base)]
+    made = [variation.call.made(0) for variation in every(settings.settings, base)]
     assert {(128, 32), (4, 1024)} <= {(len(scales), size) for _, scales, size, _ in made}
 
 
 def test_a_number_of_groups_gets_a_width_that_it_divides():
     base = base_of(call_of(x=torch.randn(5, 97)), "def f(x, groups=1): pass")
-    made = [variation.call.made(0) for variation in every(arguments.settings, base)]
+    made = [variation.call.made(0) for variation in every(settings.settings, base)]
     assert (98, 2) in {(x.shape[1], groups) for x, groups, _ in made}
 
 
@@ -174,7 +174,7 @@ def test_the_guard_admits_what_passed_and_not_what_failed():
     base = replace(base_of(call, source), is_pytorch=True)
     coverage = Coverage("f", base.clues, [call])
     failing = ("= 0", "in float64", "axis 0 of `x` at 0", "axis 0 of `y` at 1, and")
-    for kind in (arguments.settings, arguments.dtypes, sizes.small, sizes.apart):
+    for kind in (settings.settings, arguments.dtypes, sizes.small, sizes.apart):
         for variation in every(kind, base):
             fails = any(phrase in variation.phrase for phrase in failing)
             coverage.exclude(variation) if fails else coverage.passed.append(variation)
@@ -224,3 +224,83 @@ def test_tensors_of_different_shapes_keep_their_ranks_if_both_had_to_change():
     assert admits(torch.ones(3, 4), torch.ones(3))
     assert not admits(torch.ones(3, 4), torch.ones(1))
     assert not admits(torch.ones(3, 3, 4), torch.ones(3))
+
+
+def test_switches_are_flags_optionals_and_one_value_of_a_number_that_is_off():
+    source = "def f(x, eps=1e-5, smoothing=0.0, window=-1, causal=False, cap: float = None): pass"
+    base = base_of(call_of(x=torch.randn(6, 8)), source)
+    tried = [next(iter(ways)).call.described["kwargs"] for ways in settings.switches(base)]
+    assert tried == [{"causal": True}, {"smoothing": 0.3}, {"window": 11}, {"cap": 0.7}]
+
+
+def test_a_flag_is_also_tried_with_the_axes_that_it_may_swap():
+    call = call_of(g=torch.randn(40, 4), offsets=torch.tensor([0, 13, 22, 40]))
+    base = base_of(call, "def f(g, offsets, head_first=False): pass")
+    made = [variation.call.made(0) for variation in every(settings.switches, base)]
+    assert [(g.shape, int(offsets[-1])) for g, offsets, *_ in made] == [
+        ((40, 4), 40),
+        ((4, 40), 40),
+    ]
+
+
+def test_offsets_that_were_none_are_guessed_as_segments_of_an_axis():
+    base = base_of(call_of(x=torch.randn(4, 40)), "def f(x, cu_seqlens=None): pass")
+    guess = every(settings.switches, base)[0].call
+    assert guess.made(0)[1].tolist() == [0, 13, 21, 40]
+    assert guess.with_sizes({"40": 90}).made(0)[1][-1] == 90
+
+
+def test_a_flag_that_the_original_never_took_goes_to_it():
+    call = call_of(x=torch.randn(6, 8))
+    base = base_of(call, "def f(x, causal=False): pass")
+    flipped, coverage = every(settings.switches, base)[0], Coverage("f", base.clues, [call])
+    coverage.note_untaken(flipped)
+    coverage.pin_what_was_never_taken()
+    assert [found.allowed for found in coverage.conditions()] == [[False]]
+
+
+def test_a_weight_may_have_its_own_dtype_and_one_of_two_like_operands_goes_to_the_original():
+    call = call_of(q=torch.randn(6, 8).half(), k=torch.randn(6, 8).half(), w=torch.randn(8).half())
+    duties = {v.phrase: v.duty for v in every(arguments.dtypes, base_of(call))}
+    assert [duties[f"with `{name}` in float32"] for name in "qkw"] == [
+        *["optional"] * 2,
+        "required",
+    ]
+
+
+def test_tensors_are_also_channels_last_and_transposed_together():
+    call = call_of(x=torch.randn(2, 3, 4, 5), y=torch.randn(2, 3, 4, 5))
+    made = [variation.call.made(0)[:2] for variation in every(arguments.strides, base_of(call))]
+    assert any(x.is_contiguous(memory_format=torch.channels_last) for x, _ in made)
+    assert any(x.mT.is_contiguous() and y.mT.is_contiguous() for x, y in made)
+
+
+def test_an_overflow_is_a_result_that_was_finite_and_is_not():
+    def of(*values):
+        return expected_of_pytorch(torch.exp, (torch.tensor(values),), None, tf32=False)
+
+    assert judging.overflows(of(1.0, 500.0), of(1.0, 2.0))
+    assert not judging.overflows(of(1.0, 50.0), of(1.0, 2.0))
+    assert not judging.overflows(of(1.0, 500.0), of(1.0, torch.inf))
+
+
+def test_a_nan_may_spread_but_not_vanish():
+    def tried(source):
+        base = replace(base_of(call_of(x=torch.randn(6)), source), is_pytorch=True)
+        return every(data.some_nan, base)
+
+    [variation] = tried("def f(x): return x.softmax(0)")
+    expected = expected_of_pytorch(torch.exp, variation.call.made(0)[:1], None, tf32=False)
+    judging.judge(variation, expected, [torch.full((6,), torch.nan)], expected)
+    with pytest.raises(Refused, match="NaN"):
+        judging.judge(variation, expected, [torch.ones(6)], expected)
+    assert variation.duty == "required"
+    assert [one.duty for one in tried("def f(x): return x.relu()")] == ["optional"]
+    assert [one.duty for one in tried('def f(x): "Keeps NaN."; x.relu()')] == ["required"]
+    assert not tried('def f(x): "For finite x."; x.exp()')
+
+
+def test_a_selecting_kernel_gets_ties_that_no_rounding_parts():
+    base = base_of(call_of(x=torch.rand(6, 8)), "def f(x): return tl.argmax(x, 0)")
+    made = (variation.call.made(0)[0] for variation in every(data.floats, base))
+    assert any(len(x.unique()) == 2 and torch.equal(nudge(x), x) for x in made)

@@ -58,7 +58,7 @@ def untie(signature: Signature, probe_of: ProbeOf, frees_batch: bool) -> None:
     for size in waiting:
         for moved in itertools.islice(_choices(signature.spec, size), _MOST_TRIES):
             parted, name = _parted(signature, size, moved)
-            base = small | {name: _value(size, small)} if name else small
+            base = small | {name: value_of(size, small)} if name else small
             with probe_of(parted) as probe:
                 if not all(map(probe.is_sound, _trials(parted.spec, base, size, name))):
                     continue
@@ -167,7 +167,7 @@ def _with_value(
     if name is None:
         return shape
     order = [axis.name for axis in _with_axis(spec, shape, size, moved, name).axes]
-    values = shape | {name: _value(size, shape)}
+    values = shape | {name: value_of(size, shape)}
     return {key: values[key] for key in order} | values
 
 
@@ -175,15 +175,15 @@ def _with_axis(
     spec: CallSpec, shape: Shape, size: Size, moved: frozenset[_Slot], name: str | None
 ) -> CallSpec:
     """With the new axis in the slots `moved`, and with strides and counts that follow it."""
-    new = AxisSize(name) if name else Integer(_value(size, shape))
+    new = AxisSize(name) if name else Integer(value_of(size, shape))
     tensor_places, integer_places = itertools.count(), itertools.count()
     derived: dict[int, Size] = {}
 
     def change_tensor(tensor: TensorSpec) -> TensorSpec:
-        at, numbers = next(tensor_places), [_value(own, shape) for own in tensor.shape]
+        at, numbers = next(tensor_places), [value_of(own, shape) for own in tensor.shape]
         sizes = tuple(new if (at, n) in moved else own for n, own in enumerate(tensor.shape))
         steps = [math.prod(numbers[n + 1 :]) for n in range(len(numbers))]
-        steps = [_value(stride, shape) for stride in tensor.strides] if tensor.strides else steps
+        steps = [value_of(stride, shape) for stride in tensor.strides] if tensor.strides else steps
         strides = strides_in_terms_of(sizes, numbers, steps)
         for number, own in (*zip(steps, strides, strict=True), (math.prod(numbers), None)):
             derived.setdefault(number, own or product_of(*sizes))
@@ -195,7 +195,7 @@ def _with_axis(
         if (next(integer_places), None) in moved:
             return new
         is_derived = isinstance(part, calls.Product | calls.Padded)
-        return derived.get(_value(part, shape), part) if is_derived else part
+        return derived.get(value_of(part, shape), part) if is_derived else part
 
     changed = calls.mapped(spec.with_tensors(change_tensor), (TensorSpec, Size), change_integer)
     if name is None:
@@ -206,12 +206,12 @@ def _with_axis(
     return replace(changed, axes=tuple(calls.Axis(axis, floors[axis]) for axis in order))
 
 
-def _value(size: Size, shape: Shape) -> int:
+def value_of(size: Size, shape: Shape) -> int:
     match size:
         case AxisSize(axis):
             return int(shape[axis])
         case calls.Product(factors):
-            return math.prod(_value(factor, shape) for factor in factors)
+            return math.prod(value_of(factor, shape) for factor in factors)
         case calls.Padded(inner, padding):
-            return _value(inner, shape) + padding
+            return value_of(inner, shape) + padding
     return size.value

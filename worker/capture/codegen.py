@@ -88,7 +88,8 @@ def layout_of(spec: CallSpec, with_indices: bool = False) -> CallSpec:
     def blank(tensor: TensorSpec) -> TensorSpec:
         stays = with_indices and isinstance(tensor.fill, calls.Recorded | calls.Counting)
         fill = tensor.fill if stays else calls.Normal(0, 1)
-        return replace(tensor, fill=fill, rare=(), tiny=with_indices and tensor.tiny > 0)
+        plain = replace(tensor, fill=fill, rare=(), ascends_between=(), is_distribution=False)
+        return replace(plain, tiny=with_indices and tensor.tiny > 0)
 
     axes = tuple(calls.Axis(axis.name) for axis in spec.axes)
     return replace(spec.with_tensors(blank), axes=axes, wrt=())
@@ -152,8 +153,8 @@ def task_files(
     sites_of: Callable[[RecordedCall], list[Site]] = lambda call: call.sites,
 ) -> dict[str, str]:
     """task.py and the JSON files beside it. `shapes` has its lists, and `bench` states BENCH."""
-    fixed = sorted({name for s in used_by(shapes["CHECK"], signatures) for name in s.spec.fixed})
-    settings = {"reference": "original.py", **settings, "DOMAIN": dict.fromkeys(fixed, "fixed")}
+    domains = _domains([signature.spec for signature in used_by(shapes["CHECK"], signatures)])
+    settings = {"reference": "original.py", **settings, "DOMAIN": domains}
     specs = {signature.name: signature.spec for signature in signatures}
     source = _task_source(specs, settings, shapes, bench)
     workloads = {
@@ -163,6 +164,14 @@ def task_files(
     files = {"task.py": source, CALLS_FILE: json.dumps(encode(stored))}
     used = {fill.key: values[fill.key] for fill in parts(calls.Recorded, tuple(specs.values()))}
     return files | ({VALUES_FILE: json.dumps(used)} if used else {})
+
+
+def _domains(specs: list[CallSpec]) -> dict[str, object]:
+    tensors = [tensor for spec in specs for tensor in spec.inputs]
+    plain = {tensor.name for tensor in tensors if not tensor.is_distribution}
+    ranges = {tensor.name: (0, 1) for tensor in tensors if tensor.name not in plain}
+    fixed = sorted({name for spec in specs for name in spec.fixed})
+    return {**ranges, **dict.fromkeys(fixed, "fixed")}
 
 
 def _task_source(

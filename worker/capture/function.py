@@ -32,6 +32,7 @@ from flopsmith.worker.capture.growth import Growth
 from flopsmith.worker.capture.modes import Training, ask_for_gradients
 from flopsmith.worker.capture.probing import Probe, drafted
 from flopsmith.worker.capture.shape_search import ShapeSearch
+from flopsmith.worker.capture.structure import settle_structure
 from flopsmith.worker.capture.workloads import Workloads
 from flopsmith.worker.modules import runner_files
 from flopsmith.worker.referee.oracle import OriginalRunner
@@ -121,7 +122,7 @@ class Recording:
         if not calls or (report.error and not is_triton and "triton" in source):
             raise _nothing_recorded(report, job)
         self.notes: list[Note] = []
-        self._report = report
+        self._report, self._source = report, source
         self._note_early_end(report, example)
         of_kernels = [call for call in calls if call.function in launching]
         self._signatures = signatures = codegen.signatures_of(of_kernels or calls)
@@ -154,6 +155,7 @@ class Recording:
             return probe_of(self.draft([signature]), deadline - time.monotonic())
 
         for signature in searched:
+            settle_structure(signature, self._source, alone)
             untie(signature, alone, frees_batch=not signature.lacks_an_axis_of(searched))
         if all(square_tensor(signature.spec) for signature in searched):
             self._note(

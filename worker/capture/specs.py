@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from flopsmith.protocol import calls
-from flopsmith.protocol.calls import Constant, Integer, Normal, Size, Uniform, Value
+from flopsmith.protocol.calls import Constant, Integer, Size, Value
 from flopsmith.worker.capture.codegen import HELPERS
 from flopsmith.worker.capture.example_data import unbroadcast
-from flopsmith.worker.capture.summaries import Kept, ascends, summarise
+from flopsmith.worker.capture.summaries import Kept, summarise
 from flopsmith.worker.task import EXAMPLE_KEYS
 from flopsmith.worker.tensors import dtype_name, tensors_in
 
@@ -28,10 +28,6 @@ _MOST_SETTINGS = 4
 _SMALLEST_TIED = 5
 """A smaller scalar equals a size by chance too often."""
 _ONE = Integer(1)
-_A_SORTED_TABLE = re.compile(
-    r"edge|bound|bin|bucket|sort|cdf|cum|thresh|knot|time|grid|code|table|level|quantile|^xp$"
-)
-"""An example's plain data may ascend too, as `arange` does, and has to be drawn in any order."""
 
 LiveCall = dict[str, Any]
 """As `make_inputs` describes a call: `args`, `kwargs` and options, here with real tensors."""
@@ -135,6 +131,7 @@ class CallDescriber:
         return Integer(value) if isinstance(value, int) else calls.Choice(value)
 
     def _tensor(self, name: str, tensor: Tensor) -> calls.TensorSpec:
+        summary = self._summaries[id(tensor)]
         steps = enumerate(zip(tensor.shape, tensor.stride(), strict=True) if tensor.numel() else ())
         return calls.TensorSpec(
             name,
@@ -144,7 +141,9 @@ class CallDescriber:
             tuple(axis for axis, (size, stride) in steps if size > 1 and not stride),
             self._fill(name, tensor),
             self._rare(name) if tensor.is_floating_point() else (),
-            self._summaries[id(tensor)].tiny,
+            summary.tiny,
+            summary.ascends_between,
+            summary.is_distribution,
         )
 
     def _rare(self, name: str) -> tuple[str, ...]:
@@ -162,9 +161,6 @@ class CallDescriber:
             low, high = (fill.low, fill.high) if isinstance(fill, Kept) else (0, tensor.numel() - 1)
             is_sorted = isinstance(fill, Kept) and fill.is_sorted
             return calls.RandomIntegers(int(low), int(max(high, low + 1)), is_sorted)
-        if isinstance(fill, Normal | Uniform) and _A_SORTED_TABLE.search(name) and ascends(tensor):
-            low, high = (float(f"{float(end):.3g}") for end in tensor.float().aminmax())
-            return Uniform(low, high, is_sorted=True)
         if not isinstance(fill, Kept):
             return fill
         key = f"{name} {hashlib.sha256(repr(fill.values).encode()).hexdigest()[:6]}"

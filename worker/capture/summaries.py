@@ -18,6 +18,7 @@ _FEW = 8
 _SANE = (1e-6, 1e6)
 _EXTREME = 1e20
 _MANY_ZEROS = 0.01
+_ROUNDING = 0.01
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class Summary:
     """The values that no random draw would give, and that `fill` leaves out."""
     tiny: float = 0
     is_all_zeros: bool = False
+    ascends_between: tuple[float, ...] = ()
+    is_distribution: bool = False
 
 
 def summarise(tensor: Tensor, after: Tensor) -> Summary:
@@ -50,6 +53,12 @@ def summarise(tensor: Tensor, after: Tensor) -> Summary:
     if tensor.is_floating_point():
         values, later = tensor.float().flatten(), after.float() if changed else None
         summary = _with_rare_values(values, later, tensor.dtype)
+        if isinstance(summary.fill, Normal | Uniform) and ascends(tensor):
+            ends = tuple(float(f"{float(end):.3g}") for end in values.aminmax())
+            summary = replace(summary, ascends_between=ends)
+        if isinstance(summary.fill, Uniform) and tensor.dim() and tensor.shape[-1] > 1:
+            off = (values.view(tensor.shape).sum(-1) - 1).abs().max()
+            summary = replace(summary, is_distribution=bool(values.min() >= 0 and off < _ROUNDING))
         # Tiny values have hardly a bit in fp16.
         return replace(summary, tiny=0) if torch.finfo(tensor.dtype).tiny > _SANE[0] else summary
     return Summary(_of_integers(tensor.to(torch.int64).flatten(), tensor.dtype, changed))

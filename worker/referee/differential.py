@@ -1,7 +1,7 @@
 """Tests a candidate against the user's function, on the calls that the function supports.
 
 It starts from a small form of each recorded call, and changes one thing at a time. A changed call
-that reaches new lines, of the original or of the candidate, is then changed in its turn.
+is then changed in its turn if it switches a feature on or off, or reaches new lines.
 """
 
 import ast
@@ -25,7 +25,7 @@ from flopsmith.worker.referee.shrinking import cheapest, smallest_failing
 from flopsmith.worker.referee.states import states_of
 from flopsmith.worker.referee.trials import STEPS_A_CALL, Trial, Trials
 from flopsmith.worker.task import is_rare
-from flopsmith.worker.variations import arguments, data, sizes
+from flopsmith.worker.variations import arguments, data, settings, sizes
 from flopsmith.worker.variations.call import VariedCall
 from flopsmith.worker.variations.clues import Clues, parsed
 from flopsmith.worker.variations.coverage import Coverage, domain_of
@@ -40,23 +40,30 @@ _OF_SHAPES: tuple[Kind, ...] = (
 )
 """A kernel that is launched on a given grid takes none of these."""
 _KINDS: tuple[Kind, ...] = (
-    *(arguments.settings, data.integers, data.unread, sizes.small, sizes.apart, sizes.ratios),
+    *(settings.settings, data.integers, data.unread, sizes.small, sizes.apart, sizes.ratios),
     *(arguments.strides, data.floats_together),
     *(data.floats, arguments.dtypes, sizes.round_and_timed, sizes.ranks),
     *(data.floats_in_other_dtypes, sizes.large),
 )
 """In the order of their worth, for when the steps run out."""
-_OF_A_LIKE_CALL: tuple[Kind, ...] = (arguments.settings, data.integers, sizes.apart)
-_AS_RECORDED: tuple[Kind, ...] = (arguments.settings, data.integers, data.unread, data.non_finite)
+_OF_A_LIKE_CALL: tuple[Kind, ...] = (settings.settings, data.integers, sizes.apart)
+_AS_RECORDED: tuple[Kind, ...] = (settings.settings, data.integers, data.unread, data.non_finite)
 _OF_DATA: tuple[Kind, ...] = (data.integers, data.unread, data.floats_together, data.floats)
+_OF_A_SWITCHED_CALL: tuple[Kind, ...] = (sizes.telling, data.integers, arguments.strides)
 _WITHOUT_AN_INTERPRETER: tuple[Kind, ...] = (*_OF_DATA, sizes.small, sizes.large)
 """Any other needs a compile for each call."""
 
 _STEPS_FOR_RECORDED_CALLS = 45 * STEPS_A_CALL
 _STEPS_FOR_CHANGED_CALLS = 10 * STEPS_A_CALL
+_STEPS_FOR_PAIRS = 4 * STEPS_A_CALL
+"""Of two switches, and as many again for a switch with other sizes, indices and strides."""
 _MOST_LONG_STARTS = 2
 _MOST_COMPILES = 6
 _MOST_SCRIPT_CHARS = 2200
+_DROPS_NAN = (
+    "On a call {}, the original's result has NaN and this one's has none. To hand it on, give "
+    "`tl.maximum`, `tl.minimum` or `tl.clamp` `propagate_nan=tl.PropagateNan.ALL`."
+)
 
 
 @dataclass(frozen=True)
@@ -108,21 +115,28 @@ class _Search:
         self._original = task.definition.original
         self._is_pytorch = task.definition.reference is not None
         self._deadline = time.monotonic() + seconds
-        self._most_steps = _STEPS_FOR_RECORDED_CALLS
+        self._most_steps = 0
         self._functions: dict[str, Coverage] = {}
         self._lines: set[tuple[str, int]] = set()
         self._signatures: set[object] = set()
         self._tried: set[str] = set()
+        self._passed: dict[str, tuple[Variation, Trial]] = {}
         self._changed: list[_Start] = []
         self._compiling: list[tuple[Coverage, Variation, Future[DryRun]]] = []
         self._unchecked = 0
+        self._notes: list[Note] = []
 
     def run(self, timed_kernels: set[str]) -> tuple[Domain, list[Note]]:
         starts = list(self._starts())
-        self._vary(starts)
-        self._most_steps = self._trials.steps + _STEPS_FOR_CHANGED_CALLS
-        self._vary(list(self._changed))
+        self._vary(starts, _STEPS_FOR_RECORDED_CALLS - self._trials.steps)
+        changed = list(self._changed)
+        switched = [found for start in starts for found in self._switched(start)]
+        self._vary(switched, _STEPS_FOR_PAIRS)
+        self._vary([replace(one, kinds=_OF_A_SWITCHED_CALL) for one in switched], _STEPS_FOR_PAIRS)
+        self._vary(changed, _STEPS_FOR_CHANGED_CALLS)
         unreached = sorted(timed_kernels - self._trials.kernels)
+        for coverage in self._functions.values():
+            coverage.pin_what_was_never_taken()
         for start in starts:
             if self._is_pytorch:
                 start.coverage.pin_what_pytorch_also_takes(start.base.call)
@@ -135,7 +149,7 @@ class _Search:
             f"{self._unchecked} varied calls, because the interpreter is too slow for them or "
             "cannot run them. Such flags, dtypes and strides go to the original."
         )
-        notes = [Note("unvaried", text)] * bool(self._unchecked)
+        notes = self._notes[:1] + [Note("unvaried", text)] * bool(self._unchecked)
         if unreached and starts:
             text = (
                 f"Varied calls of `{unreached[0]}`: no call small enough to interpret reaches it."
@@ -185,7 +199,8 @@ class _Search:
         self._signatures.add((function, *call.inputs))
         own = Clues(self._candidate.source, function)
         bounds = (own.bounds - clues.integers) | {self._units * own.mentions("multi_?processor")}
-        restricted = set(self._task.definition.domains)
+        domains = self._task.definition.domains
+        restricted = {name for name, domain in domains.items() if isinstance(domain, str)}
         base = Base(
             call,
             trial.original,
@@ -197,7 +212,8 @@ class _Search:
             self._is_pytorch,
             restricted,
         )
-        kinds = _KINDS if is_new or call.described.get("same_tensor") else _OF_A_LIKE_CALL
+        is_new = is_new or bool(call.described.get("same_tensor"))
+        kinds = (data.some_nan, *_KINDS) if is_new else _OF_A_LIKE_CALL
         coverage = self._functions[function]
         yield _Start(_based_on(base, call, trial), trial, coverage, "", kinds)
         if call != whole and first.outcome == "passed":  # A window may be no smaller than `call`.
@@ -229,8 +245,19 @@ class _Search:
 
     # ---- Changing them ----
 
-    def _vary(self, starts: list[_Start]) -> None:
+    def _switched(self, start: _Start) -> Iterator[_Start]:
+        """The calls that passed with one flag, string or optional argument changed."""
+        for alternatives in settings.switches(start.base):
+            keys = (_key(start.base, variation) for variation in alternatives)
+            if found := next(filter(None, map(self._passed.get, keys)), None):
+                variation, trial = found
+                base = _based_on(start.base, variation.call, trial)
+                yield _Start(base, trial, start.coverage, variation.phrase, (settings.switches,))
+
+    def _vary(self, starts: list[_Start], steps: int) -> None:
         """They take turns, so that each gets its share of the steps."""
+        self._most_steps = self._trials.steps + steps
+        self._tried |= {_key(one.base, Variation("", "", one.base.call)) for one in starts}
         turns = deque((start, _alternatives(start)) for start in starts)
         while turns:
             start, remaining = turns.popleft()
@@ -242,12 +269,18 @@ class _Search:
         failed_guess: tuple[Variation, Trial] | None = None
         is_settled, last = False, None
         for variation in alternatives:
-            if (script := variation.call.script(0, None)) in self._tried:
+            if (key := _key(start.base, variation)) in self._tried:
+                if variation.duty == "guess" and key in self._passed:
+                    return
                 is_settled = is_settled or variation.duty != "guess"
                 continue
-            self._tried.add(script)
             trial, last = self._trial(start, kind, variation), variation
+            if trial.outcome != "skipped":
+                self._tried.add(key)
+            if trial.outcome == "passed":
+                self._passed[key] = variation, trial
             if trial.outcome == "unsupported":
+                start.coverage.note_untaken(variation)
                 continue
             if trial.outcome != "passed" and variation.duty == "guess":
                 failed_guess = failed_guess or ((variation, trial) if trial.refusal else None)
@@ -271,6 +304,7 @@ class _Search:
     def _take(self, start: _Start, kind: Kind, variation: Variation, trial: Trial) -> None:
         coverage = start.coverage
         is_size = any(pin.feature == "size" for pin in variation.pins)
+        needs_a_guard = not start.phrase or kind is settings.switches
         if trial.outcome == "passed":
             coverage.passed.append(variation)
             if kind is sizes.large and is_size and _needs_a_block_for_the_axis(variation, trial):
@@ -283,7 +317,9 @@ class _Search:
             if _is_required(variation, trial.refusal):
                 self._refuse_if_failed(variation, trial, start.trial, start.phrase)
             coverage.exclude(variation)
-        elif not start.phrase and self._is_a_gap(variation, trial, is_size):
+            if kind is data.some_nan:  # No guard can look at the data.
+                self._notes.append(Note("drops_nan", _DROPS_NAN.format(variation.phrase)))
+        elif needs_a_guard and self._is_a_gap(variation, trial, is_size):
             self._unchecked += 1
             if not is_size:
                 coverage.exclude(variation)
@@ -294,7 +330,7 @@ class _Search:
             return False
         is_a_new_branch = not self._lines >= _lines_of(trial)
         is_all_floats = kind is arguments.dtypes and variation.topic == "dtypes"
-        return is_all_floats or (kind is arguments.settings and is_a_new_branch)
+        return is_all_floats or (kind is settings.settings and is_a_new_branch)
 
     def _is_a_gap(self, variation: Variation, trial: Trial, is_size: bool) -> bool:
         if trial.outcome == "cannot interpret":  # As a rule, that is a compile error.
@@ -347,6 +383,15 @@ def _alternatives(start: _Start) -> Iterator[tuple[Kind, Alternatives]]:
     for kind in start.kinds:
         if not (has_grid and kind in _OF_SHAPES):
             yield from ((kind, alternatives) for alternatives in kind(start.base))
+
+
+def _key(base: Base, variation: Variation) -> str:
+    """The same for one call, in whichever order its keywords were changed, or changed back."""
+    call = variation.call
+    defaults = {parameter.name: repr(parameter.default) for parameter in base.clues.parameters()}
+    given = sorted(call.described.get("kwargs", {}).items())
+    kwargs = {name: value for name, value in given if repr(value) != defaults.get(name)}
+    return call.with_leaves({("kwargs",): kwargs}).script(0, None)
 
 
 def _is_required(variation: Variation, refusal: Refused) -> bool:

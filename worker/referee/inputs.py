@@ -73,7 +73,8 @@ def hidden_shape(task: Task, kind: Hidden) -> Shape:
     varying = {name: values for name, values in sizes.items() if len(set(values)) > 1} or sizes
     vary = _ragged if kind == "ragged" else _aligned
     chosen = {name: vary(base[name], values) for name, values in varying.items()}
-    if task.original and task.domains:  # Recorded indices are valid only at the task's own sizes.
+    # Recorded indices are valid only at the task's own sizes.
+    if task.original and "fixed" in task.domains.values():
         chosen = {name: size for name, size in chosen.items() if size >= min(varying[name])}
     return base | chosen
 
@@ -114,9 +115,9 @@ def scalings(task: Task, arguments: Arguments) -> Iterator[tuple[str, Transform]
     """Transforms that scale or centre one input, each with a phrase that describes it."""
     for index, name, tensor in _floats_to_alter(task, arguments):
         for phrase, factor in _SCALINGS.items():
-            if _stays_inside(task, name, tensor, factor):
+            if stays_inside(task, name, tensor, factor):
                 yield f"with `{name}` {phrase}", [(index, "scale", factor)]
-        if _is_positive(tensor) and _stays_inside(task, name, tensor, -1.0):
+        if _is_positive(tensor) and stays_inside(task, name, tensor, -1.0):
             restored = _back_in_pattern(task, index, name, tensor)
             yield f"with `{name}` centred on zero", [(index, "centre", 0.0), *restored]
 
@@ -124,7 +125,7 @@ def scalings(task: Task, arguments: Arguments) -> Iterator[tuple[str, Transform]
 def one_signed(task: Task, arguments: Arguments) -> Iterator[tuple[str, Transform]]:
     """Transforms that give one input one sign. They catch a maximum that starts from zero."""
     for index, name, tensor in _floats_to_alter(task, arguments):
-        if _stays_inside(task, name, tensor, -1.0):
+        if stays_inside(task, name, tensor, -1.0):
             yield f"with `{name}` all negative", [(index, "sign", -1.0)]
             yield f"with `{name}` all positive", [(index, "sign", 1.0)]
 
@@ -136,7 +137,7 @@ def stress_data(task: Task, arguments: Arguments) -> dict[str, Transform]:
     larger = [
         (name, (index, "scale", _LARGER))
         for index, name, tensor in floats
-        if _stays_inside(task, name, tensor, _LARGER)
+        if stays_inside(task, name, tensor, _LARGER)
     ]
     transforms: dict[str, Transform] = {}
     for name, step in larger[:_MOST_SCALED_ALONE]:
@@ -169,7 +170,7 @@ def shuffle(task: Task, arguments: Arguments) -> Transform:
     # Moving values changes no sum or maximum of all of them, so one input also shrinks a little.
     for index, name, tensor in chosen[:1]:
         factor = _random.uniform(0.75, 1)
-        if tensor.is_floating_point() and _stays_inside(task, name, tensor, factor):
+        if tensor.is_floating_point() and stays_inside(task, name, tensor, factor):
             transform.append((index, "scale", factor))
     return transform + [step for found in chosen for step in _back_in_pattern(task, *found)]
 
@@ -209,7 +210,8 @@ def _is_positive(tensor: Tensor) -> bool:
     return tensor.numel() > 1 and _ends(tensor)[0] >= 0
 
 
-def _stays_inside(task: Task, name: str, tensor: Tensor, factor: float) -> bool:
+def stays_inside(task: Task, name: str, tensor: Tensor, factor: float = 1.0) -> bool:
+    """Whether its values, times `factor`, lie in the range that the task's DOMAIN gives it."""
     domain = task.domains.get(name)
     if not isinstance(domain, tuple):
         return True

@@ -11,6 +11,7 @@ from flopsmith.protocol.failures import Refused
 from flopsmith.protocol.launches import DryRun
 from flopsmith.protocol.runner import NAN_AS_INTEGER, Call, Execution, Follow
 from flopsmith.worker.arena import outline
+from flopsmith.worker.referee.inputs import stays_inside
 from flopsmith.worker.referee.lease import GpuLease
 from flopsmith.worker.referee.oracle import OriginalFailed, OriginalRunner, expect
 from flopsmith.worker.referee.rules import require_sound
@@ -125,9 +126,17 @@ class Trials:
         if variation.call.elements > _MOST_ELEMENTS:
             raise _LeftOut("too slow")
         try:
-            return variation.call.made(seed)
+            arguments = variation.call.made(seed)
         except (RuntimeError, IndexError, ValueError) as error:  # Such as an edit of no elements.
             raise _LeftOut("unsupported") from error
+        names, tensors = self._task.tensor_names(arguments), tensors_in(arguments)
+        edited = {path[1] for path, tensor in variation.call.inputs.items() if tensor.edits}
+        for name, tensor in zip(names, tensors, strict=True):
+            if name in edited & self._task.domains.keys():
+                numbers = tensor[~tensor.isnan()]
+                if len(numbers) and not stays_inside(self._task, name, numbers):
+                    raise _LeftOut("unsupported")
+        return arguments
 
     def _expect(
         self, arguments: Arguments, effort: int, own_error: bool = False, backwards: bool = False
@@ -264,7 +273,10 @@ def _counts(
 ) -> bool:
     if execution.lost_update is not None:
         return False
-    had_nan = bool(base and base.expected and judging.has_nan(base.expected))
+    usual = base and base.expected
+    if variation.non_finite == "overflow" and usual and judging.overflows(expected, usual):
+        return False
+    had_nan = bool(usual and judging.has_nan(usual))
     must_be_whole = variation.is_structural or variation.non_finite == "absorbed"
     if must_be_whole and judging.has_nan(expected) and not had_nan:
         return False

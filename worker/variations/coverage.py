@@ -27,6 +27,7 @@ class Coverage:
     _pinned: list[tuple[Pin, VariedCall | None]] = field(default_factory=list)
     """Each with the call that failed or was not checked, if there was one."""
     _alike: list[tuple[Path, Path, Any]] = field(default_factory=list)
+    _untaken: list[Variation] = field(default_factory=list)
     _as_recorded: set[Pin] = field(default_factory=set)
     """These admit nothing else, whatever passed."""
 
@@ -35,6 +36,17 @@ class Coverage:
             self._exclude_mixed(variation.pins[0].path)
         else:
             self._pinned += [(pin, variation.call) for pin in variation.pins]
+
+    def note_untaken(self, variation: Variation) -> None:
+        """The original may take that flag or string beside other arguments than were tried."""
+        self._untaken += [variation] * any(pin.feature == "value" for pin in variation.pins)
+
+    def pin_what_was_never_taken(self) -> None:
+        for variation in self._untaken:
+            pin = variation.pins[0]
+            seen = self._traits(pin, [*self.recorded, *self.passed_calls])
+            if not self._traits(pin, [variation.call]) <= seen:
+                self.pin(pin)
 
     def pin(self, pin: Pin) -> None:
         """Admits only what passed. A size may be as long as a block can be."""
@@ -51,7 +63,7 @@ class Coverage:
                 if all(call.sizes.get(size.label, 1) == 1 for call in calls):
                     self.pin(Pin(path, "size", axis))
         plain = [one.call for one in self.passed if one.topic != "broadcasts"] + self.recorded
-        for one, other in combinations(filter(_can_guard, start.inputs), 2):
+        for one, other in combinations(filter(can_guard, start.inputs), 2):
             ranks = [self._traits(Pin(path, "rank"), plain) for path in (one, other)]
             if _are_alike(plain, one, other, "shape"):
                 self._alike.append((one, other, "shape"))
@@ -70,7 +82,7 @@ class Coverage:
         ]
         if path in group and (others := [at for at in group if at != path]):
             one, other = sorted([path, others[0]], key=tensors.index)
-            self._alike += [(one, other, "dtype")] * _can_guard(one)
+            self._alike += [(one, other, "dtype")] * can_guard(one)
         else:
             self.pin(Pin(path, "dtype"))
             self._as_recorded.add(Pin(path, "dtype"))
@@ -128,7 +140,7 @@ class Coverage:
 
     def _pins(self, *features: str) -> Iterator[tuple[Pin, list[VariedCall]]]:
         for pin in dict.fromkeys(pin for pin, _ in self._pinned):
-            if pin.feature in features and _can_guard(pin.path):
+            if pin.feature in features and can_guard(pin.path):
                 yield pin, [call for other, call in self._pinned if other == pin and call]
 
     def _traits(self, pin: Pin, calls: list[VariedCall]) -> set[Any]:
@@ -152,7 +164,7 @@ class Coverage:
 
 def domain_of(functions: list[Coverage]) -> Domain:
     topics = Counter(variation.topic for one in functions for variation in one.passed)
-    checked = [topic for topic in topics if topic]
+    checked = sorted(filter(None, topics), key=lambda topic: topic == "NaN")  # Not "other NaN".
     if checked:
         checked[0] = f"{topics.total()} more calls that the original takes, with other {checked[0]}"
     return Domain(
@@ -164,7 +176,7 @@ def domain_of(functions: list[Coverage]) -> Domain:
     )
 
 
-def _can_guard(path: Path) -> bool:
+def can_guard(path: Path) -> bool:
     return len(path) == 2 and path[0] in ("args", "kwargs") and not is_part_of_an_object(path[1])
 
 

@@ -24,10 +24,13 @@ _MANY = 8
 _MEANS = {"float16": 100, "bfloat16": 30}
 """As large as leaves the spread a few bits."""
 _LARGE = {"float16": (300, 1e4)}
+_MILDER = 10
 _TINY = {"float16": (1e-3,)}
 _BEYOND_SQUARES = (1e20, 1e-25)
 """Their squares leave the range of fp32."""
 _NAN, _MINUS_INF = literal(math.nan), literal(-math.inf)
+_SELECTS = r"arg(max|min)|sort|top_?k|median|kthvalue|== tl\.(max|min)\("
+_MAXIMA = r"relu|clamp|clip|hard(tanh|swish|sigmoid)|(\b|_)a?(max|min)(imum|_?pool\w*)?\("
 _FIRST_ROW = "{x}.view(-1, {x}.shape[-1])[0]"
 _FIRST_HALF = "{x}[..., : {x}.shape[-1] // 2]"
 
@@ -70,13 +73,25 @@ def floats(base: Base) -> Iterator[Alternatives]:
         if tensor.axes:
             for variation in (*_patterns(base, path), *_non_finite(base, path)):
                 yield [variation]
-        yield from ([variation] for variation in _magnitudes(base, path))
+        yield from _magnitudes(base, path)
 
 
 def non_finite(base: Base) -> Iterator[Alternatives]:
     """The part of `floats` that is worth repeating on long rows, where whole blocks are masked."""
     for path, tensor in _floats(base)[:_MOST_FLOAT_TENSORS]:
         yield from ([variation] for variation in _non_finite(base, path) if tensor.axes)
+
+
+def some_nan(base: Base) -> Iterator[Alternatives]:
+    """A NaN tells of a run that diverged. It may spread otherwise, but it must not vanish."""
+    clues = base.clues
+    if clues.mentions(rf"\bfinite\b|{_SELECTS}"):
+        return
+    # PyTorch's hand a NaN on, and `tl.maximum`, as every kernel spells them, does not.
+    is_idiom = base.is_pytorch and clues.mentions(_MAXIMA) and not clues.mentions(r"\bnans?\b")
+    for path, _ in _floats(base)[:2]:
+        variation = _edited(base, path, "NaN", "partly NaN", f"{{x}}.view(-1)[::3] = {_NAN}")
+        yield [replace(variation, non_finite="shown", duty="optional" if is_idiom else "required")]
 
 
 def floats_together(base: Base) -> Iterator[Alternatives]:
@@ -96,7 +111,8 @@ def floats_together(base: Base) -> Iterator[Alternatives]:
             call = base.call.with_leaves({path: tensor.edited(edit) for path, tensor in others})
             phrase = f"and {', '.join(name_of(path) for path, _ in others)} {phrase}"
             together = _extreme(replace(base, call=call), first, "", phrase, edit)
-            yield [replace(together, non_finite="absorbed")]
+            how: Any = "overflow" if "*=" in edit else "absorbed"
+            yield [replace(together, non_finite=how)]
     first = given[0][0]
     for path, tensor in given[1:_MOST_FLOAT_TENSORS]:
         if tensor.axes == given[0][1].axes and _takes_ties(base):
@@ -111,7 +127,7 @@ def floats_in_other_dtypes(base: Base) -> Iterator[Alternatives]:
     for dtype in FLOATS if chosen else ():
         if dtype != chosen[0][1].dtype:
             other = in_dtype(base.call, alike, dtype)
-            for variation in list(_magnitudes(replace(base, call=other.call), alike[0]))[:3]:
+            for alternatives in list(_magnitudes(replace(base, call=other.call), alike[0]))[:3]:
                 yield [
                     replace(
                         variation,
@@ -119,6 +135,7 @@ def floats_in_other_dtypes(base: Base) -> Iterator[Alternatives]:
                         pins=other.pins,
                         duty="may raise" if base.is_pytorch else "required",
                     )
+                    for variation in alternatives
                 ]
 
 
@@ -191,6 +208,10 @@ def _patterns(base: Base, path: Path) -> Iterator[Variation]:
         levels = "{x} = {x}.flatten()[torch.randint(min(3, {x}.numel()), {x}.shape)]"
         constant = [f"{_FIRST_ROW} = {{x}}.max().item()"] * (rank > 1)
         yield _extreme(base, path, "ties", "full of ties", levels, *constant)
+    if not base.is_pytorch and base.clues.mentions(_SELECTS):
+        # Other ties part when inputs move by a rounding, which then passes as the original's error.
+        signs = "{x} = {x}.sign() * ({x}.abs() > {x}.abs().median())"
+        yield _extreme(base, path, "ties", "made of zeros and ones", signs)
     scalars = [leaf for leaf in base.call.leaves.values() if type(leaf) is float]
     limits = sorted(v for v in {*base.clues.limits, *scalars} if type(v) is float and abs(v) > 1e-3)
     if limits := [limit for limit in limits if abs(limit) < 1e4][:_MOST_SENTINELS]:
@@ -221,21 +242,29 @@ def _non_finite(base: Base, path: Path) -> Iterator[Variation]:
             yield replace(variation, non_finite="compared")
 
 
-def _magnitudes(base: Base, path: Path) -> Iterator[Variation]:
+def _magnitudes(base: Base, path: Path) -> Iterator[Alternatives]:
+    """Where the original itself overflows, a milder change takes that one's place."""
+
+    def moved(sign: str, where: str, times: float) -> Variation:
+        edit = f"{{x}} {sign}= {times:g} * {{x}}.abs().mean().item()"
+        phrase = f"far {where} zero, at {times:g} times its size"
+        return replace(_extreme(base, path, "a large mean", phrase, edit), non_finite="overflow")
+
+    def scaled(factor: float) -> Variation:
+        topic = "very large and very small values"
+        variation = _extreme(base, path, topic, f"scaled by {factor:g}", f"{{x}} *= {factor:g}")
+        return replace(variation, may_tie=True, non_finite="overflow")
+
     dtype = base.call.inputs[path].dtype
     mean = _MEANS.get(dtype, 3000)
-    shift = f"{{x}} += {mean} * {{x}}.abs().mean().item()"
-    yield _extreme(base, path, "a large mean", f"far from zero, at {mean} times its size", shift)
-    for factor in (*_LARGE.get(dtype, (1e5,)), *_TINY.get(dtype, (1e-4, 1e-8))):
-        topic = "very large and very small values"
-        scaled = _extreme(base, path, topic, f"scaled by {factor:g}", f"{{x}} *= {factor:g}")
-        yield replace(scaled, may_tie=True)
-    sunk = f"{{x}} -= {mean * 10} * {{x}}.abs().mean().item()"
-    yield _extreme(base, path, "a large mean", "far below zero", sunk)
+    yield [moved("+", "from", times) for times in (mean, mean / _MILDER)]
+    for factor in _LARGE.get(dtype, (1e5,)):
+        yield [scaled(factor), scaled(factor / _MILDER)]
+    yield from ([scaled(factor)] for factor in _TINY.get(dtype, (1e-4, 1e-8)))
+    yield [moved("-", "below", times) for times in (10 * mean, 10 * mean / _MILDER)]
     for factor in _BEYOND_SQUARES if dtype != "float16" and path == _floats(base)[0][0] else ():
-        variation = _extreme(base, path, "", f"scaled by {factor:g}", f"{{x}} *= {factor:g}")
         # Only an original that takes care of such values has a result that scales with them.
-        yield replace(variation, twin=Twin(base.call, (1.0, factor)), may_tie=True)
+        yield [replace(scaled(factor), topic="", twin=Twin(base.call, (1.0, factor)))]
 
 
 def _masks(base: Base, path: Path, tensor: Input) -> Iterator[Alternatives]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from flopsmith.protocol.failures import Refused
 from flopsmith.worker.runtime.compare import Standard
 from flopsmith.worker.runtime.expected import Expected
-from flopsmith.worker.tensors import largest_float
+from flopsmith.worker.tensors import is_finite, largest_float
 from flopsmith.worker.variations.variation import Variation
 
 _FP32_NOISE = 2.0**-16
@@ -22,6 +22,10 @@ _TWINS_DIFFER = 0.1
 
 def judge(variation: Variation, expected: Expected, results: list[Tensor], base: Expected) -> None:
     """Raises `Refused`. `base` is what the original gave on the call that was varied."""
+    if variation.non_finite == "shown":
+        if has_nan(expected) and all(map(is_finite, results)):
+            raise Refused("mismatch", "the original's result has NaN, and this one's has none")
+        return
     standards, usual = ([*one.standards, *one.floats] for one in (expected, base))
     if len(usual) != len(standards):
         usual = standards
@@ -32,6 +36,12 @@ def judge(variation: Variation, expected: Expected, results: list[Tensor], base:
 
 def has_nan(expected: Expected) -> bool:
     return any(bool(standard.reference.float().isnan().any()) for standard in expected.standards)
+
+
+def overflows(expected: Expected, base: Expected) -> bool:
+    """Whether a result that was finite on ordinary data is not. What follows from it is junk."""
+    pairs = zip(expected.standards, base.standards, strict=False)
+    return any(is_finite(usual.reference) and not is_finite(now.reference) for now, usual in pairs)
 
 
 def agree(one: Expected, other: Expected, factors: tuple[float, ...] = (1.0,)) -> bool:

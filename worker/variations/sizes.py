@@ -16,6 +16,8 @@ _LARGEST_CONSTANT = 2**17
 _MOST_CONSTANTS = 2
 _FEW = 9
 _MOST_SPLITS = 14
+_LIKELIEST_SPLITS = 4
+_PAST_A_BLOCK = 140
 _MOST_RATIOS = 24
 _EFFORT_FOR_A_BOUND = 10
 _ALIGNMENTS = (128, 64, 16)
@@ -26,10 +28,7 @@ def apart(base: Base) -> Iterator[Alternatives]:
     call = base.call
     for label, group in groups(call).items():
         size = call.sizes[label]
-        for moved in itertools.islice(_subsets(group), _MOST_SPLITS):
-            names = " and ".join(map(_name, moved))
-            split = _split(call, moved, 2 * size)
-            yield [Variation("axes apart", f"with {names} doubled", split, is_structural=True)]
+        yield from ([variation] for variation in _doubled(call, label, group))
         for path, axis in group if size > 1 else ():
             if axis is not None and any(other != path for other, _ in group):
                 yield [
@@ -55,6 +54,26 @@ def small(base: Base) -> Iterator[Alternatives]:
                 # Empty batches happen. Empty rows are a matter of taste.
                 is_rare = new == 0 and (position > 0 or base.is_pytorch)
                 yield [replace(variation, duty="optional") if is_rare else variation]
+
+
+def telling(base: Base) -> Iterator[Alternatives]:
+    """The few on which a flag's own path is likeliest to fail: many blocks, unequal axes, and 1."""
+    labels = list(groups(base.call))
+    yield from (
+        _grown(base, label, _PAST_A_BLOCK)
+        for label in labels
+        if base.call.sizes[label] < _PAST_A_BLOCK
+    )
+    for label, group in groups(base.call).items():
+        yield itertools.islice(_doubled(base.call, label, group), _LIKELIEST_SPLITS)
+    yield from ([_resized(base, label, 1)] for label in labels if base.call.sizes[label] > 1)
+
+
+def _doubled(call: VariedCall, label: str, group: list[Place]) -> Iterator[Variation]:
+    for moved in itertools.islice(_subsets(group), _MOST_SPLITS):
+        phrase = f"with {' and '.join(map(_name, moved))} doubled"
+        split = _split(call, moved, 2 * call.sizes[label])
+        yield Variation("axes apart", phrase, split, is_structural=True)
 
 
 def ratios(base: Base) -> Iterator[Alternatives]:

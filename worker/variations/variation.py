@@ -49,8 +49,9 @@ class Variation:
     """Rounding is amplified here, so only a gross error counts."""
     may_tie: bool = False
     """Rounding makes ties of different values here, so indices in the result do not count."""
-    non_finite: Literal["ignored", "absorbed", "compared"] = "ignored"
-    """Of the original's results. With "absorbed", the call does not count if one is NaN."""
+    non_finite: Literal["ignored", "absorbed", "overflow", "shown", "compared"] = "ignored"
+    """Of the original's results. The call does not count if a new one is NaN, with "absorbed", or
+    NaN or infinite, with "overflow". With "shown", a NaN may not vanish, and no more is asked."""
     effort: int = 1
     """Times the usual steps of the interpreter."""
 
@@ -76,7 +77,7 @@ class Base:
     is_pytorch: bool
     """PyTorch takes nearly any call, and no kernel can be asked to follow it everywhere."""
     unaltered: set[str]
-    """The arguments whose values the task's DOMAIN restricts."""
+    """The arguments whose values the task's DOMAIN fixes, or gives a pattern."""
 
     @property
     def labels(self) -> dict[int, Size]:
