@@ -304,3 +304,18 @@ def test_a_selecting_kernel_gets_ties_that_no_rounding_parts():
     base = base_of(call_of(x=torch.rand(6, 8)), "def f(x): return tl.argmax(x, 0)")
     made = (variation.call.made(0)[0] for variation in every(data.floats, base))
     assert any(len(x.unique()) == 2 and torch.equal(nudge(x), x) for x in made)
+
+
+def test_sizes_that_differ_are_also_equal():
+    base = base_of(call_of(x=torch.randn(6, 8)))
+    assert [v.call.made(0)[0].shape for v in every(sizes.coinciding, base)] == [(6, 6), (8, 8)]
+
+
+def test_any_segment_may_be_empty_and_a_length_may_fill_its_last_page():
+    def tried(*values):
+        base = base_of(call_of(x=torch.randn(50, 8), n=torch.tensor(values)))
+        return [variation.call.made(0)[1].tolist() for variation in every(data.integers, base)]
+
+    offsets = tried(0, 13, 22, 50)
+    assert all(empty in offsets for empty in ([0, 0, 22, 50], [0, 13, 13, 50], [0, 13, 50, 50]))
+    assert [32, 5, 16] in tried(45, 5, 19)

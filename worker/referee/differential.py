@@ -36,14 +36,14 @@ Kind = Callable[[Base], Iterator[Alternatives]]
 
 _OF_SHAPES: tuple[Kind, ...] = (
     *(sizes.small, sizes.apart, sizes.ratios, sizes.round_and_timed, sizes.ranks, sizes.large),
-    arguments.strides,
+    *(sizes.coinciding, arguments.strides),
 )
 """A kernel that is launched on a given grid takes none of these."""
 _KINDS: tuple[Kind, ...] = (
     *(settings.settings, data.integers, data.unread, sizes.small, sizes.apart, sizes.ratios),
     *(arguments.strides, data.floats_together),
     *(data.floats, arguments.dtypes, sizes.round_and_timed, sizes.ranks),
-    *(data.floats_in_other_dtypes, sizes.large),
+    *(sizes.coinciding, data.floats_in_other_dtypes, sizes.large),
 )
 """In the order of their worth, for when the steps run out."""
 _OF_A_LIKE_CALL: tuple[Kind, ...] = (settings.settings, data.integers, sizes.apart)

@@ -19,6 +19,7 @@ _LONG_COUNTS = (1100, 270)
 """Past the block sizes in common use. The second is for when the first is too slow."""
 _MOST_SENTINELS = 3
 """From each end of the values that the original tests for."""
+_A_PAGE = 16
 _MANY = 8
 """Integers that lie beyond every axis are data, and no indices, if there are this many."""
 _MEANS = {"float16": 100, "bfloat16": 30}
@@ -293,6 +294,8 @@ def _offsets(base: Base, path: Path) -> Iterator[Alternatives]:
     for phrase, edit in {
         "giving uneven lengths": uneven,
         "giving an empty segment": "{x}[1:-1][:1] = 0",
+        "giving an empty segment inside": "{x}[2:-1][:1] = {x}[1]",
+        "giving an empty last segment": "{x}[1:-1][-1:] = {x}[-1]",
         "giving a segment of one": "{x}[1:-1][:1] = 1",
     }.items():
         yield [replace(_edited(base, path, "lengths", phrase, edit), is_structural=True)]
@@ -317,6 +320,9 @@ def _indices(base: Base, path: Path, fill: Indices, sentinels: list[int]) -> Ite
         ],
         "starting with 0": ["{x}[{x} == 0] = {x}.flatten()[0].item()", "{x}.view(-1)[0] = 0"],
     }
+    if top >= _A_PAGE:  # Lengths and positions that end exactly with a page or a block.
+        power = "2 ** {x}.clamp(min=1).log2().long()"
+        ways["at powers of two"] = [f"{{x}} = torch.where({{x}} < {_A_PAGE}, {{x}}, {power})"]
     if fill.are_distinct and fill.bound:
         count = "{x}.numel()"
         ways["distinct but scattered"] = [

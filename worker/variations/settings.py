@@ -167,7 +167,13 @@ def _other_values(base: Base, parameter: Parameter, value: Any) -> dict[Any, boo
             found |= dict.fromkeys(named, True)
         case float():
             others = [0.3 if abs(value) < 0.05 else 0.5 * value, 1.0 if value < 0.5 else 3 * value]
-            found = {-value: False, others[0]: True, others[1]: value >= 0.5, 0.0: False}
+            found = {
+                -value: False,
+                1.0: False,
+                others[0]: True,
+                others[1]: value >= 0.5,
+                0.0: False,
+            }
             found |= {float(v): True for v in known if type(v) in (int, float)}
         case str() if not stands_for_an_object(value):
             found = dict.fromkeys(sorted(base.clues.strings_beside(name, value)), True)

@@ -88,6 +88,17 @@ def ratios(base: Base) -> Iterator[Alternatives]:
             yield [_resized(base, label, size)]
 
 
+def coinciding(base: Base) -> Iterator[Alternatives]:
+    """Two sizes that are equal by chance, which misleads code that tells axes apart by size."""
+    sizes = base.call.sizes
+    labels = sorted(
+        (label for label in groups(base.call) if sizes[label] > 1), key=sizes.__getitem__
+    )
+    for less, more in itertools.islice(itertools.combinations(labels, 2), _FEW):
+        ways = ((more, sizes[less]), (less, sizes[more]))
+        yield [replace(_resized(base, label, size), pins=()) for label, size in ways]
+
+
 def round_and_timed(base: Base) -> Iterator[Alternatives]:
     """The sizes for which a kernel is likely to have a fast path."""
     call, labels = base.call, list(groups(base.call))
