@@ -274,6 +274,18 @@ KNOWN = (
     ),
 )
 
+IMPRECISE = Mistake(
+    message=r"It is close: ",
+    kinds=("mismatch",),
+    fix="Look for lost precision, and then for a small term that is missing. Follow every value "
+    "that feeds this result, and any other that is as strict, and hold its error to what is "
+    "allowed: a rounding to bf16 costs 2e-3, one to fp16 or a TF32 product 3e-4, and a difference "
+    "of large, nearly equal sums magnifies these. A product of operands that are each split into a "
+    "high and a low part, as three `tl.dot`s, reaches about 1e-5 in bf16 and 1e-6 in TF32.",
+    why="The formula is right or nearly so. A result may be only three times as far from float64 "
+    "as the reference's own, which is very little where that computes in fp32 throughout.",
+)
+
 GENERAL: dict[FailureKind, Mistake] = {
     "edit": Mistake(
         fix="Send the whole edit again, mended as described above. The kernel is as it was.",

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 
 from flopsmith.agents.attempt import AttemptOutcome, Feedback, Section
-from flopsmith.agents.feedback.mistakes import GENERAL, KNOWN, Mistake
+from flopsmith.agents.feedback.mistakes import GENERAL, IMPRECISE, KNOWN, Mistake
 from flopsmith.agents.feedback.native_mistakes import NATIVE_GENERAL, NATIVE_KNOWN
-from flopsmith.agents.feedback.training_mistakes import TRAINING_KNOWN
+from flopsmith.agents.feedback.training_mistakes import TRAINING_KNOWN, WRONG_GRADIENT
 from flopsmith.agents.wording import describe_verdict
 from flopsmith.profiler.units import shortened
 from flopsmith.protocol.failures import Failure, FailureKind
@@ -27,6 +27,8 @@ class _Risk:
     context: str = ""
     """A pattern that the file must hold too."""
     unless: str | None = None
+    is_slight: bool = False
+    """Whether it can leave a result close to the right one."""
 
 
 _RISKS = (
@@ -50,6 +52,7 @@ _RISKS = (
     _Risk(
         line=r"tl\.zeros\(.*float16|out_dtype ?= ?tl\.float16",
         hint="A 16-bit accumulator loses too much: make it `tl.float32`.",
+        is_slight=True,
     ),
     _Risk(
         line=r"tl\.(load|store)\([^,]*\)$|tl\.store\([^,]*,[^,]*\)$",
@@ -92,13 +95,15 @@ def root_cause(failure: Failure, source: str, parent_source: str) -> RootCause:
     """Matches the failure with a known mistake, and finds the likeliest line if it names none."""
     if is_native(source) or failure.code == "not_native":
         return _native_root_cause(failure, source)
-    mistake = _recognise(failure, (*KNOWN, *TRAINING_KNOWN), GENERAL)
+    mistake = _recognise(failure, (*KNOWN, *TRAINING_KNOWN, IMPRECISE, WRONG_GRADIENT), GENERAL)
     if failure.kind == "edit" or not source:
         return RootCause(None, mistake.fix, mistake.why)
     changed, _ = _compare(parent_source, source)
-    hints = _risky_lines(source, changed) if failure.kind == "mismatch" else {}
+    risks = [risk for risk in _RISKS if risk.is_slight or mistake is not IMPRECISE]
+    hints = _risky_lines(source, changed, risks) if failure.kind == "mismatch" else {}
     line = failure.line if line_of(source, failure.line) is not None else None
-    line = line or _matching_line(mistake, source, changed) or next(iter([*hints, *changed]), None)
+    guesses = [*hints, *changed * (mistake is not IMPRECISE or len(changed) <= _MAX_QUOTED_LINES)]
+    line = line or _matching_line(mistake, source, changed) or next(iter(guesses), None)
     fixes = [f"Check line {number}. {hint}" for number, hint in hints.items()]
     if line and mistake.rewrite and (code := mistake.rewrite(_statement(source, line, failure))):
         fixes.append(f"Write `{code}`")
@@ -170,12 +175,12 @@ def _changes(parent: str, source: str) -> str:
     return "\n".join(["What changed from its parent:", *lines]) if lines else ""
 
 
-def _risky_lines(source: str, changed: list[int]) -> dict[int, str]:
+def _risky_lines(source: str, changed: list[int], risks: list[_Risk]) -> dict[int, str]:
     """A hint for each kind of risk among the changed lines, the likeliest first."""
     lines = source.split("\n")
     code = {number: lines[number - 1].partition("#")[0].strip()[:400] for number in changed}
     hints: dict[int, str] = {}
-    for risk in _RISKS:
+    for risk in risks:
         excused = risk.unless and re.search(risk.unless, source)
         if excused or not re.search(risk.context, source):
             continue

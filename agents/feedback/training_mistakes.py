@@ -42,13 +42,14 @@ TRAINING_KNOWN = (
         "and take an upstream gradient of `None` for zeros.",
         why="Any input may be frozen, and a loss need not use every output.",
     ),
-    Mistake(
-        message=r"^the gradient of `",
-        kinds=("mismatch",),
-        line=_IN_BACKWARD,
-        fix="The forward pass's outputs were right in this call. Derive that gradient again, with "
-        "a term for every output, and see that masked lanes and rows add nothing to its sums. It "
-        "needs its input's shape and dtype.",
-        why="Gradients are held to autograd in float64, with random upstream gradients.",
-    ),
+)
+
+WRONG_GRADIENT = Mistake(
+    message=r"^the gradient of `",
+    kinds=("mismatch",),
+    line=_IN_BACKWARD,
+    fix="The forward pass's outputs were right in this call. Derive that gradient again, with "
+    "a term for every output, and see that masked lanes and rows add nothing to its sums. It "
+    "needs its input's shape and dtype.",
+    why="Gradients are held to autograd in float64, with random upstream gradients.",
 )

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from flopsmith.agents.feedback.root_cause import root_cause
 from flopsmith.protocol.failures import Refused
 from flopsmith.worker.referee.checked_call import fresh_inputs
 from flopsmith.worker.referee.inputs import hidden_shape
@@ -109,3 +110,19 @@ def test_hidden_shapes_keep_what_all_shapes_share():
     assert all(s["k"] % 128 == 0 and s["width"] == 128 and s["causal"] is True for s in shapes)
     assert all(0 < s["rows"] <= 280 and s["k"] <= 512 for s in shapes)
     assert len({s["rows"] for s in shapes}) > 10
+
+
+def test_a_result_that_is_close_is_told_from_a_wrong_one():
+    source = "x = tl.load(p)\nacc = tl.zeros([4], tl.float16)"
+
+    def advice(error):
+        with pytest.raises(Refused) as refused:
+            standard(ones(), torch.float32).judge((ones() + error).float(), "the gradient of `g`")
+        return refused.value.message, root_cause(refused.value.failure, source, "").fix
+
+    message, fix = advice(2**-13)
+    assert message.endswith("its relative L2 error is 1.2e-04, and 4.3e-07 is allowed.")
+    assert ("lost precision" in fix, "accumulator" in fix, "no mask" in fix) == (True, True, False)
+    message, fix = advice(0.5)
+    assert "close" not in message
+    assert ("lost precision" in fix, "no mask" in fix) == (False, True)

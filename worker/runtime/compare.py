@@ -20,6 +20,8 @@ _FEW_ELEMENTS = 64
 _MASK_AT_MOST = -9e3
 """The mildest mask value in use is -1e4, which is often added to a score."""
 _MASK_GAP = 100
+_CLOSE = 0.03
+"""Of the output's norms. Rounding may explain a smaller error."""
 
 
 class Inexact(Refused):
@@ -99,7 +101,8 @@ class Standard:
         max_unit, l2_unit = self._units(norms)
         error = Error(_over(norms["got"][0], max_unit), _over(norms["got"][1], l2_unit))
         if max(error.max_units, error.l2_units) > ALLOWED_UNITS:
-            raise Inexact("mismatch", self._explain(got, name, error, max_unit))
+            message = self._explain(got, name, error, max_unit)
+            raise Inexact("mismatch", message + _closeness(norms, l2_unit))
         if self.rounding and self.rounding.is_biased(got, want):
             problem = "is rounded in another direction than the reference's"
             self._require_none(got.float() != want.float(), got, name, problem)
@@ -200,6 +203,16 @@ class Standard:
         index = [int(at) for at in torch.unravel_index(badness.argmax(), got.shape or (1,))]
         mine, want = (t.reshape(got.shape or (1,))[tuple(index)] for t in (got, self.reference))
         return f"{index} is {describe(mine.item())}, not {describe(want.item())}"
+
+
+def _closeness(norms: dict[str, tuple[float, float]], l2_unit: float) -> str:
+    (error_max, error_l2), (size_max, size_l2) = norms["got"], norms["size"]
+    if not (error_max < _CLOSE * size_max and error_l2 < _CLOSE * size_l2):
+        return ""
+    return (
+        f" It is close: its relative L2 error is {error_l2 / size_l2:.1e}, and "
+        f"{ALLOWED_UNITS * l2_unit / size_l2:.1e} is allowed."
+    )
 
 
 def near(got: list[Tensor], want: list[Tensor], gaps: list[float]) -> bool:
