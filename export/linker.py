@@ -31,6 +31,11 @@ from flopsmith.pysource.syntax import add_keywords, keywords, last_name
 
 _ROOT = Path(__file__).parents[1]
 _IMPORT = matchers.SimpleStatementLine([matchers.Import() | matchers.ImportFrom()])
+_ARITHMETIC = matchers.Name("cdiv") | matchers.Name("next_power_of_2")
+_HOST_ARITHMETIC = _ARITHMETIC | matchers.Attribute(attr=_ARITHMETIC)
+_ONLY_RETURNS = matchers.FunctionDef(
+    decorators=[], body=matchers.IndentedBlock([matchers.SimpleStatementLine([matchers.Return()])])
+)
 _PRECISION_POSITION = 3
 """Of `input_precision` among the parameters of `tl.dot`."""
 
@@ -263,6 +268,41 @@ def with_launches_through(source: str, wrapper: str) -> str:
     functions = (node for node in module.body if isinstance(node, cst.FunctionDef))
     kernels = {function.name.value for function in functions if _is_jitted(function)}
     return module.visit(_LaunchWrapper(wrapper, kernels)).code
+
+
+def with_plain_arithmetic(source: str, wrapper: str) -> str:
+    """Turns `triton.cdiv(...)` into `wrapper(triton.cdiv)(...)`, and so `next_power_of_2`.
+
+    Only in functions that launch a kernel: any other may be one that Triton compiles.
+    """
+    return cst.parse_module(source).visit(_ArithmeticWrapper(wrapper)).code
+
+
+class _ArithmeticWrapper(cst.CSTTransformer):
+    def __init__(self, wrapper: str) -> None:
+        self._wrapper = wrapper
+        self._on_host = [False]
+        """For each function around the node."""
+
+    def visit_FunctionDef(self, node: cst.FunctionDef) -> None:
+        launches = matchers.findall(node.body, matchers.Call(matchers.Subscript()))
+        # An inner function is taken for a grid if all that it does is return.
+        is_a_grid = self._on_host[-1] and matchers.matches(node, _ONLY_RETURNS)
+        self._on_host.append(not _is_jitted(node) and bool(launches or is_a_grid))
+
+    def leave_FunctionDef(
+        self, original_node: cst.FunctionDef, updated_node: cst.FunctionDef
+    ) -> cst.FunctionDef:
+        self._on_host.pop()
+        return updated_node
+
+    def leave_Call(self, original_node: cst.Call, updated_node: cst.Call) -> cst.Call:
+        function = updated_node.func
+        if not (self._on_host[-1] and matchers.matches(function, _HOST_ARITHMETIC)):
+            return updated_node
+        return updated_node.with_changes(
+            func=cst.Call(cst.Name(self._wrapper), [cst.Arg(function)])
+        )
 
 
 def _is_jitted(function: cst.FunctionDef) -> bool:

@@ -26,6 +26,7 @@ from flopsmith.export.linker import (
     with_absolute_imports,
     with_ieee_dots,
     with_launches_through,
+    with_plain_arithmetic,
 )
 from flopsmith.export.outcome import NoModule, VerifiedMachine
 from flopsmith.export.prepared import REFRESH
@@ -47,6 +48,7 @@ _WIDTH = 100
 _ALWAYS = (
     "dispatch",
     "traceable",
+    "on_host",
     "skippable",
     "trust_this_machine",
     "Returned",
@@ -92,6 +94,7 @@ class ModuleWriter:
         self._alias = linker.new_name(alias) if report.has_reference else None
         precise = winner if report.tf32 else with_ieee_dots(winner)
         self._winner = self._link(precise, public, "_winner", "traceable")
+        self._winner_text = with_plain_arithmetic(self._winner.text, self._runtime.names["on_host"])
         self._original = self._link(task.start, public, "_original", "skippable")
         self._reference = link_reference(linker, task.files) if report.has_reference else None
         # The compiler's caches know an op by its name, so other code must have another.
@@ -115,7 +118,7 @@ class ModuleWriter:
                 | {"configs": configs if "export" in machine.by else {}}
                 for machine in machines
             ],
-            winner=self._winner.text,
+            winner=self._winner_text,
             original=self._original.text,
             reference=self._reference,
             functions=self._functions,

@@ -6,7 +6,6 @@ A module's `forward` goes the same way, as a function of its weights.
 import inspect
 from collections.abc import Callable, Iterable
 from itertools import combinations
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -36,7 +35,6 @@ from flopsmith.worker.runtime.calls import weights_of
 from flopsmith.worker.tensors import tensors_in
 
 _MOST_ROUTES = 16384
-_machine_of = itemgetter("device", "torch", "triton")
 
 
 def dispatch(
@@ -52,7 +50,9 @@ def dispatch(
     key = None if torch.compiler.is_compiling() else plain_call_key(arguments)
     if key is None:
         return _through_an_op(function, arguments, original, in_domain)
-    key = key, *map(_machine_of, VERIFIED["machines"])
+    if function.machines != VERIFIED["machines"]:
+        function.routes.clear()
+        function.machines = [dict(machine) for machine in VERIFIED["machines"]]
     op = function.routes.get(key, function)
     if op is function:
         if len(function.routes) >= _MOST_ROUTES:

@@ -69,7 +69,7 @@ def _warn_once(device: torch.device) -> None:
 
 def traceable(kernel: Any) -> Any:
     """Wraps a kernel of the winner. `wrap_triton` alone takes no pinned config or heuristic."""
-    if type(kernel) is triton.JITFunction and _launch_mode() == "direct":
+    if type(kernel) is triton.JITFunction and getattr(_launching, "mode", None) == "direct":
         return fast_launcher(kernel)
     return _Launcher(kernel) if isinstance(kernel, triton.KernelInterface) else kernel
 
@@ -97,7 +97,7 @@ def launches(mode: Literal["skipped", "direct"]) -> Iterator[None]:
 
 def with_direct_launches(run: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     """As under `launches("direct")`, whose generator would cost a microsecond."""
-    before, _launching.mode = _launch_mode(), "direct"
+    before, _launching.mode = getattr(_launching, "mode", "wrapped"), "direct"
     try:
         return run(**arguments)
     finally:

@@ -67,6 +67,8 @@ class ExportedFunction:
     counts: dict[str, int] = field(default_factory=lambda: {"winner": 0, "original": 0})
     routes: dict[Any, "ExportedOp | None"] = field(default_factory=dict)
     """For each plain eager call that has been seen, the op of its winner. None is the original."""
+    machines: list[dict[str, Any]] = field(default_factory=list)
+    """Those that were verified when the routes were found."""
 
     @property
     def fallback(self) -> Callable[..., Any]:
