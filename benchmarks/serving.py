@@ -1,6 +1,6 @@
 """One run for 1..4096 rows, against tuning for each of 20 sizes that it was not tuned at.
 
-    python benchmarks/serving.py [TASK ...] [--sizes 20] [--target sm_90]
+    python benchmarks/serving.py [TASK ...] [--sizes 20] [--target sm_90] [--quick]
 
 With no GPU, name a target: the speeds are then estimates. With one, the exported module is also
 called at each size, and its host time is compared with that of the winner's own `run`.
@@ -32,7 +32,10 @@ _HOST_TURNS, _HOST_CALLS = 15, 50
 
 def untuned_sizes(count: int) -> list[int]:
     """Evenly on a log scale, and odd, as no tuned size above 1 is."""
-    return sorted({round(3 * (_LARGEST / 3) ** ((at + 0.5) / count)) | 1 for at in range(count)})
+    sizes = [1]
+    for at in range(count):
+        sizes.append(max(round(3 * (_LARGEST / 3) ** ((at + 0.5) / count)) | 1, sizes[-1] + 2))
+    return sizes[1:]
 
 
 def tuned(task: str, size: object, folder: Path, target: str | None) -> tuple[str, float]:
@@ -110,13 +113,14 @@ def compare(task: str, winner: str, sizes: list[int], target: str | None) -> Non
     say(task, f"{statistics.geometric_mean(shares):.3f}x over tuning each size alone")
 
 
-def measure(task: str, sizes: list[int], target: str | None, top: Path) -> None:
+def measure(task: str, sizes: list[int], target: str | None, top: Path, quick: bool) -> None:
     _, one_seconds = tuned(task, _LARGEST, top / "one", target)
     winner, range_seconds = tuned(task, f"1..{_LARGEST}", top / "range", target)
     say(task, f"the range took {range_seconds:.0f} s, and one shape {one_seconds:.0f} s")
     if target is None:
         call_the_export(task, top / "range", sizes)
-    compare(task, winner, sizes, target)
+    if not quick:
+        compare(task, winner, sizes, target)
 
 
 def say(task: str, text: str) -> None:
@@ -128,10 +132,11 @@ def main() -> None:
     parser.add_argument("tasks", nargs="*", default=list(AXES), help=", ".join(AXES))
     parser.add_argument("--sizes", type=int, default=20)
     parser.add_argument("--target")
+    parser.add_argument("--quick", action="store_true", help="Do not tune each size alone.")
     options = parser.parse_args()
     for task in options.tasks:
         with tempfile.TemporaryDirectory() as top:
-            measure(task, untuned_sizes(options.sizes), options.target, Path(top))
+            measure(task, untuned_sizes(options.sizes), options.target, Path(top), options.quick)
 
 
 if __name__ == "__main__":

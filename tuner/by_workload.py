@@ -1,7 +1,7 @@
 """Finds the fastest kernel at each of a task's workloads, and joins them into one file."""
 
 from collections.abc import Callable, Mapping, Sequence
-from itertools import chain, zip_longest
+from itertools import chain, islice, zip_longest
 from math import inf
 from statistics import geometric_mean
 
@@ -10,6 +10,7 @@ from flopsmith.profiler.roofline import Setup
 from flopsmith.pysource.dataflow import Unreadable
 from flopsmith.tuner.dispatch import Plan, Times, plan_dispatch
 from flopsmith.tuner.joining import CannotJoin, describe_branch, join, kernel_at
+from flopsmith.tuner.neighbours import Searched, head_start
 from flopsmith.tuner.search import TriedConfig
 from flopsmith.tuner.tune import Effort, Search, Tuning, tune, why_nothing
 from flopsmith.tuner.validation import first_line
@@ -18,7 +19,6 @@ _SHARE_OF_AN_END = 0.6
 """Of one search's budget, for the smallest workload and for the largest."""
 _SHARE_OF_THE_REST = 1.2
 _LEAST_SHARE = 0.2
-_MOST_SEEDS = 4
 _TIMINGS_ON_A_GPU = 2
 _MOST_PLANS = 4
 
@@ -48,11 +48,13 @@ def tune_workloads(
         except Unreadable as error:
             reason = first_line(str(error))
             continue
-        # Between two workloads, the best config is seldom far from both of theirs.
-        nearest = sorted(searches, key=lambda other: abs(by_size.index(other) - by_size.index(at)))
-        leaders = zip_longest(*(searches[other].leaders() for other in nearest[:2]))
-        seeds = [seed for seed in chain.from_iterable(leaders) if seed]
-        search.run(say, [] if at in ends else seeds[:_MOST_SEEDS])
+        place = by_size.index(at)
+        neighbours = (
+            Searched(setup.workloads[other], searches[other].trials())
+            for side in (reversed(by_size[:place]), by_size[place + 1 :])
+            for other in islice(filter(searches.__contains__, side), 1)
+        )
+        search.run(say, head_start(setup.workloads[at], list(neighbours)))
         searches[at], own[at] = search, search.space.source(search.space.start)
     if not searches:
         return Tuning(summary=f"not tuned: {reason}")

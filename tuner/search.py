@@ -1,7 +1,7 @@
 """A batched pattern search: seeds first, then the untried steps around the fastest configs."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import chain
 from math import inf
 from statistics import geometric_mean, median
@@ -38,6 +38,8 @@ class SearchBudget(NamedTuple):
     seconds: float
     """A safety net: the count of trials is what normally ends a search."""
     checks: int
+    enough_us: float = 0
+    """A config that is this fast ends the search."""
 
 
 class TriedConfig(BaseModel):
@@ -81,6 +83,12 @@ class TrialHistory:
         is_settled = config in self._losers or self._duplicates.is_likely(config)
         is_open = config not in self.tried and (config == self._space.start or not is_settled)
         return is_open and self._space.may_fit(config)
+
+    def rule_out(self, configs: Iterable[Config]) -> None:
+        self._losers.update(configs)
+
+    def has_reached(self, time_us: float) -> bool:
+        return any(self._time(source) <= time_us for source in self.tried.values())
 
     def measure(self, configs: list[Config]) -> None:
         """Compiles and times a batch. On a GPU the leaders run again, to show its drift."""
@@ -178,6 +186,8 @@ def search(
     seeds, ratios = space.seeds(), dict.fromkeys(space.moves(), 1.0)
     first_seeds = [space.start, *seeds[: max(budget.batch - 1, budget.trials // 4)]]
     while (room := min(budget.batch, most - len(history.tried))) > 0:
+        if history.has_reached(budget.enough_us):
+            break
         origins: dict[Config, tuple[Config, Move]] = {}
         steps = _steps(space, history, ratios, origins)
         batch: list[Config] = []

@@ -1,6 +1,6 @@
 """Searches the parameters of any kernel, validates the best, and writes it as a small edit."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from math import inf
 from typing import Literal
 
@@ -14,14 +14,14 @@ from flopsmith.pysource.dataflow import Code, Unreadable
 from flopsmith.pysource.protected import has_protected_regions, violation
 from flopsmith.tuner.config_lists import has_config_list, pin_lists, with_other_firsts
 from flopsmith.tuner.knobs import Knob
+from flopsmith.tuner.neighbours import HeadStart, Values
 from flopsmith.tuner.search import SearchBudget, TrialHistory, TriedConfig, search
-from flopsmith.tuner.space import Space
+from flopsmith.tuner.space import Config, Space
 from flopsmith.tuner.validation import Validation, drop_likely_wrong, first_line, validate
 
 Effort = Literal["brief", "thorough"]
 
 _LONGEST_REASON = 120
-_LEADERS = 3
 _MOST_A_BATCH = 16
 _SEEDS_WITHOUT_GPU = 6
 
@@ -113,37 +113,42 @@ class Search:
         """`at` is the workload to time, if the task has several."""
         self._judge, self.space = judge, read_space(judge, source, at)
         self._history = TrialHistory(judge, self.space, known, at)
-        self._budget = _budget(judge, effort, scale)
+        budget = _budget(judge, effort, scale)
+        self._budget = budget if at is None else _in_whole_batches(budget)
         self._where = "" if at is None else f" at {judge.setup.workloads[at].label}"
         self._left_alone: list[Knob] = []
         self.cut_short = False
 
-    def run(self, say: Callable[[str], None], seeds: Sequence[Mapping[str, int]] = ()) -> None:
-        """`seeds` are configs by their knobs' labels, to try before the budget begins."""
-        space, history = self.space, self._history
+    def run(self, say: Callable[[str], None], head_start: HeadStart | None = None) -> None:
+        space, history, budget = self.space, self._history, self._budget
         say(f"searching {', '.join(knob.label for knob in space.knobs)}{self._where}")
-        near = (
-            space.set(space.start, {k: s.get(k.label, k.start) for k in space.knobs}) for s in seeds
-        )
-        if first := list(filter(space.may_fit, near)):
-            # The usual seeds are compiled once for all workloads, so they too cost little.
-            usual = space.seeds()[: None if self._judge.setup.has_gpu else _SEEDS_WITHOUT_GPU]
-            configs = list(dict.fromkeys([space.start, *first, *usual]))
-            for at in range(0, len(configs), _MOST_A_BATCH):
-                history.measure(configs[at : at + _MOST_A_BATCH])
+        if head_start:
+            self._take(head_start)
+            budget = budget._replace(enough_us=head_start.enough_us)
         own = {space.start, *space.proposed()} if space.listed else set()
-        most = self._budget.trials + len({*own, *history.tried})
+        most = budget.trials + len({*own, *history.tried})
 
         def report() -> None:
             times = [history.trial(config).time_us for config in history.ranking()[:1]]
             best = f", best {times[0]:.1f} us ({history.basis})" if times else ""
             say(f"tried {len(history.tried)} of at most {most} configs{self._where}{best}")
 
-        self.cut_short = not search(space, history, self._budget, report)
+        self.cut_short = not search(space, history, budget, report)
 
-    def leaders(self) -> list[dict[str, int]]:
-        history = self._history
-        return [history.trial(config).config for config in history.ranking()[:_LEADERS]]
+    def _take(self, head_start: HeadStart) -> None:
+        space, history = self.space, self._history
+
+        def nearest(values: Values) -> Config:
+            return space.set(space.start, {k: values.get(k.label, k.start) for k in space.knobs})
+
+        labels = {knob.label for knob in space.knobs}
+        history.rule_out(nearest(lost) for lost in head_start.losers if lost.keys() == labels)
+        # The usual seeds are compiled once for all workloads, so they too cost little.
+        usual = space.seeds()[: None if self._judge.setup.has_gpu else _SEEDS_WITHOUT_GPU]
+        wanted = dict.fromkeys([space.start, *map(nearest, head_start.seeds), *usual])
+        configs = list(filter(history.is_worth_trying, wanted))
+        for at in range(0, len(configs), _MOST_A_BATCH):
+            history.measure(configs[at : at + _MOST_A_BATCH])
 
     def fastest(self) -> str | None:
         """The source of the best config, if that is worth taking. It has not been checked."""
@@ -218,6 +223,13 @@ def _budget(judge: Judge, effort: Effort, scale: float) -> SearchBudget:
         batch = min(judge.parallelism, 4)
         trials, seconds, checks = (20, 25, 4) if effort == "thorough" else (8, 10, 2)
     return SearchBudget(round(trials * scale), batch, seconds * scale, checks)
+
+
+def _in_whole_batches(budget: SearchBudget) -> SearchBudget:
+    """Without a last batch that is nearly empty, which would take as long as a full one."""
+    full, rest = divmod(budget.trials, budget.batch)
+    is_wasteful = full > 0 and rest <= budget.batch // 4
+    return budget._replace(trials=full * budget.batch) if is_wasteful else budget
 
 
 def why_nothing(refusals: list[str], trials: list[TriedConfig]) -> str:
