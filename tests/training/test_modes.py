@@ -146,3 +146,33 @@ def test_a_wrong_mode_in_a_task_is_named(tmp_path):
     folder = write_task(tmp_path, TASK + 'TIMED_MODE = "train"')
     with judge_of(folder) as judge, pytest.raises(UsageError, match=r"TIMED_MODE .* is 'train'"):
         _ = judge.setup
+
+
+GROUPED = """
+import torch
+
+class Grouped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, gain):
+        ctx.save_for_backward(x, gain)
+        return x * gain[:, None]
+
+    @staticmethod
+    def backward(ctx, d_out):
+        x, gain = ctx.saved_tensors
+        each = len(gain) // 128
+        groups = (d_out * x).view(len(gain) // each, each, -1)
+        return d_out * gain[:, None], groups.sum(-1).flatten()
+"""
+
+
+def test_gradients_are_checked_though_the_backward_pass_refuses_our_smaller_sizes(tmp_path):
+    example = (
+        "import torch, ops\n"
+        "x, gain = (torch.randn(s, requires_grad=True) for s in ((512, 2048), (512,)))\n"
+        "ops.Grouped.apply(x, gain).sum().backward()\n"
+    )
+    write(tmp_path, {"ops.py": GROUPED, "use.py": example})
+    with judge_of(f"{tmp_path / 'ops.py'}:Grouped", tmp_path / "use.py") as judge:
+        assert judge.setup.workloads[0].wrt == ["x", "gain"]
+        assert judge.setup.workloads[0].mode == "training"

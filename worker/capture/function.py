@@ -269,9 +269,18 @@ class Recording:
             return [largest] if probe.works(largest) else []
         ragged = search.ragged(small)
         backward = self._gradient_checks(signature, [ragged, small] if ragged else [small], probe)
+        if backward is None:
+            reason = probe.last_error
+            # A backward pass may refuse sizes of ours at which the forward pass gives nonsense.
+            if small != largest and (trained := search.small(largest | {"gradients": True})):
+                small = {name: trained[name] for name in largest}
+                return [small, *(self._gradient_checks(signature, [small], probe) or ())]
+            self._give_up_gradients(signature, reason)
         wide = search.wide(largest) if small != largest else None
         other = search.small(smallest) if smallest != largest else None
-        return [shape for shape in (small, *backward, ragged, wide, other) if shape is not None]
+        return [
+            shape for shape in (small, *(backward or ()), ragged, wide, other) if shape is not None
+        ]
 
     def _rare_checks(self, signature: Signature, small: Shape, probe: Probe) -> list[Shape]:
         """A shape for each rare value, or a kernel that looks for any could overlook one."""
@@ -284,19 +293,24 @@ class Recording:
                 self._note("rare_values_unchecked", str(probe.complaint(call)))
         return checks
 
-    def _gradient_checks(self, of: Signature, shapes: list[Shape], probe: Probe) -> list[Shape]:
+    def _gradient_checks(
+        self, of: Signature, shapes: list[Shape], probe: Probe
+    ) -> list[Shape] | None:
+        """None if the original has gradients at none of the shapes."""
         if not of.spec.wrt:
             return []
         plain = next(filter(probe.works, (shape | {"gradients": True} for shape in shapes)), None)
         if plain is None:
-            self._no_gradients = probe.last_error
-            text = f"The gradients of `{of.call.function}` cannot be checked: {probe.last_error}."
-            self._note("gradients_unchecked", text)
-            of.spec = replace(of.spec, wrt=())
-            return []
+            return None
         # A candidate need take such an upstream gradient only if the original does.
         strided = plain | {"gradients": "strided"}
         return [plain, strided] if probe.agree(plain, strided) else [plain]
+
+    def _give_up_gradients(self, of: Signature, reason: str) -> None:
+        self._no_gradients = reason
+        text = f"The gradients of `{of.call.function}` cannot be checked: {reason}."
+        self._note("gradients_unchecked", text)
+        of.spec = replace(of.spec, wrt=())
 
     def _note_early_end(self, report: ExampleReport, example: str) -> None:
         if report.ran_out_of_time:

@@ -91,8 +91,11 @@ class ShapeSearch:
         return None if found == shape else found
 
     def _is_good(self, shape: Shape, known: Shape) -> bool:
-        is_new = shape != known and self._probe.elements(shape) is not None
-        return is_new and self._probe.works(shape)
+        """Whether it is new and works, and the original strays no more there than at `known`."""
+        probe = self._probe
+        if shape == known or probe.elements(shape) is None or not probe.works(shape):
+            return False
+        return probe.found(known).strays or not probe.found(shape).strays
 
     def _odd(self, name: str, size: int) -> int:
         smaller = (size - size // 4) | 1
@@ -102,8 +105,9 @@ class ShapeSearch:
         """Sets of sizes to leave alone. The code is likelier to insist on its later ones."""
         sizes, tried = _sizes(shape), list[Shape]()
         singly = [{name} for name in reversed(sizes)]
+        tied = [set(group) for group in _tied(shape)]
         together = [set(sizes[at:]) for at in reversed(range(len(sizes)))]
-        for frozen in [set[str](), *singly[:_MOST_TRIES], *together[-3:]]:
+        for frozen in [set[str](), *singly[:_MOST_TRIES], *tied, *together[-3:]]:
             if (plan := self._shrunk(shape, _SMALL_ELEMENTS, frozen)) not in tried:
                 tried.append(plan)
                 yield frozen
