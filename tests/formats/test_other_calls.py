@@ -205,3 +205,45 @@ def test_two_settings_are_changed_together_although_neither_reaches_a_new_line(t
         message = judge.check(_IN_THE_WRONG_ORDER).failure.message
     assert "double=True" in message
     assert "offset=0.7" in message
+
+
+RUNNING = """
+import torch
+
+
+def high_water(x):
+    return torch.cummax(x, 1).values
+
+
+if __name__ == "__main__":
+    high_water(torch.randn(5, 28, device="cuda"))
+"""
+SCANNED = """
+import torch
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def larger(a, b):
+    return tl.where(b >= a, b, a)
+
+
+@triton.jit
+def scan(X, Y, N, BLOCK: tl.constexpr):
+    c = tl.arange(0, BLOCK)
+    at = tl.program_id(0) * N + c
+    x = tl.load(X + at, mask=c < N, other=float("-inf"))
+    tl.store(Y + at, tl.associative_scan(x, 0, larger), mask=c < N)
+
+
+def high_water(x):
+    y, n = x.new_empty(x.shape), x.shape[1]
+    scan[(len(x),)](x.contiguous(), y, n, BLOCK=triton.next_power_of_2(n))
+    return y
+"""
+
+
+def test_a_scan_may_not_keep_only_the_nan_that_it_starts_from(tmp_path):
+    with judge_of_module(tmp_path, RUNNING, "high_water") as judge:
+        assert "the original's result has NaN" in judge.check(SCANNED).failure.message

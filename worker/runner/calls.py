@@ -112,9 +112,9 @@ class WatchedCalls:
                 guarded.body.copy_(raw_bytes(tensor))
         else:
             # Made before the last ones are freed, so that their addresses differ.
-            self._inputs = [
-                Guarded.like(tensor, with_values=True, zero_bands=zero_bands) for tensor in given
-            ]
+            new = [Guarded.like(one, with_values=True, zero_bands=zero_bands) for one in given]
+            heirs = list(map(Guarded.with_id_of, new, self._inputs))
+            self._inputs = heirs + new[len(heirs) :]
         places = iter(self._inputs)
         placed: Arguments = map_tensors(lambda _: next(places).tensor, arguments)
         return placed

@@ -4,9 +4,10 @@ import itertools
 import sys
 import threading
 import traceback
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -60,6 +61,14 @@ class Guarded:
         if with_values:
             flat(tensor).copy_(flat(model))
         return cls(tensor, body, whole, 0 if zero_bands else poison)
+
+    def with_id_of(self, earlier: "Guarded") -> "Guarded":
+        """Python gives a new object the `id` of a dead one, which fools a cache keyed by it."""
+        is_held = sys.getrefcount(earlier.tensor) > 2 or weakref.getweakrefcount(earlier.tensor)
+        if is_held or earlier.tensor._use_count() > 1:
+            return self
+        torch.utils.swap_tensors(earlier.tensor, self.tensor)
+        return replace(self, tensor=earlier.tensor)
 
     @property
     def users(self) -> int:

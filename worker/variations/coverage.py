@@ -38,15 +38,25 @@ class Coverage:
             self._pinned += [(pin, variation.call) for pin in variation.pins]
 
     def note_untaken(self, variation: Variation) -> None:
-        """The original may take that flag or string beside other arguments than were tried."""
-        self._untaken += [variation] * any(pin.feature == "value" for pin in variation.pins)
+        """The original may take that setting beside other arguments than were tried."""
+        self._untaken += [variation] * any(p.feature in ("value", "range") for p in variation.pins)
 
-    def pin_what_was_never_taken(self) -> None:
+    def _never_taken(self) -> Iterator[Variation]:
+        """Of a flag or string, each such value. Of a number, all if it took no new one."""
         for variation in self._untaken:
             pin = variation.pins[0]
-            seen = self._traits(pin, [*self.recorded, *self.passed_calls])
-            if not self._traits(pin, [variation.call]) <= seen:
-                self.pin(pin)
+            recorded = self._traits(pin, self.recorded)
+            seen = recorded | self._traits(pin, self.passed_calls)
+            is_new = not self._traits(pin, [variation.call]) <= seen
+            if is_new and (pin.feature == "value" or seen == recorded):
+                yield variation
+
+    def pin_what_was_never_taken(self) -> None:
+        for variation in self._never_taken():
+            if variation.pins[0].feature == "value":
+                self.pin(variation.pins[0])
+            else:
+                self.exclude(variation)
 
     def pin(self, pin: Pin) -> None:
         """Admits only what passed. A size may be as long as a block can be."""

@@ -1,5 +1,6 @@
 """Varies the values in a call's tensors."""
 
+import itertools
 import math
 import re
 from collections.abc import Iterator
@@ -90,8 +91,10 @@ def some_nan(base: Base) -> Iterator[Alternatives]:
         return
     # PyTorch's hand a NaN on, and `tl.maximum`, as every kernel spells them, does not.
     is_idiom = base.is_pytorch and clues.mentions(_MAXIMA) and not clues.mentions(r"\bnans?\b")
-    for path, _ in _floats(base)[:2]:
-        variation = _edited(base, path, "NaN", "partly NaN", f"{{x}}.view(-1)[::3] = {_NAN}")
+    # A running maximum may keep a NaN that it starts from, and drop those that it meets.
+    places = {"partly NaN": ".view(-1)[::3]", "partly NaN, but for each row's start": "[..., 1::3]"}
+    for (path, _), (phrase, place) in itertools.product(_floats(base)[:2], places.items()):
+        variation = _edited(base, path, "NaN", phrase, f"{{x}}{place} = {_NAN}")
         yield [replace(variation, non_finite="shown", duty="optional" if is_idiom else "required")]
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from flopsmith.worker.variations.arguments import FLOATS
 from flopsmith.worker.variations.call import Indices, Input, Path, Size, VariedCall
 from flopsmith.worker.variations.clues import REQUIRED, Parameter
 from flopsmith.worker.variations.describing import SOME_TRUE
+from flopsmith.worker.variations.sizes import with_room
 from flopsmith.worker.variations.variation import (
     Alternatives,
     Base,
@@ -77,6 +78,7 @@ def _one_by_one(base: Base, every_number: bool) -> Iterator[Alternatives]:
                 yield [
                     variation,
                     *_with_sizes_to_match(variation, old, other),
+                    *_as_an_offset(variation, value, other),
                     *(_with_axes_swapped(variation) if type(other) in (bool, str) else ()),
                 ]
 
@@ -216,6 +218,12 @@ def _with_sizes_to_match(variation: Variation, old: Any, new: Any) -> Iterator[V
         if min(change.values(), default=0) > 1:
             resized = variation.call.with_sizes(change)
             yield replace(variation, call=resized, pins=(), is_structural=True)
+
+
+def _as_an_offset(variation: Variation, old: Any, new: Any) -> Iterator[Variation]:
+    if type(old) is type(new) is int and new == old + 1 > 0:
+        calls = islice(with_room(variation.call, 1), _MOST_GUESSES)
+        yield from (replace(variation, call=call, is_structural=True) for call in calls)
 
 
 def _passing(base: Base, path: Path, value: Any) -> VariedCall:

@@ -76,6 +76,15 @@ def _doubled(call: VariedCall, label: str, group: list[Place]) -> Iterator[Varia
         yield Variation("axes apart", phrase, split, is_structural=True)
 
 
+def with_room(call: VariedCall, more: int) -> Iterator[VariedCall]:
+    """Some axes longer by `more`, as the keys must be when an offset into them grows."""
+    for label, group in groups(call).items():
+        size = call.sizes[label] + more
+        yield call.with_sizes({label: size})
+        for moved in itertools.islice(_subsets(group), _MOST_SPLITS):
+            yield _split(call, moved, size)
+
+
 def ratios(base: Base) -> Iterator[Alternatives]:
     """Where one size divides another, as groups do their heads or columns, in other ratios."""
     sizes, found = base.call.sizes, dict[tuple[str, int], None]()
