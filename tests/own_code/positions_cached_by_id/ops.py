@@ -5,8 +5,12 @@ import torch
 def add_positions(x, table, cu_seqlens):
     """x: [T, C], packed sequences. Adds table[p] to the token at position p of its sequence."""
     T, C = x.shape
-    assert x.dtype == table.dtype == torch.float32 and table.shape[1:] == (C,) and 0 < C <= 8192
+    assert x.dtype == table.dtype == torch.float32
+    assert table.shape[1:] == (C,)
+    assert 0 < C <= 8192
     cu = cu_seqlens.long()
-    assert cu[0] == 0 and cu[-1] == T and (cu.diff() >= 0).all()
+    assert cu[0] == 0
+    assert cu[-1] == T
+    assert (cu.diff() >= 0).all()
     pos = torch.arange(T, device=x.device) - cu[:-1].repeat_interleave(cu.diff())
     return (x + table[pos]).contiguous()

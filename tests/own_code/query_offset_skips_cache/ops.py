@@ -4,7 +4,7 @@ import triton.language as tl
 
 
 @triton.jit
-def _k(Q, K, V, O, start, C, scale, BT: tl.constexpr, BC: tl.constexpr):
+def _k(Q, K, V, OUT, start, C, scale, BT: tl.constexpr, BC: tl.constexpr):
     i = tl.program_id(0)
     c = tl.arange(0, BC)
     q = tl.load(Q + i * C + c, mask=c < C, other=0.0)
@@ -15,13 +15,15 @@ def _k(Q, K, V, O, start, C, scale, BT: tl.constexpr, BC: tl.constexpr):
     s = tl.where(seen, s, float("-inf"))
     p = tl.exp(s - tl.max(s, 0))
     o = tl.sum(p[:, None] * tl.load(V + at, mask=ok, other=0.0), 0) / tl.sum(p, 0)
-    tl.store(O + i * C + c, o, mask=c < C)
+    tl.store(OUT + i * C + c, o, mask=c < C)
 
 
 def attend(q, k, v, start=0):
     """Causal attention of one head. Query i is at position start + i and sees keys 0..start + i."""
     (Tq, C), Tk = q.shape, len(k)
-    assert k.shape == v.shape == (Tk, C) and 0 <= start <= Tk - Tq and 0 < C <= 256
+    assert k.shape == v.shape == (Tk, C)
+    assert 0 <= start <= Tk - Tq
+    assert 0 < C <= 256
     assert q.dtype == k.dtype == v.dtype == torch.float32
     out = q.new_empty(Tq, C)
     _k[(Tq,)](
