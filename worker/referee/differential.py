@@ -316,7 +316,7 @@ class _Search:
         elif trial.refusal:
             if _is_required(variation, trial.refusal):
                 self._refuse_if_failed(variation, trial, start.trial, start.phrase)
-            coverage.exclude(variation)
+            coverage.note_wrong(variation)
             if kind is data.some_nan:  # No guard can look at the data.
                 self._notes.append(Note("drops_nan", _DROPS_NAN.format(variation.phrase)))
         elif needs_a_guard and self._is_a_gap(variation, trial, is_size):

@@ -30,6 +30,12 @@ class Coverage:
     _untaken: list[Variation] = field(default_factory=list)
     _as_recorded: set[Pin] = field(default_factory=set)
     """These admit nothing else, whatever passed."""
+    _wrong: list[Variation] = field(default_factory=list)
+
+    def note_wrong(self, variation: Variation) -> None:
+        """Excludes a call that failed. One that was only not checked may lie inside a range."""
+        self.exclude(variation)
+        self._wrong.append(variation)
 
     def exclude(self, variation: Variation) -> None:
         if variation.topic == "mixed dtypes":
@@ -98,20 +104,32 @@ class Coverage:
             self._as_recorded.add(Pin(path, "dtype"))
 
     def conditions(self) -> Iterator[Condition]:
+        for pin, _ in list(self._pins("size", "tie")):
+            if pin.axis and len(self._traits(rank := Pin(pin.path, "rank"), self.recorded)) > 1:
+                self.pin(rank)  # At another rank, the guard on that axis would miss it.
+                self._as_recorded.add(rank)
         for pin, failed in self._pins("dtype", "rank", "contiguous", "nonempty", "value", "range"):
             recorded = self._traits(pin, self.recorded)
             passed = self._traits(pin, self.passed_calls) - self._traits(pin, failed)
             allowed = recorded if recorded and pin in self._as_recorded else recorded | passed
             feature = pin.feature
-            if feature == "range" and all(type(value) in (int, float) for value in allowed):
+            if feature == "range" and self._is_a_range(pin, recorded or allowed, allowed):
                 ends = _around(recorded or allowed, allowed, self._traits(pin, failed))
-                yield Condition(self.function, self._argument(pin.path), "range", ends)
+                if ends != [None, None]:
+                    yield Condition(self.function, self._argument(pin.path), "range", ends)
             elif REQUIRED not in allowed and (
                 feature not in ("contiguous", "nonempty") or allowed == {True}
             ):
                 name: Any = "value" if feature == "range" else feature
                 values = sorted(allowed, key=repr)
                 yield Condition(self.function, self._argument(pin.path), name, values)
+
+    def _is_a_range(self, pin: Pin, recorded: set[Any], allowed: set[Any]) -> bool:
+        """Whether all are numbers, and none that failed lies between the recorded ones."""
+        wrong = self._traits(pin, [one.call for one in self._wrong if pin in one.pins])
+        return all(type(value) in (int, float) for value in allowed) and not any(
+            min(recorded) < value < max(recorded) for value in wrong
+        )
 
     def limits(self) -> Iterator[SizeLimit]:
         for pin, failed in self._pins("size"):
@@ -165,10 +183,9 @@ class Coverage:
         return positions.index(path[1]) if path[1] in positions else str(path[1])
 
     def _factor(self, path: Path, axis: int) -> Factor:
-        """Counted from the end, but for the first, so that it holds at other ranks too."""
-        tensors = (_leaf(call, path, None) for call in self.recorded)
-        rank = next((len(tensor.axes) for tensor in tensors if isinstance(tensor, Input)), 0)
-        start = axis - rank if axis else 0
+        """With one recorded rank it is counted from the end, so that it holds at others too."""
+        ranks = self._traits(Pin(path, "rank"), self.recorded)
+        start = axis - min(ranks) if axis and len(ranks) == 1 else axis
         return Factor(self._argument(path), "sizes", start, start + 1 or None)
 
 
