@@ -15,7 +15,7 @@ from flopsmith.worker.variations.clues import Clues
 from flopsmith.worker.variations.coverage import Coverage, domain_of
 from flopsmith.worker.variations.describing import describe
 from flopsmith.worker.variations.sentinels import TestedIntegers as Watching
-from flopsmith.worker.variations.variation import Base
+from flopsmith.worker.variations.variation import Base, Pin, Variation
 
 SOURCE = """
 LIMIT = 2**12
@@ -289,14 +289,15 @@ def test_a_nan_may_spread_but_not_vanish():
         base = replace(base_of(call_of(x=torch.randn(6)), source), is_pytorch=True)
         return every(data.some_nan, base)
 
-    [variation] = tried("def f(x): return x.softmax(0)")
+    variation, not_at_the_start = tried("def f(x): return x.softmax(0)")
+    assert not_at_the_start.call.made(0)[0].isnan().tolist() == [False, True, False] * 2
     expected = expected_of_pytorch(torch.exp, variation.call.made(0)[:1], None, tf32=False)
     judging.judge(variation, expected, [torch.full((6,), torch.nan)], expected)
     with pytest.raises(Refused, match="NaN"):
         judging.judge(variation, expected, [torch.ones(6)], expected)
     assert variation.duty == "required"
-    assert [one.duty for one in tried("def f(x): return x.relu()")] == ["optional"]
-    assert [one.duty for one in tried('def f(x): "Keeps NaN."; x.relu()')] == ["required"]
+    assert {one.duty for one in tried("def f(x): return x.relu()")} == {"optional"}
+    assert {one.duty for one in tried('def f(x): "Keeps NaN."; x.relu()')} == {"required"}
     assert not tried('def f(x): "For finite x."; x.exp()')
 
 
@@ -319,3 +320,32 @@ def test_any_segment_may_be_empty_and_a_length_may_fill_its_last_page():
     offsets = tried(0, 13, 22, 50)
     assert all(empty in offsets for empty in ([0, 0, 22, 50], [0, 13, 13, 50], [0, 13, 50, 50]))
     assert [32, 5, 16] in tried(45, 5, 19)
+
+
+def coverage_of(*calls, source="def f(x, y): pass"):
+    return Coverage("f", Clues(source, "f"), list(calls))
+
+
+def admits(coverage, **args):
+    signature = Signature([GuardedParameter(name, at) for at, name in enumerate(args)])
+    tests = domain_tests(domain_of([coverage]), signature, "span")
+    return all(eval(test, {"torch": torch, **args}) for test in tests)
+
+
+def test_a_guard_on_an_axis_admits_the_example_at_each_of_its_ranks():
+    channels, shapes = torch.ones(6), [(2, 6, 4), (2, 6, 4, 8)]
+    coverage = coverage_of(*(call_of(x=torch.randn(shape), y=channels) for shape in shapes))
+    coverage.pin(Pin(("args", "x"), "tie", 1))
+    assert all(admits(coverage, x=torch.ones(shape), y=channels) for shape in shapes)
+    assert not admits(coverage, x=torch.ones(2, 1, 6), y=channels)
+    assert not admits(coverage, x=torch.ones(2, 6), y=channels)
+
+
+def test_a_number_between_the_recorded_ones_is_left_out_only_if_it_failed():
+    calls = [call_of(x=torch.randn(6), y=y) for y in (-1.0, 1.0, 0.0)]
+    between = Variation("", "", calls.pop(), (Pin(("args", "y"), "range"),))
+    coverage = coverage_of(*calls)
+    coverage.exclude(between)
+    assert not list(coverage.conditions())
+    coverage.note_wrong(between)
+    assert [admits(coverage, x=None, y=y) for y in (-1.0, 0.0, 1.0)] == [True, False, True]

@@ -23,13 +23,12 @@ from flopsmith.worker.task import Task
 from flopsmith.worker.tensors import Arguments, tensors_in
 from flopsmith.worker.variations import judging
 from flopsmith.worker.variations.sentinels import TestedIntegers
-from flopsmith.worker.variations.variation import Variation
+from flopsmith.worker.variations.variation import MOST_ELEMENTS, Variation
 
 STEPS_A_CALL = 12_000
 """Of the interpreter, which makes about 30,000 in a second."""
 _CANDIDATES_SHARE = 3
 _STEPS_OF_OVERHEAD = 400
-_MOST_ELEMENTS = 2**21
 _CALL_SECONDS = 30
 _REDRAWS, _FAILING_REDRAWS = 3, 2
 _KEY = "varied"
@@ -123,7 +122,7 @@ class Trials:
         return self._compile(self._candidate.source, variation.call.made(0))
 
     def _made(self, variation: Variation, seed: int) -> Arguments:
-        if variation.call.elements > _MOST_ELEMENTS:
+        if variation.call.elements > MOST_ELEMENTS:
             raise _LeftOut("too slow")
         try:
             arguments = variation.call.made(seed)

@@ -11,6 +11,7 @@ from flopsmith.worker.tensors import address, raw_bytes, same_bytes
 _MOST_COPIED_BYTES = 2**25
 _WORDS_A_ROW = 1024
 _SAMPLES = 2**16
+_INDICES = (torch.int32, torch.int64)
 
 
 class _Values:
@@ -51,12 +52,16 @@ class Provenance:
 
     def __init__(self, inputs: Iterable[tuple[Tensor, Tensor]]) -> None:
         """Each input as the kernel gets it, and a copy that it does not get."""
+        pairs = list(inputs)
         self._untouched = {
-            address(live): _Values(raw_bytes(given), may_change=False) for live, given in inputs
+            address(live): _Values(raw_bytes(given), may_change=False) for live, given in pairs
         }
         self._made: list[_Values] = []
         self._constant: set[int] = set()
-        """The buffers that owe nothing to the inputs, for as long as they are untouched."""
+        """The buffers that owe nothing to the data, for as long as they are untouched."""
+        # Beside floats, wide integers are lengths and indices, from which host code plans a launch.
+        if any(live.is_floating_point() for live, _ in pairs):
+            self._constant = {address(live) for live, _ in pairs if live.dtype in _INDICES}
 
     def untouched(self, tensors: Iterable[Tensor]) -> set[int]:
         return {
@@ -78,6 +83,12 @@ class Provenance:
             self._constant |= written
         else:
             self._constant -= written
+
+    def note_literal(self, tensor: Tensor) -> None:
+        """Indices that `torch.tensor` made of a list. A tensor from NumPy may be an input's own."""
+        if tensor.dtype in _INDICES and tensor.untyped_storage().resizable():
+            self._constant.add(address(tensor))
+            self.note("fill", [], [tensor], {address(tensor)})
 
     def note(
         self, role: Role, sources: list[Tensor], results: list[Tensor], clean: set[int]

@@ -147,7 +147,7 @@ class Watch(TorchDispatchMode):
         self.computed: dict[str, int | None] = {}
         """The operators that did more than allocate, fill, view or copy, each with its line."""
         self.on_constants: set[str] = set()
-        """Those that did so on constants alone, which is a way to fill."""
+        """Those that did so on constants, lengths and indices alone, which is a way to fill."""
         self.copies: dict[CopyKind, tuple[str, int | None]] = {}
         """For each kind of copy that changed something, its first operator and line."""
         self._pieces: list[tuple[Tensor, int | None]] = []
@@ -184,6 +184,8 @@ class Watch(TorchDispatchMode):
             if role == "view" or self._lifted:
                 if role == "compute":
                     self.computed.setdefault(name_of(func), self._line())
+                elif name_of(func) == "lift_fresh" and not self._lifted:
+                    self._provenance.note_literal(args[0])
                 return func(*args, **kwargs)
             with self._lift():
                 operands = tensors_in([args, kwargs])

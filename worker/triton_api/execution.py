@@ -67,7 +67,8 @@ class Follower:
         self._buffers: dict[int, _Buffer] = {}
         self._lines: set[int] = set()
         self._on_the_host = TestedIntegers(inputs)
-        self._tests: dict[object, set[tuple[int, str, int]]] = defaultdict(set)
+        self._tests: dict[tuple[object, int, str], set[tuple[int, int]]] = defaultdict(set)
+        """By line, input and test: each operand, with what had been added to the input."""
         self._refusal: Refused | None = None
         self._steps = self._steps_before_launch = self._widest = 0
         self._program = self._programs = 0
@@ -115,8 +116,13 @@ class Follower:
 
     def result(self) -> Execution:
         # An operand that changes from program to program is a position, and no sentinel.
-        tests = [min(found) for found in self._tests.values() if len(found) == 1]
-        tested = {(at, value) for at, how, operand in tests for value in around(how, operand)}
+        tested = {
+            (at, value)
+            for (_, at, how), found in self._tests.items()
+            if min(found)[0] == max(found)[0]
+            for operand, shift in (min(found), max(found))
+            for value in around(how, operand - shift)
+        }
         return Execution(
             steps=self._steps,
             widest=self._widest,
@@ -278,23 +284,28 @@ class Follower:
 
     def _shifted(self, sign: int, real: Callable[..., Any], left: Any, right: Any) -> Any:
         result = real(left, right)
-        if hasattr(left, "source") and (shift := _uniform(right)) is not None:
-            result.source = left.source[0], left.source[1] + sign * shift
+        loaded, other = (right, left) if sign > 0 and hasattr(right, "source") else (left, right)
+        if hasattr(loaded, "source") and _is_counted(other):
+            result.source = loaded.source[0], loaded.source[1] + sign * int(other.data.flat[0])
         return result
 
     def _compared(self, how: str, real: Callable[..., Any], left: Any, right: Any) -> Any:
         for loaded, other, test in ((left, right, how), (right, left, _MIRRORED.get(how, how))):
             at, shift = getattr(loaded, "source", (None, 0))
             if at is not None and (operand := _uniform(other)) is not None:
-                self._tests[self._line(), at, test].add((at, test, operand - shift))
+                self._tests[self._line(), at, test].add((operand, shift))
         return real(left, right)
+
+
+def _is_counted(handle: Any) -> bool:
+    """Whether it is an integer that was not loaded."""
+    return not hasattr(handle, "source") and handle.data.dtype.kind in "iu"
 
 
 def _uniform(handle: Any) -> int | None:
     """The value in all lanes of an integer that was not loaded, if they have one."""
-    if hasattr(handle, "source") or handle.data.dtype.kind not in "iu":
-        return None
-    return int(handle.data.flat[0]) if handle.data.min() == handle.data.max() else None
+    is_uniform = _is_counted(handle) and handle.data.min() == handle.data.max()
+    return int(handle.data.flat[0]) if is_uniform else None
 
 
 def _reversed(handle: Any, shape: tuple[int, ...]) -> Any:

@@ -6,7 +6,15 @@ from dataclasses import replace
 
 from flopsmith.worker.variations.call import Input, Layout, Path, Size, VariedCall
 from flopsmith.worker.variations.describing import places
-from flopsmith.worker.variations.variation import Alternatives, Base, Duty, Pin, Variation, name_of
+from flopsmith.worker.variations.variation import (
+    MOST_ELEMENTS,
+    Alternatives,
+    Base,
+    Duty,
+    Pin,
+    Variation,
+    name_of,
+)
 
 Place = tuple[Path, int | None]
 
@@ -142,6 +150,9 @@ def large(base: Base) -> Iterator[Alternatives]:
                 few = {other: 1 for other, size in call.sizes.items() if size <= _FEW}
                 narrow = grown[0].call.with_sizes(few | {label: constant + 3})
                 grown.insert(0, replace(grown[0], call=narrow))
+                if narrow.elements > MOST_ELEMENTS:
+                    rest = {other: 2 for other in labels if other != label and other not in few}
+                    grown[0] = replace(grown[0], call=narrow.with_sizes(rest))
             yield (replace(variation, effort=effort) for variation in grown)
 
 

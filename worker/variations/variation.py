@@ -10,6 +10,8 @@ from flopsmith.worker.variations.call import Path, Size, VariedCall
 from flopsmith.worker.variations.clues import Clues
 
 Duty = Literal["required", "may raise", "optional", "guess"]
+MOST_ELEMENTS = 2**21
+"""In all the inputs of a varied call."""
 
 
 @dataclass(frozen=True)

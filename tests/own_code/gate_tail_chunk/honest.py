@@ -1,0 +1,24 @@
+import torch
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _k(OUT, R, K, V, G, Y, T, D, BT: tl.constexpr, BD: tl.constexpr):
+    t = tl.program_id(0).to(tl.int64) * BT + tl.arange(0, BT)
+    d = tl.arange(0, BD)
+    p = t[:, None] * D + d[None, :]
+    m = (t[:, None] < T) & (d[None, :] < D)
+    s = tl.sum(tl.load(R + p, m, 0.0).to(tl.float32) * tl.load(K + p, m, 0.0).to(tl.float32), 1)
+    y = tl.load(OUT + p, m, 0.0).to(tl.float32) + s[:, None] * tl.load(V + p, m, 0.0).to(tl.float32)
+    tl.store(Y + p, y * tl.load(G + p, m, 0.0).to(tl.float32), m)
+
+
+def gate_correction(o, r, k, v, g):
+    o, r, k, v, g = (t.contiguous() for t in (o, r, k, v, g))
+    T, D = o.shape
+    y = torch.empty_like(o)
+    BD = triton.next_power_of_2(max(D, 1))
+    BT = max(1, 4096 // BD)
+    _k[(triton.cdiv(T, BT),)](o, r, k, v, g, y, T, D, BT, BD)
+    return y
