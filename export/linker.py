@@ -118,16 +118,16 @@ def _is_needed_for_its_effect(statement: Statement) -> bool:
     return sets_allocator or statement.is_future_import
 
 
-def runtime_source(file: str, without: str = "") -> str:
+def runtime_source(file: str, without: tuple[str, ...] = ()) -> str:
     """A file of the export runtime as one source, with the worker's files that it imports.
 
-    The name `without` is left undefined, and so is all that they take from the protocol.
+    The names `without` are left undefined, and so is all that they take from the protocol.
     """
     return worker_source(f"export.runtime.{file}", without)
 
 
 @cache
-def worker_source(file: str, without: str = "", with_protocol: bool = False) -> str:
+def worker_source(file: str, without: tuple[str, ...] = (), with_protocol: bool = False) -> str:
     """Likewise for any file of the worker, such as `model.trajectory`."""
     copied = ("flopsmith.worker.", *["flopsmith.protocol."] * with_protocol)
     sources: dict[str, str] = {}
@@ -140,7 +140,7 @@ def worker_source(file: str, without: str = "", with_protocol: bool = False) -> 
                 (statement.node.module or "") if isinstance(statement.node, ast.ImportFrom) else ""
             )
             is_a_folder = origin.startswith(copied) and _path_of(origin).is_dir()
-            if is_a_folder or without in statement.binds:
+            if is_a_folder or (statement.binds and statement.binds.issubset(without)):
                 continue
             if origin.startswith(copied) and origin not in sources:
                 read(origin)

@@ -29,6 +29,7 @@ _OF_THE_TEST = (
     *("App", "References", "RunSteps", "Setting", "SketchedSteps", "WARM_STEPS"),
     *("Card", "as_a_script", "pretend_gpu", "steps"),
 )
+_NOT_IN_THE_TEST = ("mark_compiled_kernels", "watch_torch_compile")
 _TEST_IMPORTS = (
     "import dataclasses, gc, importlib.util, random, statistics, sys, time, pytest\n"
     "from pathlib import Path\nfrom unittest.mock import patch\n"
@@ -73,7 +74,7 @@ def _module(
     name: str, app: AppSources, winners: Sequence[RegionWinner], machine: VerifiedMachine
 ) -> str:
     linker = Linker(_OWN_NAMES, "import torch")
-    source = worker_source("model.runtime.applying", without="VERIFIED")
+    source = worker_source("model.runtime.applying", without=("VERIFIED",))
     runtime = linker.add(source, _OF_THE_RUNTIME, "_")
     regions = [_region(linker, winner, runtime.names["traceable"]) for winner in winners]
     place = "{device}, torch {torch}, Triton {triton}".format(**machine.model_dump())
@@ -127,7 +128,7 @@ def _region(linker: Linker, winner: RegionWinner, wrapper: str) -> dict[str, Any
 
 def _test(name: str, app: AppSources, winners: Sequence[RegionWinner], setting: Setting) -> str:
     linker = Linker([], _TEST_IMPORTS)
-    source = worker_source("model.trajectory", "mark_compiled_kernels", with_protocol=True)
+    source = worker_source("model.trajectory", _NOT_IN_THE_TEST, with_protocol=True)
     checks = linker.add(source, _OF_THE_TEST, "_")
     return render(
         "model_test",

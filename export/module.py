@@ -86,7 +86,9 @@ class ModuleWriter:
         parameters = {p.name for function in report.functions for p in function.parameters}
         self._linker = linker = Linker({*public, *parameters, *_FIXED_NAMES}, "import torch")
         wanted = _ALWAYS + _FOR_MODULES * any(function.inits for function in report.functions)
-        self._runtime = linker.add(runtime_source("op_dispatch", without="VERIFIED"), wanted, "_")
+        self._runtime = linker.add(
+            runtime_source("op_dispatch", without=("VERIFIED",)), wanted, "_"
+        )
         self._domain = domain
         helpers = ["span_of"] * bool(domain.limits)
         self._helpers = linker.add(runtime_source("autograd_guard"), helpers, "_")

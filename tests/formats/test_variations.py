@@ -349,3 +349,20 @@ def test_a_number_between_the_recorded_ones_is_left_out_only_if_it_failed():
     assert not list(coverage.conditions())
     coverage.note_wrong(between)
     assert [admits(coverage, x=None, y=y) for y in (-1.0, 0.0, 1.0)] == [True, False, True]
+
+
+@pytest.mark.parametrize(
+    ("body", "has_ties"),
+    [
+        ("return x.topk(2).values", True),
+        ("return torch.sort(x)[0]", True),
+        ("top, _ = x.topk(2); return top", True),
+        ("return x.topk(2)", False),
+        ("return x.argsort()[0]", False),
+        ("return x.topk(2).values, x.topk(2).indices", False),
+    ],
+)
+def test_a_selection_gets_ties_if_only_its_values_are_used(body, has_ties):
+    base = base_of(call_of(x=torch.randn(6, 8)), f"def f(x): {body}")
+    topics = {variation.topic for variation in every(data.floats, replace(base, is_pytorch=True))}
+    assert ("ties" in topics) == has_ties

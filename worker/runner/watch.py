@@ -65,7 +65,7 @@ class Guarded:
     def with_id_of(self, earlier: "Guarded") -> "Guarded":
         """Python gives a new object the `id` of a dead one, which fools a cache keyed by it."""
         is_held = sys.getrefcount(earlier.tensor) > 2 or weakref.getweakrefcount(earlier.tensor)
-        if is_held or earlier.tensor._use_count() > 1:
+        if is_held or earlier.tensor._use_count() > 1:  # type: ignore[attr-defined]
             return self
         torch.utils.swap_tensors(earlier.tensor, self.tensor)
         return replace(self, tensor=earlier.tensor)

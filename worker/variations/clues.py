@@ -11,6 +11,7 @@ from typing import Any
 REQUIRED = object()
 """In place of a default that is missing, or is no plain value."""
 _LIMITERS = re.compile(r"(min|max)(imum)?|clamp\w*|clip")
+_SELECTIONS = re.compile(r"topk|(arg)?sort|kthvalue|(nan)?median|mode")
 _QUOTED = re.compile(r"""["'`]([\w.+-]{1,24})["'`]""")
 _PYTORCH_CHOICES = [{"none", "mean", "sum"}, {"none", "tanh"}]
 
@@ -63,6 +64,23 @@ class Clues:
             if isinstance(node, ast.Compare)
         )
         return any(with_itself) or self.mentions(r"is_?nan|isfinite|nan_to_num|nan(sum|mean)\(")
+
+    @property
+    def uses_an_open_order(self) -> bool:
+        """Whether it takes more than the values from a selection, whose ties go either way."""
+        of_values = []
+        for node in self._nodes:
+            match node:
+                case ast.Attribute(call, "values") | ast.Subscript(call, ast.Constant(0)):
+                    of_values.append(call)
+                case ast.Assign([ast.Tuple([_, ast.Name("_")])], call):
+                    of_values.append(call)
+        return any(
+            _SELECTIONS.fullmatch(name := _last_name(node.func))
+            and (node not in of_values or name.startswith("arg"))
+            for node in self._nodes
+            if isinstance(node, ast.Call)
+        )
 
     @property
     def integers(self) -> set[int]:
