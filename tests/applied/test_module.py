@@ -44,4 +44,4 @@ def test_the_module_and_its_test_file_work_without_flopsmith(tmp_path, winners, 
         check=False,
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "11 passed, 2 skipped" in done.stdout
+    assert "12 passed, 1 skipped" in done.stdout
