@@ -121,8 +121,9 @@ def test_a_folder_from_init_keeps_the_calls_and_says_if_their_data_is_gone(tmp_p
     wrong = edited(_CACHE, "if slot >= 0:", "if True:")
     write(tmp_path, {"ops.py": _CACHE, "try_it.py": example(_PADDED), "wrong.py": wrong})
     task = ["--task", "ops.py:write_cache", "--example", "try_it.py"]
-    (said,) = json.loads(flopsmith("init", "t", *task, "--json", cwd=tmp_path).stdout)["notes"]
+    said, grown = json.loads(flopsmith("init", "t", *task, "--json", cwd=tmp_path).stdout)["notes"]
     assert said.startswith("`slots`")
+    assert "k_0=32768" in grown
     done = flopsmith("check", "--task", "t", "--kernel", "wrong.py", "--json", cwd=tmp_path)
     assert "example_call=2 (try_it.py:7)" in json.loads(done.stdout)["failure"]["message"]
     ((first, second),) = stored_workloads(read_task(tmp_path / "t").files).values()

@@ -108,7 +108,7 @@ class ToyJudge(TaskJudge):
     def compiled_so_far(self):
         return self._with_peers(passed(1, "measured")).speed if self._peers_are_timed else None
 
-    def check_against_peers(self, source, patience, say):
+    def check_against_peers(self, source, patience, say, tuned=True):
         self.restart()
         verdict = self.check(source)
         self.note("all peers" if patience == math.inf else "peers", source)
