@@ -15,6 +15,7 @@ from flopsmith.profiler.roofline import Limit, Setup
 class Technique(StrEnum):
     """A member's name is the technique's id, and its value what people and models read."""
 
+    ALGEBRA = "algebra"
     ALIGNMENT = "alignment"
     CACHE_POLICY = "cache policy"
     CHEAPER_FUNCTIONS = "cheaper functions"

@@ -10,6 +10,7 @@ from flopsmith.agents.access.reply import Reply
 from flopsmith.agents.optimizer import Brief, propose
 from flopsmith.profiler.techniques import Technique
 from flopsmith.prompts.render import render
+from flopsmith.protocol.referee import Work
 from tests.support.scripted_judge import (
     KERNEL,
     TASK,
@@ -105,3 +106,19 @@ def test_no_template_names_a_task():
     assert names
     assert [name for name in names if name in templates.replace("_", " ").split()] == []
     assert [name for name in names if "_" in name and name in templates] == []
+
+
+@pytest.mark.parametrize(
+    ("operators", "sections"),
+    [
+        (["mm", "relu"], 1),
+        (["convolution", "relu"], 2),
+        (["convolution", "relu"] * 3, 3),
+    ],
+)
+def test_a_pytorch_task_is_told_only_of_what_it_holds(operators, sections):
+    marks = ["# From plain PyTorch", "## Convolutions", "In a network"]
+    work = Work(input_bytes=2**25, output_bytes=2**25, operators=operators)
+    text = prompt(make_setup(work=work, library_calls=True))
+    assert [mark for mark in marks if mark in text] == marks[:sections]
+    assert marks[0] not in prompt(make_setup(work=work))
