@@ -121,11 +121,12 @@ def overall_speedup(
 ) -> Interval:
     """The weighted geomean of the workloads' speedups. Each pair is a kernel and its rival.
 
-    One process times all workloads, so its bias does not average out over them.
+    One process times all workloads, so its bias does not average out over them. The interval
+    is from the turns that all of them have had.
     """
     if len(pairs) == 1:
         return speedup(*pairs[0])
-    by_turn = zip(*(_ratios(*pair) for pair in pairs), strict=True)
+    by_turn = zip(*(_ratios(*pair) for pair in pairs), strict=False)
     bias = geomean([1 + _bias(*pair) for pair in pairs], weights) - 1
     interval = _interval([geomean(turn, weights) for turn in by_turn], bias)
     median = geomean([speedup(*pair).median for pair in pairs], weights)

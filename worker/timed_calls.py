@@ -33,6 +33,8 @@ from flopsmith.worker.timer import Timer
 from flopsmith.worker.transforms import transformed
 
 SAMPLED_ELEMENTS = 4096
+RESULT_BYTES_A_TURN = 2**30
+"""A checked turn keeps the results of all its calls."""
 
 _PAGE_BYTES = 2**21
 _MOST_PAGES_A_GAP = 16

@@ -202,6 +202,31 @@ def test_variants_are_ranked_and_a_wrong_or_crashing_one_costs_only_itself(judge
     assert "exited with status 1" in crashed.dropped
 
 
+def test_a_variant_cannot_pass_on_the_output_of_the_one_before_it(judge):
+    reuses = "y = vars(torch).setdefault('shared_output', y) if timed else y"
+    right, idle = judge.time_quickly([kernel(reads=3, then=reuses), kernel(slow=1, then=reuses)])
+    assert right.time_us > 0
+    assert idle.dropped == "wrong output"
+
+
+def test_of_many_shapes_only_one_that_may_hide_a_loss_gets_more_turns(pool, tmp_path):
+    sizes = [1024, 2048, 3072, 4096]
+    (tmp_path / "task.py").write_text(
+        (TASK % "x * 2").replace('[{"n": 8192}]', str([{"n": n} for n in sizes]))
+    )
+    (tmp_path / "kernel.py").write_text(kernel())
+    # At 1024 it is slower, and at 2048 slower in every other turn.
+    count = "vars(run).setdefault(len(x), []).append(0) if timed else 0"
+    turn = "(len(vars(run).get(2048, [])) - 4) // 4"
+    launches = f"{{1024: 4, 2048: 2 + 2 * ({turn} % 2)}}.get(len(x), 1)"
+    source = kernel(launches=launches).replace("calls += timed", count)
+    with SandboxedJudge.of(read_task(tmp_path), pool) as judge:
+        speed = judge.check(source).speed
+        benchmarks = judge._evaluations[source, None].benchmarks
+    assert [len(one.contenders["candidate"].turns) for one in benchmarks] == [6, 12, 6, 6]
+    assert [at.shape["n"] for at in speed.losses] == [1024]
+
+
 def test_a_candidate_that_hangs_on_the_host_gives_way_to_a_timing(judge, tmp_path):
     began, go_on = tmp_path / "began", tmp_path / "go_on"
     hang = (

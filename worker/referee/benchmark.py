@@ -34,6 +34,7 @@ from flopsmith.worker.referee.lease import GpuLease
 from flopsmith.worker.referee.oracle import OriginalFailed
 from flopsmith.worker.referee.runners import Kernel
 from flopsmith.worker.referee.timed_shape import Draw, Timed, TimedShape, measurement_of
+from flopsmith.worker.timed_calls import RESULT_BYTES_A_TURN
 
 _WARM_UP_CALLS = 3
 _MOST_CALLS_A_TURN = 4
@@ -41,8 +42,9 @@ _TURNS_A_BATCH = 6
 """The fewest that give a 95% interval."""
 _USUAL_TURNS = 12
 _MOST_TURNS = 36
+_MANY_SHAPES = 4
+"""With so many, one batch has more samples than a single shape's usual turns."""
 _DEVICE_BUDGET_US = 2e6
-_RESULT_BYTES_A_TURN = 2**30
 _STRESS_CALLS = 5
 _LEAST_SECONDS_A_TURN = 5.0
 _PATIENCE_SECONDS = (0.0, 0.2, 1.0)
@@ -75,6 +77,7 @@ class Timing:
         """`rivals` has the start, and perhaps the best and `torch.compile`."""
         self._shapes, self._lease = shapes, lease
         self._starts_from_original = shapes[0].call.task.is_original(rivals[START].source)
+        self._is_the_start = candidate.source == rivals[START].source and BEST not in rivals
         self._is_the_original = shapes[0].call.task.is_original(candidate.source)
         self._kernels = {CANDIDATE: KernelContender(candidate, is_rival=False)}
         self._kernels |= {name: KernelContender(rival, True) for name, rival in rivals.items()}
@@ -88,8 +91,8 @@ class Timing:
         """Takes turns until it is clear whether the candidate wins. Raises `Refused`."""
         us_a_turn = self._warm_up()
         with self._lease.held("alone"):
-            while not self._is_clear(thorough, us_a_turn):
-                self._take_batch()
+            while shapes := self._shapes_in_doubt(thorough, us_a_turn):
+                self._take_batch(shapes)
             if wins_on_device := self._wins(thorough):
                 self._stress()
         for shape in self._shapes:
@@ -117,7 +120,8 @@ class Timing:
 
     @property
     def _host_timed(self) -> dict[str, KernelContender]:
-        names = [CANDIDATE] if self._objective.goal == "device" else [CANDIDATE, START, BEST]
+        is_compared = self._objective.goal != "device" and not self._is_the_start
+        names = [CANDIDATE, START, BEST] if is_compared else [CANDIDATE]
         return {name: self._kernels[name] for name in names if name in self._kernels}
 
     def _wins(self, thorough: bool) -> bool:
@@ -138,6 +142,8 @@ class Timing:
             }
             with _at(shape):
                 found = time_hosts(shape.call, self._host_timed, device_us, calls * _USUAL_TURNS)
+            if self._is_the_start:
+                found[START] = found[CANDIDATE]
             for name, turns in found.items():
                 shape.host_turns_us[name].append(turns)
 
@@ -185,28 +191,38 @@ class Timing:
         us_a_turn = 0.0
         for shape, by_name in zip(self._shapes, timed, strict=True):
             us = sum(min(one.call.sample.span_us for one in calls) for calls in by_name.values())
-            size = sum(one.reference.nbytes for one in shape.call.expected.standards)
+            size = shape.call.expected.nbytes
             affordable = min(
-                _DEVICE_BUDGET_US / _USUAL_TURNS / max(us, 1), _RESULT_BYTES_A_TURN / max(size, 1)
+                _DEVICE_BUDGET_US / _USUAL_TURNS / max(us, 1), RESULT_BYTES_A_TURN / max(size, 1)
             )
             self._calls_a_turn[shape] = max(1, min(_MOST_CALLS_A_TURN, int(affordable)))
             us_a_turn += us * self._calls_a_turn[shape]
         return us_a_turn
 
-    def _is_clear(self, thorough: bool, us_a_turn: float) -> bool:
-        if self._turn_count < (_USUAL_TURNS if thorough else _TURNS_A_BATCH):
-            return False
+    def _shapes_in_doubt(self, thorough: bool, us_a_turn: float) -> list[TimedShape]:
+        """Those that need another batch. Of many, some may need the usual turns and others not."""
+        is_many = len(self._shapes) >= _MANY_SHAPES
+        if self._turn_count < (_USUAL_TURNS if thorough and not is_many else _TURNS_A_BATCH):
+            return self._shapes
+        if self._is_the_start:
+            return []
+        if not self._is_clear(us_a_turn):
+            return self._shapes
+        is_early = is_many and self._turn_count < _USUAL_TURNS
+        return list(filter(_may_hide_a_loss, self._shapes)) if is_early else []
+
+    def _is_clear(self, us_a_turn: float) -> bool:
         gain, margin = self._speedup_over(BEST), _OBJECTIVE.margin
         if self._turn_count < _USUAL_TURNS:
             return not gain.low <= margin <= gain.high
         is_spent = self._turn_count * us_a_turn > 2 * _DEVICE_BUDGET_US
         return not gain.low <= margin < gain.median or self._turn_count >= _MOST_TURNS or is_spent
 
-    def _take_batch(self) -> None:
+    def _take_batch(self, shapes: list[TimedShape]) -> None:
         turns = [
-            _Turn(shape, shape.draw(calls), layout, checked=True)
+            _Turn(shape, shape.draw(self._calls_a_turn[shape]), layout, checked=True)
             for layout in range(self._turn_count, self._turn_count + _TURNS_A_BATCH)
-            for shape, calls in self._calls_a_turn.items()
+            for shape in shapes
         ]
         for turn, timed in zip(turns, self._take(self._all, turns), strict=True):
             for name, calls in timed.items():
@@ -285,6 +301,12 @@ class Timing:
                 samples = contenders[name].inspect(turn.shape.call, seeds, kept)
                 for draw, sampled in zip(turn.draws, samples, strict=True):
                     draw.samples[name] = sampled
+
+
+def _may_hide_a_loss(shape: TimedShape) -> bool:
+    times = device_times(shape.measurements())
+    gains = (speedup(times[CANDIDATE], times[name]) for name in (START, BEST) if name in times)
+    return any(gain.low * _OBJECTIVE.margin < 1 <= gain.high * _OBJECTIVE.margin for gain in gains)
 
 
 @contextmanager

@@ -24,6 +24,26 @@ class _Limit(NamedTuple):
 
 def boundary_cases(task: OpenTask, source: str) -> tuple[list[Case], list[Note]]:
     """Those between two timed shapes and some inside each range, and a note on any left out."""
+    cases: list[Case] = []
+    missed, spent = [], 0.0
+    for shape, seconds, where in _wanted(task, source):
+        spent += seconds
+        is_affordable = task.device == "cuda" or spent < _INTERPRETED_SECONDS
+        if not is_affordable or len(cases) >= _MOST_SHAPES:
+            missed.append(where)
+        elif case := task.case_at(shape):
+            cases.append(case)
+    text = f"Calls beside the sizes that it tests for, at {', '.join(missed)}: they take too long."
+    return cases, [Note("slow_shapes", text)] * bool(missed)
+
+
+def boundary_shapes(task: OpenTask, source: str) -> list[Shape]:
+    """Those that `boundary_cases` will try first, found with no call."""
+    return [shape for shape, _, _ in _wanted(task, source)[:_MOST_SHAPES]]
+
+
+def _wanted(task: OpenTask, source: str) -> list[tuple[Shape, float, str]]:
+    """Each with the seconds that a call should take, the quickest first, and with its label."""
     wanted: dict[str, tuple[Shape, float, str]] = {}
     for limit in _limits(source) if len(task.benches) > 1 else ():
         for base, axis in _bases(task, limit):
@@ -35,17 +55,7 @@ def boundary_cases(task: OpenTask, source: str) -> tuple[list[Case], list[Note]]
         seconds = min(case.seconds * volume(shape) / volume(case.shape) for case in task.checks)
         if task.device == "cuda" or seconds < _INTERPRETED_SECONDS / len(task.inside_ranges):
             wanted.setdefault(repr(shape), (shape, seconds, shape_text(shape)))
-    cases: list[Case] = []
-    missed, spent = [], 0.0
-    for shape, seconds, where in sorted(wanted.values(), key=lambda found: found[1]):
-        spent += seconds
-        is_affordable = task.device == "cuda" or spent < _INTERPRETED_SECONDS
-        if not is_affordable or len(cases) >= _MOST_SHAPES:
-            missed.append(where)
-        elif case := task.case_at(shape):
-            cases.append(case)
-    text = f"Calls beside the sizes that it tests for, at {', '.join(missed)}: they take too long."
-    return cases, [Note("slow_shapes", text)] * bool(missed)
+    return sorted(wanted.values(), key=lambda found: found[1])
 
 
 def _limits(source: str) -> list[_Limit]:

@@ -1,5 +1,6 @@
 """One candidate's way through the referee: compiled, checked and, on a GPU, timed."""
 
+from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from dataclasses import replace
 
@@ -10,16 +11,19 @@ from flopsmith.protocol.launches import DryRun
 from flopsmith.protocol.measurements import BEST, CANDIDATE, START, Benchmark, StepReport
 from flopsmith.protocol.referee import Accuracy, Evaluate, Evaluation, Language
 from flopsmith.worker.referee.benchmark import Timing
+from flopsmith.worker.referee.boundaries import boundary_shapes
 from flopsmith.worker.referee.checked_call import CheckedCall
 from flopsmith.worker.referee.contenders import EagerContender, KernelContender
 from flopsmith.worker.referee.correctness import CorrectnessCheck
 from flopsmith.worker.referee.differential import Differential
+from flopsmith.worker.referee.inputs import Case
 from flopsmith.worker.referee.lease import GpuLease
 from flopsmith.worker.referee.open_task import OpenTask
 from flopsmith.worker.referee.rules import require_launches
 from flopsmith.worker.referee.runners import DryRuns, Kernel
 from flopsmith.worker.referee.sizes import SizeCheck
 from flopsmith.worker.referee.timed_shape import TimedShape
+from flopsmith.worker.task import Shape
 from flopsmith.worker.timer import Timer
 from flopsmith.worker.training import needs_gradients
 
@@ -37,14 +41,15 @@ _PLAIN_CALLS_ONLY = Note(
 
 
 def compile_ahead(
-    dry_runs: DryRuns, task: OpenTask, kernel: Kernel, seconds: float
+    dry_runs: DryRuns, task: OpenTask, kernel: Kernel, seconds: float, further: Sequence[Shape] = ()
 ) -> list[Future[DryRun]]:
-    """The first job is the dry run at the BENCH shapes. On a GPU, others compile for the rest."""
+    """The first job is the dry run at the BENCH shapes. On a GPU, others compile beside it."""
     benches = [task.outline(case) for case in task.benches]
     jobs = [dry_runs.start(kernel.source, benches, kernel.folder, seconds)]
     if task.device == "cuda":
         started = []
-        for case in (*task.checks, *task.hidden, *task.example_calls):
+        cases = [*task.benches[:0:-1], *task.checks, *task.hidden, *task.example_calls]
+        for case in (*cases, *(Case(shape, "CHECK") for shape in further)):
             if (inputs := [task.outline(case)]) not in started:
                 started.append(inputs)
                 jobs.append(dry_runs.start(kernel.source, inputs, kernel.folder, seconds, False))
@@ -66,7 +71,8 @@ class Evaluator:
         self._differential, self._domain = differential, Domain()
         self._request, self._candidate, self._task = request, candidate, task
         self._dry_runs, self._lease = dry_runs, lease
-        self._compiling = compile_ahead(dry_runs, task, candidate, request.seconds)
+        further = boundary_shapes(task, candidate.source) if task.device == "cuda" else []
+        self._compiling = compile_ahead(dry_runs, task, candidate, request.seconds, further)
         self._sizes = SizeCheck(task, candidate.source, dry_runs, request.seconds)
         self._check = CorrectnessCheck(task, candidate, request.seconds)
         self._notes = list(task.notes)

@@ -3,6 +3,7 @@
 import secrets
 import statistics
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from flopsmith.protocol import runner as requests
@@ -10,7 +11,7 @@ from flopsmith.protocol.failures import Refused
 from flopsmith.protocol.referee import QuickTime
 from flopsmith.worker.referee.checked_call import CheckedCall
 from flopsmith.worker.referee.runners import Runner, RunnerBug, RunnerSetup
-from flopsmith.worker.timed_calls import SAMPLED_ELEMENTS
+from flopsmith.worker.timed_calls import RESULT_BYTES_A_TURN, SAMPLED_ELEMENTS
 
 _FIRST_CALLS = 2
 _CONTENDER_RATIO = 1.25
@@ -43,8 +44,12 @@ class QuickBenchmark:
             self._start()
         found: dict[str, QuickTime] = {}
         with self._setup.lease.held("none" if all(map(self._is_ready, sources)) else "shared"):
+            # Most variants are right, and a turn costs more than its calls.
+            for batch in self._batches(sources):
+                if len(batch) > 1 and self._load(batch, gpu_seconds) and self._runner is None:
+                    break
             while waiting := [s for s in sources if s not in found and not self._is_ready(s)]:
-                if reason := self._load(waiting[0], gpu_seconds):
+                if reason := self._load(waiting[:1], gpu_seconds):
                     found[waiting[0]] = QuickTime(dropped=reason)
         loaded = [source for source in dict.fromkeys(sources) if source not in found]
         try:
@@ -62,30 +67,38 @@ class QuickBenchmark:
     def _is_ready(self, source: str) -> bool:
         return all((source, shape) in self._right for shape in self._shapes)
 
-    def _load(self, source: str, gpu_seconds: float) -> str | None:
-        """Returns why the variant is dropped, if it is."""
+    def _batches(self, sources: list[str]) -> list[list[str]]:
+        """The variants that have yet to run, in groups whose results fit in one turn."""
+        waiting = [source for source in dict.fromkeys(sources) if not self._is_ready(source)]
+        size = max(self._calls[shape].expected.nbytes for shape in self._shapes)
+        most = max(RESULT_BYTES_A_TURN // max(size, 1), 1)
+        return [waiting[at : at + most] for at in range(0, len(waiting), most)]
+
+    def _load(self, sources: list[str], gpu_seconds: float) -> str | None:
+        """Calls each once, and notes those that are right. Returns what went wrong, if anything."""
         runner = self._runner or self._start()
         runner.allow(_SECONDS_A_VARIANT * len(self._shapes))
         try:
-            if source not in self._numbers:
-                self._numbers[source] = runner.ask(requests.Load(source, gpu_seconds))
+            for source in sources:
+                if source not in self._numbers:
+                    self._numbers[source] = runner.ask(requests.Load(source, gpu_seconds))
             runner.ask(requests.StartTimer(traced=False))
-            samples = []
-            for call in (self._calls[shape] for shape in self._shapes):
-                self._call(runner, call, [self._numbers[source]], checked=True)
-                layouts = runner.ask(requests.Inspect(call.case.key, [self._seed]))
-                samples.append(runner.read([layout for one in layouts for layout in one]))
+            samples = {}
+            for shape in self._shapes:
+                call = self._calls[shape]
+                self._call(runner, call, [self._numbers[s] for s in sources], checked=True)
+                layouts = runner.ask(requests.Inspect(call.case.key, [self._seed] * len(sources)))
+                for source, own in zip(sources, layouts, strict=False):
+                    samples[source, shape] = runner.read(own)
             runner.ask(requests.StopTimer())
         except (Refused, RunnerBug) as failure:
             self._stop()
             return str(failure).partition("\n")[0]
-        try:
-            for shape, results in zip(self._shapes, samples, strict=True):
+        for (source, shape), results in samples.items():
+            with suppress(Refused):
                 self._expected[shape].judge(results)
-        except Refused:
-            return "wrong output"
-        self._right |= {(source, shape) for shape in self._shapes}
-        return None
+                self._right.add((source, shape))
+        return None if all(map(self._is_ready, sources)) else "wrong output"
 
     def _times(
         self, sources: list[str], calls: int, summary: Callable[[list[float]], float]

@@ -83,6 +83,10 @@ class Expected:
         return all(is_finite(standard.reference) for standard in self.standards)
 
     @property
+    def nbytes(self) -> int:
+        return sum(standard.reference.nbytes for standard in self.standards)
+
+    @property
     def has_float64(self) -> bool:
         floats = (one for one in self.standards if one.reference.is_floating_point())
         return all(one.exact is not None and not one.least_eps for one in floats)
