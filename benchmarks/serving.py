@@ -1,9 +1,8 @@
 """One run for 1..4096 rows, against tuning for each of 20 sizes that it was not tuned at.
 
-    python benchmarks/serving.py [TASK ...] [--sizes 20] [--target sm_90] [--quick]
+    python benchmarks/serving.py [TASK ...] [--sizes 20]
 
-With no GPU, name a target: the speeds are then estimates. With one, the exported module is also
-called at each size, and its host time is compared with that of the winner's own `run`.
+It needs a GPU, and for the seconds of a run an idle machine.
 """
 
 import argparse
@@ -11,23 +10,34 @@ import importlib.util
 import statistics
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import torch
 
 import flopsmith
 from flopsmith.formats.registry import read_task
 from flopsmith.formats.task import Shape
 from flopsmith.judge.client import SandboxedJudge
+from flopsmith.protocol.machine import LeaseRequest
+from flopsmith.protocol.measurements import Measurement, Sample
+from flopsmith.protocol.objective import DeviceTime, Objective, device_times, speedup
 from flopsmith.sandbox.choose import choose_sandbox
+from flopsmith.sandbox.gpu_lock import GpuLock
 from flopsmith.tuner.tune import Search
+from flopsmith.worker.timer import Timer
 
 AXES = {"gemm_fp16": "m", "gemm_w4a16": "m", "rmsnorm_residual": "rows"}
 _LARGEST = 4096
-_TURNS = 3
-_HOST_TURNS, _HOST_CALLS = 15, 50
+_TURNS, _CALLS_A_TURN = 12, 3
+_HOST_TURNS, _HOST_CALLS = 31, 50
+
+Call = Callable[[], Any]
 
 
 def untuned_sizes(count: int) -> list[int]:
@@ -38,14 +48,28 @@ def untuned_sizes(count: int) -> list[int]:
     return sizes[1:]
 
 
-def tuned(task: str, size: object, folder: Path, target: str | None) -> tuple[str, float]:
-    """The winner of a run with no model, and the run's seconds."""
-    began = time.monotonic()
-    shape = f"{AXES[task]}={size}"
-    flopsmith.optimize(
-        task, model="builtin", shape=shape, target=target, torch_compile="off", out=folder
-    )
-    return (folder / "best.py").read_text(), time.monotonic() - began
+def seconds_to_tune(task: str, size: object, folder: Path) -> float:
+    """Of a whole run with no model."""
+    began, shape = time.monotonic(), f"{AXES[task]}={size}"
+    flopsmith.optimize(task, model="builtin", shape=shape, torch_compile="off", out=folder)
+    return time.monotonic() - began
+
+
+def tune_the_range(task: str, top: Path) -> None:
+    one = seconds_to_tune(task, _LARGEST, top / "one")
+    ranged = seconds_to_tune(task, f"1..{_LARGEST}", top / "range")
+    say(task, f"the range took {ranged:.1f} s, {ranged / one:.2f} times one shape's {one:.1f} s")
+
+
+def tune_each_alone(task: str, sizes: list[int], top: Path) -> None:
+    """A thorough search at each size, as a run for that size alone makes it."""
+    shapes: list[Shape] = [{AXES[task]: size} for size in sizes]
+    sources = read_task(task, None, shapes, objective="device")
+    with SandboxedJudge.alone(sources, choose_sandbox("auto")) as judge:
+        for at, size in enumerate(sizes):
+            search = Search(judge, sources.start, "thorough", 1, (), at)
+            search.run(lambda _: None)
+            (top / f"alone_{size}.py").write_text(search.fastest() or sources.start)
 
 
 def load(path: Path) -> Any:
@@ -57,9 +81,17 @@ def load(path: Path) -> Any:
     return module
 
 
-def host_us(call: Callable[[], Any]) -> float:
-    import torch
+@contextmanager
+def the_gpu_alone() -> Iterator[None]:
+    lock = GpuLock(threading.Event())
+    lock.grant(LeaseRequest(str(torch.cuda.get_device_properties(0).uuid), "alone"))
+    try:
+        yield
+    finally:
+        lock.release()
 
+
+def host_us(call: Call) -> float:
     torch.cuda.synchronize()
     began = time.perf_counter()
     for _ in range(_HOST_CALLS):
@@ -67,13 +99,27 @@ def host_us(call: Callable[[], Any]) -> float:
     return (time.perf_counter() - began) * 1e6 / _HOST_CALLS
 
 
-def call_the_export(task: str, run: Path, sizes: list[int]) -> None:
-    import torch
+def in_turns(calls: Sequence[Call]) -> list[DeviceTime]:
+    timer = Timer(torch.cuda.get_device_properties(0).L2_cache_size)
+    for call in calls:
+        call()
+    samples: list[Sample] = []
+    with the_gpu_alone():
+        while not samples:  # A trace may lose records.
+            timer.start(traced=True)
+            for call in [*calls] * (_TURNS * _CALLS_A_TURN):
+                timer.time(call)
+            samples = [timed.sample for timed in timer.stop().calls]
+    own = [samples[at :: len(calls)] for at in range(len(calls))]
+    turns = [[one[turn::_TURNS] for turn in range(_TURNS)] for one in own]
+    return list(device_times({str(n): Measurement(t) for n, t in enumerate(turns)}).values())
 
-    export = flopsmith.export(run)
+
+def compare_the_export(task: str, sizes: list[int], top: Path) -> None:
+    export = flopsmith.export(top / "range")
     folder = Path(export["folder"])
-    module, plain = load(folder / export["module"]), load(run / "best.py")
-    inputs = load(folder / f"{task}_task" / "task.py")
+    module, inputs = load(folder / export["module"]), load(folder / f"{task}_task" / "task.py")
+    start, plain = load(top / "range/start.py"), load(top / "range/best.py")
     module.compile_ahead()
     with torch.device("cuda"):
         calls = [inputs.make_inputs(**inputs.BENCH[0] | {AXES[task]: size}) for size in sizes]
@@ -81,46 +127,24 @@ def call_the_export(task: str, run: Path, sizes: list[int]) -> None:
         for arguments in calls:
             function(*arguments)
     say(task, f"eager and compiled, the module's calls: {module.call_counts()}")
+
     versions = [partial(version.run, *calls[0]) for version in (module, plain)]
-    turns = [list(map(host_us, versions)) for _ in range(_HOST_TURNS)]
+    versions[1]()
+    with the_gpu_alone():
+        turns = [list(map(host_us, versions)) for _ in range(_HOST_TURNS)]
     exported, direct = map(statistics.median, zip(*turns, strict=True))
     say(task, f"host time: {exported:.1f} us exported, {direct:.1f} us as a plain Triton call")
 
-
-def share_of_own_tuning(judge: SandboxedJudge, winner: str, at: int) -> float:
-    """The winner's speed at one size, over that of a thorough search at that size alone."""
-    search = Search(judge, judge.task.start, "thorough", 1, (), at)
-    search.run(lambda _: None)
-    pair = [winner, search.fastest() or judge.task.start]
-    turns = [[quick.time_us for quick in judge.time_quickly(pair, at)] for _ in range(_TURNS)]
-    return statistics.median(alone / ranged for ranged, alone in turns if alone and ranged)
-
-
-def compare(task: str, winner: str, sizes: list[int], target: str | None) -> None:
-    shapes: list[Shape] = [{AXES[task]: size} for size in sizes]
-    sources = read_task(task, None, shapes, objective="device")
-    with SandboxedJudge.alone(sources, choose_sandbox("auto"), target) as judge:
-        verdict = judge.check(winner)
-        assert verdict.speed, verdict.failure
-        speeds, shares = verdict.speed.workloads, []
-        losses = sum((speed.high or speed.speedup) < 1 for speed in speeds)
-        say(
-            task, f"slower than the start at {losses} of {len(sizes)} sizes ({verdict.speed.basis})"
-        )
-        for at, (size, speed) in enumerate(zip(sizes, speeds, strict=True)):
-            shares.append(share_of_own_tuning(judge, winner, at))
-            say(task, f"{size}: {speed.speedup:.2f}x the start, {shares[-1]:.2f}x its own tuning")
+    gains, shares = [], []
+    for size, arguments in zip(sizes, calls, strict=True):
+        kernels = module, start, load(top / f"alone_{size}.py")
+        ours, starts, alone = in_turns([partial(one.run, *arguments) for one in kernels])
+        gains.append(gain := speedup(ours, starts))
+        shares.append(share := speedup(ours, alone).median)
+        say(task, f"{size}: {gain.median:.2f}x the start, {share:.2f}x its own tuning")
+    losses = sum(Objective("measured").standing(gain) == "slower" for gain in gains)
+    say(task, f"slower than the start at {losses} of {len(sizes)} sizes")
     say(task, f"{statistics.geometric_mean(shares):.3f}x over tuning each size alone")
-
-
-def measure(task: str, sizes: list[int], target: str | None, top: Path, quick: bool) -> None:
-    _, one_seconds = tuned(task, _LARGEST, top / "one", target)
-    winner, range_seconds = tuned(task, f"1..{_LARGEST}", top / "range", target)
-    say(task, f"the range took {range_seconds:.0f} s, and one shape {one_seconds:.0f} s")
-    if target is None:
-        call_the_export(task, top / "range", sizes)
-    if not quick:
-        compare(task, winner, sizes, target)
 
 
 def say(task: str, text: str) -> None:
@@ -131,12 +155,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", default=list(AXES), help=", ".join(AXES))
     parser.add_argument("--sizes", type=int, default=20)
-    parser.add_argument("--target")
-    parser.add_argument("--quick", action="store_true", help="Do not tune each size alone.")
     options = parser.parse_args()
+    sizes = untuned_sizes(options.sizes)
+    flopsmith.check(options.tasks[0])  # The first start after installing is slower.
     for task in options.tasks:
         with tempfile.TemporaryDirectory() as top:
-            measure(task, untuned_sizes(options.sizes), options.target, Path(top), options.quick)
+            tune_the_range(task, Path(top))
+            tune_each_alone(task, sizes, Path(top))
+            compare_the_export(task, sizes, Path(top))
 
 
 if __name__ == "__main__":

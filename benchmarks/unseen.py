@@ -1,17 +1,20 @@
 """Optimizes files of TritonBench-G and KernelBench that a seed draws before anyone reads them.
 
-`draw` and `answer` need no GPU. They write FOLDER/prompts/NAME-ROUND.md, and take a model's answer
-from FOLDER/replies/NAME-ROUND.md. Both leave each task with its kernels in FOLDER/kernels, which is
-all that unseen_table.py needs to measure them.
+`draw` and `answer` write FOLDER/prompts/NAME-ROUND.md, and take a model's answer from
+FOLDER/replies/NAME-ROUND.md. They need no GPU, but on one the prompts have measured times. Both
+leave each task with its kernels in FOLDER/kernels, which is all that unseen_table.py needs.
 """
 
 import argparse
 import random
+import re
+import sys
 from contextlib import closing, suppress
 from pathlib import Path
 
 from pydantic import BaseModel
 
+from benchmarks.side_by_side import side_by_side
 from flopsmith.agents.attempt import Attempt
 from flopsmith.agents.edit_format import EditRefused
 from flopsmith.agents.edits import apply_reply
@@ -22,7 +25,7 @@ from flopsmith.graph.judges import Judges
 from flopsmith.judge.interface import Judge
 from flopsmith.judge.verdict import Verdict
 from flopsmith.profiler.roofline import floor_us
-from flopsmith.protocol.errors import FlopsmithError
+from flopsmith.protocol.errors import FlopsmithError, UsageError
 from flopsmith.protocol.referee import BenchWorkload
 from flopsmith.store import replies
 from flopsmith.store.run_folder import ATTEMPTS, RunFolder, load
@@ -31,6 +34,8 @@ from flopsmith.store.settings import MANUAL, Given
 TRITON, _TRITON_FILES = "triton", 12
 _LEVELS, _FILES_A_LEVEL = ("level1", "level2", "level3"), 4
 _ROUNDS = 3
+_COPIES_OF_TENSORS, _GB_OF_PROCESSES = 14, 3
+"""Estimates of what a judge holds on the GPU."""
 _SHORTEST_US = 2.0
 """Less work than this is lost in the time of a launch."""
 
@@ -59,6 +64,16 @@ class Entry(BaseModel):
     workloads: list[BenchWorkload]
     kernels: dict[int, str] = {}
     """By round."""
+
+    @property
+    def gigabytes(self) -> float:
+        tensors = sum(at.work.input_bytes + at.work.output_bytes for at in self.workloads)
+        traffic = sum(size for at in self.workloads for size, _ in at.work.steps)
+        return _GB_OF_PROCESSES + (_COPIES_OF_TENSORS * tensors + traffic) / 1e9
+
+
+def entry_of(folder: Path, name: str) -> Entry:
+    return Entry.model_validate_json((folder / "kernels" / f"{name}.json").read_bytes())
 
 
 def filling(judge: Judge) -> list[int]:
@@ -104,14 +119,19 @@ def draw(folder: Path, groups: dict[str, Path], seed: int, given: Given, judges:
             (folder / "draw.json").write_text(text + "\n")
 
 
-def answer(folder: Path, names: list[str], judged: bool, judges: Judges) -> None:
-    """Stores the replies that have appeared, and judges those that are not yet."""
-    for name in names or sorted(path.stem for path in (folder / "kernels").glob("*.json")):
+def answer(folder: Path, pattern: str, given: Given | None, judges: Judges, jobs: int = 1) -> None:
+    """Stores the replies that have appeared, and with `given` judges those that are not yet."""
+
+    def work(name: str) -> None:
         try:
-            if store_reply(folder, name) and judged:
-                advance(folder, name, "", {}, judges)
-        except FlopsmithError as error:
+            if store_reply(folder, name) and given is not None:
+                advance(folder, name, "", given, judges)
+        except UsageError as error:
             print(f"{name}: {error}", flush=True)
+
+    names = (path.stem for path in (folder / "kernels").glob("*.json"))
+    chosen = {name: entry_of(folder, name).gigabytes for name in names if re.search(pattern, name)}
+    side_by_side(work, chosen, jobs)
 
 
 def store_reply(folder: Path, name: str) -> bool:
@@ -121,8 +141,7 @@ def store_reply(folder: Path, name: str) -> bool:
             if (file := folder / "replies" / f"{name}-{int(Path(prompt).stem)}.md").exists():
                 replies.store_manual_replies(run, [replies.read_manual_reply(file, run.path)])
                 print(f"{file.stem}: stored", flush=True)
-        entry = Entry.model_validate_json((folder / "kernels" / f"{name}.json").read_bytes())
-        pack(run, entry.workloads, folder / "kernels" / f"{name}.json")
+        pack(run, entry_of(folder, name).workloads, folder / "kernels" / f"{name}.json")
         return len(list(replies.all_answered(run.path))) > len(run.load_all(ATTEMPTS, Attempt))
 
 
@@ -149,6 +168,8 @@ def status(run: Run) -> str:
         own = sum(speed.workloads[at].time_us for at in shapes)
         start = sum(speed.workloads[at].start_us for at in shapes)
         words.append(f"{speed.basis} {own:,.1f} µs, {start / own:.2f}x over the start")
+        if (start_speed := run.judge.compiled_so_far()) and start_speed.compiled_us:
+            words.append(f"torch.compile {start_speed.compiled_us:,.1f} µs")
     words.append(f"floor {floor_at(run.judge, shapes):,.1f} µs")
     return "; ".join(words + [code for code in verdict.codes if code == "too_small_to_time"])
 
@@ -182,14 +203,19 @@ def main() -> None:
         drawing.add_argument(name, type=Path)
     drawing.add_argument("--seed", type=int, required=True)
     drawing.add_argument("--target", default="sm_90")
-    drawing.add_argument("--python", type=Path)
+    for command in (drawing, answering):
+        command.add_argument("--python", type=Path, default=Path(sys.executable))
     answering.add_argument("folder", type=Path)
-    answering.add_argument("names", nargs="*")
+    answering.add_argument("--only", default="", help="The names that match this pattern.")
+    answering.add_argument("--jobs", type=int, default=1)
+    answering.add_argument("--tune", action="store_true", help="With --effort quick.")
     answering.add_argument("--unjudged", action="store_true", help="Only store the replies.")
     flags = parser.parse_args()
     with closing(Judges()) as judges:
         if flags.command == "answer":
-            return answer(flags.folder, flags.names, not flags.unjudged, judges)
+            asked = {"tune": flags.tune, "effort": "quick", "python": flags.python}
+            judged = None if flags.unjudged else asked
+            return answer(flags.folder, flags.only, judged, judges, flags.jobs)
         for name in ("runs", "prompts", "replies", "kernels"):
             (flags.folder / name).mkdir(parents=True, exist_ok=True)
         groups = {TRITON: flags.tritonbench} | {one: flags.kernelbench / one for one in _LEVELS}

@@ -12,12 +12,12 @@ import re
 import statistics
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
 
 from pydantic import BaseModel
 
+from benchmarks.side_by_side import side_by_side
 from benchmarks.unseen import TRITON, Draw, Entry, filling, floor_at
 from flopsmith.graph.judges import Judges
 from flopsmith.judge.client import SandboxedJudge
@@ -30,8 +30,6 @@ from flopsmith.store.settings import Settings
 from flopsmith.tuner.by_workload import tune_workloads
 from flopsmith.tuner.tune import with_first_config
 
-_COPIES_OF_TENSORS, _GB_OF_PROCESSES = 14, 3
-"""Estimates of what a judge holds on the GPU."""
 _WORTH_A_NOTE = ("too_small_to_time", "smaller_bench", "fewer_flops", "compiled_peer")
 
 
@@ -49,12 +47,6 @@ class Row(BaseModel):
     verdict: Verdict | None = None
     notes: list[str] = []
     seconds: float = 0
-
-
-def gigabytes(entry: Entry) -> float:
-    tensors = sum(at.work.input_bytes + at.work.output_bytes for at in entry.workloads)
-    traffic = sum(size for at in entry.workloads for size, _ in at.work.steps)
-    return _GB_OF_PROCESSES + (_COPIES_OF_TENSORS * tensors + traffic) / 1e9
 
 
 def ranked(judge: SandboxedJudge, kernels: dict[int, str], tune: bool) -> list[tuple[int, str]]:
@@ -109,29 +101,6 @@ def over_the_peers(row: Row, speed: Speed) -> None:
     row.notes.insert(0, f"over {peer}")
 
 
-class Room:
-    """Lets a task begin while there is a job for it and its estimate fits. One always may."""
-
-    def __init__(self, jobs: int, gb: float) -> None:
-        self._jobs, self._gb = jobs, gb
-        self._taken, self._changed = list[float](), threading.Condition()
-
-    @contextmanager
-    def taken(self, gb: float) -> Iterator[None]:
-        def fits() -> bool:
-            return len(self._taken) < self._jobs and sum(self._taken) + gb <= self._gb
-
-        with self._changed:
-            self._changed.wait_for(lambda: not self._taken or fits())
-            self._taken.append(gb)
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._taken.remove(gb)
-                self._changed.notify_all()
-
-
 def row_of(name: str, entry: Entry, judges: Judges, flags: argparse.Namespace) -> Row:
     """Raises `EnvironmentFault` for what is no fault of the task or its kernels."""
     began, row = time.monotonic(), Row(name=name, key=key_of(entry, flags))
@@ -159,29 +128,15 @@ def stored_rows(entries: dict[str, Entry], flags: argparse.Namespace) -> dict[st
 
 
 def measure_all(entries: dict[str, Entry], judges: Judges, flags: argparse.Namespace) -> None:
-    """A fault of the environment, such as a full GPU, gets a second try alone, and then no row."""
-    room, writing = Room(flags.jobs, flags.gpu_gb), threading.Lock()
+    writing = threading.Lock()
 
     def work(name: str) -> None:
-        for gb in (gigabytes(entries[name]), math.inf):
-            try:
-                with room.taken(gb):
-                    row = row_of(name, entries[name], judges, flags)
-            except EnvironmentFault as fault:
-                print(f"{name}: {fault}", flush=True)
-                continue
-            with writing, flags.rows.open("a") as file:
-                print(row.model_dump_json(exclude_none=True), file=file)
-                print(line(row), flush=True)
-            return
+        row = row_of(name, entries[name], judges, flags)
+        with writing, flags.rows.open("a") as file:
+            print(row.model_dump_json(exclude_none=True), file=file)
+            print(line(row), flush=True)
 
-    # The largest must take turns, so they begin first, and the small ones fill the gaps.
-    names = sorted(entries, key=lambda name: gigabytes(entries[name]), reverse=True)
-    threads = [threading.Thread(target=work, args=(name,), daemon=True) for name in names]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
+    side_by_side(work, {name: one.gigabytes for name, one in entries.items()}, flags.jobs)
 
 
 def line(row: Row) -> str:
@@ -226,7 +181,6 @@ def main() -> None:
     parser.add_argument("--only", default="", help="Measure the names that match this pattern.")
     parser.add_argument("--tune", action="store_true", help="A brief search on each winner.")
     parser.add_argument("--full", action="store_true", help="Compile with max-autotune too.")
-    parser.add_argument("--gpu-gb", type=float, default=70, help="For all tasks at a time.")
     parser.add_argument("--timeout", type=float, default=DEFAULT_TIMEOUT)
     parser.add_argument("--target")
     parser.add_argument("--python", type=Path)

@@ -2,9 +2,11 @@
 
 import math
 
+from flopsmith.agents.attempt import in_rounds
 from flopsmith.graph.context import Run
-from flopsmith.judge.verdict import Verdict
+from flopsmith.judge.verdict import Speed, Verdict
 from flopsmith.protocol.failures import Note
+from flopsmith.store.replies import answered
 
 _WAIT_SHARE, _LEAST_WAIT_SECONDS = 0.1, 5.0
 """For the slower settings: a share of the run's own time."""
@@ -17,8 +19,17 @@ def has_peers(run: Run) -> bool:
 
 def start_peers(run: Run) -> None:
     """It may be called often. Only a model that is still to answer needs their time early."""
-    if has_peers(run):
-        run.task_judge.start_peers(timed=not (run.models.is_builtin or run.models.replayed))
+    # A manual run's process ends at each prompt, and would take its compiles with it.
+    is_last = run.budget.out_of_rounds(len(in_rounds(run.attempts())) + 1)
+    if has_peers(run) and (is_last or not run.models.is_manual):
+        run.task_judge.start_peers(timed=run.models.author is not None)
+
+
+def compiled_for_a_prompt(run: Run, attempt: int) -> Speed | None:
+    """The start against `torch.compile`. Only a prompt that ends the process waits for that."""
+    if has_peers(run) and run.models.is_manual and not answered(run.folder.path, attempt):
+        return run.judge.compiled_now(run.events.working)
+    return run.judge.compiled_so_far()
 
 
 def judge_afresh(run: Run, source: str) -> Verdict:

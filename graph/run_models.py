@@ -139,6 +139,10 @@ class Models:
         return self.name == BUILTIN
 
     @property
+    def is_manual(self) -> bool:
+        return self.name == MANUAL
+
+    @property
     def replayed(self) -> Path | None:
         """The run whose replies are played."""
         return Path(self.name.removeprefix(REPLAY)) if self.name.startswith(REPLAY) else None

@@ -132,7 +132,21 @@ class JournalledJudge:
         """The start against `torch.compile`, as this process or an earlier one has timed it."""
         if speed := self.judge.compiled_so_far():
             self.journal.once("compiled", [], Speed, lambda: speed)
-        return speed or self.journal.recall("compiled", [], Speed)
+        if speed := speed or self.journal.recall("compiled", [], Speed):
+            return speed
+        waited_for = self.journal.recall("compiled-start", [self.setup.start_source], Verdict)
+        return waited_for.speed if waited_for else None
+
+    def compiled_now(self, say: Callable[[str], None]) -> Speed | None:
+        """As `compiled_so_far`, after a wait for the default setting if none has been timed."""
+        start = self.setup.start_source
+
+        def timed() -> Verdict:
+            verdict = self.judge.check_against_peers(start, 0, say, tuned=False)
+            self.judge.restart()  # The winner is to meet them in processes that judged no attempt.
+            return verdict
+
+        return self.compiled_so_far() or self._once("compiled-start", [start], Verdict, timed).speed
 
     def profile(self, source: str, may_read_counters: bool = True) -> Profile | Failure:
         """Reads the GPU's counters, which takes seconds, only if nothing else explains the time."""

@@ -22,7 +22,7 @@ from flopsmith.agents.attempt import (
 )
 from flopsmith.agents.models import Model
 from flopsmith.graph.context import JudgedKernel, Run
-from flopsmith.graph.peers import start_peers
+from flopsmith.graph.peers import compiled_for_a_prompt, start_peers
 from flopsmith.graph.run_models import RecordedModel
 from flopsmith.graph.state import Branch, Update
 from flopsmith.judge.verdict import Verdict
@@ -68,7 +68,7 @@ def optimize(run: Run, branch: Branch) -> Command[Any]:
         technique=branch["technique"],
         hints=branch["hints"],
         to_beat=run.manifest.task.to_beat,
-        compiled=run.judge.compiled_so_far(),
+        compiled=compiled_for_a_prompt(run, number),
     )
     try:
         proposal = optimizer.propose(author, run.judge.against(best.source), brief)

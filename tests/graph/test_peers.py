@@ -39,6 +39,15 @@ def test_the_result_the_summary_and_the_page_have_it(toy, on_a_gpu, speed, over,
     assert "torch.compile (default) is 2.00x over the starting kernel" in toy.prompts[0]
 
 
+def test_a_manual_run_waits_for_it_once_and_shows_it_in_every_prompt(toy, on_a_gpu, tmp_path):
+    toy.start("--model", "manual", "--rounds", 3)
+    (reply := tmp_path / "reply.md").write_text(rewrite(5))
+    for prompt in ("prompts/001.md", "prompts/002.md"):
+        assert "torch.compile (default) is 2.00x over the starting kernel" in toy.read(prompt)
+        toy.resume("--reply", reply)
+    assert [work for work, _ in toy.work].count("peers") == 1
+
+
 def test_with_no_gpu_it_is_said_to_be_untimed(toy):
     ended = toy.run([rewrite(5)])
     assert best_of(ended)["speed"]["over_compiled"] is None

@@ -41,7 +41,7 @@ def test_replies_reach_the_gpu_judged_or_not(tmp_path, monkeypatch, capsys):
             assert (tmp_path / f"prompts/level1_a-{number}.md").exists()
             reply = f"```python\n{answer(result)}```\n"
             (tmp_path / f"replies/level1_a-{number}.md").write_text(reply)
-            unseen.answer(tmp_path, [], number < 3, judges)
+            unseen.answer(tmp_path, "", {} if number < 3 else None, judges)
     assert "level1_a-1: refused" in capsys.readouterr().out
     draw = Draw.model_validate_json((tmp_path / "draw.json").read_text())
     assert {one.file: bool(one.error) for one in draw.files} == {"a.py": False, "b.py": True}
@@ -53,7 +53,7 @@ def test_replies_reach_the_gpu_judged_or_not(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("PYTHONPATH", str(WORKERS))
     for name in ("FLOPSMITH_LOCK_DIR", "XDG_CACHE_HOME"):
         monkeypatch.setenv(name, str(tmp_path))
-    flags = argparse.Namespace(rows=tmp_path / "rows.jsonl", jobs=2, gpu_gb=70, timeout=60)
+    flags = argparse.Namespace(rows=tmp_path / "rows.jsonl", jobs=2, timeout=60)
     vars(flags).update(tune=False, full=False, target=None, python=None)
     with Pool(SimulatedGpu(tmp_path)) as pool:
         monkeypatch.setattr(Judges, "pool", lambda *_: pool)
