@@ -31,7 +31,7 @@ _OF_THE_TEST = (
 )
 _NOT_IN_THE_TEST = ("mark_compiled_kernels", "watch_torch_compile")
 _TEST_IMPORTS = (
-    "import dataclasses, gc, importlib.util, random, statistics, sys, time, pytest\n"
+    "import dataclasses, gc, importlib.util, random, sys, time, pytest\n"
     "from pathlib import Path\nfrom unittest.mock import patch\n"
 )
 _KEEPS_STATE = re.compile(
