@@ -28,6 +28,8 @@ class Brief(BaseModel):
     configs_tried: str = ""
     """The table of the last parameter search on `source`."""
     repairing: bool = False
+    is_behind: bool = False
+    """Whether `source` is an attempt that did not become the best kernel."""
     technique: str | None = None
     """What to try, where attempts run side by side and should differ."""
     hints: list[str] = []

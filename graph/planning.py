@@ -5,6 +5,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from heapq import nlargest
 from itertools import combinations, count, takewhile
 
 from flopsmith.agents.attempt import (
@@ -26,6 +27,10 @@ from flopsmith.tuner.tune import replaces
 MAX_REPAIRS = 2
 """In a row. After that the next attempt starts from the best kernel."""
 _MAX_CONFIRMATIONS = 5
+_LINES_OF_A_DESIGN = 20
+"""A kernel with so many lines that the best one lacks is another design, and no small edit."""
+_WITHIN_REACH = 0.5
+"""Of the best kernel's speed."""
 _OWN_CHOICE = ("your own choice", "Whatever you expect to pay most.")
 
 
@@ -90,6 +95,10 @@ class Rounds(ABC):
     def _holds(self, kernel: JudgedKernel, afresh: Verdict) -> bool:
         """Whether a finalist may be reported, given its verdict from a fresh process."""
 
+    def _rivals(self, attempts: Sequence[Attempt]) -> list[Attempt]:
+        """Of attempts that did not win, those that the next round goes on from all the same."""
+        return []
+
     def _leaves_hints_unread(self) -> bool:
         """Whether the run would end here, and a model has yet to see the hints."""
         run = self.run
@@ -128,10 +137,11 @@ class Rounds(ABC):
             return [fresh]
         if self.run.models.replayed:
             return [fresh | {"id": assignment.id} for assignment in self._recorded_round()]
-        # Once a round has gained, its failures are edits of a kernel that is no longer the best.
-        failures = [] if any(one.promoted for one in last) else list(filter(_is_worth_repair, last))
+        # Once a round has gained, its others are edits of a kernel that is no longer the best.
+        left = [] if any(one.promoted for one in last) else last
         techniques = self._techniques()
-        branches = [_repair_of(fresh, failure) for failure in failures]
+        branches = [_repair_of(fresh, failure) for failure in filter(_is_worth_repair, left)]
+        branches += [fresh | {"parent": one.id, "answers": one.id} for one in self._rivals(left)]
         branches += [fresh | {"technique": technique} for technique in techniques]
         numbered = enumerate(branches[: len(techniques)], start=fresh["id"])
         return [branch | {"id": number} for number, branch in numbered]
@@ -208,6 +218,19 @@ class OptimizerRounds(Rounds):
 
     def _parent(self) -> int:
         return self.run.best().id
+
+    def _rivals(self, attempts: Sequence[Attempt]) -> list[Attempt]:
+        """The fastest new design gets one more round, since its first draft is seldom its best."""
+        run, best = self.run, self.run.best()
+        known = set(best.source.splitlines())
+
+        def is_a_new_design(attempt: Attempt) -> bool:
+            is_a_first_draft = attempt.parent == best.id or attempt.repairs > 0
+            added = set(run.kernel(attempt.id).source.splitlines()) - known
+            return is_a_first_draft and len(added) >= _LINES_OF_A_DESIGN
+
+        near = (one for one in attempts if one.verdict.gain >= _WITHIN_REACH)
+        return nlargest(1, filter(is_a_new_design, near), key=lambda one: one.verdict.gain)
 
     def _techniques(self) -> Sequence[str | None]:
         """All different: first those that the profile calls for."""

@@ -65,6 +65,7 @@ def optimize(run: Run, branch: Branch) -> Command[Any]:
         profile=run.profile(parent),
         configs_tried=search.table(_TABLE_ROWS) if search else "",
         repairing=branch["repairs"] > 0,
+        is_behind=parent.id != best.id,
         technique=branch["technique"],
         hints=branch["hints"],
         to_beat=run.manifest.task.to_beat,

@@ -32,6 +32,15 @@ def test_repairs_start_from_the_failure_and_are_bounded(toy):
     assert "# try" not in toy.prompts[4]
 
 
+@pytest.mark.parametrize(("speed", "parents"), [(1.5, [0, 1, 2, 1]), (0.9, [0, 1, 1, 1])])
+def test_another_design_that_is_within_reach_gets_one_more_round(toy, speed, parents):
+    design = [f"another design, line {line}" for line in range(20)]
+    ended = toy.run([rewrite(2), rewrite(speed, *design), rewrite(0.8, *design), rewrite(1.1)])
+    assert ended.column("parent") == parents
+    assert ("has not beaten the best kernel" in toy.prompts[2]) == (speed > 1)
+    assert ended.result["best"]["attempt"] == 1
+
+
 def test_a_refused_edit_has_no_file_and_is_tried_again_on_its_parent(toy):
     ended = toy.run([rewrite(2), block("nowhere", "x"), cut_off(rewrite(9)), rewrite(3)])
     assert ended.column("file") == ["attempts/001.py", None, None, "attempts/004.py"]
