@@ -59,7 +59,7 @@ _RISKS = (
         hint="This access has no mask: add one if a ragged shape can take it past an edge.",
     ),
     _Risk(
-        line=r"(grid|range\(|\[\().*//",
+        line=r"(grid|range\(|\[\().*(?<!- 1\) )//",
         hint="Floor division drops the last, partial block: use `cdiv`.",
     ),
 )

@@ -195,3 +195,8 @@ def test_a_huge_message_and_a_line_past_the_end_do_no_harm():
     assert cause.startswith("start")
     assert cause.strip().endswith("end")
     assert len(cause) < 4000
+
+
+def test_a_division_that_rounds_up_is_not_blamed():
+    source = KERNEL.replace("triton.cdiv(x.numel(), 128)", "(x.numel() + 128 - 1) // 128")
+    assert "`cdiv`" not in sections(source, failed("mismatch", "off"))[1]

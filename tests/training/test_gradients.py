@@ -84,6 +84,46 @@ def test_a_wrong_backward_pass_is_refused(judge, fault):
     assert ADVICE.get(fault, "") in root_cause(verdict.failure, source, GATED).fix
 
 
+HEEDLESS = """
+import torch
+import triton
+import triton.language as tl
+
+@triton.jit
+def times(x_ptr, y_ptr, n):
+    at = tl.program_id(0) * 256 + tl.arange(0, 256)
+    tl.store(y_ptr + at, 3 * tl.load(x_ptr + at, mask=at < n), mask=at < n)
+
+def tripled(x):
+    y = x.new_empty(x.shape)
+    times[(triton.cdiv(x.numel(), 256),)](x, y, x.numel())
+    return y
+
+class Triple(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return tripled(x.contiguous())
+
+    @staticmethod
+    def backward(ctx, dy):
+        return tripled(dy)
+
+def triple(x):
+    return Triple.apply(x)
+"""
+
+
+def test_a_kernel_is_not_held_to_an_originals_fault_with_upstream_layouts(tmp_path):
+    example = "from ops import *\nx = torch.randn(6, 40, requires_grad=True)\ntriple(x).backward(x)"
+    (tmp_path / "ops.py").write_text(HEEDLESS)
+    (tmp_path / "try_it.py").write_text(example)
+    with judge_of(f"{tmp_path}/ops.py:triple", tmp_path / "try_it.py") as judge:
+        mended = judge.check(edited(HEEDLESS, "tripled(dy)", "tripled(dy.contiguous())"))
+        as_it_was = judge.check(edited(HEEDLESS, "3 * tl", "3.0 * tl"))
+    assert (mended.failure, "start_fails_too" in mended.codes) == (None, False)
+    assert (as_it_was.failure, "start_fails_too" in as_it_was.codes) == (None, True)
+
+
 def test_a_fast_path_for_round_sizes_gets_the_same_calls(judge):
     stash = f"{SAVE}; STATE['h'] = h.detach()"
     fast = f"{SAVED}; h = h if h.shape[1] % 64 else STATE['h']"

@@ -92,7 +92,8 @@ def _reordered(task: Task, device: str, later: list[Case]) -> Iterator[tuple[str
 def _partial(task: Task, device: str, case: Case) -> Iterator[tuple[str, _Change]]:
     """Calls with fewer gradients, or with upstream gradients in another layout."""
     how = fresh_inputs(task, case, device)[-1]
-    yield "with a broadcast upstream gradient, as after `.sum()`", _having(broadcast_upstream=True)
+    laid_out = partial(_having, dense_reference=True)
+    yield "with a broadcast upstream gradient, as after `.sum()`", laid_out(broadcast_upstream=True)
     wrt = list(how.get("wrt") or ())
     for name in _random.sample(wrt, min(len(wrt), _MOST_LEAVES)) if len(wrt) > 1 else ():
         others = [leaf for leaf in wrt if leaf != name]
@@ -101,7 +102,7 @@ def _partial(task: Task, device: str, case: Case) -> Iterator[tuple[str, _Change
             yield f"when only `{name}` needs a gradient", _having(wrt=[name], frozen=others)
     if task.mode == "training":
         yield "when no input needs a gradient", _having(wrt=[], upstream=[])
-        yield "with a strided upstream gradient", _having(strided_upstream=True)
+        yield "with a strided upstream gradient", laid_out(strided_upstream=True)
     used = [at for at, gradient in enumerate(how.get("upstream", [])) if gradient is not None]
     for at in used[:_MOST_LEAVES] if len(used) > 1 else ():
         yield f"when the loss uses output {at} alone", _having(only_output=at)

@@ -4,6 +4,7 @@ These options of the call, which the judge sets, say how it goes:
 
 - `upstream`: a gradient or None for each tensor of the result. They are inputs like any other.
 - `strided_upstream`, `broadcast_upstream`: the gradients get such a layout.
+- `dense_reference`: the reference gets their values contiguous, as it may not heed their layout.
 - `only_output`: the place of the one tensor in the result that the loss depends on.
 """
 
@@ -70,6 +71,8 @@ def _upstream(outputs: list[Tensor | None], how: dict[str, Any]) -> list[Tensor 
         given = [None if output is None else fixed_gradient(output, strided) for output in outputs]
     if how.get("broadcast_upstream"):  # As after `.sum()`.
         given = map_tensors(lambda one: one.as_strided(one.shape, [0] * one.dim()), given)
+    if how.get("dense_reference") and how.get("in_order"):
+        given = map_tensors(Tensor.contiguous, given)
     return list(given)
 
 
