@@ -132,8 +132,8 @@ class JournalledJudge:
         """The start against `torch.compile`, as this process or an earlier one has timed it."""
         if speed := self.judge.compiled_so_far():
             self.journal.once("compiled", [], Speed, lambda: speed)
-        if speed := speed or self.journal.recall("compiled", [], Speed):
-            return speed
+        if known := speed or self.journal.recall("compiled", [], Speed):
+            return known
         waited_for = self.journal.recall("compiled-start", [self.setup.start_source], Verdict)
         return waited_for.speed if waited_for else None
 
