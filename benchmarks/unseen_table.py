@@ -22,7 +22,7 @@ from benchmarks.unseen import TRITON, Draw, Entry, filling, floor_at
 from flopsmith.graph.judges import Judges
 from flopsmith.judge.client import SandboxedJudge
 from flopsmith.judge.verdict import Speed, Verdict
-from flopsmith.protocol.errors import EnvironmentFault, UsageError
+from flopsmith.protocol.errors import EnvironmentFault, UsageError, is_out_of_memory
 from flopsmith.protocol.objective import geomean
 from flopsmith.protocol.referee import DEFAULT_TIMEOUT
 from flopsmith.report.result import RunDevice
@@ -79,7 +79,7 @@ def measure(row: Row, judge: SandboxedJudge, entry: Entry, flags: argparse.Names
                 return over_the_start(row, verdict.speed, judge)
             return over_the_peers(row, verdict.speed)
         why = verdict.failure.message if verdict.failure else " ".join(verdict.warnings[:1])
-        if "out of memory" in why:
+        if is_out_of_memory(why):
             raise EnvironmentFault(why)
         row.notes.append(f"round {number}: {why or 'it has no time'}")
     return None
@@ -109,8 +109,6 @@ def row_of(name: str, entry: Entry, judges: Judges, flags: argparse.Namespace) -
         with SandboxedJudge.of(entry.task, pool, flags.target, flags.timeout) as judge:
             measure(row, judge, entry, flags)
     except UsageError as error:
-        if "memory" in str(error):
-            raise EnvironmentFault(str(error)) from error
         row.notes.append(str(error))
     row.seconds = time.monotonic() - began
     return row

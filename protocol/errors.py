@@ -34,3 +34,11 @@ class InternalError(FlopsmithError):
 
 class Disturbed(Exception):
     """A request could not be answered, but may be in a new referee."""
+
+
+def is_out_of_memory(cause: object) -> bool:
+    """Whether an error or its text says that the GPU was full, which other jobs may have caused.
+
+    PyTorch, Triton and the driver each have their own type for it, and none crosses a process.
+    """
+    return "out of memory" in str(cause)

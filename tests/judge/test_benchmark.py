@@ -181,6 +181,23 @@ def test_memory_that_runs_out_once_is_not_held_against_the_kernel(judge, tmp_pat
     assert "out of memory" in judge.check(greedy(once=False)).failure.message
 
 
+@pytest.mark.parametrize(
+    ("reference", "when"),
+    [
+        ("x * 2", "not x.is_meta"),
+        ("x * 2", "timed"),
+        ("exec('raise RuntimeError(\"CUDA error: out of memory\")')", "False"),
+    ],
+)
+def test_a_full_gpu_is_no_fault_of_the_start_or_the_task(pool, tmp_path, reference, when):
+    start = kernel(then=f"if {when}: raise torch.OutOfMemoryError('CUDA out of memory')")
+    with (
+        open_judge(pool, tmp_path, reference, start) as judge,
+        pytest.raises(EnvironmentFault, match="free memory"),
+    ):
+        judge.check(start)
+
+
 def test_a_trace_that_loses_a_marker_is_taken_again_and_is_never_the_kernels_fault(judge, pool):
     lose = pool.sandbox.folder / "lose"
     try:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from flopsmith.protocol.errors import UsageError
+from flopsmith.protocol.errors import UsageError, is_out_of_memory
 from flopsmith.protocol.failures import Refused
 from flopsmith.protocol.measurements import BEST, CANDIDATE, START
 from flopsmith.protocol.model import Setting
@@ -80,7 +80,7 @@ class Comparison:
         except _Unaffordable as reason:
             return StepEvaluation(None, unchecked=[f"The whole step was not run: {reason}."])
         except (Refused, UsageError) as error:
-            if "out of memory" in str(error) and self._room > _ROOM_FOR_A_PAIR and self._is_timed:
+            if is_out_of_memory(error) and self._room > _ROOM_FOR_A_PAIR and self._is_timed:
                 self._room = _ROOM_FOR_A_PAIR  # Prepared weights and other jobs take some too.
                 self.close()
                 return self.judge(module, best)

@@ -10,6 +10,7 @@ from itertools import pairwise
 
 import torch
 
+from flopsmith.protocol.errors import is_out_of_memory
 from flopsmith.protocol.failures import Refused
 from flopsmith.protocol.model import (
     BUILD_SECONDS,
@@ -167,7 +168,7 @@ class Search:
             trial.ending.close()
         else:
             self._kept = trial
-        if trial.had_company and "out of memory" in (result.time.problem or ""):
+        if trial.had_company and is_out_of_memory(result.time.problem):
             self._room = 1
             self._let_the_first_go()
             self._waiting.appendleft(setting)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from flopsmith.protocol.errors import Disturbed
+from flopsmith.protocol.errors import Disturbed, is_out_of_memory
 from flopsmith.protocol.failures import Note, Refused
 from flopsmith.protocol.model import only_calls_original
 from flopsmith.protocol.runner import CallReport
@@ -288,7 +288,7 @@ def _may_come_from_the_inputs(refusal: Refused) -> bool:
 def _require_undisturbed(failure: OriginalFailed | Refused) -> None:
     """A candidate could take the GPU's memory or time, to have a check of its own dropped."""
     cause = failure if isinstance(failure, Refused) else failure.__cause__
-    if isinstance(cause, Refused) and (cause.kind == "timeout" or "out of memory" in cause.message):
+    if isinstance(cause, Refused) and (cause.kind == "timeout" or is_out_of_memory(cause)):
         raise Disturbed(f"the original or the starting kernel could not run: {cause.message}")
 
 

@@ -17,6 +17,7 @@ from flopsmith.protocol.errors import (
     FlopsmithError,
     InternalError,
     UsageError,
+    is_out_of_memory,
 )
 from flopsmith.protocol.export import ExportJob
 from flopsmith.protocol.failures import Failure, Refused
@@ -167,7 +168,7 @@ def _describe_machine() -> Machine:
 def _whose_fault(error: Exception) -> FlopsmithError | Disturbed:
     if isinstance(error, FlopsmithError | Disturbed):
         return error
-    if isinstance(error, torch.OutOfMemoryError):
+    if is_out_of_memory(error):
         return Disturbed(str(error))
     if isinstance(error, OriginalFailed):
         return UsageError(f"The original fails on some of the task's inputs: {error}.")

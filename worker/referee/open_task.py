@@ -12,7 +12,13 @@ from typing import get_args
 import torch
 
 from flopsmith.protocol.codec import plain
-from flopsmith.protocol.errors import Disturbed, EnvironmentFault, FlopsmithError, UsageError
+from flopsmith.protocol.errors import (
+    Disturbed,
+    EnvironmentFault,
+    FlopsmithError,
+    UsageError,
+    is_out_of_memory,
+)
 from flopsmith.protocol.export import ListedShape
 from flopsmith.protocol.failures import Failure, Note, Refused
 from flopsmith.protocol.launches import DryRun
@@ -164,7 +170,7 @@ class OpenTask:
 
         Of an original, every CHECK shape counts as made up: a task folder does not say which were.
         """
-        if "out of memory" in str(cause):  # Other jobs may have filled the GPU.
+        if is_out_of_memory(cause):
             raise Disturbed(str(cause))
         is_made_up = case.is_hidden or (case.kind == "CHECK" and self.definition.original)
         while is_made_up and self.checks == [case] and self._spares:
@@ -404,16 +410,17 @@ class OpenTask:
             yield
         except (FlopsmithError, Disturbed):
             raise
-        except OriginalFailed as error:
+        except (Exception, SystemExit) as error:
+            if is_out_of_memory(error):
+                raise EnvironmentFault(
+                    f"The GPU has too little free memory for {case}. {_SMALLER}, or wait for its "
+                    "other jobs."
+                ) from error
+            if not isinstance(error, OriginalFailed):
+                raise broken(self._path, f"fails at {case}", error) from error
             if self.definition.original:
                 raise UsageError(f"The original fails at {case}: {error}.") from error
             raise broken(self._path, f"fails at {case}", error.__cause__ or error) from error
-        except torch.OutOfMemoryError as error:
-            raise EnvironmentFault(
-                f"The GPU has too little free memory for {case}. {_SMALLER}."
-            ) from error
-        except (Exception, SystemExit) as error:
-            raise broken(self._path, f"fails at {case}", error) from error
 
 
 def _memory_bytes() -> int:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from flopsmith.protocol import runner as requests
-from flopsmith.protocol.errors import Disturbed
+from flopsmith.protocol.errors import Disturbed, is_out_of_memory
 from flopsmith.protocol.failures import Refused
 from flopsmith.protocol.machine import Ceilings
 from flopsmith.protocol.measurements import COMPILED
@@ -111,7 +111,7 @@ class CompiledPeers:
             self.ready[name] = peer
         except (Refused, RunnerBug, Disturbed) as error:
             why = " ".join(str(error).split())
-            self._failures[setting] = _NO_ROOM if "out of memory" in why else why[:300]
+            self._failures[setting] = _NO_ROOM if is_out_of_memory(why) else why[:300]
         finally:
             if name not in self.ready:
                 peer.discard()

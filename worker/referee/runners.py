@@ -16,7 +16,13 @@ from torch import Tensor
 from flopsmith.protocol import runner as requests
 from flopsmith.protocol.channel import ChannelClosed, Request
 from flopsmith.protocol.codec import Json, Malformed
-from flopsmith.protocol.errors import Disturbed, EnvironmentFault, FlopsmithError, InternalError
+from flopsmith.protocol.errors import (
+    Disturbed,
+    EnvironmentFault,
+    FlopsmithError,
+    InternalError,
+    is_out_of_memory,
+)
 from flopsmith.protocol.failures import Refused
 from flopsmith.protocol.launches import DryRun
 from flopsmith.protocol.machine import Card
@@ -103,7 +109,7 @@ class Runner:
         try:
             self.ask(requests.Prepare(self._setup.sealed, self._setup.timed))
         except Refused as refusal:
-            if "out of memory" in refusal.message:  # Other jobs may have filled the card.
+            if is_out_of_memory(refusal):
                 raise Disturbed(refusal.message) from refusal
             raise EnvironmentFault(
                 f"A runner could not start, before any kernel was loaded: {refusal.message}\n"
@@ -268,7 +274,7 @@ class Kernel:
     def recover(self, refusal: Refused) -> None:
         """Keeps the runner if its kernel only raised an error, as a new one is slow on a GPU."""
         only_raised = refusal.kind in ("compile", "runtime") and self._is_loaded
-        holds_memory = "out of memory" in refusal.message
+        holds_memory = is_out_of_memory(refusal)
         if holds_memory or not (only_raised and self._runner and self._runner.is_sound()):
             self.reset()
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from flopsmith.protocol import referee as requests
-from flopsmith.protocol.errors import Disturbed, EnvironmentFault
+from flopsmith.protocol.errors import Disturbed, EnvironmentFault, is_out_of_memory
 from flopsmith.protocol.failures import Failure, Refused
 from flopsmith.protocol.launches import CounterReport, DryRun
 from flopsmith.protocol.machine import Ceilings
@@ -99,6 +99,8 @@ class Session:
             with self._lease.held("shared"):
                 task.check_start(does_not_compile, self._seconds)
         except Refused as refusal:
+            if self._timer and is_out_of_memory(refusal):
+                raise Disturbed(refusal.message) from refusal
             failure = refusal.failure
         dry_run = compiling[0].result()
         task.rules.learn_from_dry_run(dry_run)
@@ -201,8 +203,10 @@ class Session:
         time.sleep(_SECONDS_FOR_ROOM)
         evaluation = self._evaluate(request)
         free, total = torch.cuda.mem_get_info()
-        if _ran_out_of_gpu_memory(evaluation) and free < _LEAST_FREE_SHARE * total:
-            raise Disturbed(f"only {free >> 20} MB of the GPU's memory are free")
+        # The start has made its calls once, when the task was opened.
+        is_blameless = free < _LEAST_FREE_SHARE * total or request.source == self._start.source
+        if _ran_out_of_gpu_memory(evaluation) and is_blameless:
+            raise Disturbed(f"it ran out of memory, with {free >> 20} MB of the GPU's free")
         return evaluation
 
     def _cold(self, source: str) -> Kernel:
@@ -240,4 +244,4 @@ class Session:
 
 def _ran_out_of_gpu_memory(evaluation: Evaluation) -> bool:
     failure = evaluation.failure
-    return failure is not None and failure.code == "runtime" and "out of memory" in failure.message
+    return failure is not None and failure.code == "runtime" and is_out_of_memory(failure.message)
