@@ -137,16 +137,20 @@ def test_on_a_gpu_each_shape_is_measured_and_timed_by_itself(pool, tmp_path):  #
 
 
 @pytest.mark.slow
-def test_a_run_that_is_given_a_kernel_for_prefill_keeps_the_start_for_decode(toy, real_judges):  # noqa: F811
+@pytest.mark.parametrize(
+    "card", [["--target", "sm_90"], pytest.param([], marks=pytest.mark.gpu)], ids=["sm_90", "own"]
+)
+def test_a_run_given_a_kernel_for_prefill_keeps_the_start_for_decode(toy, real_judges, card):  # noqa: F811
     from tests.serving.test_workloads import DECODE_AND_PREFILL as folder
 
     shapes = [f"--shape=a_0={m},a_1=4096,b_1=4096" for m in (1, 4096)]
     task = ["--task", f"{folder}/ops.py:project", "--example", folder / "try_it.py", *shapes]
-    flags = ["--model", "builtin", "--no-tune", "--target", "sm_90", "--sandbox", sandbox_kind()]
+    flags = ["--model", "builtin", "--no-tune", *card, "--sandbox", sandbox_kind()]
     given = ["--kernel", folder / "prefill_only.py", "--out", toy.out, "--json"]
     result = toy.flopsmith("run", *task, *flags, *given, judges=real_judges).result
     decode, prefill = result["best"]["verdict"]["speed"]["workloads"]
-    assert (decode["speedup"], prefill["speedup"] > 1.2) == (1, True)
+    assert decode["speedup"] == (1 if card else pytest.approx(1, abs=0.05))
+    assert prefill["speedup"] > 1.2
     assert "x at a_0=1," in result["attempts"][0]["summary"]
 
 
