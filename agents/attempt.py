@@ -8,7 +8,8 @@ from typing import Literal
 from pydantic import BaseModel
 
 from flopsmith.judge.verdict import Verdict
-from flopsmith.profiler.profile import Bottleneck, Profile
+from flopsmith.profiler.bottlenecks.finding import Bottleneck
+from flopsmith.profiler.profile import Profile
 from flopsmith.protocol.failures import Failure
 
 Agent = Literal["optimizer", "translator"]

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from flopsmith.agents.attempt import TUNING_MARK, Attempt
 from flopsmith.judge.verdict import Speed, Verdict, WorkloadSpeed
-from flopsmith.profiler.profile import Profile, listed_kernels
+from flopsmith.profiler.profile import Profile
 from flopsmith.profiler.units import shortened, size_text, time_text
+from flopsmith.profiler.wording import listed_kernels, profile_text
 from flopsmith.protocol.failures import Failure
 
 _MAX_MESSAGE_CHARS = 3000
@@ -83,7 +84,7 @@ def describe_failure(failure: Failure) -> str:
 
 
 def describe_profile(profile: Profile | Failure) -> str:
-    return describe_failure(profile) if isinstance(profile, Failure) else profile.as_text()
+    return describe_failure(profile) if isinstance(profile, Failure) else profile_text(profile)
 
 
 def describe_attempts(attempts: Sequence[Attempt]) -> list[str]:

@@ -19,6 +19,7 @@ from flopsmith.graph.judges import Judges, OneShotCheck
 from flopsmith.judge.interface import TaskJudge
 from flopsmith.judge.verdict import Verdict
 from flopsmith.profiler.profile import Profile
+from flopsmith.profiler.wording import profile_text
 from flopsmith.protocol.errors import UsageError
 from flopsmith.protocol.failures import Failure
 from flopsmith.protocol.objective import Goal, Mode
@@ -269,7 +270,7 @@ def _profile(asked: OneShotCheck, say: Say) -> Profiled:
     found, device = asked.profile(), RunDevice.of(asked.judge)
     if isinstance(found, Failure):
         return Profiled(device=device, failure=found)
-    return Profiled(device=device, report=found.as_text(), profile=found)
+    return Profiled(device=device, report=profile_text(found), profile=found)
 
 
 def _tune(effort: Effort, asked: OneShotCheck, say: Say) -> Tuned:

@@ -6,6 +6,7 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from flopsmith.profiler.techniques import Technique
+from flopsmith.profiler.wording import profile_text
 
 
 def render(template: str, /, **values: object) -> str:
@@ -31,5 +32,5 @@ _ENVIRONMENT = Environment(
     lstrip_blocks=True,
     keep_trailing_newline=True,
 )
-_ENVIRONMENT.filters["fenced"] = _fenced
+_ENVIRONMENT.filters |= {"fenced": _fenced, "profile_text": profile_text}
 _ENVIRONMENT.globals |= {"quoted_file": quoted_file, "Technique": Technique}

@@ -21,8 +21,9 @@ from flopsmith.formats.task import recorded_calls
 from flopsmith.judge.coverage import coverage
 from flopsmith.judge.interface import TaskJudge
 from flopsmith.judge.verdict import Ratio, Speed, Step, Verdict
-from flopsmith.profiler.profile import Profile, conclusion, finding_title, headline, pillars
+from flopsmith.profiler.profile import Profile
 from flopsmith.profiler.units import shortened, size_text, time_text
+from flopsmith.profiler.wording import conclusion, finding_title, headline, pillars
 from flopsmith.protocol.recording import CALLS_FILE
 from flopsmith.protocol.sandbox import Isolation
 from flopsmith.report.advice import advice_on

@@ -14,7 +14,8 @@ from flopsmith.agents.attempt import (
 )
 from flopsmith.agents.feedback.rating import NATIVE_SIGNS, native_techniques, outline, rate
 from flopsmith.agents.wording import describe_verdict
-from flopsmith.profiler.profile import Bottleneck, Profile
+from flopsmith.profiler.bottlenecks.finding import Bottleneck
+from flopsmith.profiler.profile import Profile
 from flopsmith.profiler.roofline import Limit, Setup
 from flopsmith.profiler.techniques import NATIVE_IDEAS, Technique, ideas_for
 from flopsmith.profiler.units import shortened

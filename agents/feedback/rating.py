@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from flopsmith.agents.attempt import Rating
-from flopsmith.profiler.profile import Bottleneck, Profile
+from flopsmith.profiler.bottlenecks.finding import Bottleneck
+from flopsmith.profiler.profile import Profile
 from flopsmith.profiler.techniques import Technique
 from flopsmith.pysource.parsing import is_kernel, is_native, name_of, parse
 

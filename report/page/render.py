@@ -14,7 +14,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
 from flopsmith.agents.attempt import HEADINGS
-from flopsmith.profiler import profile as profiler_text
+from flopsmith.profiler import wording
 from flopsmith.profiler.units import flops_text, size_text, time_text
 from flopsmith.report.acceleration import ModelResult
 from flopsmith.report.advice import advice_on
@@ -163,7 +163,7 @@ def _environment() -> Environment:
         "diff_of": diff_of,
         "line_of": line_of,
         "outcome_of": outcome_of,
-        "profile_text": profiler_text,
+        "profile_wording": wording,
         "allowed_units": ALLOWED_UNITS,
     }
     return environment

@@ -6,6 +6,7 @@ from rich.console import Console
 
 from flopsmith.judge.verdict import Speed
 from flopsmith.profiler.profile import Profile, build_profile
+from flopsmith.profiler.wording import profile_text
 from flopsmith.protocol.launches import CounterReport, Counters
 from flopsmith.protocol.measurements import TracedKernel
 from flopsmith.report.terminal import show_profile
@@ -35,7 +36,7 @@ def measured(*kernels, torch_us=1000, **more):
 
 def test_an_estimate_says_so_and_covers_the_four_pillars():
     profile = profile_of("reductions.looped_norm", X)
-    lines = profile.as_text().splitlines()
+    lines = profile_text(profile).splitlines()
     assert "(estimated)" in lines[0]
     headings = [line.split(":")[0] for line in lines[1:6]]
     assert headings == ["Memory", "Compute", "Occupancy", "Launches", "Diagnosis"]
@@ -64,7 +65,7 @@ def test_the_floor_is_reached_within_5_percent_and_no_slower_than_pytorch(time, 
 def test_counters_add_detail_or_a_note():
     warm_up = Counters("add_kernel", stalls={"barriers": 0.5})
     last = Counters("add_kernel", stalls={"global memory": 0.8})
-    text = profile_of("streaming.add", X, Y, counters=CounterReport([warm_up, last])).as_text()
+    text = profile_text(profile_of("streaming.add", X, Y, counters=CounterReport([warm_up, last])))
     assert "80% stalled on global memory" in text
     assert profile_of("streaming.add", X, Y, counters=CounterReport([], "No ncu.")).notes == [
         "No ncu."
@@ -74,7 +75,7 @@ def test_counters_add_detail_or_a_note():
 def test_a_gap_gives_no_time_and_no_claim():
     profile = profile_of("wrappers.data_dependent", X)
     assert (profile.time_us, profile.at_floor, profile.findings) == (0, False, [])
-    assert "could not be counted" in profile.as_text()
+    assert "could not be counted" in profile_text(profile)
 
 
 def test_the_terminal_view_leaves_names_as_text():
@@ -98,6 +99,6 @@ def test_launches_are_counted_for_one_call_and_named_by_their_shape():
 
     even, uneven = profile_with(0, 1), profile_with(0, 1, 1)
     assert (even.launches_a_call, uneven.launches_a_call) == (1, 2)
-    assert "A call makes 1 at every shape." in even.as_text()
-    assert "A call makes 1 at n=8; 2 at n=16." in uneven.as_text()
-    assert f"{launch.name} at n=16: " in even.as_text()
+    assert "A call makes 1 at every shape." in profile_text(even)
+    assert "A call makes 1 at n=8; 2 at n=16." in profile_text(uneven)
+    assert f"{launch.name} at n=16: " in profile_text(even)

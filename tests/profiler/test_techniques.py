@@ -1,6 +1,6 @@
 import pytest
 
-from flopsmith.profiler.profile import Finding
+from flopsmith.profiler.bottlenecks.finding import Finding
 from flopsmith.profiler.techniques import Technique, all_ideas
 from tests.support.scripted_judge import make_finding, make_setup
 

@@ -14,7 +14,8 @@ from flopsmith.cli.app import COMMANDS
 from flopsmith.export.outcome import Export
 from flopsmith.judge.doctor import Diagnostic, MachineReport
 from flopsmith.judge.verdict import Verdict
-from flopsmith.profiler.profile import Bottleneck, Profile
+from flopsmith.profiler.bottlenecks.finding import Bottleneck
+from flopsmith.profiler.profile import Profile
 from flopsmith.protocol.failures import FailureKind
 from flopsmith.report.acceleration import ModelResult
 from flopsmith.report.result import BenchTable, Result

@@ -2,8 +2,9 @@
 
 from flopsmith.agents.attempt import Attempt, route_of
 from flopsmith.judge.verdict import Speed, Verdict
+from flopsmith.profiler.bottlenecks.finding import Finding
 from flopsmith.profiler.cards import card_for_target, datasheet_ceilings
-from flopsmith.profiler.profile import Finding, Profile
+from flopsmith.profiler.profile import Profile
 from flopsmith.profiler.roofline import Setup
 from flopsmith.protocol.failures import Failure
 from flopsmith.protocol.launches import DryRun

@@ -3,6 +3,7 @@
 import pytest
 
 from flopsmith.agents.feedback.root_cause import root_cause
+from flopsmith.profiler.wording import profile_text
 from tests.formats.samples import write
 from tests.training.samples import GATED, TWO_PASSES, edited, judge_of, write_task
 
@@ -69,7 +70,7 @@ def test_a_right_kernel_wins_and_has_both_passes_in_its_profile(judge):
     profile = judge.profile(GATED)
     passes = {kernel.name: kernel.in_backward for kernel in profile.kernels}
     assert passes == {"forward_kernel": False, "backward_kernel": True}
-    assert "Passes: Forward" in profile.as_text()
+    assert "Passes: Forward" in profile_text(profile)
     # x, skip, y, h, two upstream gradients, h again, and one gradient for both x and skip.
     assert profile.bytes_needed == pytest.approx(8 * 4 * 8192 * 2048, rel=0.001)
     assert not any("forward_kernel, backward_kernel" in one.evidence for one in profile.findings)
