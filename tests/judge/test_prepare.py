@@ -13,7 +13,7 @@ from flopsmith.protocol.failures import Refused
 from flopsmith.worker.export.runtime.op_prepared import PreparedWeights
 from flopsmith.worker.referee.inputs import shuffle
 from flopsmith.worker.runner.preparing import Preparing, prepared_for
-from flopsmith.worker.task import read_folder
+from flopsmith.worker.task_folder import read_folder
 
 GATED = Path(__file__).parent / "tasks" / "gated"
 WINNER = (GATED / "winner.py").read_text()

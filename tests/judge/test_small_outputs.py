@@ -8,7 +8,7 @@ import torch
 from flopsmith.protocol.failures import Refused
 from flopsmith.worker.referee.checked_call import CheckedCall
 from flopsmith.worker.referee.inputs import Case
-from flopsmith.worker.task import read_folder
+from flopsmith.worker.task_folder import read_folder
 from tests.support.machine import CASES
 
 SIZE = 1024

@@ -18,7 +18,8 @@ from flopsmith.worker.referee.runners import RunnerSetup
 from flopsmith.worker.referee.steadiness import random_state
 from flopsmith.worker.referee.work import WorkCounter
 from flopsmith.worker.runtime.calls import seed_all
-from flopsmith.worker.task import Shape, Task, importing
+from flopsmith.worker.task import Shape, Task
+from flopsmith.worker.task_folder import importing
 from flopsmith.worker.tensors import tensors_in
 from flopsmith.worker.transforms import pattern_of
 

@@ -24,7 +24,8 @@ from flopsmith.worker.operators import role_of
 from flopsmith.worker.referee import steadiness
 from flopsmith.worker.referee.oracle import OriginalFailed, OriginalRunner, expect
 from flopsmith.worker.runtime.expected import Expected
-from flopsmith.worker.task import Shape, Task, most_check_bytes, read_folder
+from flopsmith.worker.task import Shape, Task, most_check_bytes
+from flopsmith.worker.task_folder import read_folder
 from flopsmith.worker.tensors import Arguments, tensors_in
 
 _MOST_META_OPERATORS = 3000

@@ -17,7 +17,8 @@ from flopsmith.worker.modules import import_as, import_file, runner_files
 from flopsmith.worker.referee.acceptance import complaint
 from flopsmith.worker.referee.oracle import OriginalRunner, expect
 from flopsmith.worker.referee.runners import RunnerSetup
-from flopsmith.worker.task import Shape, Task, importing
+from flopsmith.worker.task import Shape, Task
+from flopsmith.worker.task_folder import importing
 
 _SECONDS_A_CALL = 30.0
 

@@ -34,7 +34,7 @@ from flopsmith.worker.referee.oracle import OriginalFailed
 from flopsmith.worker.referee.runners import Runner, RunnerSetup, parallelism
 from flopsmith.worker.referee.session import TASK_FOLDER, Session
 from flopsmith.worker.runner import main as runner
-from flopsmith.worker.task import broken
+from flopsmith.worker.task_folder import broken
 
 
 class Referee:

@@ -35,7 +35,8 @@ from flopsmith.worker.referee.runners import Kernel
 from flopsmith.worker.referee.steadiness import is_empty, require_repeatable, shortcuts
 from flopsmith.worker.referee.traits import function_of, traits_of
 from flopsmith.worker.referee.work import WorkCounter
-from flopsmith.worker.task import Shape, Task, broken, is_rare, most_check_bytes
+from flopsmith.worker.task import Shape, Task, is_rare, most_check_bytes
+from flopsmith.worker.task_folder import broken
 from flopsmith.worker.tensors import Arguments, copy_of, map_tensors, tensors_in
 from flopsmith.worker.transforms import transformed
 

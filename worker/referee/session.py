@@ -29,7 +29,7 @@ from flopsmith.worker.referee.peers import CompiledPeers, measure_ceilings
 from flopsmith.worker.referee.quick_benchmark import QuickBenchmark
 from flopsmith.worker.referee.runners import DryRuns, Kernel, Runner, RunnerBug, RunnerSetup
 from flopsmith.worker.referee.training import with_random_upstream
-from flopsmith.worker.task import read_folder
+from flopsmith.worker.task_folder import read_folder
 from flopsmith.worker.timer import Timer
 from flopsmith.worker.triton_api.startup import copy_launchers, set_precision
 
