@@ -11,7 +11,14 @@ from typing import Any
 REQUIRED = object()
 """In place of a default that is missing, or is no plain value."""
 _LIMITERS = re.compile(r"(min|max)(imum)?|clamp\w*|clip")
-_SELECTIONS = re.compile(r"topk|(arg)?sort|kthvalue|(nan)?median|mode")
+_SELECTIONS = {
+    "topk": r"topk\(",
+    "(arg)?sort": r"sort\((?![^\n]*stable=True)",
+    "kthvalue": "kthvalue",
+    "(nan)?median": r"median\(",
+    "mode": r"\.mode\(",
+}
+"""PyTorch's selections: a pattern for each one's name, and one for the text of an unstable use."""
 _QUOTED = re.compile(r"""["'`]([\w.+-]{1,24})["'`]""")
 _PYTORCH_CHOICES = [{"none", "mean", "sum"}, {"none", "tanh"}]
 
@@ -66,6 +73,11 @@ class Clues:
         return any(with_itself) or self.mentions(r"is_?nan|isfinite|nan_to_num|nan(sum|mean)\(")
 
     @property
+    def mentions_an_unstable_selection(self) -> bool:
+        """Whether its text has a selection other than a stable sort."""
+        return self.mentions("|".join(_SELECTIONS.values()))
+
+    @property
     def uses_an_open_order(self) -> bool:
         """Whether it takes more than the values from a selection, whose ties go either way."""
         of_values = []
@@ -76,7 +88,7 @@ class Clues:
                 case ast.Assign([ast.Tuple([_, ast.Name("_")])], call):
                     of_values.append(call)
         return any(
-            _SELECTIONS.fullmatch(name := _last_name(node.func))
+            re.fullmatch("|".join(_SELECTIONS), name := _last_name(node.func))
             and (node not in of_values or name.startswith("arg"))
             for node in self._nodes
             if isinstance(node, ast.Call)

@@ -191,9 +191,8 @@ def _extreme(base: Base, path: Path, topic: str, phrase: str, *edits: str) -> Va
 
 def _takes_ties(base: Base) -> bool:
     """PyTorch leaves the order of equal keys open, which indices and gradients show."""
-    unstable = r"topk\(|sort\((?![^\n]*stable=True)|kthvalue|median\(|\.mode\("
     shows = base.call.described.get("wrt") or base.clues.uses_an_open_order
-    return not (base.is_pytorch and base.clues.mentions(unstable) and shows)
+    return not (base.is_pytorch and base.clues.mentions_an_unstable_selection and shows)
 
 
 def _takes_minus_inf(base: Base) -> bool:
