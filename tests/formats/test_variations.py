@@ -341,6 +341,16 @@ def test_a_guard_on_an_axis_admits_the_example_at_each_of_its_ranks():
     assert not admits(coverage, x=torch.ones(2, 6), y=channels)
 
 
+def test_reading_the_conditions_changes_nothing():
+    calls = [call_of(x=torch.randn(shape), y=torch.ones(6)) for shape in [(2, 6), (2, 6, 4)]]
+    read = coverage_of(*calls)
+    unread = Coverage("f", read.clues, calls)
+    for coverage in (read, unread):
+        coverage.pin(Pin(("args", "x"), "tie", 1))
+    assert [(found.feature, found.allowed) for found in read.conditions()] == [("rank", [2, 3])]
+    assert read == unread
+
+
 def test_a_number_between_the_recorded_ones_is_left_out_only_if_it_failed():
     calls = [call_of(x=torch.randn(6), y=y) for y in (-1.0, 1.0, 0.0)]
     between = Variation("", "", calls.pop(), (Pin(("args", "y"), "range"),))

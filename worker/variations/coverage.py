@@ -104,14 +104,15 @@ class Coverage:
             self._as_recorded.add(Pin(path, "dtype"))
 
     def conditions(self) -> Iterator[Condition]:
-        for pin, _ in list(self._pins("size", "tie")):
-            if pin.axis and len(self._traits(rank := Pin(pin.path, "rank"), self.recorded)) > 1:
-                self.pin(rank)  # At another rank, the guard on that axis would miss it.
-                self._as_recorded.add(rank)
-        for pin, failed in self._pins("dtype", "rank", "contiguous", "nonempty", "value", "range"):
+        pins = dict(self._pins("dtype", "rank", "contiguous", "nonempty", "value", "range"))
+        as_recorded = set(self._as_recorded)
+        for rank in self._ranks_to_guard():
+            pins.setdefault(rank, [])
+            as_recorded.add(rank)
+        for pin, failed in pins.items():
             recorded = self._traits(pin, self.recorded)
             passed = self._traits(pin, self.passed_calls) - self._traits(pin, failed)
-            allowed = recorded if recorded and pin in self._as_recorded else recorded | passed
+            allowed = recorded if recorded and pin in as_recorded else recorded | passed
             feature = pin.feature
             if feature == "range" and self._is_a_range(pin, recorded or allowed, allowed):
                 ends = _around(recorded or allowed, allowed, self._traits(pin, failed))
@@ -123,6 +124,12 @@ class Coverage:
                 name: Any = "value" if feature == "range" else feature
                 values = sorted(allowed, key=repr)
                 yield Condition(self.function, self._argument(pin.path), name, values)
+
+    def _ranks_to_guard(self) -> Iterator[Pin]:
+        """The rank of each tensor that has several recorded ranks and a guard past axis 0."""
+        for pin, _ in self._pins("size", "tie"):
+            if pin.axis and len(self._traits(rank := Pin(pin.path, "rank"), self.recorded)) > 1:
+                yield rank  # At another rank, the guard on that axis would miss it.
 
     def _is_a_range(self, pin: Pin, recorded: set[Any], allowed: set[Any]) -> bool:
         """Whether all are numbers, and none that failed lies between the recorded ones."""
