@@ -181,3 +181,30 @@ def test_a_scatter_grows_with_its_table_only_if_its_indices_stay_distinct(tmp_pa
     for shape in larger:
         assert shape["table_0"] * own["slots_0"] == own["table_0"] * shape["slots_0"]
         assert shape["table_1"] == 16
+
+
+GATHER = """
+import triton
+import triton.language as tl
+
+@triton.jit
+def rows(table_ptr, ids_ptr, out_ptr, width, BLOCK: tl.constexpr):
+    row, cols = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    found = tl.load(table_ptr + tl.load(ids_ptr + row) * width + cols, mask=cols < width)
+    tl.store(out_ptr + row * width + cols, found, mask=cols < width)
+
+def look_up(ids, table, out):
+    width = table.shape[1]
+    rows[(len(ids),)](table, ids, out, width, BLOCK=triton.next_power_of_2(width))
+"""
+
+
+@pytest.mark.slow
+def test_a_gather_into_a_given_buffer_grows_with_its_indices(tmp_path):
+    script = (
+        "ops.look_up(torch.tensor([3, 9, 3, 30, 7, 0]), torch.randn(40, 16), torch.zeros(6, 16))"
+    )
+    with judge_of_script(tmp_path, GATHER, "look_up", script) as judge:
+        own, larger = judge.setup.bench
+    assert larger == own | {"ids_0": larger["ids_0"]}
+    assert larger["ids_0"] > 10_000

@@ -62,8 +62,9 @@ class Growth:
         spec = signature.spec
         weights = list(parts(TensorSpec, spec.module))
         # A longer tensor of indices repeats them, and two stores to one place are a race.
-        scatters = bool(self._probe.found(checked).changed)
-        indices = [t for t in spec.inputs if isinstance(t.fill, Recorded | Counting) and scatters]
+        places = self._probe.found(checked).changed
+        changed = [tensor for at, tensor in enumerate(spec.inputs) if at in places]
+        indices = [tensor for tensor in spec.inputs if _may_scatter(tensor, changed)]
         others = [tensor for tensor in spec.inputs if tensor not in indices]
         yield from filter(None, [_scattered_rows(indices, others, weights)])
         sizes = spec.inputs[0].shape if spec.inputs else ()
@@ -104,6 +105,15 @@ class Growth:
         size = sum(buffer.bytes for buffer in dry_run.buffers if buffer.role != "intermediate")
         flops_per_us = (self._card.matrix_flops or _USUAL_FLOPS) / 1e6
         return max(size / self._bytes_per_us, dry_run.matrix_flops / flops_per_us)
+
+
+def _may_scatter(tensor: TensorSpec, changed: list[TensorSpec]) -> bool:
+    """Whether it holds indices that may say where stores go, unlike a gather's into `out`."""
+    if not isinstance(tensor.fill, Recorded):
+        return isinstance(tensor.fill, Counting) and bool(changed)
+    is_a_permutation = any(AxisSize(axis) in tensor.shape for axis in tensor.fill.distinct_below)
+    rank = len(tensor.shape)
+    return any(is_a_permutation or out.shape[:rank] != tensor.shape for out in changed)
 
 
 def _scattered_rows(
