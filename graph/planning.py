@@ -220,17 +220,10 @@ class OptimizerRounds(Rounds):
         return self.run.best().id
 
     def _rivals(self, attempts: Sequence[Attempt]) -> list[Attempt]:
-        """The fastest new design gets one more round, since its first draft is seldom its best."""
-        run, best = self.run, self.run.best()
-        known = set(best.source.splitlines())
-
-        def is_a_new_design(attempt: Attempt) -> bool:
-            is_a_first_draft = attempt.parent == best.id or attempt.repairs > 0
-            added = set(run.kernel(attempt.id).source.splitlines()) - known
-            return is_a_first_draft and len(added) >= _LINES_OF_A_DESIGN
-
-        near = (one for one in attempts if one.verdict.gain >= _WITHIN_REACH)
-        return nlargest(1, filter(is_a_new_design, near), key=lambda one: one.verdict.gain)
+        run = self.run
+        correct = (one for one in attempts if one.verdict.correct)
+        rivals = (one for one in correct if is_a_rival(one, run.kernel(one.id).source, run.best()))
+        return nlargest(1, rivals, key=lambda one: one.verdict.gain)
 
     def _techniques(self) -> Sequence[str | None]:
         """All different: first those that the profile calls for."""
@@ -298,6 +291,14 @@ class TranslatorRounds(Rounds):
 
     def _holds(self, kernel: JudgedKernel, afresh: Verdict) -> bool:
         return afresh.failure is None
+
+
+def is_a_rival(attempt: Attempt, source: str, best: JudgedKernel) -> bool:
+    """Whether it is a new design that gets one more round, as a first draft is seldom its best."""
+    is_a_first_draft = attempt.parent == best.id or attempt.repairs > 0
+    added = set(source.splitlines()) - set(best.source.splitlines())
+    is_near = attempt.verdict.gain >= _WITHIN_REACH
+    return is_a_first_draft and is_near and len(added) >= _LINES_OF_A_DESIGN
 
 
 def _is_worth_repair(attempt: Attempt) -> bool:

@@ -23,6 +23,7 @@ from flopsmith.agents.attempt import (
 from flopsmith.agents.models import Model
 from flopsmith.graph.context import JudgedKernel, Run
 from flopsmith.graph.peers import compiled_for_a_prompt, start_peers
+from flopsmith.graph.planning import is_a_rival
 from flopsmith.graph.run_models import RecordedModel
 from flopsmith.graph.state import Branch, Update
 from flopsmith.judge.verdict import Verdict
@@ -246,7 +247,8 @@ def _review(run: Run, model: Model | None, attempt: Attempt, source: str | None)
         outcome.parent_source = parent.source
         outcome.profile = run.profile(JudgedKernel(attempt.id, source, verdict))
         outcome.parent_profile = run.profile(parent)
-        outcome.best_profile = None if verdict.beats_best else run.profile(best)
+        goes_on = verdict.beats_best or is_a_rival(attempt, source, best)
+        outcome.best_profile = None if goes_on else run.profile(best)
     if parent and (speed := verdict.speed) and (before := parent.verdict.speed):
         # Against the best kernel, the two were timed side by side.
         is_paired = best is not None and parent.id == best.id

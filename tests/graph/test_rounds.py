@@ -38,6 +38,7 @@ def test_another_design_that_is_within_reach_gets_one_more_round(toy, speed, par
     ended = toy.run([rewrite(2), rewrite(speed, *design), rewrite(0.8, *design), rewrite(1.1)])
     assert ended.column("parent") == parents
     assert ("has not beaten the best kernel" in toy.prompts[2]) == (speed > 1)
+    assert ("next attempt starts from that one" in toy.prompts[2]) == (speed < 1)
     assert ended.result["best"]["attempt"] == 1
 
 

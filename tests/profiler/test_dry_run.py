@@ -139,3 +139,8 @@ def test_what_cannot_be_counted_is_a_gap_and_no_failure(function, reason):
 def test_a_register_in_inline_assembly_is_no_value():
     x = tensor(4096, dtype=torch.float32)
     assert dry_run_of("low_level.lane_numbers", x, target="sm_90").bytes_moved == 4 * 4096
+
+
+def test_an_address_may_come_from_a_reduction():
+    found = dry_run_of("reductions.chosen_row", X, tensor(32, dtype=torch.int32))
+    assert (found.gap, found.bytes_moved) == (None, 4 * 32 + 2 * 2 * 4096)

@@ -47,7 +47,9 @@ def slot_of(address: int) -> int:
 def unknown(operation: Operation) -> Value:
     """A result that depends on data. Integers are taken to be scattered, conditions to hold."""
     if re.search(r"(?:x|[ (<])i(?:32|64)\b[>)]* loc\(", operation.text):
-        return Value(_scattered(operation.shape), known=False)
+        # The last tensor in the text of a reduction to a scalar is its operand.
+        is_a_scalar = re.search(r"-> \(?(?:\w+, )*i(?:32|64)\)? loc\(", operation.text)
+        return Value(_scattered(() if is_a_scalar else operation.shape), known=False)
     return scalar(1, known=False)
 
 

@@ -83,3 +83,15 @@ def total(x, lanes):
     out = x.new_zeros(1)
     total_kernel[(x.numel() // 1024,)](x, out, lanes)
     return out
+
+
+@triton.jit
+def chosen_row_kernel(x_ptr, table_ptr, y_ptr, BLOCK: tl.constexpr):
+    row, cols = tl.max(tl.load(table_ptr + tl.arange(0, 32)), 0), tl.arange(0, BLOCK)
+    tl.store(y_ptr + cols, tl.load(x_ptr + row * BLOCK + cols))
+
+
+def chosen_row(x, table):
+    y = x.new_empty(x.shape[1])
+    chosen_row_kernel[(1,)](x, table, y, BLOCK=x.shape[1])
+    return y
