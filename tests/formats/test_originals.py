@@ -14,7 +14,7 @@ from flopsmith.worker.referee.oracle import expect
 from flopsmith.worker.runtime.calls import Caller, flatten
 from flopsmith.worker.runtime.compare import Inexact
 from flopsmith.worker.task import Task, most_check_bytes
-from tests.formats.judges import judge_of_file, judge_of_module, note, own_verdict
+from tests.formats.judges import judge_of_file, judge_of_module, note, own_verdict, pool
 from tests.formats.samples import DOUBLE, described_folder, edited, write
 from tests.support.simulated import WORKERS, SimulatedGpu
 
@@ -296,3 +296,18 @@ def test_on_a_gpu_an_autotuner_searches_only_at_timed_shapes(gpu, tmp_path):
     for verdict in verdicts:
         assert verdict.correct, verdict.failure
         assert not {"dropped_shape", "no_hidden_shapes"} & {*verdict.codes}
+
+
+@pytest.mark.slow
+def test_with_no_gpu_a_slow_interpreter_is_no_fault_of_the_kernel_but_a_hang_is(tmp_path):
+    def pausing(seconds):
+        return answer(
+            f"double(x) if x.is_meta else __import__('time').sleep({seconds}) or double(x)"
+        )
+
+    task = read_task(write(tmp_path, {"a.py": problem("2 * x")}) / "a.py")
+    with SandboxedJudge.of(task, pool(), timeout=15) as judge:
+        slow, hung = judge.check(pausing(1.5)), judge.check(pausing(99))
+    assert (slow.correct, slow.failure, slow.beats_start) == (None, None, False)
+    assert "had time for only" in slow.unchecked[-1]
+    assert hung.failure.kind == "timeout"

@@ -49,6 +49,8 @@ class CorrectnessCheck:
         """The Triton kernels that have run in a checked call."""
         self.error = Error()
         self.calls = 0
+        self.seconds_of_calls = 0.0
+        """Of those that have ended."""
         self.notes: list[Note] = []
         self.reports: dict[Case, CallReport] = {}
         """Of the last call at each shape."""
@@ -219,7 +221,8 @@ class CorrectnessCheck:
             call = replace(call, sampled=call.sampled or call.task.mode == "training")
         began = time.monotonic()
         error, report = call.make(self._candidate.runner, rules)
-        self._seconds.setdefault(call.case, time.monotonic() - began)
+        self._seconds.setdefault(call.case, seconds := time.monotonic() - began)
+        self.seconds_of_calls += seconds
         self.error, self.calls = self.error.worst(error), self.calls + 1
         self.reports[call.case] = report
         self.on_constants.update(report.on_constants)

@@ -177,10 +177,15 @@ class Evaluator:
         except Refused as refusal:
             # The compiler explains an error better than the interpreter does.
             _raise_failure(self._compiling[0].result(), only="compile")
-            if not self._task.cannot_run_here(refusal):
+            text = f"No value is checked until it runs on a GPU. {refusal.message}"
+            if self._is_slow_to_interpret(refusal):
+                text = (
+                    f"Triton's interpreter had time for only {self._check.calls} calls, which "
+                    "passed. The rest need a GPU, or a longer --timeout."
+                )
+            elif not self._task.cannot_run_here(refusal):
                 raise
             self._require_compiles_where_it_stopped()
-            text = f"No value is checked until it runs on a GPU. {refusal.message}"
             self._notes, correct = [Note("not_run", text)], None
         _raise_failure(dry_run := self._compiling[0].result())
         self._task.rules.enforce_on_dry_run(dry_run, self._check.on_constants)
@@ -195,6 +200,11 @@ class Evaluator:
             )
             self._notes, correct = [Note("not_run", text)], None
         return correct
+
+    def _is_slow_to_interpret(self, refusal: Refused) -> bool:
+        """Whether calls that ended used the time up, at shapes that were chosen for PyTorch."""
+        is_spent = self._check.seconds_of_calls > self._request.seconds / 2
+        return refusal.kind == "timeout" and self._check.may_keep_pytorch and is_spent
 
     def _never_run(self, dry_run: DryRun) -> str | None:
         """A kernel that the candidate has added to the user's code for the timed calls alone."""
