@@ -62,5 +62,9 @@ seen, versions = set(), library.FUNCTIONS["Layer"]
 winner = versions.winner
 versions.winner = lambda **given: (seen.add(len(given["x"])), winner(**given))[1]
 library.compile_ahead(device)
+if device == "cpu":
+    assert not seen
+    for op in versions.ops:
+        op.compile_ahead(torch.device(device))
 assert seen == set(range(1, 13))
 print("all as expected")

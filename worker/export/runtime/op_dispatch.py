@@ -80,7 +80,7 @@ def counts_of(functions: dict[str, ExportedFunction], reset: bool) -> dict[str, 
 def compile_all(functions: dict[str, ExportedFunction], device: str | torch.device | None) -> None:
     has_card = torch.cuda.is_available() and not INTERPRETING
     place = torch.empty(0, device=device or ("cuda" if has_card else "cpu")).device
-    if verified_shapes(place):
+    if verified_shapes(place) and not INTERPRETING:  # The interpreter compiles nothing.
         with torch.no_grad(), torch.random.fork_rng([place] if place.type == "cuda" else []):
             for op in (op for function in functions.values() for op in function.ops):
                 op.compile_ahead(place)
