@@ -19,10 +19,13 @@ def has_peers(run: Run) -> bool:
 
 def start_peers(run: Run) -> None:
     """It may be called often. Only a model that is still to answer needs their time early."""
-    # A manual run's process ends at each prompt, and would take its compiles with it.
-    is_last = run.budget.out_of_rounds(len(in_rounds(run.attempts())) + 1)
-    if has_peers(run) and (is_last or not run.models.is_manual):
+    if has_peers(run) and not _ends_at_a_prompt(run):
         run.task_judge.start_peers(timed=run.models.author is not None)
+
+
+def _ends_at_a_prompt(run: Run) -> bool:
+    """A manual run's process does so before its last round, and takes its compiles with it."""
+    return run.models.is_manual and not run.budget.out_of_rounds(len(in_rounds(run.attempts())) + 1)
 
 
 def compiled_for_a_prompt(run: Run, attempt: int) -> Speed | None:

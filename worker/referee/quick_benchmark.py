@@ -46,7 +46,9 @@ class QuickBenchmark:
         with self._setup.lease.held("none" if all(map(self._is_ready, sources)) else "shared"):
             # Most variants are right, and a turn costs more than its calls.
             for batch in self._batches(sources):
-                if len(batch) > 1 and self._load(batch, gpu_seconds) and self._runner is None:
+                if len(batch) > 1:
+                    self._load(batch, gpu_seconds)
+                if self._runner is None:  # One took it down, and only single calls show which.
                     break
             while waiting := [s for s in sources if s not in found and not self._is_ready(s)]:
                 if reason := self._load(waiting[:1], gpu_seconds):
