@@ -63,6 +63,26 @@ def test_near_ties_excuse_an_honest_choice_and_no_error():
             expected.judge(list(results))
 
 
+def test_a_choice_as_accurate_as_the_references_passes_in_rows_where_that_is_lucky():
+    def choose(level, slopes, offsets):
+        return slopes * 2, ((level.float() - 100) * slopes / 4 + offsets).topk(4).indices
+
+    def rounding_once(x, gain, slopes, offsets):
+        return choose(x * gain, slopes, offsets)
+
+    def expect(function):
+        return expected_of_pytorch(function, inputs, None, False)
+
+    torch.manual_seed(0)
+    x, gain = (10 + torch.randn(2, 4096, 1) / 10).bfloat16()
+    rest = torch.randn(2, 4096, 64).bfloat16()
+    inputs, level = (x, gain, *rest), x.double() * gain
+    expected = expected_with_choices(rounding_once, inputs, expect)
+    expected.judge(list(choose((level * 0.9).bfloat16().double() / 0.9, *rest)))
+    with pytest.raises(Refused, match="best scores"):
+        expected.judge(list(choose(level + 1, *rest)))
+
+
 def test_grouped_products_and_their_gradients_run_in_float64():
     def step(rows, experts):
         leaves = [one.detach().requires_grad_() for one in (rows, experts)]

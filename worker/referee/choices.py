@@ -21,6 +21,7 @@ from flopsmith.worker.tensors import Arguments, address, tensors_in
 _CHANCE_ROWS = 30
 """So many more rows than the reference's may be decided by rounding, by chance alone."""
 _LEAST_EPS = 2.0**-18
+_USUAL_ROWS = 0.9
 
 _Reference = Callable[..., Any]
 
@@ -122,7 +123,10 @@ def _require_near_ties(
         return values.nan_to_num(0, 0, 0).abs().amax(-1, keepdim=True)
 
     best = exact.topk(k).values
-    unit = torch.maximum(largest(scores - exact), eps * largest(best))
+    errors, sizes = largest(scores - exact), largest(best)
+    # A few roundings may make all of a row's error, so in some rows the reference is only lucky.
+    usual = float((errors / sizes).nan_to_num(0, 0, 0).quantile(_USUAL_ROWS))
+    unit = torch.maximum(errors, max(eps, usual) * sizes)
     wrong = ((exact.gather(-1, indices) - best).abs() > ALLOWED_UNITS * unit).any(-1).reshape(-1)
     if count := int(wrong.sum()):
         row = int(wrong.byte().argmax())
