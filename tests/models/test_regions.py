@@ -138,11 +138,12 @@ def test_a_kernel_belongs_to_the_marker_before_its_launch():
         return SimpleNamespace(**{key: lambda value=value: value for key, value in facts.items()})
 
     host = [
-        event("flopsmith:a", 10, 1),
+        event("marker:a", 10, 1),
         event("cudaLaunchKernel", 11, 3),
-        event("flopsmith:b", 20, 2),
+        event("marker:b", 20, 2),
+        event("flopsmith::Block_step", 20, 5),
     ]
-    host += [event("aten::mm", 21, 3), event("flopsmith:", 30, 4)]
+    host += [event("aten::mm", 21, 3), event("marker:", 30, 4)]
     kernels = [event("k", 90, 3, device=DeviceType.CUDA), event("k", 95, 7, 3, DeviceType.CUDA)]
     assert list(markers.launches_in(kernels + host)) == [("a", 2), ("b", 2)]
 
@@ -179,7 +180,7 @@ def test_compiled_kernels_are_traced_to_their_modules_and_functions(monkeypatch,
     with torch.autograd.profiler.profile(use_kineto=True) as profile:
         step()
     names = [event.name() for event in profile.kineto_results.events()]
-    texts = [name.removeprefix("flopsmith:") for name in names if name.startswith("flopsmith:[")]
+    texts = [name.removeprefix("marker:") for name in names if name.startswith("marker:[")]
     kernels = markers.kernel_times([markers.Launch(text, 1) for text in texts], steps=1)
 
     def spend(census):

@@ -146,7 +146,10 @@ def test_a_run_given_a_kernel_for_prefill_keeps_the_start_for_decode(toy, real_j
     shapes = [f"--shape=a_0={m},a_1=4096,b_1=4096" for m in (1, 4096)]
     task = ["--task", f"{folder}/ops.py:project", "--example", folder / "try_it.py", *shapes]
     flags = ["--model", "builtin", "--no-tune", *card, "--sandbox", sandbox_kind()]
-    given = ["--kernel", folder / "prefill_only.py", "--out", toy.out, "--json"]
+    # With four warps its tiles spill, and on an H100 it is then slower at both shapes.
+    source = (folder / "prefill_only.py").read_text().replace("BK=64)", "BK=64, num_warps=8)")
+    (kernel := toy.out.parent / "prefill_only.py").write_text(source)
+    given = ["--kernel", kernel, "--out", toy.out, "--json"]
     result = toy.flopsmith("run", *task, *flags, *given, judges=real_judges).result
     decode, prefill = result["best"]["verdict"]["speed"]["workloads"]
     assert decode["speedup"] == (1 if card else pytest.approx(1, abs=0.05))

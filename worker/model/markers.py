@@ -20,7 +20,8 @@ from flopsmith.worker.timer import ROCM_PATIENCE_SECONDS
 
 _Value = TypeVar("_Value")
 
-_PREFIX = "flopsmith:"
+_PREFIX = "marker:"
+"""Not `flopsmith:`, with which the names of exported ops begin."""
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _MOST_FRAMES = 8
 _RUNTIME_CALL = re.compile(r"(cuda|cu|hip)[A-Z]")
