@@ -169,15 +169,19 @@ class RegionMark:
     calls: int
     """In one step."""
     cuda_graphs: bool
+    timed_share: float = 1
+    """How much of the model's call BENCH is, by the sizes of its axes."""
 
     def __str__(self) -> str:
-        return f'REGION = {{"calls": {self.calls}, "cuda_graphs": {self.cuda_graphs}}}'
+        share = f', "timed_share": {self.timed_share:.6f}' * (self.timed_share < 1)
+        return f'REGION = {{"calls": {self.calls}, "cuda_graphs": {self.cuda_graphs}{share}}}'
 
 
 def region_in(task_source: str) -> RegionMark | None:
-    line = r'^REGION = \{"calls": (\d+), "cuda_graphs": (True|False)\}'
+    share = r'(?:, "timed_share": (0\.\d*[1-9]\d*))?'
+    line = rf'^REGION = \{{"calls": (\d+), "cuda_graphs": (True|False){share}\}}'
     found = re.search(line, task_source, re.MULTILINE)
-    return RegionMark(int(found[1]), found[2] == "True") if found else None
+    return RegionMark(int(found[1]), found[2] == "True", float(found[3] or 1)) if found else None
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,8 @@ def _outcome(run: RegionRun) -> RegionOutcome:
     if (speed := result.best.verdict.speed) and not result.best.is_start:
         outcome.warnings = result.best.verdict.warnings
         # It has a wall time unless the step is a CUDA graph, as the time to beat has.
-        outcome.time_us = (speed.wall or speed).time_us / max(len(speed.workloads), 1)
+        time_us = (speed.wall or speed).time_us / max(len(speed.workloads), 1)
+        outcome.time_us = time_us / run.timed_share
     elif result.best.verdict.correct is None and not choice.problem:
         outcome.reason = "it is too large to check with no GPU, so resume or replay this on one"
     elif result.status == "done" and not choice.problem:

@@ -14,7 +14,7 @@ from flopsmith.graph.model.budget import allowances, time_shares
 from flopsmith.graph.model.context import Acceleration
 from flopsmith.judge.client import WrongStart
 from flopsmith.protocol.errors import FlopsmithError, UsageError
-from flopsmith.protocol.model import Region
+from flopsmith.protocol.model import Region, region_in
 from flopsmith.protocol.step import RegionWinner
 from flopsmith.report.result import Result
 from flopsmith.sandbox.interface import PlaceLost
@@ -44,6 +44,12 @@ class RegionRun:
         with suppress(UsageError):  # Going on with the run makes it again.
             return load(self.work.folder.path / self.place / RESULT, Result)
         return None
+
+    @property
+    def timed_share(self) -> float:
+        """How much of the model's call its run times."""
+        task = read_manifest(self.work.folder.path / self.place).task
+        return mark.timed_share if (mark := region_in(task.files["task.py"])) else 1
 
     @property
     def is_over(self) -> bool:

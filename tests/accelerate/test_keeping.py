@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from flopsmith.protocol.model import Setting
+from flopsmith.protocol.model import RegionMark, Setting
 from tests.support.model_server import Reply
 from tests.support.toy_judge import START, ToyJudge, ToyJudges, kernel, rewrite
 from tests.support.toy_model import ToyModelJudge
@@ -75,6 +75,22 @@ def test_a_run_knows_what_it_has_to_beat(model, toy, monkeypatch, graphs, object
     assert "a call takes 200.0 µs" in toy.prompts[0]
     assert "No atomics." in toy.prompts[0]
     assert json.loads(toy.read("runs/Block/run.json"))["task"]["objective"] == objective
+
+
+def test_a_region_that_is_timed_smaller_has_its_times_scaled(model, toy, monkeypatch):
+    scan = ToyModelJudge.scan
+
+    def timing_a_quarter(*arguments, **options):
+        scanned = scan(*arguments, **options)
+        for files in scanned.tasks.values():
+            files["task.py"] += f"{RegionMark(3, True, 0.25)}\n"
+        return scanned
+
+    monkeypatch.setattr(ToyModelJudge, "scan", timing_a_quarter)
+    result = model.start(*model.serve(Block=1.5), "--max-regions", 1).result
+    assert "BENCH is 25% of that call, so at BENCH that is about 50.0 µs" in toy.prompts[0]
+    timed = json.loads(toy.read("runs/Block/result.json"))["best"]["verdict"]["speed"]["time_us"]
+    assert result["regions"][0]["time_us"] == 4 * timed
 
 
 def test_a_bad_task_ends_only_its_region_and_does_not_count(model, toy, monkeypatch):

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from flopsmith.protocol.model import Setting, only_calls_original
+from flopsmith.protocol.model import Setting, only_calls_original, region_in
 from flopsmith.worker.model.region_call import Unfit, as_under
 from flopsmith.worker.runtime.objects import Unsupported, rebuild, take_apart
 
@@ -53,6 +53,25 @@ def test_a_block_of_the_apps_own_file(zoo, region_of):
         assert torch.equal(region(block, given), block(given))
     assert region.uses == 2
     assert region.binding.fits(block)
+
+
+@pytest.mark.parametrize(
+    ("most_bytes", "timed", "ranges", "share"),
+    [
+        (4096, {"batch": 2, "length": 16}, {"batch": "1..2", "length": "2..16"}, 0.5),
+        (1024, {"batch": 1, "length": 8}, {"batch": 1, "length": "2..8"}, 0.125),
+    ],
+)
+def test_a_call_too_large_to_judge_is_timed_smaller_and_served_whole(
+    zoo, region_of, monkeypatch, most_bytes, timed, ranges, share
+):
+    monkeypatch.setattr("flopsmith.worker.model.region_task._MOST_TIMED_BYTES", most_bytes)
+    block, x = zoo.Block(zoo.Config()).eval(), torch.randn(4, 16, 16)
+    region = region_of((block, (x,), {}))
+    assert ([timed], [ranges]) == (region.task.BENCH, region.task.RANGES)
+    assert region_in(region.files["task.py"]).timed_share == share
+    assert torch.equal(region(block, x), block(x))
+    assert region.uses == 1
 
 
 class Adapter(nn.Linear):

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from types import ModuleType
@@ -24,6 +25,8 @@ from flopsmith.worker.tensors import describe
 
 _MOST_FILE_BYTES = 256 * 1024
 _MOST_CHECKED_BYTES = 2**28
+_MOST_TIMED_BYTES = 2 * 10**9
+"""Of inputs, outputs and gradients, weights apart. The judge holds up to 20 times as much."""
 _MOST_INPUTS = 200
 _WIDTH = 100
 
@@ -173,16 +176,18 @@ def _task(region: Region, draws: dict[str, Draw], cuda_graphs: bool) -> Iterator
     used |= {"strided" for path in names if layouts.strides(path)}
     yield f"from region_support import {', '.join(sorted(used))}\n"
     real = layouts.values("real")
-    yield str(RegionMark(len(region.served), cuda_graphs))
+    # Recorded values, such as a causal mask's, exist only at the real sizes.
+    timed = real if any(draw.recorded for draw in draws.values()) else _timed_shape(region)
+    yield str(RegionMark(len(region.served), cuda_graphs, _share(timed, real)))
     yield "LIBRARY_CALLS = True"
     yield from ['TIMED_MODE = "training"'] * region.is_training
     yield from ["NEAR_TIES = True"] * bool(region.choices)
-    yield f"BENCH = {[real]!r}"
+    yield from [f"# The model calls it at {real}, which is too large to judge."] * (timed != real)
+    yield f"BENCH = {[timed]!r}"
     yield _wrapped("CHECK = [", [repr(shape | {"varied": True}) for shape in _checks(region)], "]")
-    if ranges := {
-        a.name: f"{a.low}..{a.real}" for a in layouts.axes if a.step == 1 and a.low < a.real
-    }:
-        yield f"RANGES = {[real | ranges]!r}"
+    free = (axis for axis in layouts.axes if axis.step == 1 and axis.low < timed[axis.name])
+    if ranges := {axis.name: f"{axis.low}..{timed[axis.name]}" for axis in free}:
+        yield f"RANGES = {[timed | ranges]!r}"
     yield _wrapped("WEIGHTS = [", [repr(names[path]) for path in region.weights], "]")
     domains = [f"{names[path]!r}: {draw.domain!r}" for path, draw in draws.items() if draw.domain]
     yield _wrapped("DOMAIN = {", domains, "}")
@@ -201,6 +206,23 @@ def _task(region: Region, draws: dict[str, Draw], cuda_graphs: bool) -> Iterator
         yield f"        {_drawn(region, one.path, draw)},"
     yield f"    )\n\n\n{_forwarding('reference', region)}\n"
     yield from (f"# {line}".rstrip() for line in _explanation(region))
+
+
+def _timed_shape(region: Region) -> dict[str, int]:
+    """The real sizes, with the batch and then the length halved until the judge's copies fit."""
+    layouts, gradients = region.layouts, region.call.need_gradients
+    held = sum(tensor.nbytes for tensor in region.interface.output_tensors)
+    for path in region.names.keys() - set(region.weights):
+        held += layouts.tensors[path].nbytes * (1 + (path in gradients))
+    real, timed = layouts.values("real"), layouts.values("real")
+    for axis in (axis for axis in layouts.axes if axis.name in ("batch", "length")):
+        while held * _share(timed, real) > _MOST_TIMED_BYTES and timed[axis.name] > axis.low:
+            timed[axis.name] = max(timed[axis.name] // 2 // axis.step * axis.step, axis.low)
+    return timed
+
+
+def _share(timed: dict[str, int], real: dict[str, int]) -> float:
+    return math.prod(timed.values()) / math.prod(real.values())
 
 
 def _checks(region: Region) -> list[dict[str, int]]:
@@ -258,7 +280,7 @@ def _explanation(region: Region) -> Iterator[str]:
         for indices, count, at in region.choices
     ]
     form = "one tensor" if len(outputs) == 1 else f"a tuple of {len(outputs)} tensors"
-    yield f"`original` returns {form}. At BENCH, where the code below returns `{RESULT}`:"
+    yield f"`original` returns {form}. In the model, where the code below returns `{RESULT}`:"
     yield from (f"  {line}" for line in outputs)
     by_owner: dict[Place, list[str]] = {}
     for place, kind, value in region.facts:
@@ -284,5 +306,5 @@ def _explanation(region: Region) -> Iterator[str]:
         "",
         "The code that runs, without the branches that are never taken. A comment gives the values",
     )
-    yield from ("that its line assigns, the first time that it runs at the BENCH shape.", "")
+    yield from ("that its line assigns, the first time that it runs in the model.", "")
     yield from region.listing.text().splitlines()
