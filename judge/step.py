@@ -46,7 +46,7 @@ class StepVerdict(BaseModel):
             if calls.timed == 0:
                 return f"its winner never ran under the timed setting, {self.setting}"
         if self.speed is None:
-            return "the step has no time with it"
+            return ". ".join(["the step has no time with it", *self.unchecked[-1:]])
         rivals = ("the best PyTorch setting", self.speed), ("without it", self.speed.gain)
         for rival, ratio in rivals:
             if ratio.standing != "faster":

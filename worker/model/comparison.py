@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from flopsmith.protocol.errors import UsageError, is_out_of_memory
+from flopsmith.protocol.errors import EnvironmentFault, UsageError, is_out_of_memory
 from flopsmith.protocol.failures import Refused
 from flopsmith.protocol.measurements import BEST, CANDIDATE, START
 from flopsmith.protocol.model import Setting
@@ -28,6 +28,8 @@ _SHORT_TURNS = 30
 """Where turns are cheap. Two disturbed ones among ten would hide a gain of a quarter."""
 _HOST_BOUND_FROM = 0.9
 _PROCESS_BYTES, _MEMORY_MARGIN = 2**30, 1.25
+_FREE_SHARE = 0.9
+"""Of a GPU with no other job: our own idle processes hold the rest."""
 _ROOM_FOR_A_PAIR, _ROOM_FOR_ALL, _ROOM_FOR_THE_REFERENCE = 2, 4, 2
 """In models' worth of memory. All are the peer, the best and two of ours."""
 _EAGER, _CAPTURED = Setting(), Setting("eager", "captured")
@@ -60,10 +62,8 @@ class Comparison:
         self._references: References | None = None
         self._lack: str | None = None
         self._notes: list[str] = []
-        self._room, self._is_frugal = 2 * _ROOM_FOR_ALL, False
-        if host.setup.on_gpu:
-            needed = _MEMORY_MARGIN * request.peak_bytes + _PROCESS_BYTES
-            self._room = int(torch.cuda.mem_get_info()[0] / needed)
+        self._model_bytes = _MEMORY_MARGIN * request.peak_bytes + _PROCESS_BYTES
+        self._room, self._is_frugal = self._rooms()[0], False
         self._kept: dict[str | None, Side] = {}
         """By their modules, the processes that were timed last. The peer has none."""
         self._started: list[Side] = []
@@ -84,6 +84,9 @@ class Comparison:
                 self._room = _ROOM_FOR_A_PAIR  # Prepared weights and other jobs take some too.
                 self.close()
                 return self.judge(module, best)
+            if is_out_of_memory(error):
+                self.close()
+                self._require_room(_ROOM_FOR_ALL)
             if isinstance(error, Refused):
                 return StepEvaluation(False, error.failure)
             self.close()
@@ -104,6 +107,25 @@ class Comparison:
             self._started.remove(side)
             side.stop()
 
+    def _rooms(self) -> tuple[int, int]:
+        """How many models the GPU holds now, and how many with no other job on it."""
+        if not self._host.setup.on_gpu:
+            return 2 * _ROOM_FOR_ALL, 2 * _ROOM_FOR_ALL
+        free, whole = torch.cuda.mem_get_info()
+        return int(free / self._model_bytes), int(
+            max(free, _FREE_SHARE * whole) / self._model_bytes
+        )
+
+    def _require_room(self, models: int) -> int:
+        """As many of these as the GPU can hold. Raises if other jobs have taken that room."""
+        free, whole = self._rooms()
+        if free < (room := min(whole, models)):
+            raise EnvironmentFault(
+                f"The GPU has too little free memory: the step needs about "
+                f"{room * self._model_bytes / 1e9:.0f} GB. Resume when its other jobs have ended."
+            )
+        return room
+
     def _evaluate(self, module: str, best: str | None) -> StepEvaluation:
         if self._lack:
             raise _Unaffordable(self._lack)
@@ -118,7 +140,9 @@ class Comparison:
         if not self._is_timed:
             return evaluation
         if self._room < _ROOM_FOR_A_PAIR:
-            note = "The step was not timed: the GPU's free memory does not hold the model twice."
+            self._room = self._require_room(_ROOM_FOR_A_PAIR)
+        if self._room < _ROOM_FOR_A_PAIR:
+            note = "The step was not timed: the GPU does not hold the model twice."
             return replace(evaluation, unchecked=[*evaluation.unchecked, note])
         self._peer()
         mine = [self._side("plain", self.setting, module)]
