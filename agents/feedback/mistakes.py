@@ -279,9 +279,11 @@ IMPRECISE = Mistake(
     kinds=("mismatch",),
     fix="Look for lost precision, and then for a small term that is missing. Follow every value "
     "that feeds this result, and any other that is as strict, and hold its error to what is "
-    "allowed: a rounding to bf16 costs 2e-3, one to fp16 or a TF32 product 3e-4, and a difference "
-    "of large, nearly equal sums magnifies these. A product of operands that are each split into a "
-    "high and a low part, as three `tl.dot`s, reaches about 1e-5 in bf16 and 1e-6 in TF32.",
+    "allowed: a rounding to bf16 costs 2e-3 and one to fp16 3e-4, and a difference of large, "
+    "nearly equal sums magnifies these. Each TF32 `tl.dot` in a chain adds 7e-4, always toward "
+    "zero, unless you round its operands to nearest first. A product of operands that are each "
+    "split into a high and a low part, as three `tl.dot`s, reaches about 1e-5 in bf16 and 1e-6 in "
+    "TF32.",
     why="The formula is right or nearly so. A result may be only three times as far from float64 "
     "as the reference's own, which is very little where that computes in fp32 throughout.",
 )

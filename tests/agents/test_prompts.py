@@ -3,6 +3,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 from jinja2 import UndefinedError
 from langchain_core.messages import AIMessage
 
@@ -122,3 +123,15 @@ def test_a_pytorch_task_is_told_only_of_what_it_holds(operators, sections):
     text = prompt(make_setup(work=work, library_calls=True))
     assert [mark for mark in marks if mark in text] == marks[:sections]
     assert marks[0] not in prompt(make_setup(work=work))
+
+
+def test_the_rounding_that_a_chain_of_tf32_products_is_told_to_use_is_to_nearest():
+    setup = make_setup("sm_90", library_calls=True, tf32=True)
+    formula = re.search(r"`(tl\.where\(v == v.*?)`", prompt(setup))[1]
+    formula = re.sub(r"\.to\((\S+), bitcast=True\)", r".view(\1)", formula)
+    nan = torch.tensor([2**31 - 1], dtype=torch.int32).view(torch.float32)  # As a GPU makes it.
+    v = torch.cat([torch.tensor([1 + 2**-12, -1 - 3 * 2**-12, torch.inf]), nan])
+    rounded = eval(formula, {"tl": torch, "v": v})
+    assert rounded[:3].tolist() == [1, -1 - 2**-10, torch.inf]
+    assert rounded[3].isnan()
+    assert "0x1000" not in prompt(make_setup("sm_90", library_calls=True))
