@@ -7,10 +7,12 @@ import pytest
 import torch
 
 from flopsmith.protocol import model as jobs
+from flopsmith.protocol.errors import EnvironmentFault, UsageError
 from flopsmith.protocol.failures import Refused
 from flopsmith.protocol.model import COMPILERS, KernelTime, Setting, Started
 from flopsmith.worker.model import trials
 from flopsmith.worker.model.host import _copy_caches
+from flopsmith.worker.model.scan import scan
 from flopsmith.worker.referee.lease import GpuLease
 
 GB = 2**30
@@ -22,7 +24,7 @@ class Host:
     """`script` has each setting's time; or its refusal, its samples, or None if it hangs."""
 
     def __init__(self, script, model_bytes=GB, model_calls=1):
-        self.setup = SimpleNamespace(app=SimpleNamespace(entry="app.py"))
+        self.setup = SimpleNamespace(app=SimpleNamespace(entry="app.py", files={}), on_gpu=True)
         self.lease, self.script = GpuLease(), script
         self.started = lambda samples: Started(samples, model_calls, 1, model_bytes, GB)
         self.alive = self.most_alive = 0
@@ -38,6 +40,11 @@ class Host:
             return self.started(outcome if isinstance(outcome, list) else MOVING)
 
         def ask(job):
+            if isinstance(job, jobs.FindRegions):
+                found = job.trials
+                return jobs.Scan(
+                    "measured", found.best, found.time_us, 0, 0, found.settings, [], []
+                )
             busy = [KernelTime([], False, False, outcome / 2, 1)]
             return outcome if isinstance(job, jobs.TimeSteps) else busy
 
@@ -126,3 +133,18 @@ def test_a_copied_kernel_is_found_in_its_new_folder(tmp_path):
     _copy_caches(old, new)
     assert (new / "triton/key/__grp__k.json").read_text() == f"{new}/triton/key/k.cubin"
     assert [path.name for path in (new / ".inductor").iterdir()] == ["ab"]
+
+
+def test_a_scan_does_not_go_on_without_a_setting_that_other_jobs_starved(monkeypatch):
+    def scanned(starved):
+        host = Host({starved: Refused("runtime", "OutOfMemoryError: CUDA out of memory")})
+        return scan(jobs.ScanApp(None, None, COMPILERS, 0.2), host).scan
+
+    assert sum("out of memory" in str(one.problem) for one in scanned("compiled").settings) == 1
+    with pytest.raises(UsageError, match="cannot be scanned"):
+        scanned("eager")
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (40 * GB, 80 * GB))
+    for starved, what in {"compiled": "the setting compiled", "eager": "the step"}.items():
+        with pytest.raises(EnvironmentFault, match=f"for {what}: other jobs hold 43 of its 86 GB"):
+            scanned(starved)
+    assert scanned(None).time_us == 500

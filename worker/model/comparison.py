@@ -17,7 +17,7 @@ from flopsmith.protocol.step import (
     Way,
 )
 from flopsmith.worker.model.accuracy import References, Sketched
-from flopsmith.worker.model.host import AppHost
+from flopsmith.worker.model.host import FREE_SHARE, AppHost
 from flopsmith.worker.model.settings import WARM_STEPS
 from flopsmith.worker.model.sides import Side
 
@@ -28,8 +28,6 @@ _SHORT_TURNS = 30
 """Where turns are cheap. Two disturbed ones among ten would hide a gain of a quarter."""
 _HOST_BOUND_FROM = 0.9
 _PROCESS_BYTES, _MEMORY_MARGIN = 2**30, 1.25
-_FREE_SHARE = 0.9
-"""Of a GPU with no other job: our own idle processes hold the rest."""
 _ROOM_FOR_A_PAIR, _ROOM_FOR_ALL, _ROOM_FOR_THE_REFERENCE = 2, 4, 2
 """In models' worth of memory. All are the peer, the best and two of ours."""
 _EAGER, _CAPTURED = Setting(), Setting("eager", "captured")
@@ -112,9 +110,7 @@ class Comparison:
         if not self._host.setup.on_gpu:
             return 2 * _ROOM_FOR_ALL, 2 * _ROOM_FOR_ALL
         free, whole = torch.cuda.mem_get_info()
-        return int(free / self._model_bytes), int(
-            max(free, _FREE_SHARE * whole) / self._model_bytes
-        )
+        return int(free / self._model_bytes), int(max(free, FREE_SHARE * whole) / self._model_bytes)
 
     def _require_room(self, models: int) -> int:
         """As many of these as the GPU can hold. Raises if other jobs have taken that room."""

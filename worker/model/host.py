@@ -17,6 +17,8 @@ from flopsmith.worker.referee.lease import GpuLease
 from flopsmith.worker.referee.runners import SAVED_CACHE, Runner, RunnerSetup
 from flopsmith.worker.triton_api.startup import copy_cache
 
+FREE_SHARE = 0.9
+"""Of the memory of a GPU with no other job: our own idle processes hold the rest."""
 _DEPTH = "a/b/app"
 """Leaves room for the links of an app that names `../../weights`."""
 _INDUCTOR_CACHE = ".inductor"

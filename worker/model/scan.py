@@ -4,8 +4,10 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+
 from flopsmith.protocol import model as jobs
-from flopsmith.protocol.errors import UsageError
+from flopsmith.protocol.errors import EnvironmentFault, UsageError, is_out_of_memory
 from flopsmith.protocol.failures import Refused
 from flopsmith.protocol.model import (
     BUILD_SECONDS,
@@ -15,7 +17,7 @@ from flopsmith.protocol.model import (
     ScanApp,
     WrittenTask,
 )
-from flopsmith.worker.model.host import AppHost
+from flopsmith.worker.model.host import FREE_SHARE, AppHost
 from flopsmith.worker.model.trials import Search
 from flopsmith.worker.referee.runners import Runner, RunnerBug
 
@@ -40,8 +42,13 @@ def scan(request: ScanApp, host: AppHost) -> jobs.ScanReport:
             ids = _worth_a_task(found, request.wanted) if trusted else []
             written = _write_tasks(runner, ids, app.files, found.best.uses_graphs)
     except Refused as refusal:
+        _blame_other_jobs(host, {"the step": refusal.message})
         reason = refusal.message.rstrip(".")
         raise UsageError(f"{Path(app.entry).name} cannot be scanned: {reason}.") from refusal
+    problems = {f"the setting {tried.setting}": tried.problem for tried in found.settings}
+    _blame_other_jobs(
+        host, problems | {f"the task of {id}": t.problem for id, t in written.items()}
+    )
     unasked = "it ranks too low; name it with --region" if trusted else "winners are applied"
     regions, tasks = [], {}
     for region in found.regions:
@@ -54,6 +61,22 @@ def scan(request: ScanApp, host: AppHost) -> jobs.ScanReport:
         place = f"tasks/{region.id}" if task.files else None
         regions.append(replace(region, task=place, served=task.served, no_task=task.problem))
     return jobs.ScanReport(replace(found, regions=regions), tasks)
+
+
+def _blame_other_jobs(host: AppHost, problems: dict[str, str | None]) -> None:
+    """Raises if they took the memory that something lacked. Our runners must have ended.
+
+    A scan that went on without its best setting would flatter every later speedup.
+    """
+    starved = [name for name, problem in problems.items() if is_out_of_memory(problem)]
+    if starved and host.setup.on_gpu:
+        free, whole = torch.cuda.mem_get_info()
+        if free < FREE_SHARE * whole:
+            raise EnvironmentFault(
+                f"The GPU has too little free memory for {starved[0]}: other jobs hold "
+                f"{(whole - free) / 1e9:.0f} of its {whole / 1e9:.0f} GB. Try again when they have "
+                "ended, or with fewer settings, named by --setting."
+            )
 
 
 def _worth_a_task(found: Scan, wanted: tuple[str, ...]) -> list[str]:
