@@ -9,6 +9,7 @@ from flopsmith.protocol.failures import Refused
 from flopsmith.worker.referee.checked_call import fresh_inputs
 from flopsmith.worker.referee.inputs import hidden_shape
 from flopsmith.worker.referee.oracle import expect
+from flopsmith.worker.referee.tf32 import to_tf32
 from flopsmith.worker.runtime import compare
 from flopsmith.worker.runtime.compare import Standard
 from flopsmith.worker.task import Task
@@ -126,3 +127,20 @@ def test_a_result_that_is_close_is_told_from_a_wrong_one():
     message, fix = advice(0.5)
     assert "close" not in message
     assert ("lost precision" in fix, "no mask" in fix) == (False, True)
+
+
+def test_with_no_gpu_a_kernel_may_round_to_tf32_as_the_cards_reference_would(monkeypatch):
+    def peaked(q, k):
+        return (q @ k.T).softmax(-1)
+
+    def expected(tf32):
+        return expect(Task(peaked, None, [], [], ["q", "k"], tf32=tf32), (q, k))
+
+    monkeypatch.setattr("flopsmith.worker.referee.oracle.has_gpu", lambda: False)
+    torch.manual_seed(0)
+    q, k = 4 * torch.randn(2, 256, 64)
+    rounded = peaked(to_tf32(q), to_tf32(k))
+    assert expected(tf32=True).judge([rounded]).max_units == pytest.approx(1)
+    for tf32, got in ((False, rounded), (True, peaked(q.bfloat16().float(), k.bfloat16().float()))):
+        with pytest.raises(Refused):
+            expected(tf32).judge([got])

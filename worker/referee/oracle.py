@@ -12,9 +12,11 @@ from flopsmith.protocol.failures import Refused
 from flopsmith.protocol.launches import DryRun
 from flopsmith.protocol.runner import Argument, Call, Execution, Follow
 from flopsmith.worker.modules import placed_summary
+from flopsmith.worker.no_gpu import has_gpu
 from flopsmith.worker.referee.choices import expected_with_choices
 from flopsmith.worker.referee.device_asserts import CheckedOperands
 from flopsmith.worker.referee.runners import DryRuns, Kernel, RunnerSetup
+from flopsmith.worker.referee.tf32 import ProductsInTf32
 from flopsmith.worker.runtime.backward import with_options
 from flopsmith.worker.runtime.calls import names_in, options_of
 from flopsmith.worker.runtime.expected import (
@@ -127,4 +129,18 @@ def _expect(task: Task, arguments: Arguments, own_error: bool) -> Expected:
         except Exception as error:
             raise OriginalFailed(placed_summary(error)[:600].rstrip(".")) from error
 
-    return expected_with_choices(checked, arguments, of) if task.near_ties else of(checked)
+    if task.near_ties:
+        return expected_with_choices(checked, arguments, of)
+    expected = of(checked)
+    if tf32 and own_error and not has_gpu():
+        with suppress(Exception), ProductsInTf32():  # type: ignore[no-untyped-call]
+            as_on_a_card = expected_of_pytorch(checked, arguments, tolerance, tf32, own_error=False)
+            return _with_error_of(as_on_a_card, expected)
+    return expected
+
+
+def _with_error_of(other: Expected, expected: Expected) -> Expected:
+    """The CPU's products are exact, so its run understates the error that a card's would have."""
+    pairs = zip(expected.standards, other.standards, strict=True)
+    standards = [mine.knowing(replace(mine, reference=one.reference)) for mine, one in pairs]
+    return replace(expected, standards=standards)
