@@ -36,6 +36,8 @@ class RegionOutcome(BaseModel):
     """One call, under the best PyTorch setting."""
     time_us: float | None = None
     """One call of its winner alone, if it has one."""
+    timed_share: float = 1
+    """How much of a call its run timed. `time_us` is scaled up from that."""
     warnings: list[str] = []
     """Of its winner's last check."""
     verdict: StepVerdict | None = None
@@ -166,6 +168,8 @@ def show_summary(result: ModelResult, folder: Path, console: Console) -> None:
     for region in result.regions:
         if region.kept and region.time_us and region.to_beat_us:
             times = f"{time_text(region.time_us)} a call against {time_text(region.to_beat_us)}"
+            if region.timed_share < 1:
+                times += f", scaled up from {region.timed_share:.0%} of its size"
             say([f"{region.id}, {times}"], "Kept", "green", console)
         elif region.reason and result.status == "done":
             say([f"{region.id}: {region.reason}"], "Not kept", "yellow", console)

@@ -77,7 +77,8 @@ def show_scan(scan: ScanSummary, app: str, console: Console) -> None:
     say([f"{scan.folder}: scan.json and {len(tasks)} task folders"], "Wrote", "bold", console)
     if tasks:
         # Not `run` on a region's task: only `accelerate` can ship its winner.
-        say([f"flopsmith accelerate {shlex.quote(app)}"], "Next", "bold", console)
+        target = [] if scan.device.present else ["--target", scan.device.target]
+        say([shlex.join(["flopsmith", "accelerate", app, *target])], "Next", "bold", console)
 
 
 def _settings_table(scan: ScanResult) -> Table:

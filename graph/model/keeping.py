@@ -61,11 +61,14 @@ def _outcome(run: RegionRun) -> RegionOutcome:
         outcome.warnings = result.best.verdict.warnings
         # It has a wall time unless the step is a CUDA graph, as the time to beat has.
         time_us = (speed.wall or speed).time_us / max(len(speed.workloads), 1)
-        outcome.time_us = time_us / run.timed_share
+        outcome.timed_share = run.timed_share
+        outcome.time_us = time_us / outcome.timed_share
     elif result.best.verdict.correct is None and not choice.problem:
         outcome.reason = "it is too large to check with no GPU, so resume or replay this on one"
     elif result.status == "done" and not choice.problem:
-        outcome.reason = f"its run found nothing faster than eager PyTorch, and {result.stopped}"
+        all_fail = result.attempts and all(one.verdict.failure for one in result.attempts)
+        found = "no correct kernel" if all_fail else "nothing faster than eager PyTorch"
+        outcome.reason = f"its run found {found}, and {result.stopped}"
     return outcome
 
 

@@ -90,7 +90,12 @@ def test_a_region_that_is_timed_smaller_has_its_times_scaled(model, toy, monkeyp
     result = model.start(*model.serve(Block=1.5), "--max-regions", 1).result
     assert "BENCH is 25% of that call, so at BENCH that is about 50.0 µs" in toy.prompts[0]
     timed = json.loads(toy.read("runs/Block/result.json"))["best"]["verdict"]["speed"]["time_us"]
-    assert result["regions"][0]["time_us"] == 4 * timed
+    assert [result["regions"][0][key] for key in ("time_us", "timed_share")] == [4 * timed, 0.25]
+
+
+def test_a_region_whose_attempts_all_fail_says_so(model):
+    result = model.start(*model.serve(), "--max-regions", 1).result
+    assert result["regions"][0]["reason"].startswith("its run found no correct kernel, and")
 
 
 def test_a_bad_task_ends_only_its_region_and_does_not_count(model, toy, monkeypatch):

@@ -15,7 +15,8 @@ DEVICE = {"name": "MI300X", "target": "gfx942", "present": False, "torch": "2", 
 
 
 @pytest.mark.parametrize(
-    ("task", "commands"), [("tasks/Block", [["flopsmith", "accelerate", "my app.py"]]), (None, [])]
+    ("task", "commands"),
+    [("tasks/Block", [["flopsmith", "accelerate", "my app.py", "--target", "gfx942"]]), (None, [])],
 )
 def test_the_next_step_is_the_command_that_can_ship_a_winner(task, commands):
     scan = ScanSummary(

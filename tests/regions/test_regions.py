@@ -69,6 +69,7 @@ def test_a_call_too_large_to_judge_is_timed_smaller_and_served_whole(
     block, x = zoo.Block(zoo.Config()).eval(), torch.randn(4, 16, 16)
     region = region_of((block, (x,), {}))
     assert ([timed], [ranges]) == (region.task.BENCH, region.task.RANGES)
+    assert {"batch": 4, "length": 2, "varied": True} in region.task.CHECK
     assert region_in(region.files["task.py"]).timed_share == share
     assert torch.equal(region(block, x), block(x))
     assert region.uses == 1

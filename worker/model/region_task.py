@@ -184,7 +184,8 @@ def _task(region: Region, draws: dict[str, Draw], cuda_graphs: bool) -> Iterator
     yield from ["NEAR_TIES = True"] * bool(region.choices)
     yield from [f"# The model calls it at {real}, which is too large to judge."] * (timed != real)
     yield f"BENCH = {[timed]!r}"
-    yield _wrapped("CHECK = [", [repr(shape | {"varied": True}) for shape in _checks(region)], "]")
+    checks = _checks(region, timed)
+    yield _wrapped("CHECK = [", [repr(shape | {"varied": True}) for shape in checks], "]")
     free = (axis for axis in layouts.axes if axis.step == 1 and axis.low < timed[axis.name])
     if ranges := {axis.name: f"{axis.low}..{timed[axis.name]}" for axis in free}:
         yield f"RANGES = {[timed | ranges]!r}"
@@ -225,22 +226,27 @@ def _share(timed: dict[str, int], real: dict[str, int]) -> float:
     return math.prod(timed.values()) / math.prod(real.values())
 
 
-def _checks(region: Region) -> list[dict[str, int]]:
+def _checks(region: Region, timed: dict[str, int]) -> list[dict[str, int]]:
     layouts = region.layouts
+    low, real = layouts.values("low"), layouts.values("real")
+
+    def held(shape: dict[str, int]) -> int:
+        return sum(
+            layouts.tensors[path].itemsize * math.prod(n.at(shape) for n in layouts.shape(path))
+            for path in region.names.keys() - set(region.weights)
+        )
+
     grown = {
         axis.name: axis.high for axis in layouts.axes if axis.high > max(axis.real, axis.usual)
     }
-    shapes = [layouts.values("low"), layouts.values("usual"), layouts.values("low") | grown]
-    held = 0
-    for path in region.names.keys() - set(region.weights):
-        count = layouts.tensors[path].itemsize
-        for size in layouts.shape(path):
-            count *= size.at(shapes[1])
-        held += count
-    if held > _MOST_CHECKED_BYTES:
+    shapes = [low, layouts.values("usual"), low | grown]
+    if (size := held(shapes[1])) > _MOST_CHECKED_BYTES:
         raise Unfit(
-            f"it takes no smaller sizes, and its {held >> 20} MB of inputs are too many to check"
+            f"it takes no smaller sizes, and its {size >> 20} MB of inputs are too many to check"
         )
+    if timed.get("batch") != real.get("batch"):  # Or no check would have the model's own.
+        whole_batch = low | {"batch": real["batch"]}
+        shapes += [whole_batch] * (held(whole_batch) <= _MOST_CHECKED_BYTES)
     return [shape for at, shape in enumerate(shapes) if shape not in shapes[:at]]
 
 
