@@ -142,3 +142,19 @@ def test_the_interpreter_rounds_to_fp8_as_pytorch_does(monkeypatch, name, dtype)
     assert np.array_equal(codes, wanted.view(torch.uint8).numpy())
     back = interpreter._convert_float(codes, tl.dtype(name), tl.float32, None)
     assert np.array_equal(back, wanted.float().numpy())
+
+
+def test_a_tie_may_go_either_way_in_a_row_with_several_equal_maxima():
+    def halves_up(x):
+        return (divided(x) + 0.5).floor().char()
+
+    def judge_one_less(place, value):
+        x = torch.zeros(1, 64, dtype=torch.bfloat16)
+        x[0, :5], x[0, place] = 127, value
+        (got := halves_up(x))[0, place] -= 1
+        expected_of_pytorch(halves_up, (x,), None, False).judge([got])
+
+    for place in range(5, 64):
+        judge_one_less(place, -63.5)
+    with pytest.raises(Refused, match="one step off"):
+        judge_one_less(5, -2.25)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any, Literal
 
 import torch
@@ -15,7 +16,9 @@ from flopsmith.worker.tensors import Arguments, copy_of, flat, map_tensors, tens
 
 RoundingMode = Literal["nearest", "truncated"]
 
-_NEIGHBOUR_PAIRS = 16
+_NEIGHBOUR_PAIRS, _USUAL_NEIGHBOURS, _FEW_STEPS = 64, 32, 2
+"""More than the usual are tried for a last few steps. Where a scale is the largest of several equal
+values, few neighbours move a tie away from zero."""
 _UNREACHED_SHARE = 0.01
 """Of the steps. Among millions, random neighbours miss a few that rounding explains."""
 _LEANING_SHARE = 0.1
@@ -49,10 +52,13 @@ class Rounding:
             left = mine != best
             if self.mode == "truncated":  # A maximum that is scaled to 127 may come out as 126.99.
                 left &= (theirs.abs() != want.long().max()) | (mine.abs() > theirs.abs())
-            others, excused = iter(self.neighbours()), int(_UNREACHED_SHARE * len(at))
-            while left.sum() > excused and (other := next(others, None)) is not None:
+            excused = int(_UNREACHED_SHARE * len(at))
+            for tried, other in enumerate(self.neighbours() if left.sum() > excused else (), 1):
                 other = _values_at(at, other)
                 left &= torch.where(is_step, ~_reaches(other, mine, theirs), other != mine)
+                beyond = int(left.sum()) - excused
+                if beyond <= 0 or (tried >= _USUAL_NEIGHBOURS and beyond > _FEW_STEPS):
+                    break
             wrong[at] = left & (left.sum() > excused)
         return wrong
 
@@ -61,7 +67,7 @@ class Rounding:
         at = (got.view(torch.uint8) != want.view(torch.uint8)).reshape(-1).nonzero()[:, 0]
         mine, theirs = _values_at(at, got), _values_at(at, want)
         left = mine.isfinite() & theirs.isfinite()
-        others = iter(self.neighbours() if self.neighbours else ())
+        others = islice(self.neighbours() if self.neighbours else (), _USUAL_NEIGHBOURS)
         while _leans(mine[left], theirs[left], want.numel()):
             if (other := next(others, None)) is None:
                 return True
