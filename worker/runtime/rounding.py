@@ -16,7 +16,7 @@ from flopsmith.worker.tensors import Arguments, copy_of, flat, map_tensors, tens
 
 RoundingMode = Literal["nearest", "truncated"]
 
-_NEIGHBOUR_PAIRS, _USUAL_NEIGHBOURS, _FEW_STEPS = 64, 32, 2
+_NEIGHBOUR_PAIRS, _USUAL_NEIGHBOURS, _FEW_STEPS = 128, 32, 2
 """More than the usual are tried for a last few steps. Where a scale is the largest of several equal
 values, few neighbours move a tie away from zero."""
 _UNREACHED_SHARE = 0.01
