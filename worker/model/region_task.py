@@ -26,7 +26,7 @@ from flopsmith.worker.tensors import describe
 _MOST_FILE_BYTES = 256 * 1024
 _MOST_CHECKED_BYTES = 2**28
 _MOST_TIMED_BYTES = 2 * 10**9
-"""Of inputs, outputs and gradients, weights apart. The judge holds up to 20 times as much."""
+"""Of inputs, outputs and gradients, weights apart. The judge holds an estimated 20 times that."""
 _MOST_INPUTS = 200
 _WIDTH = 100
 
